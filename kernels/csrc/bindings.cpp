@@ -1,0 +1,140 @@
+// The Python module. Tensors arrive as plain descriptions, so nothing here links libtorch.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <optional>
+#include <tuple>
+#include <type_traits>
+#include <vector>
+
+#include "checks.h"
+#include "thread_pool.h"
+
+namespace nb = nanobind;
+
+namespace tectum {
+namespace {
+
+enum class Element { kFloat32, kBFloat16, kInt32 };
+
+// Address, rows, columns, row stride and element type.
+using View = std::tuple<std::uintptr_t, Index, Index, Index, Element>;
+// Keys, values, page size and head size.
+using PagesView = std::tuple<View, View, Index, Index>;
+
+Element element_of(const View& view) { return std::get<Element>(view); }
+
+template <class T>
+Matrix<T> matrix(const std::optional<View>& view) {
+  if (!view) return {};
+  constexpr Element kExpected = std::is_same_v<T, float>      ? Element::kFloat32
+                                : std::is_same_v<T, BFloat16> ? Element::kBFloat16
+                                                              : Element::kInt32;
+  const auto [address, rows, cols, stride, element] = *view;
+  require(element == kExpected, "a tensor has the wrong dtype for this kernel");
+  return {reinterpret_cast<T*>(address), rows, cols, stride};
+}
+
+template <class T>
+Pages<T> pages(const PagesView& view) {
+  const auto& [keys, values, page_size, head_size] = view;
+  return {matrix<T>(keys), matrix<T>(values), page_size, head_size};
+}
+
+template <class Body>
+void with_kernels(const Build& build, const View& typed, const Body& body) {
+  if (element_of(typed) == Element::kBFloat16) return body(build.bfloat16);
+  body(build.float32);
+}
+
+template <class Args, class... Extra>
+void run(void (*kernel)(const Args&), const std::type_identity_t<Args>& args, Extra... extra) {
+  check(args, extra...);
+  const nb::gil_scoped_release released;
+  kernel(args);
+}
+
+void linear(const Build& build, View x, View panels, std::optional<View> bias, View out,
+            Activation activation, bool accumulate) {
+  with_kernels(build, panels, [&]<class T>(const Kernels<T>& kernels) {
+    const auto call = [&]<class Out>(void (*kernel)(const LinearArgs<T, Out>&)) {
+      run(kernel,
+          {matrix<T>(x), matrix<T>(panels), matrix<float>(bias), matrix<Out>(out), activation,
+           accumulate},
+          build.panel_width);
+    };
+    element_of(out) == Element::kFloat32 ? call(kernels.linear_to_float) : call(kernels.linear);
+  });
+}
+
+void norm(const Build& build, View x, View weight, std::optional<View> bias, View out,
+          float epsilon) {
+  with_kernels(build, out, [&]<class T>(const Kernels<T>& kernels) {
+    run(kernels.norm,
+        {matrix<float>(x), matrix<float>(weight), matrix<float>(bias), matrix<T>(out), epsilon});
+  });
+}
+
+void rotary(const Build& build, View x, View cos, View sin) {
+  with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
+    run(kernels.rotary, {matrix<T>(x), matrix<float>(cos), matrix<float>(sin)});
+  });
+}
+
+void write_cache(const Build& build, View keys, View values, View slots, PagesView cache) {
+  with_kernels(build, keys, [&]<class T>(const Kernels<T>& kernels) {
+    run(kernels.write_cache,
+        {matrix<T>(keys), matrix<T>(values), matrix<std::int32_t>(slots), pages<T>(cache)});
+  });
+}
+
+void attention(const Build& build, View queries, View out, PagesView cache, View row_starts,
+               View page_table, View key_ranges, float scale) {
+  with_kernels(build, queries, [&]<class T>(const Kernels<T>& kernels) {
+    run(kernels.attention,
+        {matrix<T>(queries), matrix<T>(out), pages<T>(cache), matrix<std::int32_t>(row_starts),
+         matrix<std::int32_t>(page_table), matrix<std::int32_t>(key_ranges), scale});
+  });
+}
+
+// The builds that this processor can run, fastest first.
+std::vector<Build> supported_builds() {
+  std::vector<Build> builds;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    builds.push_back(kAvx512Bf16Build);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) builds.push_back(kAvx2Build);
+#endif
+  builds.push_back(kPortableBuild);
+  return builds;
+}
+
+}  // namespace
+}  // namespace tectum
+
+NB_MODULE(_native, module) {
+  using namespace tectum;
+  nb::enum_<Element>(module, "Element")
+      .value("FLOAT32", Element::kFloat32)
+      .value("BFLOAT16", Element::kBFloat16)
+      .value("INT32", Element::kInt32);
+  nb::enum_<Activation>(module, "Activation")
+      .value("NONE", Activation::kNone)
+      .value("GELU_TANH", Activation::kGeluTanh)
+      .value("GATED_SILU", Activation::kGatedSilu);
+  nb::class_<Build>(module, "Build")
+      .def_ro("name", &Build::name)
+      .def_ro("panel_width", &Build::panel_width)
+      .def("linear", &linear)
+      .def("norm", &norm)
+      .def("rotary", &rotary)
+      .def("write_cache", &write_cache)
+      .def("attention", &attention);
+  module.attr("KEY_GROUP") = kKeyGroup;
+  module.def("supported_builds", &supported_builds);
+  module.def("set_thread_count", &set_thread_count, nb::call_guard<nb::gil_scoped_release>());
+}

@@ -1,0 +1,22 @@
+// Instantiates every kernel for the instruction set of the including file.
+#pragma once
+
+#include "attention.h"
+#include "cache_write.h"
+#include "linear.h"
+#include "rowwise.h"
+
+namespace tectum {
+namespace {
+
+template <class T>
+constexpr Kernels<T> make_kernels() {
+  return {linear<T, T>, linear<T, float>, norm<T>, rotary<T>, write_cache<T>, attention<T>};
+}
+
+constexpr Build make_build(const char* name) {
+  return {name, kPanelWidth, make_kernels<float>(), make_kernels<BFloat16>()};
+}
+
+}  // namespace
+}  // namespace tectum

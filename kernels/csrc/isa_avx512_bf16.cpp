@@ -1,0 +1,30 @@
+// AVX-512 with the BF16 dot product: Zen 4, Sapphire Rapids and newer.
+#include <immintrin.h>
+
+#include "ops.h"
+
+namespace tectum {
+namespace {
+
+constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
+#include "vector_types.h"
+
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Halves to_bfloat16(Vec value) { return (Halves)_mm512_cvtneps_pbh(value); }
+inline Vec dot_pairs(Vec sum, Words a, Words b) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+inline Vec maximum(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+
+template <class OnFraction>
+inline Vec extend_exp2(Vec x, const OnFraction& exp2_of) {
+  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return _mm512_scalef_ps(exp2_of(fraction), x);
+}
+
+}  // namespace
+}  // namespace tectum
+
+#include "build.h"
+
+constinit const tectum::Build tectum::kAvx512Bf16Build = make_build("avx512_bf16");

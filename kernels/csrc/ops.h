@@ -1,0 +1,116 @@
+// The operations that every instruction-set build provides, and their arguments.
+#pragma once
+
+#include <cstdint>
+
+namespace tectum {
+
+using Index = std::int64_t;
+
+struct BFloat16 {
+  std::uint16_t bits;
+};
+
+// Keys are stored in groups of this many, so a page holds a whole number of groups.
+inline constexpr Index kKeyGroup = 16;
+
+constexpr Index ceil_div(Index value, Index step) { return (value + step - 1) / step; }
+constexpr Index round_up(Index value, Index step) { return ceil_div(value, step) * step; }
+
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  Index rows = 0;
+  Index cols = 0;
+  Index stride = 0;
+
+  T* row(Index index) const { return data + index * stride; }
+};
+
+enum class Activation { kNone, kGeluTanh, kGatedSilu };
+
+// out = activation(x @ weight.T + bias), or out += that.
+template <class T, class Out>
+struct LinearArgs {
+  Matrix<T> x;
+  // A row per panel of output columns: [x.cols / depth][panel width][depth], where depth values of
+  // T fill 32 bits. A gated panel holds gate columns in its first half, up columns in its second.
+  Matrix<T> panels;
+  Matrix<float> bias;  // A row per panel, or no rows.
+  Matrix<Out> out;
+  Activation activation;
+  bool accumulate;
+};
+
+// Layer norm when `bias` has a row, else RMS norm.
+template <class T>
+struct NormArgs {
+  Matrix<float> x, weight, bias;
+  Matrix<T> out;
+  float epsilon;
+};
+
+// Rotates each head of x in place, pairing dimension i with i + cos.cols.
+template <class T>
+struct RotaryArgs {
+  Matrix<T> x;
+  Matrix<float> cos, sin;
+};
+
+// One layer of the cache, with a row per head. With the head size padded to a multiple of
+// kKeyGroup, a group of keys is [head size / depth][kKeyGroup][depth], and a group of values is
+// [kKeyGroup / depth][head size][depth]: the forms in which the two products read them.
+template <class T>
+struct Pages {
+  Matrix<T> keys, values;
+  Index page_size;
+  Index head_size;
+
+  Index padded_head_size() const { return round_up(head_size, kKeyGroup); }
+  Index group_elements() const { return kKeyGroup * padded_head_size(); }
+  Index slots() const { return keys.cols / padded_head_size(); }
+};
+
+template <class T>
+struct CacheWriteArgs {
+  Matrix<T> keys, values;
+  Matrix<std::int32_t> slots;  // One row. A sequence's slots ascend within each page.
+  Pages<T> pages;
+};
+
+template <class T>
+struct AttentionArgs {
+  Matrix<T> queries, out;
+  Pages<T> pages;
+  Matrix<std::int32_t> row_starts;  // One row: where each sequence begins, then the total.
+  Matrix<std::int32_t> page_table;  // A row per sequence.
+  Matrix<std::int32_t> key_ranges;  // [first, end) for each query row.
+  float scale;
+};
+
+template <class T>
+struct Kernels {
+  void (*linear)(const LinearArgs<T, T>&);
+  void (*linear_to_float)(const LinearArgs<T, float>&);
+  void (*norm)(const NormArgs<T>&);
+  void (*rotary)(const RotaryArgs<T>&);
+  void (*write_cache)(const CacheWriteArgs<T>&);
+  void (*attention)(const AttentionArgs<T>&);
+};
+
+struct Build {
+  const char* name;
+  Index panel_width;
+  Kernels<float> float32;
+  Kernels<BFloat16> bfloat16;
+};
+
+inline constexpr Index kMaxHeadSize = 256;
+
+extern const Build kPortableBuild;
+#if defined(__x86_64__)
+extern const Build kAvx2Build;
+extern const Build kAvx512Bf16Build;
+#endif
+
+}  // namespace tectum

@@ -1,0 +1,51 @@
+import enum
+
+KEY_GROUP: int
+
+class Element(enum.Enum):
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    INT32 = 2
+
+class Activation(enum.Enum):
+    NONE = 0
+    GELU_TANH = 1
+    GATED_SILU = 2
+
+_View = tuple[int, int, int, int, Element]
+_Pages = tuple[_View, _View, int, int]
+
+class Build:
+    @property
+    def name(self) -> str: ...
+    @property
+    def panel_width(self) -> int: ...
+    def linear(
+        self,
+        x: _View,
+        panels: _View,
+        bias: _View | None,
+        out: _View,
+        activation: Activation,
+        accumulate: bool,
+        /,
+    ) -> None: ...
+    def norm(
+        self, x: _View, weight: _View, bias: _View | None, out: _View, epsilon: float, /
+    ) -> None: ...
+    def rotary(self, x: _View, cos: _View, sin: _View, /) -> None: ...
+    def write_cache(self, keys: _View, values: _View, slots: _View, pages: _Pages, /) -> None: ...
+    def attention(
+        self,
+        queries: _View,
+        out: _View,
+        pages: _Pages,
+        row_starts: _View,
+        page_table: _View,
+        key_ranges: _View,
+        scale: float,
+        /,
+    ) -> None: ...
+
+def supported_builds() -> list[Build]: ...
+def set_thread_count(count: int, /) -> None: ...

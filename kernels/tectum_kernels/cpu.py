@@ -1,0 +1,143 @@
+"""The C++ back end. It gives a row the same bits in any batch, chunking, page or thread count."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tectum_kernels import _native
+from tectum_kernels.interface import Activation, Backend, KvPages, LinearWeights, PagedBatch
+
+_View = tuple[int, int, int, int, _native.Element]
+
+_ELEMENTS = {
+    torch.float32: _native.Element.FLOAT32,
+    torch.bfloat16: _native.Element.BFLOAT16,
+    torch.int32: _native.Element.INT32,
+}
+_ACTIVATIONS = {activation: _native.Activation[activation.name] for activation in Activation}
+
+
+def instruction_sets() -> list[str]:
+    """The builds that this processor can run, fastest first."""
+    return [build.name for build in _native.supported_builds()]
+
+
+def set_thread_count(count: int) -> None:
+    """Set the threads of every `CpuBackend` in this process."""
+    _native.set_thread_count(count)
+
+
+class CpuBackend(Backend):
+    def __init__(self, dtype: torch.dtype, instruction_set: str | None = None) -> None:
+        builds = {build.name: build for build in _native.supported_builds()}
+        instruction_set = instruction_set or next(iter(builds))
+        if instruction_set not in builds:
+            raise ValueError(f"this processor runs {', '.join(builds)}, not {instruction_set}")
+        if dtype not in (torch.float32, torch.bfloat16):
+            raise ValueError(f"the CPU kernels run float32 and bfloat16, not {dtype}")
+        super().__init__(f"cpu (C++, {instruction_set})", dtype)
+        self._build = builds[instruction_set]
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+    ) -> LinearWeights:
+        halves = 2 if activation is Activation.GATED_SILU else 1
+        depth = 4 // self.dtype.itemsize
+        panels = self._cut_into_panels(weight.to(self.dtype), halves)
+        panels = panels.reshape(*panels.shape[:2], -1, depth).transpose(1, 2).flatten(1)
+        if bias is not None:
+            bias = self._cut_into_panels(bias.float()[:, None], halves).flatten(1)
+        return LinearWeights(panels, bias, len(weight) // halves, activation)
+
+    def _cut_into_panels(self, weight: Tensor, halves: int) -> Tensor:
+        """[out, in] as [panels, panel width, in], each panel taking equally from each half."""
+        width, features = self._build.panel_width // halves, weight.shape[1]
+        stacked = weight.reshape(halves, -1, features)
+        padded = functional.pad(stacked, (0, 0, 0, -stacked.shape[1] % width))
+        return padded.view(halves, -1, width, features).transpose(0, 1).flatten(1, 2)
+
+    def linear(self, x: Tensor, weights: LinearWeights, dtype: torch.dtype | None = None) -> Tensor:
+        out = torch.empty(x.shape[0], weights.out_features, dtype=dtype or self.dtype)
+        self._linear(out, x, weights, accumulate=False)
+        return out
+
+    def add_linear(self, residual: Tensor, x: Tensor, weights: LinearWeights) -> None:
+        self._linear(residual, x, weights, accumulate=True)
+
+    def _linear(self, out: Tensor, x: Tensor, weights: LinearWeights, *, accumulate: bool) -> None:
+        bias = None if weights.bias is None else _view(weights.bias)
+        activation = _ACTIVATIONS[weights.activation]
+        self._build.linear(_view(x), _view(weights.weight), bias, _view(out), activation, accumulate)
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+        out = torch.empty_like(x, dtype=self.dtype)
+        bias_view = None if bias is None else _view(bias)
+        self._build.norm(_view(x), _view(weight), bias_view, _view(out), epsilon)
+        return out
+
+    def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+        self._build.rotary(_view(x), _view(cos), _view(sin))
+
+    def page_elements(self, page_size: int, head_size: int) -> int:
+        if page_size % _native.KEY_GROUP:
+            raise ValueError(f"the CPU kernels need a multiple of {_native.KEY_GROUP} keys a page")
+        return page_size * (head_size + -head_size % _native.KEY_GROUP)
+
+    def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, pages: KvPages) -> None:
+        self._build.write_cache(_view(keys), _view(values), _view(slots), _pages_view(pages))
+
+    def paged_attention(self, queries: Tensor, pages: KvPages, batch: PagedBatch) -> Tensor:
+        out = torch.empty(*queries.shape, dtype=self.dtype)
+        self._build.attention(
+            _view(queries),
+            _view(out),
+            _pages_view(pages),
+            _view(batch.row_starts),
+            _view(batch.page_table),
+            _view(batch.key_ranges),
+            pages.head_size**-0.5,
+        )
+        return out
+
+    def varlen_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], head_size: int
+    ) -> Tensor:
+        # The products need keys repacked anyway, so they are packed into pages of their own.
+        page_count, slots, batch = _scratch_pages(tuple(lengths))
+        elements = page_count * self.page_elements(_native.KEY_GROUP, head_size)
+        storage = torch.empty(2, keys.shape[1] // head_size, elements, dtype=self.dtype)
+        pages = KvPages(storage[0], storage[1], _native.KEY_GROUP, head_size)
+        self.write_cache(keys, values, slots, pages)
+        return self.paged_attention(queries, pages, batch)
+
+
+@functools.lru_cache(maxsize=8)  # Every layer of a tower asks for the same lengths.
+def _scratch_pages(lengths: tuple[int, ...]) -> tuple[int, Tensor, PagedBatch]:
+    """Give each run consecutive pages: their number, each row's slot, and the batch."""
+    rows = torch.tensor(lengths)
+    pages = (rows + _native.KEY_GROUP - 1) // _native.KEY_GROUP
+    first_pages = pages.cumsum(0) - pages
+    row_starts = functional.pad(rows.cumsum(0), (1, 0))
+    shifts = (first_pages * _native.KEY_GROUP - row_starts[:-1]).repeat_interleave(rows)
+    batch = PagedBatch(
+        row_starts.int(),
+        (first_pages[:, None] + torch.arange(int(pages.max()))).int(),
+        functional.pad(rows.repeat_interleave(rows)[:, None], (1, 0)).int(),
+    )
+    return int(pages.sum()), (torch.arange(sum(lengths)) + shifts).int(), batch
+
+
+def _view(tensor: Tensor) -> _View:
+    """Describe a matrix, or a vector as one row. DLPack would cost more than a small kernel."""
+    shape, strides = tensor.shape, tensor.stride()
+    if (strides[-1] != 1 and shape[-1] != 1) or not tensor.is_cpu:
+        raise ValueError("the CPU kernels need tensors in host memory, with contiguous rows")
+    rows, columns = (1, shape[0]) if len(shape) == 1 else shape
+    return tensor.data_ptr(), rows, columns, strides[0], _ELEMENTS[tensor.dtype]
+
+
+def _pages_view(pages: KvPages) -> tuple[_View, _View, int, int]:
+    return _view(pages.keys), _view(pages.values), pages.page_size, pages.head_size

@@ -1,0 +1,1 @@
+"""Tectum: a server for vision-language models."""

@@ -1,0 +1,1 @@
+"""What every service needs: settings, errors, gRPC plumbing, probes and metrics."""

@@ -1,0 +1,57 @@
+"""The ways a request can end badly. Each has one gRPC code and one HTTP status."""
+
+import reprlib
+from typing import ClassVar
+
+
+class StartupError(Exception):
+    """A service cannot run as configured. The message is shown without a traceback."""
+
+
+class RequestError(Exception):
+    """Ends one request. The message goes to the client, so it must stand alone."""
+
+    code: ClassVar[str] = "INTERNAL"
+    http_status: ClassVar[int] = 500
+
+
+class InvalidRequest(RequestError):
+    code, http_status = "INVALID_ARGUMENT", 400
+
+
+class NotFound(RequestError):
+    code, http_status = "NOT_FOUND", 404
+
+
+class Overloaded(RequestError):
+    """A bounded queue is full; the same request may succeed later."""
+
+    code, http_status = "RESOURCE_EXHAUSTED", 429
+
+
+class Unavailable(RequestError):
+    code, http_status = "UNAVAILABLE", 503
+
+
+def error_for_code(code: str, message: str) -> RequestError:
+    """Rebuild the error that another service sent."""
+    kinds = {kind.code: kind for kind in (InvalidRequest, NotFound, Overloaded, Unavailable)}
+    return kinds.get(code, RequestError)(message)
+
+
+def as_request_error(error: Exception, doing: str) -> RequestError:
+    """Turn an unexpected exception into the ending of the request that met it."""
+    if isinstance(error, RequestError):
+        return error
+    failure = RequestError(f"internal error while {doing}: {type(error).__name__}: {error}")
+    failure.__cause__ = error
+    return failure
+
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 100
+
+
+def quoted(value: object) -> str:
+    """A client's value as it may appear in a message: escaped and short."""
+    return _short.repr(value)

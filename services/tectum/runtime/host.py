@@ -1,0 +1,50 @@
+"""What this process may use. In a container that is less than the machine has."""
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
+
+
+def usable_cores(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUP) -> int:
+    """The smaller of the affinity mask and the cgroup's CPU quota, rounded up."""
+    if sys.platform == "linux":
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    quotas = [_words(group / "cpu.max") for group in _groups(root, membership)]
+    quotas.append(_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us"))
+    for quota in quotas:
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores
+
+
+def usable_memory(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUP) -> int:
+    """The smaller of the machine's memory and the cgroup's limit, in bytes."""
+    files = [group / "memory.max" for group in _groups(root, membership)]
+    files.append(root / "memory/memory.limit_in_bytes")
+    limits = [int(word) for file in files for word in _words(file) if word.isdigit()]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def _groups(root: Path, membership: Path) -> Iterator[Path]:
+    """This process's version 2 cgroup and its ancestors, any of which may set a limit."""
+    yield root
+    for line in _words(membership):
+        if line.startswith("0::/"):
+            own = PurePosixPath(line.removeprefix("0::/"))
+            yield from (root / group for group in (own, *own.parents))
+
+
+def _words(file: Path) -> list[str]:
+    try:
+        return file.read_text().split()
+    except OSError:
+        return []
