@@ -1,0 +1,1 @@
+"""The decode service: scheduler, paged KV cache, sampling and the model runner."""

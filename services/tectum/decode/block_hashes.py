@@ -1,0 +1,32 @@
+"""Names for KV blocks. Two blocks share a name only if they would hold the same keys and values."""
+
+from bisect import bisect_right
+
+from blake3 import blake3
+
+from tectum.protocol.plan import Plan, Unit
+
+
+def digest(*fields: bytes) -> bytes:
+    """Each field carries its length, so that no two lists of fields run together alike."""
+    return blake3(b"".join(len(field).to_bytes(4) + field for field in fields)).digest()
+
+
+def root_hash(plan: Plan) -> bytes:
+    """The parent of a first block: what all of the prompt's rows depend on."""
+    return digest(plan.adapter.encode(), plan.cache_salt, *(unit.key for unit in plan.cross_units))
+
+
+def block_hash(parent: bytes, token_ids: bytes, positions: bytes, plan: Plan, rows: range) -> bytes:
+    fields = [parent, token_ids, positions]
+    index = bisect_right(plan.spans, rows.start, key=lambda span: span.end)
+    while index < len(plan.spans) and plan.spans[index].start < rows.stop:
+        span = plan.spans[index]
+        fields += [span.unit.key, span.start.to_bytes(4)]
+        index += 1
+    return digest(*fields)
+
+
+def cross_page_hash(plan: Plan, unit: Unit, page: int) -> bytes:
+    """Cross keys depend on no text, so any prompt with the unit may use the page."""
+    return digest(b"cross", plan.adapter.encode(), unit.key, page.to_bytes(4))

@@ -1,0 +1,41 @@
+"""What the engine tells the gateway about a request."""
+
+from dataclasses import dataclass
+
+from tectum.protocol.sampling import ChoiceToken
+from tectum.runtime.errors import RequestError
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """Room is reserved for this unit. Repeated, with the same ticket, until it arrives."""
+
+    request_id: int
+    ticket: int
+    key: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Settled:
+    """The unit arrived or its room was revoked, so any work on this ticket can stop."""
+
+    request_id: int
+    ticket: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    request_id: int
+    tokens: list[ChoiceToken]
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """The last event of every request."""
+
+    request_id: int
+    error: RequestError | None
+
+
+Event = Need | Settled | Tokens | Ended

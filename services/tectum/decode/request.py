@@ -1,0 +1,142 @@
+"""A live request, as the scheduler sees it: counts and block numbers, never tensors."""
+
+import enum
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tectum.decode.block_hashes import block_hash, cross_page_hash, root_hash
+from tectum.protocol.plan import Plan, Span
+from tectum.protocol.sampling import Sampling
+
+
+class Wait(enum.StrEnum):
+    """Why a request did not advance in a step."""
+
+    TOKEN_BUDGET = "token_budget"
+    SEQ_SLOTS = "seq_slots"
+    LORA_SLOTS = "lora_slots"
+    KV_BLOCKS = "kv_blocks"
+    EMBEDDING_WINDOW = "embedding_window"
+    ENCODER = "encoder"
+    SHARED_PREFIX = "shared_prefix"
+    CLIENT = "client"
+
+
+class Residence(enum.Enum):
+    NEW = enum.auto()  # Has not run. It may hold blocks that it found in the cache.
+    RESIDENT = enum.auto()
+    SWAPPED = enum.auto()  # Its tables name blocks of the swap space.
+    DROPPED = enum.auto()  # Preempted without a copy, so it recomputes.
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """A choice or a beam, with its block table."""
+
+    length: int
+    hashes: list[bytes]  # Of each full block, computed or not.
+    choice: int = 0
+    generated: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)
+    computed: int = 0  # Rows whose keys and values are in `blocks`.
+    published: int = 0  # Blocks offered to the prefix cache.
+
+    def copy(self, choice: int) -> "Sequence":
+        """The same tokens, with no blocks yet."""
+        hashes, generated = self.hashes.copy(), self.generated.copy()
+        return replace(
+            self, choice=choice, hashes=hashes, generated=generated, blocks=[], computed=0
+        )
+
+
+class Request:
+    def __init__(
+        self, id: int, plan: Plan, sampling: Sampling, order: float, block_size: int
+    ) -> None:
+        self.id = id
+        self.plan = plan
+        self.sampling = sampling
+        self.order = (order, id)
+        self.prompt_length = len(plan.token_ids)
+        self._block_size = block_size
+        self._first_free_position = int(plan.positions.max()) + 1
+
+        # The unfinished sequences. There is one until the first token forks it.
+        self.sequences = [Sequence(self.prompt_length, [])]
+        self._hash_full_blocks(self.sequences[0])
+        # The second kind of page: cross-attention keys, shared by all sequences. Most have none.
+        self.cross, cross_spans = _lay_out_cross_pages(plan, block_size)
+        # Units in the order of their use. Cross units come first, at negative rows.
+        self.spans = (*cross_spans, *plan.spans)
+
+        self.residence = Residence.NEW
+        self.decoding = False  # Each sequence lacks only the token that it last sampled.
+        self.regrouping = False  # After a drop, one sequence rebuilds the prompt for all.
+        self.paused = False
+        self.wait: Wait | None = None
+        self.cached_tokens = 0
+        self.furthest_row = 0  # Finding its own blocks again after a drop is not a cache hit.
+
+    @property
+    def tables(self) -> list[Sequence]:
+        return [self.cross, *self.sequences]
+
+    @property
+    def cursor(self) -> int:
+        """The first row still to compute, in the numbering of `spans`."""
+        return self.cross.computed - self.cross.length or self.sequences[0].computed
+
+    def next_prefill(self) -> tuple[Sequence, int] | None:
+        """The table to fill next and the row to fill it to, or None once it only decodes."""
+        lead = self.sequences[0]
+        if self.cross.computed < self.cross.length:
+            return self.cross, self.cross.length
+        if self.regrouping or not lead.generated:
+            return lead, self.prompt_length
+        # Last tokens are left for a decode step, because beams must be scored together.
+        for sequence in self.sequences:
+            if sequence.computed < sequence.length - 1:
+                return sequence, sequence.length - 1
+        return None
+
+    def append(self, sequence: Sequence, token_id: int) -> None:
+        sequence.generated.append(token_id)
+        sequence.length += 1
+        if sequence.length % self._block_size == 0:
+            self._hash_full_blocks(sequence)
+
+    def token_ids(self, sequence: Sequence, start: int, end: int) -> NDArray[np.int32]:
+        first, last = (max(0, row - self.prompt_length) for row in (start, end))
+        generated = np.array(sequence.generated[first:last], dtype=np.int32)
+        return np.concatenate([self.plan.token_ids[start:end], generated])
+
+    def positions(self, start: int, end: int) -> NDArray[np.int32]:
+        prompt = self.plan.positions[:, start:end]
+        if end <= self.prompt_length:
+            return prompt
+        shift = self._first_free_position - self.prompt_length
+        generated = np.arange(max(start, self.prompt_length) + shift, end + shift, dtype=np.int32)
+        return np.concatenate([prompt, generated[None].repeat(len(prompt), axis=0)], axis=1)
+
+    def _hash_full_blocks(self, sequence: Sequence) -> None:
+        size, hashes = self._block_size, sequence.hashes
+        for start in range(len(hashes) * size, sequence.length - size + 1, size):
+            parent = hashes[-1] if hashes else root_hash(self.plan)
+            token_ids = self.token_ids(sequence, start, start + size).tobytes()
+            positions = self.positions(start, start + size).tobytes()
+            rows = range(start, start + size)
+            hashes.append(block_hash(parent, token_ids, positions, self.plan, rows))
+
+
+def _lay_out_cross_pages(plan: Plan, block_size: int) -> tuple[Sequence, list[Span]]:
+    """Each unit starts on a page of its own, so that its pages can be cached alone."""
+    hashes: list[bytes] = []
+    starts = []
+    for unit in plan.cross_units:
+        starts.append(len(hashes) * block_size)
+        hashes += [cross_page_hash(plan, unit, page) for page in range(-(-unit.rows // block_size))]
+    length = len(hashes) * block_size
+    spans = zip(starts, plan.cross_units, strict=True)
+    return Sequence(length, hashes), [Span(start - length, unit) for start, unit in spans]

@@ -1,0 +1,85 @@
+"""Admission: whether a request could finish on an idle server.
+
+The gateway checks with the limits that the pods advertise, before anything is encoded. Decode
+checks again, because its scheduler's guarantee of progress rests on it.
+"""
+
+from dataclasses import dataclass
+
+from tectum.protocol.plan import Plan, Unit
+from tectum.protocol.sampling import Sampling
+from tectum.runtime.errors import InvalidRequest
+
+
+@dataclass(frozen=True, slots=True)
+class DecodeLimits:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    num_blocks: int
+    window_bytes: int
+
+    @property
+    def seq_slots(self) -> int:
+        """Sequences in one step. Each needs a token, so the token budget bounds them too."""
+        return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def default_max_tokens(self, plan: Plan, n: int) -> int:
+        """The context left after the prompt, or less where the KV cache holds less for `n`."""
+        prompt = len(plan.token_ids)
+        blocks_each = (self.num_blocks - self._shared_blocks(plan)) // n
+        cache_room = blocks_each * self.block_size - prompt % self.block_size + 1
+        return max(1, min(self.max_model_len - prompt, cache_room))
+
+    def check_prompt(self, tokens: int, *, counted_all: bool = True) -> None:
+        if tokens >= self.max_model_len:
+            raise InvalidRequest(
+                f"the prompt has {'' if counted_all else 'at least '}{tokens} tokens, media "
+                f"included, and with the answer it must fit in {self.max_model_len} "
+                "(--max-model-len)"
+            )
+
+    def check(self, plan: Plan, sampling: Sampling) -> None:
+        prompt = len(plan.token_ids)
+        if prompt == 0:
+            raise InvalidRequest("the prompt has no tokens")
+        self.check_prompt(prompt)
+        if prompt + sampling.max_tokens > self.max_model_len:
+            raise InvalidRequest(
+                f"the prompt's {prompt} tokens and max_tokens={sampling.max_tokens} come to "
+                f"{prompt + sampling.max_tokens}, over the limit of {self.max_model_len} "
+                "(--max-model-len)"
+            )
+        if sampling.n > self.seq_slots:
+            by_seqs = self.seq_slots == self.max_num_seqs
+            raise InvalidRequest(
+                f"n={sampling.n} is over the limit of {self.seq_slots} sequences in a step "
+                f"({'--max-num-seqs' if by_seqs else '--max-num-batched-tokens'})"
+            )
+        # The last token is sampled but never fed back, so it takes no slot.
+        own_tokens = prompt % self.block_size + sampling.max_tokens - 1
+        blocks = self._shared_blocks(plan) + sampling.n * self.blocks_for(own_tokens)
+        if blocks > self.num_blocks:
+            raise InvalidRequest(
+                f"a prompt of {prompt} tokens with n={sampling.n} and "
+                f"max_tokens={sampling.max_tokens} can need {blocks} KV blocks, over the "
+                f"{self.num_blocks} in the cache (--kv-cache-memory-bytes)"
+            )
+        for unit in plan.units:
+            check_unit_fits(unit, self.window_bytes, "--embedding-window-bytes")
+
+    def _shared_blocks(self, plan: Plan) -> int:
+        cross = sum(self.blocks_for(unit.rows) for unit in plan.cross_units)
+        return cross + len(plan.token_ids) // self.block_size
+
+
+def check_unit_fits(unit: Unit, limit: int, flag: str) -> None:
+    if unit.nbytes > limit:
+        raise InvalidRequest(
+            f"one tile or frame of the media has an embedding of {unit.nbytes} bytes, over the "
+            f"limit of {limit} ({flag})"
+        )

@@ -1,0 +1,112 @@
+"""One seed's configuration and requests. Sizes are tiny, so that every limit is hit often."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tectum.decode.engine import EngineConfig
+from tectum.encoder.cache import CacheConfig
+from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.plan import Plan, Span, Unit
+from tectum.protocol.sampling import Sampling
+from tests.simulation.fake_model import BREAKS_FORWARD, BREAKS_SAMPLING, MEDIA_TOKEN, VOCABULARY
+
+LARGEST_UNIT_BYTES = 9
+# Longer than any run, so that a stall shows as a stall and not as a tidy timeout.
+NEVER = 1e9
+
+
+@dataclass(frozen=True)
+class Job:
+    arrival: float
+    plan: Plan
+    sampling: Sampling
+    priority: int
+
+    @property
+    def poisoned(self):
+        return bool(np.isin(self.plan.token_ids, [BREAKS_FORWARD, BREAKS_SAMPLING]).any())
+
+
+def engine_config(rng):
+    block_size = rng.choice([1, 2, 3, 4, 8])
+    max_model_len = rng.choice([24, 40, 64])
+    limits = DecodeLimits(
+        max_model_len=max_model_len,
+        max_num_seqs=rng.choice([1, 2, 3, 4, 16, 16]),
+        max_num_batched_tokens=rng.choice([1, 3, 5, 8, 16, 64]),
+        block_size=block_size,
+        num_blocks=-(-max_model_len // block_size) + rng.choice([0, 0, 0, 1, 3, 30]),
+        window_bytes=rng.choice([7, 9, 9, 12, 20, 100]),
+    )
+    return EngineConfig(
+        limits,
+        num_swap_blocks=rng.choice([0, 0, 4, 12, 100]),
+        max_queued_requests=rng.choice([3, 100, 100, 100]),
+        max_queued_bytes=rng.choice([1000, 10**6, 10**6, 10**6]),
+        max_wait=rng.choice([1.5, NEVER, NEVER, NEVER, NEVER]),
+        max_loras=rng.choice([1, 2]),
+        max_unread_tokens=rng.choice([1, 4, 1000]),
+    )
+
+
+def cache_config(rng):
+    return CacheConfig(
+        capacity=LARGEST_UNIT_BYTES + rng.choice([0, 3, 15, 200]),
+        lease_seconds=rng.choice([1.0, 3.0]),
+        max_leases=rng.choice([3, 1000, 1000]),
+        max_in_progress=rng.choice([1, 4]),
+    )
+
+
+def jobs(rng, limits):
+    units = [
+        Unit(b"unit %d" % i, rng.randint(1, 9), rng.randint(1, LARGEST_UNIT_BYTES))
+        for i in range(rng.randint(1, 6))
+    ]
+    axes = rng.choice([1, 3])
+    prompts, made, arrival = [[]], [], 0.0
+    for _ in range(rng.randint(3, 10)):
+        # Building on earlier prompts gives the prefix cache something to find, and to get wrong.
+        earlier = rng.choice(prompts)
+        pieces = earlier[: rng.choice([len(earlier), rng.randint(0, len(earlier))])]
+        if rng.random() < 0.2:
+            pieces = [rng.choice(units) if isinstance(p, Unit) else p for p in pieces]
+        for _ in range(rng.randint(0 if pieces else 1, 4)):
+            text = [rng.randrange(VOCABULARY) for _ in range(rng.randint(1, 5))]
+            pieces += [rng.choice(units)] if rng.random() < 0.45 else text
+        prompts.append(pieces)
+        if rng.random() < 0.04:
+            pieces = [*pieces, rng.choice([BREAKS_FORWARD, BREAKS_SAMPLING])]
+        plan = _plan(rng, pieces, units, axes)
+        n = min(rng.choice([1, 1, 1, 2, 3]), limits.seq_slots + (rng.random() < 0.1))
+        sampling = Sampling(
+            max_tokens=min(rng.choice([1, 3, 8, 20]), limits.default_max_tokens(plan, n)),
+            n=n,
+            seed=rng.randrange(3),
+            stop_token_ids=frozenset(rng.choice([[], [0]])),
+            use_beam_search=rng.random() < 0.15,
+        )
+        arrival += rng.choice([0, 0, 0.01, 0.05, 0.3])
+        made.append(Job(arrival, plan, sampling, rng.choice([0, 0, 0, -1, -2, 1])))
+    return made
+
+
+def _plan(rng, pieces, units, axes):
+    token_ids, positions, spans = [], [], []
+    stride = rng.choice([1, 1, 1, 2])
+    for piece in pieces:
+        rows = piece.rows if isinstance(piece, Unit) else 1
+        if isinstance(piece, Unit):
+            spans.append(Span(len(token_ids), piece))
+        token_ids += [MEDIA_TOKEN if isinstance(piece, Unit) else piece] * rows
+        start = max(positions[-1]) + 1 if positions else 0
+        positions += [[start + i * stride // (a + 1) for a in range(axes)] for i in range(rows)]
+    return Plan(
+        np.array(token_ids, dtype=np.int32),
+        np.array(positions, dtype=np.int32).T,
+        tuple(spans),
+        cross_units=tuple(rng.choices(units, k=rng.choice([0, 0, 0, 0, 0, 1, 2]))),
+        adapter=rng.choice(["", "", "", "", "a", "b", "c"]),
+        cache_salt=rng.choice([b"", b"", b"", b"", b"salt"]),
+    )
