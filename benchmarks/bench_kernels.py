@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from tectum.runtime.host import usable_cores
+from tectum.runtime.host import keep_freed_memory, usable_cores
 from tectum_kernels import cpu
 
 ROUNDS = 7
@@ -58,6 +58,7 @@ def linear(backend: cpu.CpuBackend, rows: int, inputs: int, outputs: int) -> Non
 
 
 def main() -> None:
+    keep_freed_memory()  # As the services do. It helps torch alike.
     threads = usable_cores()
     torch.set_num_threads(threads)
     cpu.set_thread_count(threads)

@@ -70,7 +70,9 @@ class CpuBackend(Backend):
     def _linear(self, out: Tensor, x: Tensor, weights: LinearWeights, *, accumulate: bool) -> None:
         bias = None if weights.bias is None else _view(weights.bias)
         activation = _ACTIVATIONS[weights.activation]
-        self._build.linear(_view(x), _view(weights.weight), bias, _view(out), activation, accumulate)
+        self._build.linear(
+            _view(x), _view(weights.weight), bias, _view(out), activation, accumulate
+        )
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         out = torch.empty_like(x, dtype=self.dtype)

@@ -86,4 +86,4 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> T
     sharing = len(queries) // len(keys)
     scores = queries @ keys.repeat_interleave(sharing, dim=0).mT * queries.shape[2] ** -0.5
     weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=2).masked_fill(~visible, 0)
-    return (weights @ values.repeat_interleave(sharing, dim=0)).transpose(0, 1).flatten(1)
+    return torch.bmm(weights, values.repeat_interleave(sharing, dim=0)).transpose(0, 1).flatten(1)

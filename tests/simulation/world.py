@@ -162,7 +162,9 @@ class World:
         if self.faulty():
             client.reads_again_at = self.now + self.rng.uniform(0, 2)
         read_at = max(self.now, client.reads_again_at)
-        self.at(read_at, self.tell_engine, self.engine.mark_read, event.request_id, len(event.tokens))
+        self.at(
+            read_at, self.tell_engine, self.engine.mark_read, event.request_id, len(event.tokens)
+        )
         if not client.job.sampling.use_beam_search and self.rng.random() < 0.02:
             choice = self.rng.choice(event.tokens).choice
             client.stopped_choices.add(choice)

@@ -2,14 +2,8 @@
 
 from bisect import bisect_right
 
-from blake3 import blake3
-
+from tectum.protocol.digest import digest
 from tectum.protocol.plan import Plan, Unit
-
-
-def digest(*fields: bytes) -> bytes:
-    """Each field carries its length, so that no two lists of fields run together alike."""
-    return blake3(b"".join(len(field).to_bytes(4) + field for field in fields)).digest()
 
 
 def root_hash(plan: Plan) -> bytes:

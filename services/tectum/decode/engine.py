@@ -91,6 +91,10 @@ class Engine:
         self._ask_again_at = 0.0
 
     @property
+    def live_count(self) -> int:
+        return len(self._live)
+
+    @property
     def requests(self) -> list[Request]:
         return [live.request for live in self._live.values()]
 
@@ -156,10 +160,11 @@ class Engine:
         expiry = next(iter(self._live.values())).progress_at + self.config.max_wait
         return min(expiry, self._ask_again_at) if self.window.awaits_units else expiry
 
-    def step(self) -> Step:
+    def step(self, before_running: Callable[[], None] = lambda: None) -> Step:
         """Plan and run one step. If it has no work and no failures, wait for an event."""
         self._handle_timers()
         step = self.scheduler.plan()
+        before_running()
         for move in step.moves:
             try:
                 self._runner.move(move)

@@ -48,6 +48,13 @@ def as_request_error(error: Exception, doing: str) -> RequestError:
     return failure
 
 
+def error_body(status: int, message: str) -> dict[str, object]:
+    """An HTTP error in OpenAI's shape."""
+    kinds = {404: "not_found_error", 429: "rate_limit_error"}
+    kind = kinds.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+
+
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 100
 

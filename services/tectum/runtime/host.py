@@ -1,7 +1,9 @@
 """What this process may use. In a container that is less than the machine has."""
 
+import ctypes
 import math
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -32,6 +34,15 @@ def usable_memory(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUP) -> 
     files.append(root / "memory/memory.limit_in_bytes")
     limits = [int(word) for file in files for word in _words(file) if word.isdigit()]
     return min([psutil.virtual_memory().total, *limits])
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping each layer's activations, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 128 * 2**20)
 
 
 def _groups(root: Path, membership: Path) -> Iterator[Path]:

@@ -1,0 +1,88 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TOOLS := .tools/bin
+PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+CXX_SOURCES := $(wildcard kernels/csrc/*)
+
+MODEL ?= HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+FIRST_SEED ?= 0
+SEEDS ?= 100000
+# The commit whose protos count as released. Empty until there is a release.
+RELEASED :=
+
+.PHONY: help run install tools test test-install soak lint format protos pin check-aarch64 \
+	bench-kernels bench-scheduler race
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
+
+run: install ## Serve MODEL, and ask it QUESTION about MEDIA or a drawn picture
+	@exec $(BIN)/python scripts/demo.py "$(MODEL)"
+
+install: .venv/.installed ## Set up .venv, with the command at .venv/bin/tectum
+
+.venv/.build-tools: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Tectum needs Python 3.11 or newer (make PYTHON=...)" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+	$(PIP_INSTALL) scikit-build-core nanobind cmake ninja
+	@touch $@
+
+.venv/.installed: .venv/.build-tools pyproject.toml kernels/CMakeLists.txt $(CXX_SOURCES)
+	$(PIP_INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable '.[dev]'
+	@touch $@
+
+tools: ## Install buf and grpcurl from conda-forge, if micromamba is there
+	@if [ ! -x $(TOOLS)/grpcurl ] && command -v micromamba > /dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --override-channels \
+			--channel conda-forge buf=1.66.0 grpcurl=1.9.3; \
+	fi
+
+test: install tools ## Run the tests; ARGS goes to pytest
+	$(BIN)/pytest $(ARGS)
+
+test-install: install ## Install from a wheel and from git, outside the checkout, and serve
+	$(BIN)/pytest -m install --timeout 3000
+
+soak: install ## Run the scheduler's simulator on SEEDS seeds from FIRST_SEED
+	$(BIN)/python -m tests.simulation.soak $(FIRST_SEED) $(SEEDS)
+
+lint: install tools ## Check formatting, types, imports and protos
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy scripts
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	@test -x $(TOOLS)/buf || { echo "buf is missing: install micromamba, then run make tools"; exit 1; }
+	$(TOOLS)/buf lint protos
+	$(if $(RELEASED),$(TOOLS)/buf breaking protos --against '.git#ref=$(RELEASED)$(comma)subdir=protos')
+
+comma := ,
+
+format: install ## Format Python and C++
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+protos: install ## Regenerate the stubs in services/tectum/v1
+	scripts/generate_stubs.sh services
+
+pin: ## Rewrite constraints.txt from what is in .venv
+	@{ grep '^#' constraints.txt; $(BIN)/python -m pip freeze --exclude-editable \
+		| grep -viE '^(nvidia|cuda-|triton)'; } > constraints.new
+	mv constraints.new constraints.txt
+
+check-aarch64: install ## Cross-compile the kernels; needs Debian's g++-aarch64-linux-gnu
+	for file in isa_portable thread_pool; do \
+		aarch64-linux-gnu-g++ -std=c++20 -O3 -ffp-contract=off -Wall -Wextra -Werror \
+			-c kernels/csrc/$$file.cpp -o /dev/null || exit 1; \
+	done
+
+bench-kernels: install ## Time the kernels against torch
+	$(BIN)/python -m benchmarks.bench_kernels
+
+bench-scheduler: install ## Time the planning of a step under load
+	$(BIN)/python -m benchmarks.bench_scheduler
+
+race: install ## Build llama.cpp and time both servers; ARGS goes to benchmarks/versus_llama_cpp.py
+	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)

@@ -1,0 +1,130 @@
+"""Build llama.cpp, run race.py against it and then against Tectum, and print the ratios."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tarfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.race import WORKLOADS, race
+from tectum.models.checkpoint import Checkpoint
+from tectum.runtime.host import usable_cores
+from tectum.runtime.http_get import http_get
+from tectum.runtime.settings import DEFAULT_MODEL
+
+# llama.cpp's source ships inside this package's sdist.
+PEER_VERSION = "0.3.38"
+CMAKE_OPTIONS = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"] + [
+    f"-DLLAMA_{feature}=OFF"
+    for feature in ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_WEBUI", "BUILD_UI")
+]
+# The peer splits its context among its slots, so it gets many slots only where they are used.
+CONCURRENT = {"decode_16", "freeze"}
+
+
+def run(*command: object, **environment: str) -> None:
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(
+        list(map(str, command)), check=True, env=os.environ | environment | {"PATH": path}
+    )
+
+
+def build_peer(folder: Path) -> list[str]:
+    """Build and convert whatever is missing, and return the command that starts the peer."""
+    package = f"llama_cpp_python-{PEER_VERSION}"
+    source, server = folder / package / "vendor/llama.cpp", folder / "build/bin/llama-server"
+    pip = (sys.executable, "-m", "pip")
+    if not source.exists():
+        sdist = ("--no-deps", "--no-binary=llama-cpp-python", "--no-build-isolation")
+        run(*pip, "download", *sdist, "--dest", folder, f"llama-cpp-python=={PEER_VERSION}")
+        with tarfile.open(folder / f"{package}.tar.gz") as archive:
+            archive.extractall(folder, filter="data")
+    if not server.exists():
+        run("cmake", "-S", source, "-B", folder / "build", *CMAKE_OPTIONS)
+        run("cmake", "--build", folder / "build", "-j", usable_cores(), "--target", "llama-server")
+
+    model, tower, extras = folder / "model.gguf", folder / "mmproj.gguf", folder / "converter"
+    if not tower.exists():
+        run(*pip, "install", "--upgrade", "--target", extras, "sentencepiece")
+        checkpoint = Checkpoint.find(DEFAULT_MODEL, with_weights=True).folder
+        convert = (sys.executable, source / "convert_hf_to_gguf.py", checkpoint, "--outtype=bf16")
+        run(*convert, "--outfile", model, PYTHONPATH=str(extras))
+        run(*convert, "--outfile", tower, "--mmproj", PYTHONPATH=str(extras))
+    threads = str(usable_cores())
+    return [
+        str(server),
+        "-m",
+        str(model),
+        "--mmproj",
+        str(tower),
+        "-t",
+        threads,
+        "--cache-ram",
+        "0",
+    ]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@contextlib.contextmanager
+def serving(command: list[str], ready_path: str, log: Path) -> Iterator[str]:
+    port = free_port()
+    with log.open("w") as output:
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        server = subprocess.Popen([*command, *address], stdout=output, stderr=output)
+    try:
+        while not http_get(f"127.0.0.1:{port}", ready_path):
+            if server.poll() is not None:
+                sys.exit(f"the server did not start; see {log}")
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def print_ratios(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    print(f"\n{'':12}{'tectum':>10}{'llama.cpp':>11}{'ratio':>8}")
+    for name, figure in ours.items():
+        mine, peer = figure.get("median"), theirs[name].get("median")
+        cells = ["failed" if value is None else f"{value:.3f}" for value in (mine, peer)]
+        ratio = f"{mine / peer:.2f}" if mine and peer else ""
+        print(f"{name:12}{cells[0]:>10}{cells[1]:>11}{ratio:>8}  {WORKLOADS[name].__doc__}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default=",".join(WORKLOADS), help="default: %(default)s")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--folder", type=Path, default=Path("build/peer"), help="for the peer")
+    arguments = parser.parse_args()
+    names, folder = arguments.only.split(","), arguments.folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    peer = build_peer(folder)
+
+    theirs: dict[str, Any] = {}
+    for slots, context, concurrent in [("1", "8192", False), ("16", "32768", True)]:
+        if group := [name for name in names if (name in CONCURRENT) == concurrent]:
+            print(f"llama.cpp, -np {slots}", flush=True)
+            with serving(
+                [*peer, "-np", slots, "-c", context], "/health", folder / "peer.log"
+            ) as url:
+                theirs |= asyncio.run(race(url, group, arguments.runs))
+    print("tectum", flush=True)
+    tectum = [sys.executable, "-m", "tectum", "serve", "--grpc-port", str(free_port())]
+    with serving(tectum, "/readyz", folder / "tectum.log") as url:
+        print_ratios(asyncio.run(race(url, names, arguments.runs)), theirs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from tectum.cli.main import main
+
+main()

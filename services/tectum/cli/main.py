@@ -1,0 +1,96 @@
+"""The entry point. Each command imports only what it runs, so `--help` is instant."""
+
+import argparse
+import importlib
+import os
+import sys
+import threading
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from tectum.cli import flags
+from tectum.runtime.errors import StartupError
+from tectum.runtime.logs import configure_logging
+from tectum.runtime.settings import DEFAULT_MODEL, FLAGS, Role, Settings
+
+_SERVICES = {
+    "gateway": (Role.GATEWAY, "run the gateway: the gRPC and OpenAI APIs"),
+    "encoder": (Role.ENCODER, "run a vision encoder and its cache"),
+    "decode": (Role.DECODE, "run a decode service: the scheduler and the KV cache"),
+}
+_EPILOG = "Each flag can also be set in the environment: --max-model-len is TECTUM_MAX_MODEL_LEN."
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("tectum", description="Serve vision-language models.")
+    parser.add_argument("--version", action="version", version=f"tectum {version('tectum')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add_server(name: str, help: str, names: list[str]) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=help, description=help, epilog=_EPILOG, allow_abbrev=False
+        )
+        model_help = f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})"
+        command.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
+        flags.add_flags(command, names)
+        return command
+
+    serve_flags = [name for name, flag in FLAGS.items() if not flag.set_by_serve]
+    add_server("serve", "run all three services on this machine", serve_flags)
+    for name, (role, help) in _SERVICES.items():
+        command = add_server(name, help, flags.flags_of(role))
+        command.add_argument("--exit-with-stdin", action="store_true", help=argparse.SUPPRESS)
+
+    chat = commands.add_parser("chat", help="ask a running server a question", allow_abbrev=False)
+    chat.add_argument("question")
+    for kind in ("image", "video"):
+        chat.add_argument(
+            f"--{kind}",
+            dest="media",
+            action="append",
+            default=[],
+            type=lambda path, kind=kind: (kind, Path(path)),  # type: ignore[misc]
+            metavar="FILE",
+            help=f"{kind} to ask about; repeatable",
+        )
+    chat.add_argument("--max-tokens", type=int, default=None, metavar="N")
+    chat.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0)")
+    flags.add_flags(chat, ["host", "grpc_port"])
+    return parser
+
+
+def main() -> NoReturn:
+    arguments = build_parser().parse_args()
+    try:
+        settings = flags.read_settings(arguments, os.environ)
+        configure_logging(arguments.command, settings.log_level)
+        sys.exit(_run(arguments, settings))
+    except StartupError as error:
+        sys.exit(f"tectum {arguments.command}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _run(arguments: argparse.Namespace, settings: Settings) -> int:
+    if arguments.command == "chat":
+        from tectum.cli.chat import chat
+
+        return chat(arguments, settings)
+    if arguments.command == "serve":
+        from tectum.cli.serve import serve
+
+        return serve(settings)
+
+    if arguments.exit_with_stdin:
+        threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
+    from tectum.runtime.service import run_service
+
+    return run_service(settings, importlib.import_module(f"tectum.{arguments.command}.main").serve)
+
+
+def _exit_when_stdin_closes() -> None:
+    """`serve` holds the other end, which closes however it dies, SIGKILL included."""
+    while os.read(sys.stdin.fileno(), 1024):
+        pass
+    os._exit(1)

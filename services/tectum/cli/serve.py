@@ -1,0 +1,121 @@
+"""`tectum serve`: three child processes that live and die together."""
+
+import contextlib
+import logging
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+
+from tectum.cli.flags import command_line
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.registry import family_of
+from tectum.runtime.addresses import join_address, reachable_host
+from tectum.runtime.http_get import http_get
+from tectum.runtime.settings import Role, Settings
+
+logger = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_STOP_SECONDS = 5
+
+Children = dict[str, subprocess.Popen[bytes]]
+
+
+def serve(settings: Settings) -> int:
+    started = time.monotonic()
+    logger.info("fetching %s", settings.model)
+    checkpoint = Checkpoint.find(settings.model, with_weights=True)
+    services = _services(settings, checkpoint)
+
+    # The name of a child that has exited, or None for a signal.
+    endings: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: endings.put(None))
+    children: Children = {}
+    try:
+        for role, service_settings in services.items():
+            name = str(role.name).lower()
+            children[name] = _start(name, command_line(service_settings, role), endings)
+        host = reachable_host(settings.host)
+        http = join_address(host, settings.port)
+        while endings.empty() and not _is_ready(services):
+            time.sleep(0.1)
+        if endings.empty():
+            logger.info(
+                "ready in %.1f s: OpenAI's API at http://%s/v1, gRPC at %s",
+                *(time.monotonic() - started, http, join_address(host, settings.grpc_port)),
+            )
+        if (ended := endings.get()) is None:
+            return 0
+        logger.error("%s exited with status %d; stopping the rest", ended, children[ended].wait())
+        return 1
+    finally:
+        _stop(children)
+
+
+def _services(settings: Settings, checkpoint: Checkpoint) -> dict[Role, Settings]:
+    # The children get the folder, so they agree on a revision and need no network.
+    name = settings.served_model_name or settings.model
+    settings = replace(settings, model=str(checkpoint.folder), served_model_name=name)
+    roles = [Role.DECODE, Role.ENCODER] if family_of(checkpoint).takes_media else [Role.DECODE]
+    ports = iter(_free_ports(2 * len(roles)))
+    inner = {
+        role: replace(settings, host=_LOOPBACK, port=next(ports), grpc_port=next(ports))
+        for role in roles
+    }
+
+    def grpc_addresses(role: Role) -> tuple[str, ...]:
+        return (join_address(_LOOPBACK, inner[role].grpc_port),) if role in inner else ()
+
+    gateway = replace(
+        settings,
+        decode=grpc_addresses(Role.DECODE),
+        encoder=grpc_addresses(Role.ENCODER),
+        include_metrics=tuple(join_address(_LOOPBACK, s.port) for s in inner.values()),
+    )
+    return {**inner, Role.GATEWAY: gateway}
+
+
+def _is_ready(services: dict[Role, Settings]) -> bool:
+    """Asks our own pods first: if the gateway's port is taken, a stranger would answer for it."""
+    addresses = (join_address(reachable_host(s.host), s.port) for s in services.values())
+    return all(http_get(address, "/readyz") for address in addresses)
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((_LOOPBACK, 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in sockets]
+
+
+def _start(
+    name: str, arguments: list[str], endings: queue.SimpleQueue[str | None]
+) -> subprocess.Popen[bytes]:
+    # -P keeps the working directory off the import path. In its own process group, a child does
+    # not hear Ctrl-C, so its exit is never taken for a crash.
+    command = [sys.executable, "-P", "-m", "tectum", name, "--exit-with-stdin", *arguments]
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+
+    def report_exit() -> None:
+        child.wait()
+        endings.put(name)
+
+    threading.Thread(target=report_exit, daemon=True).start()
+    return child
+
+
+def _stop(children: Children) -> None:
+    for child in children.values():
+        child.terminate()
+    deadline = time.monotonic() + _STOP_SECONDS
+    for child in children.values():
+        try:
+            child.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.wait()

@@ -1,0 +1,129 @@
+"""DecodeService: joins each Generate stream to the engine's thread."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator
+
+from tectum.decode.events import Ended, Event, Need, Settled, Tokens
+from tectum.decode.fetcher import Fetcher
+from tectum.decode.loop import EngineLoop
+from tectum.models.spec import ModelSpec
+from tectum.protocol import wire
+from tectum.protocol.plan import Plan, Unit
+from tectum.runtime import rpc
+from tectum.runtime.errors import InvalidRequest
+from tectum.v1 import decode_pb2_grpc
+from tectum.v1.decode_pb2 import DecodeServiceDescribeRequest, DecodeServiceDescribeResponse
+from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as Request
+from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as Response
+
+
+class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
+    def __init__(
+        self, loop: EngineLoop, spec: ModelSpec, description: DecodeServiceDescribeResponse
+    ) -> None:
+        self._loop = loop
+        self._spec = spec
+        self._description = description
+        self._fetcher = Fetcher()
+        self._request_ids = itertools.count()
+        self._streams: dict[int, _Stream] = {}
+
+    def dispatch(self, events: list[Event]) -> None:
+        for event in events:
+            if stream := self._streams.get(event.request_id):
+                stream.events.put_nowait(event)
+
+    async def Describe(
+        self, request: DecodeServiceDescribeRequest, context: rpc.Context
+    ) -> DecodeServiceDescribeResponse:
+        return self._description
+
+    async def Generate(  # type: ignore[override]  # It writes to the context rather than yield.
+        self, request_iterator: AsyncIterator[Request], context: rpc.Context
+    ) -> None:
+        async with rpc.errors_as_status(context):
+            first = await anext(request_iterator, None)
+            if first is None or not first.HasField("start"):
+                raise InvalidRequest("the first message must be a Start")
+            start, decoder = first.start, self._spec.decoder
+            row_bytes = self._spec.embedding_row_bytes(self._description.model.dtype)
+            plan = wire.plan_from_wire(
+                start.plan, decoder.vocab_size, decoder.rotary.axes, row_bytes
+            )
+            sampling = wire.sampling_from_wire(start.sampling)
+
+            request_id = next(self._request_ids)
+            stream = self._streams[request_id] = _Stream(
+                request_id, plan, self._loop, self._fetcher
+            )
+            self._loop.post(lambda engine: engine.add(request_id, plan, sampling, start.priority))
+            reader = asyncio.create_task(stream.read(request_iterator))
+            try:
+                await stream.write(context)
+            finally:
+                reader.cancel()
+                stream.cancel_fetches()
+                del self._streams[request_id]
+                self._loop.post(lambda engine: engine.abort(request_id))
+
+
+class _Stream:
+    def __init__(self, request_id: int, plan: Plan, loop: EngineLoop, fetcher: Fetcher) -> None:
+        # Bounded by the engine, which pauses a request whose tokens go unread, then ends it.
+        self.events: asyncio.Queue[Event] = asyncio.Queue()
+        self._request_id = request_id
+        self._loop = loop
+        self._fetcher = fetcher
+        self._units = {unit.key: unit for unit in plan.units}
+        self._needed: dict[int, Unit] = {}
+        self._fetches: dict[int, asyncio.Task[None]] = {}
+
+    async def write(self, context: rpc.Context) -> None:
+        while True:
+            match await self.events.get():
+                case Need(_, ticket, key) if ticket not in self._fetches:
+                    self._needed[ticket] = self._units[key]
+                    await context.write(Response(need=Response.Need(ticket=ticket, key=key)))
+                case Settled(_, ticket):
+                    self._needed.pop(ticket, None)
+                    if fetch := self._fetches.pop(ticket, None):
+                        fetch.cancel()
+                    await context.write(Response(settled=ticket))
+                case Tokens(_, tokens, cached):
+                    sent = Response.Tokens(
+                        tokens=map(wire.token_to_wire, tokens), cached_tokens=cached
+                    )
+                    await context.write(Response(tokens=sent))
+                case Ended(_, error):
+                    if error:
+                        raise error
+                    return
+
+    async def read(self, requests: AsyncIterator[Request]) -> None:
+        async for request in requests:
+            self._handle(request)
+
+    def _handle(self, request: Request) -> None:
+        request_id = self._request_id
+        match request.WhichOneof("step"):
+            case "ready":
+                ticket = request.ready.ticket
+                if ticket in self._needed and ticket not in self._fetches:
+                    fetch = self._fetch(request.ready, self._needed[ticket])
+                    self._fetches[ticket] = asyncio.create_task(fetch)
+            case "stop_choice":
+                self._loop.post(lambda engine: engine.stop_choice(request_id, request.stop_choice))
+            case "tokens_read":
+                self._loop.post(lambda engine: engine.mark_read(request_id, request.tokens_read))
+
+    async def _fetch(self, ready: Request.Ready, unit: Unit) -> None:
+        embedding = await self._fetcher.fetch(ready.encoder_address, unit, ready.lease)
+        if embedding is None:
+            del self._fetches[ready.ticket]
+        else:
+            self._loop.post(lambda engine: engine.deliver(ready.ticket, embedding))
+
+    def cancel_fetches(self) -> None:
+        for fetch in self._fetches.values():
+            fetch.cancel()

@@ -1,0 +1,53 @@
+"""Runs the tower on whatever units have pixels, from any request, and expires leases."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+
+from tectum.encoder.cache import EncoderCache
+from tectum.protocol.plan import Pixels, Unit
+from tectum.runtime.errors import as_request_error
+
+Encode = Callable[[Sequence[Pixels]], Sequence[bytes]]
+
+
+class Batcher:
+    def __init__(self, cache: EncoderCache, encode: Encode, batch_rows: int) -> None:
+        self._cache = cache
+        self._encode = encode
+        self._batch_rows = batch_rows
+        self._supplied = asyncio.Event()
+
+    def supply(self, lease: int, pixels: Pixels) -> None:
+        self._cache.supply(lease, pixels)
+        self._supplied.set()
+
+    async def run(self) -> None:
+        await asyncio.gather(self._encode_forever(), self._expire_forever())
+
+    async def _encode_forever(self) -> None:
+        while await self._supplied.wait():
+            self._supplied.clear()
+            while batch := self._cache.take_batch(self._batch_rows):
+                await self._run(batch)
+
+    async def _run(self, batch: list[tuple[Unit, Pixels]]) -> None:
+        try:
+            embeddings = await asyncio.to_thread(self._encode, [pixels for _, pixels in batch])
+        except Exception as error:
+            if len(batch) == 1:
+                self._cache.fail(batch[0][0].key, as_request_error(error, "encoding"))
+            else:
+                for alone in batch:
+                    await self._run([alone])
+            return
+        for (unit, _), embedding in zip(batch, embeddings, strict=True):
+            self._cache.store(unit.key, embedding)
+
+    async def _expire_forever(self) -> None:
+        while True:
+            # A lease given out during the sleep cannot be due before the sleep ends.
+            expiry = self._cache.next_expiry()
+            lifetime = self._cache.config.lease_seconds
+            await asyncio.sleep(lifetime if expiry is None else expiry - time.monotonic())
+            self._cache.expire()

@@ -1,0 +1,78 @@
+"""`tectum encoder`"""
+
+import logging
+from collections.abc import Sequence
+
+from tectum.encoder.cache import CacheConfig, EncoderCache
+from tectum.encoder.servicer import EncoderServicer
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.registry import Model
+from tectum.protocol.plan import Pixels
+from tectum.runtime.errors import StartupError
+from tectum.runtime.flag_types import format_bytes
+from tectum.runtime.metrics import Metrics
+from tectum.runtime.service import Service
+from tectum.runtime.settings import Settings
+from tectum.runtime.threads import in_daemon_thread
+from tectum.v1 import encoder_pb2_grpc
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_CACHE_BYTES = 512 * 2**20
+
+
+async def serve(service: Service) -> None:
+    servicer = await in_daemon_thread(lambda: _load(service.settings), "load")
+    _export(service.metrics, servicer.cache)
+    encoder_pb2_grpc.add_EncoderServiceServicer_to_server(servicer, service.grpc)
+    encoder_pb2_grpc.add_EncoderCacheServiceServicer_to_server(servicer, service.grpc)
+    await service.start("tectum.v1.EncoderService", "tectum.v1.EncoderCacheService")
+    await service.set_ready(True)
+    logger.info("ready: a cache of %s", format_bytes(servicer.cache.config.capacity))
+    await servicer.batcher.run()
+
+
+def _load(settings: Settings) -> EncoderServicer:
+    logger.info("loading the vision tower")
+    model = Model(Checkpoint.find(settings.model, with_weights=True))
+    if not model.family.takes_media:
+        raise StartupError(f"{settings.model} takes only text, so it has no encoder to run")
+    # torch comes in only now: after the ports are open, and after transformers has looked for it.
+    import torch
+
+    from tectum.models.compute import open_weights, size_for_units
+
+    loader, identity = open_weights(model, settings)
+    tower = model.load_tower(loader)
+
+    def encode(units: Sequence[Pixels]) -> list[bytes]:
+        with torch.inference_mode():
+            return [rows.view(torch.uint8).numpy().tobytes() for rows in tower.encode(units)]
+
+    capacity = size_for_units(
+        model,
+        identity.dtype,
+        settings.encoder_cache_bytes,
+        _DEFAULT_CACHE_BYTES,
+        "--encoder-cache-bytes",
+    )
+    return EncoderServicer(
+        identity,
+        CacheConfig(capacity),
+        row_bytes=model.spec.embedding_row_bytes(identity.dtype),
+        batch_rows=settings.encoder_batch_tokens,
+        rows_for=tower.rows_for,
+        encode=encode,
+    )
+
+
+def _export(metrics: Metrics, cache: EncoderCache) -> None:
+    metrics.counters(
+        "tectum_encoder_units_total",
+        "Units asked for. A miss is a unit that the tower computed.",
+        "outcome",
+        lambda: {"hit": cache.hits, "miss": cache.misses},
+    )
+    metrics.gauge("tectum_encoder_cache_bytes", "Room cached or reserved.", lambda: cache.used)
+    metrics.gauge("tectum_encoder_cache_peak_bytes", "The most ever used.", lambda: cache.peak)
+    metrics.gauge("tectum_encoder_leases", "Units awaited or pinned.", lambda: cache.lease_count)

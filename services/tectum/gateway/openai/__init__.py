@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, with vLLM's spellings for what it lacks."""

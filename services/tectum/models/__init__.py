@@ -1,0 +1,1 @@
+"""Model families. Each is a folder, and a line in `registry`."""

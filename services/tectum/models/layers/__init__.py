@@ -1,0 +1,1 @@
+"""Torch modules that families share, written against the kernel interface."""

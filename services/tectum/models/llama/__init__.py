@@ -1,0 +1,1 @@
+"""Llama, and the text models that share its architecture."""

@@ -1,0 +1,63 @@
+"""Which folder serves which architecture.
+
+A family's folder has `spec.py` and `decoder.py`, and if it takes media, `plan.py` and `tower.py`.
+Each is imported only by the service that needs it, which keeps torch out of the gateway.
+"""
+
+import importlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.spec import ModelSpec
+from tectum.models.torchless import torch_hidden
+from tectum.runtime.errors import StartupError
+
+if TYPE_CHECKING:
+    from tectum.models.layers.decoder import Decoder
+    from tectum.models.layers.loader import Loader
+    from tectum.models.planner import Planner
+    from tectum.models.tower import Tower
+
+
+@dataclass(frozen=True)
+class Family:
+    folder: str
+    takes_media: bool
+
+
+FAMILIES = {
+    "Idefics3ForConditionalGeneration": Family("smolvlm", takes_media=True),
+    "LlamaForCausalLM": Family("llama", takes_media=False),
+    "SmolVLMForConditionalGeneration": Family("smolvlm", takes_media=True),
+}
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    architecture, *_ = checkpoint.read_json("config.json").get("architectures") or [None]
+    if architecture not in FAMILIES:
+        supported = ", ".join(FAMILIES)
+        raise StartupError(
+            f"the architecture {architecture} is not supported; these are: {supported}"
+        )
+    return FAMILIES[architecture]
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.family = family_of(checkpoint)
+        with torch_hidden():
+            self.spec = cast(ModelSpec, self._module("spec").read_spec(checkpoint))
+
+    def load_planner(self) -> "Planner[Any]":
+        return cast("Planner[Any]", self._module("plan").load_planner(self.checkpoint, self.spec))
+
+    def load_tower(self, loader: "Loader") -> "Tower":
+        return cast("Tower", self._module("tower").load_tower(loader, self.spec))
+
+    def load_decoder(self, loader: "Loader") -> "Decoder":
+        return cast("Decoder", self._module("decoder").load_decoder(loader, self.spec))
+
+    def _module(self, name: str) -> Any:
+        return importlib.import_module(f"tectum.models.{self.family.folder}.{name}")

@@ -1,0 +1,22 @@
+"""Using transformers for configs and tokenizers without letting it load its model machinery."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def torch_hidden() -> Iterator[None]:
+    """transformers imports torch and torchvision if it can: seconds and half a gigabyte.
+
+    It remembers that they were missing. A process that wants its models imports torch first.
+    """
+    hidden = [name for name in ("torch", "torchvision") if name not in sys.modules]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]

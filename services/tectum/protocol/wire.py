@@ -1,0 +1,123 @@
+"""Values to internal protobuf messages and back. What comes off the wire is checked here."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.plan import Pixels, Plan, Span, Unit
+from tectum.protocol.sampling import ChoiceToken, Finish, Sampling, Token
+from tectum.runtime.errors import InvalidRequest
+from tectum.v1 import common_pb2, decode_pb2, encoder_pb2
+
+CHUNK_BYTES = 2**20
+
+_INT32 = np.dtype("<i4")
+_FINISH_TO_WIRE = {
+    None: decode_pb2.EngineToken.FINISH_UNSPECIFIED,
+    Finish.STOP: decode_pb2.EngineToken.FINISH_STOP,
+    Finish.LENGTH: decode_pb2.EngineToken.FINISH_LENGTH,
+}
+_FINISH_FROM_WIRE = {number: finish for finish, number in _FINISH_TO_WIRE.items()}
+
+
+def chunks(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+
+
+def pixel_chunks(pixels: Pixels) -> Iterator[encoder_pb2.PixelChunk]:
+    frames, height, width, _ = pixels.shape
+    for data in chunks(pixels.tobytes()):
+        yield encoder_pb2.PixelChunk(frames=frames, height=height, width=width, data=data)
+
+
+def unit_to_wire(unit: Unit) -> common_pb2.Unit:
+    return common_pb2.Unit(key=unit.key, rows=unit.rows, embedding_bytes=unit.nbytes)
+
+
+def unit_from_wire(message: common_pb2.Unit, row_bytes: int) -> Unit:
+    if not message.embedding_bytes or message.embedding_bytes != message.rows * row_bytes:
+        raise InvalidRequest(
+            f"a unit of {message.rows} rows has {message.embedding_bytes} bytes, but a row of "
+            f"this model has {row_bytes}"
+        )
+    return Unit(message.key, message.rows, message.embedding_bytes)
+
+
+def plan_to_wire(plan: Plan) -> decode_pb2.Plan:
+    return decode_pb2.Plan(
+        token_ids=plan.token_ids.astype(_INT32).tobytes(),
+        positions=plan.positions.astype(_INT32).tobytes(),
+        spans=[decode_pb2.Plan.Span(start=s.start, unit=unit_to_wire(s.unit)) for s in plan.spans],
+        cache_salt=plan.cache_salt,
+    )
+
+
+def plan_from_wire(message: decode_pb2.Plan, vocab_size: int, axes: int, row_bytes: int) -> Plan:
+    if len(message.token_ids) % 4 or len(message.positions) != axes * len(message.token_ids):
+        raise InvalidRequest(f"a plan needs {axes} int32 positions for each int32 token id")
+    token_ids = np.frombuffer(message.token_ids, _INT32)
+    outside = token_ids[(token_ids < 0) | (token_ids >= vocab_size)]
+    if len(outside):
+        raise InvalidRequest(f"token id {outside[0]} is outside the vocabulary of {vocab_size}")
+    spans = tuple(Span(s.start, unit_from_wire(s.unit, row_bytes)) for s in message.spans)
+    bounds = [*(row for span in spans for row in (span.start, span.end)), len(token_ids)]
+    if bounds != sorted(bounds):
+        raise InvalidRequest("a plan's spans must lie inside the prompt, in order, without overlap")
+    positions = np.frombuffer(message.positions, _INT32).reshape(axes, len(token_ids))
+    return Plan(token_ids, positions, spans, cache_salt=message.cache_salt)
+
+
+def sampling_to_wire(sampling: Sampling) -> decode_pb2.EngineSampling:
+    return decode_pb2.EngineSampling(**dataclasses.asdict(sampling))
+
+
+def sampling_from_wire(message: decode_pb2.EngineSampling) -> Sampling:
+    if not (message.max_tokens and message.n and 0 <= message.temperature < math.inf):
+        raise InvalidRequest("sampling needs max_tokens, n and a finite temperature")
+    return Sampling(
+        max_tokens=message.max_tokens,
+        n=message.n,
+        temperature=message.temperature,
+        top_k=message.top_k,
+        top_p=message.top_p,
+        seed=message.seed,
+        top_logprobs=message.top_logprobs if message.HasField("top_logprobs") else None,
+        stop_token_ids=frozenset(message.stop_token_ids),
+        use_beam_search=message.use_beam_search,
+        length_penalty=message.length_penalty,
+    )
+
+
+def token_to_wire(chosen: ChoiceToken) -> decode_pb2.EngineToken:
+    return decode_pb2.EngineToken(
+        choice=chosen.choice,
+        id=chosen.token.id,
+        logprob=chosen.token.logprob,
+        top_ids=[token_id for token_id, _ in chosen.token.alternatives],
+        top_logprobs=[logprob for _, logprob in chosen.token.alternatives],
+        finish=_FINISH_TO_WIRE[chosen.finish],
+    )
+
+
+def token_from_wire(message: decode_pb2.EngineToken) -> ChoiceToken:
+    alternatives = tuple(zip(message.top_ids, message.top_logprobs, strict=True))
+    token = Token(message.id, message.logprob, alternatives)
+    return ChoiceToken(message.choice, token, _FINISH_FROM_WIRE[message.finish])
+
+
+def limits_to_wire(limits: DecodeLimits) -> decode_pb2.DecodeLimits:
+    return decode_pb2.DecodeLimits(**dataclasses.asdict(limits))
+
+
+def limits_from_wire(message: decode_pb2.DecodeLimits) -> DecodeLimits:
+    return DecodeLimits(
+        max_model_len=message.max_model_len,
+        max_num_seqs=message.max_num_seqs,
+        max_num_batched_tokens=message.max_num_batched_tokens,
+        block_size=message.block_size,
+        num_blocks=message.num_blocks,
+        window_bytes=message.window_bytes,
+    )

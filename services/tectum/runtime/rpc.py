@@ -1,0 +1,89 @@
+"""gRPC plumbing: channels, servers, and errors to and from status codes."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import Any, Generic, TypeVar
+
+import grpc
+
+from tectum.runtime.errors import RequestError, as_request_error, error_for_code
+
+logger = logging.getLogger(__name__)
+
+M = TypeVar("M")
+Context = grpc.aio.ServicerContext[Any, Any]
+
+# Larger than the tokens of any beam search. Pixels and embeddings travel in chunks.
+_INTERNAL_MESSAGE_BYTES = 64 * 2**20
+# Clients reject a status whose metadata passes 8 KiB, and non-ASCII bytes triple on the way.
+_MAX_DETAIL_BYTES = 2000
+
+
+class Outbox(Generic[M]):
+    """The sending half of a client stream, for any number of tasks: gRPC allows one writer."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[M | None] = asyncio.Queue()
+
+    def send(self, message: M) -> None:
+        self._queue.put_nowait(message)
+
+    def close(self) -> None:
+        self._queue.put_nowait(None)
+
+    async def messages(self) -> AsyncIterator[M]:
+        while (message := await self._queue.get()) is not None:
+            yield message
+
+
+def internal_channel(address: str) -> grpc.aio.Channel:
+    options = {
+        "grpc.max_receive_message_length": _INTERNAL_MESSAGE_BYTES,
+        "grpc.enable_http_proxy": 0,
+        "grpc.initial_reconnect_backoff_ms": 100,
+        "grpc.max_reconnect_backoff_ms": 500,
+        # Pings end the calls to a pod that has gone silent, which would otherwise never end.
+        "grpc.keepalive_time_ms": 10_000,
+        "grpc.keepalive_timeout_ms": 20_000,
+        "grpc.http2.ping_timeout_ms": 20_000,
+        "grpc.http2.max_pings_without_data": 0,
+    }
+    return grpc.aio.insecure_channel(address, options=list(options.items()))
+
+
+def new_server(max_message_bytes: int) -> grpc.aio.Server:
+    options = {
+        # A message somewhat over the limit gets through, to be refused with the flag's name.
+        "grpc.max_receive_message_length": min(2 * max_message_bytes, 2**31 - 1),
+        # With reuse, a second server on a taken port would silently get half of its calls.
+        "grpc.so_reuseport": 0,
+        "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+    }
+    return grpc.aio.server(options=list(options.items()))
+
+
+@contextlib.asynccontextmanager
+async def errors_as_status(context: Context) -> AsyncIterator[None]:
+    """End the call with the status of whatever the block raises."""
+    try:
+        yield
+    except Exception as cause:
+        if context.done():  # A write to a caller that has just gone away.
+            return
+        error = report(cause)
+        details = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
+        await context.abort(grpc.StatusCode[error.code], details)
+
+
+def report(cause: Exception) -> RequestError:
+    """What to tell the client. A fault of ours is logged too, with its traceback."""
+    error = as_request_error(cause, "handling the request")
+    if type(error) is RequestError:
+        logger.error("a request failed: %r", str(error), exc_info=error.__cause__)
+    return error
+
+
+def error_from_status(error: grpc.aio.AioRpcError) -> RequestError:
+    return error_for_code(error.code().name, error.details() or error.code().name)
