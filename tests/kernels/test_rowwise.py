@@ -1,0 +1,92 @@
+"""Linear layers, norms and the rotary embedding, on every build that this processor runs."""
+
+import threading
+
+import pytest
+import torch
+
+from tectum_kernels import Activation, cpu
+
+
+@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 2, 2), (7, 70, 130), (401, 576, 192)])
+def test_linear_matches_the_reference(
+    backend, reference, assert_close, activation, with_bias, rows, inputs, outputs
+):
+    x = torch.randn(rows, inputs + 6).to(backend.dtype)[:, 3:-3]
+    layer = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs) if with_bias else None
+    ours, theirs = backend.pack(*layer, activation), reference.pack(*layer, activation)
+    assert_close(backend.linear(x, ours), reference.linear(x, theirs))
+
+    residual = torch.randn(rows, ours.out_features)
+    expected = residual + reference.linear(x, theirs, torch.float32)
+    backend.add_linear(residual, x, ours)
+    torch.testing.assert_close(residual, expected, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("activation", [Activation.GELU_TANH, Activation.GATED_SILU])
+def test_activations_hold_at_extreme_inputs(backend, reference, assert_close, activation):
+    x = torch.tensor([[value, 1.0] for value in (0, 1e-20, 20, -20, 200, -200, 1e9, -1e9)])
+    x, weight = x.to(backend.dtype), torch.eye(2)
+    expected = reference.linear(x, reference.pack(weight, None, activation))
+    assert_close(backend.linear(x, backend.pack(weight, None, activation)), expected)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("width", [3, 40, 576])
+def test_norm_matches_the_reference(backend, reference, assert_close, centred, width):
+    x = 5 * torch.randn(70, width) + 3
+    arguments = x, torch.randn(width), torch.randn(width) if centred else None, 1e-5
+    assert_close(backend.norm(*arguments), reference.norm(*arguments))
+
+
+@pytest.mark.parametrize("head_size", [2, 64, 72])
+def test_rotary_turns_only_the_columns_that_it_is_given(backend, reference, assert_close, head_size):
+    ours = torch.randn(70, 4 * head_size).to(backend.dtype)
+    theirs, angles = ours.clone(), 100 * torch.rand(70, head_size // 2)
+    backend.rotary(ours[:, : 3 * head_size], angles.cos(), angles.sin())
+    reference.rotary(theirs[:, : 3 * head_size], angles.cos(), angles.sin())
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(backend, activation):
+    x, gain, bias = torch.randn(250, 200), torch.randn(200), torch.randn(200)
+    weights = backend.pack(torch.randn(150, 200) / 14, torch.randn(150), activation)
+
+    def layer(rows):
+        return backend.linear(backend.norm(rows, gain, bias, 1e-5), weights, torch.float32)
+
+    whole = layer(x)
+    for threads, size in [(1, 1), (2, 5), (1, 8), (4, 193)]:
+        cpu.set_thread_count(threads)
+        assert torch.equal(torch.cat([layer(rows) for rows in x.split(size)]), whole)
+
+
+def test_callers_on_several_threads_get_their_own_results(backend):
+    weights = backend.pack(torch.randn(300, 64))
+    inputs = [torch.randn(9, 64).to(backend.dtype) for _ in range(4)]
+    expected, agreed = [backend.linear(x, weights) for x in inputs], []
+
+    def call(x, result):
+        agreed.append(all(torch.equal(backend.linear(x, weights), result) for _ in range(200)))
+
+    threads = [threading.Thread(target=call, args=p) for p in zip(inputs, expected, strict=True)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert agreed == [True] * 4
+
+
+def test_a_wrong_shape_or_dtype_is_an_error_not_a_stray_write(backend):
+    weights = backend.pack(torch.randn(8, 16))
+    with pytest.raises(ValueError, match="do not match"):
+        backend.linear(torch.zeros(2, 18, dtype=backend.dtype), weights)
+    with pytest.raises(ValueError, match="wrong dtype"):
+        backend.linear(torch.zeros(2, 16, dtype=torch.int32), weights)
+    with pytest.raises(ValueError, match="contiguous rows"):
+        backend.linear(torch.zeros(16, 2, dtype=backend.dtype).T, weights)
+    with pytest.raises(ValueError, match="same rows"):
+        backend.add_linear(torch.zeros(1, 8), torch.zeros(2, 16, dtype=backend.dtype), weights)

@@ -1,0 +1,83 @@
+"""A short run of the simulator, and proof that it notices when the real code is broken."""
+
+from collections import Counter
+
+import pytest
+
+from tectum.decode import block_hashes, request
+from tectum.decode.kv_cache import KvCache
+from tectum.decode.request import Wait
+from tectum.decode.scheduler import Scheduler
+from tectum.decode.step import Budget
+from tectum.decode.window import EmbeddingWindow
+from tectum.encoder.cache import EncoderCache
+from tests.simulation.world import simulate
+
+SEEDS = range(2000)
+
+
+def test_every_request_finishes_with_its_own_tokens_and_everything_comes_back():
+    seen = sum(map(simulate, SEEDS), Counter())
+    exercised = [*Wait, "swap", "recompute", "prefix hit", "lease expired", "message lost"]
+    exercised += ["finished", "InvalidRequest", "Overloaded", "Unavailable", "RequestError"]
+    assert [what for what in exercised if seen[what] < 20] == []
+
+
+def test_a_seed_replays_exactly():
+    assert [simulate(seed) for seed in range(30)] == [simulate(seed) for seed in range(30)]
+
+
+def never_revoke(self, request, budget):
+    while not budget.window_closed and (span := self._window.next_unreserved(request)):
+        if self._window.has_room(span):
+            self._window.reserve(request, span)
+        else:
+            budget.window_closed = True
+
+
+def hash_without_units(parent, token_ids, positions, plan, rows):
+    return block_hashes.digest(parent, token_ids, positions)
+
+
+def hash_without_positions(parent, token_ids, positions, plan, rows):
+    return block_hashes.block_hash(parent, token_ids, b"", plan, rows)
+
+
+def swap_in_without_copying(self, request, swap_in=KvCache.swap_in):
+    swap_in(self, request)
+    self.moves.pop()
+
+
+def remove_without_freeing_cross_pages(self, request, remove=Scheduler.remove):
+    request.cross.blocks = []
+    remove(self, request)
+
+
+def lease_without_deadline(self, lease, notice):
+    self._notify(lease, notice)
+    if self._leases[lease].supplier == lease:
+        self._deadlines[lease] = self._clock() + self.config.lease_seconds
+
+
+# What is broken, how, and what the simulator must say about it.
+MUTATIONS = {
+    "no copy on write": (KvCache, "_next_row_is_shared", lambda *_: False, "wrong tokens"),
+    "a leaked lease": (EncoderCache, "_await_holder", lease_without_deadline, "leaked|stalled"),
+    "no revoking of window room": (Scheduler, "_reserve_window", never_revoke, "first waits"),
+    "no preemption": (Scheduler, "_victims", lambda *_: iter(()), "first waits"),
+    "a block hash blind to units": (request, "block_hash", hash_without_units, "wrong tokens"),
+    "a block hash blind to positions": (request, "block_hash", hash_without_positions, "wrong"),
+    "a swap that copies nothing back": (KvCache, "swap_in", swap_in_without_copying, "wrong"),
+    "leaked cross pages": (Scheduler, "remove", remove_without_freeing_cross_pages, "counts"),
+    "no second Need": (EmbeddingWindow, "ask_again", lambda _: None, "stalled"),
+    "later requests start first": (Budget, "close", lambda _, reason: reason, "later one started"),
+}
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS)
+def test_a_deliberate_fault_is_caught_and_its_seed_is_printed(monkeypatch, mutation):
+    owner, name, replacement, complaint = MUTATIONS[mutation]
+    monkeypatch.setattr(owner, name, replacement)
+    with pytest.raises(AssertionError, match=complaint) as caught:
+        list(map(simulate, SEEDS))
+    assert "make soak FIRST_SEED=" in caught.value.__notes__[0]
