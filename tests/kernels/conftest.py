@@ -26,4 +26,6 @@ def reference(dtype):
 def assert_close(dtype):
     """Both sides round once, so they may differ by about one step of the dtype."""
     tolerance = 2e-5 if dtype is torch.float32 else 2**-7
-    return lambda ours, theirs: torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+    return lambda ours, theirs: torch.testing.assert_close(
+        ours, theirs, rtol=tolerance, atol=tolerance
+    )

@@ -18,12 +18,16 @@ class Cache:
         per_sequence = -(-max(lengths) // page_size)
         count = len(lengths) * per_sequence
         shape = (2, kv_heads, count * backend.page_elements(page_size, head_size))
-        self.pages = KvPages(*torch.full(shape, torch.nan, dtype=backend.dtype), page_size, head_size)
+        self.pages = KvPages(
+            *torch.full(shape, torch.nan, dtype=backend.dtype), page_size, head_size
+        )
         self.table = torch.randperm(count).view(len(lengths), -1).int()
 
     def write(self, sequence, start, keys, values):
         rows = torch.arange(start, start + len(keys))
-        slots = self.table[sequence, rows // self.page_size] * self.page_size + rows % self.page_size
+        slots = (
+            self.table[sequence, rows // self.page_size] * self.page_size + rows % self.page_size
+        )
         self.backend.write_cache(keys, values, slots.int(), self.pages)
 
     def attend(self, queries, ranges_by_sequence):
@@ -56,7 +60,9 @@ def test_the_reference_matches_torch(reference, assert_close):
     cache = Cache(reference, [50], 2, 8, 16)
     cache.write(0, 0, k, v)
     heads = [x.float().reshape(1, 50, -1, 8).transpose(1, 2) for x in (q, k, v)]
-    theirs = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+    theirs = torch.nn.functional.scaled_dot_product_attention(
+        *heads, is_causal=True, enable_gqa=True
+    )
     expected = theirs[0].transpose(0, 1).flatten(1).to(reference.dtype)
     assert_close(cache.attend(q, {0: causal(0, 50)}), expected)
 
@@ -106,7 +112,9 @@ def test_a_row_has_the_same_bits_prefilled_or_decoded(backend, chunk, page_size,
     for start in range(0, length, chunk):
         end = min(length, start + chunk)
         cache.write(0, start, k[start:end], v[start:end])
-        rows = cache.attend(torch.cat([q[:5], q[start:end]]), {1: causal(0, 5), 0: causal(start, end)})
+        rows = cache.attend(
+            torch.cat([q[:5], q[start:end]]), {1: causal(0, 5), 0: causal(start, end)}
+        )
         assert torch.equal(rows[5:], expected[start:end])
 
 

@@ -42,7 +42,9 @@ def test_norm_matches_the_reference(backend, reference, assert_close, centred, w
 
 
 @pytest.mark.parametrize("head_size", [2, 64, 72])
-def test_rotary_turns_only_the_columns_that_it_is_given(backend, reference, assert_close, head_size):
+def test_rotary_turns_only_the_columns_that_it_is_given(
+    backend, reference, assert_close, head_size
+):
     ours = torch.randn(70, 4 * head_size).to(backend.dtype)
     theirs, angles = ours.clone(), 100 * torch.rand(70, head_size // 2)
     backend.rotary(ours[:, : 3 * head_size], angles.cos(), angles.sin())

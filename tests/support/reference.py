@@ -61,7 +61,9 @@ class Reference:
             if isinstance(part, Image):
                 pieces += self.planner.cut_image(part, options)
             elif isinstance(part, list):
-                pieces += self.planner.cut_video(Clip(range(len(part)), len(part), iter(part)), options)
+                pieces += self.planner.cut_video(
+                    Clip(range(len(part)), len(part), iter(part)), options
+                )
         return [piece.pixels for piece in pieces if isinstance(piece, Cut)]
 
     def inputs(self, case):

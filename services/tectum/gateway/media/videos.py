@@ -19,8 +19,8 @@ _OPTIONS = {
     "format_whitelist": "mov,mp4,matroska,webm,avi,mpegts,gif",
     "protocol_whitelist": "none",
 }
-# Containers round timestamps, some to a millisecond.
-_SLACK = Fraction(1, 1000)
+# Containers round timestamps, some to the nearest millisecond.
+_SLACK = Fraction(1, 2000)
 
 
 def decode_video(

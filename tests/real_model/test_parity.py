@@ -1,0 +1,144 @@
+"""The real models, through the real services, against transformers."""
+
+import functools
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from skimage import data
+
+from tectum.runtime.settings import DEFAULT_MODEL
+from tectum_kernels.cpu import CpuBackend
+from tests.support.in_process import InProcess
+from tests.support.media import image_part, user, video_part
+from tests.support.reference import Case, Reference, greedy
+from tests.support.server import serving
+from tests.support.tiny_models import TEXT_MODEL
+
+TOKENS = 32
+COFFEE, ASTRONAUT, CAT, ROCKET = (
+    Image.fromarray(photo()) for photo in (data.coffee, data.astronaut, data.chelsea, data.rocket)
+)
+PANNING = [ROCKET.crop((left, 60, left + 400, 360)) for left in (0, 120, 240)]
+CASES = {
+    "photo": Case((COFFEE, "Describe it.")),
+    "two images": Case(
+        ("Compare", CAT.crop((0, 50, 451, 250)), "with", ASTRONAUT), {"size": {"longest_edge": 768}}
+    ),
+    "clip": Case((PANNING, "What happens?")),
+    "text": Case(("Why is the sky blue? Give 3  reasons.",)),
+}
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return Reference(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="module")
+def float32_model(reference):
+    return reference.model()
+
+
+@pytest.fixture(scope="module")
+def expected(reference, float32_model):
+    return functools.cache(
+        lambda name: greedy(float32_model, reference.inputs(CASES[name]), TOKENS)
+    )
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving(DEFAULT_MODEL, "--dtype=float32") as server:
+        yield server
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float32_gives_the_ids_tokens_and_logprobs_of_transformers(server, expected, name):
+    expected(name).assert_matches(CASES[name].ask(server, max_tokens=TOKENS))
+
+
+@pytest.fixture(scope="module")
+def bfloat16_models(reference):
+    return InProcess(reference.ours, CpuBackend(torch.bfloat16)), reference.model(torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_bfloat16_errs_at_most_1_5_times_as_much_as_transformers(
+    reference, expected, bfloat16_models, name
+):
+    ours, theirs = bfloat16_models
+    exact, case = expected(name), CASES[name]
+    token_ids = exact.prompt_token_ids + exact.token_ids[:-1]
+    inputs = reference.inputs(case) | {"input_ids": torch.tensor([token_ids])}
+    with torch.no_grad():
+        their_error = theirs(**inputs, logits_to_keep=TOKENS).logits[0].float() - exact.logits
+    tiles, unit_token_id = reference.our_tiles(case), reference.processor.image_token_id
+    our_error = ours.logits(token_ids, TOKENS, tiles, unit_token_id) - exact.logits
+    ratios = [(our_error.norm(p) / their_error.norm(p)).item() for p in (2, torch.inf)]
+    print(f"{name}: our error over theirs is {ratios[0]:.2f} (RMS) and {ratios[1]:.2f} (largest)")
+    assert max(ratios) <= 1.5
+
+
+@pytest.mark.parametrize(
+    ("case", "beams", "length_penalty", "max_tokens"),
+    [
+        (Case(("What is the capital of France?",)), 4, 1.0, 24),
+        (Case(("Name a colour.",)), 3, 0.0, 16),
+        (Case(("Is water wet?",)), 2, 2.0, 20),
+        (Case((CAT, "What animal is this?"), {"do_image_splitting": False}), 3, 1.0, 16),
+    ],
+)
+def test_beams_equal_those_of_transformers(
+    server, reference, float32_model, case, beams, length_penalty, max_tokens
+):
+    inputs = reference.inputs(case)
+    output = float32_model.generate(
+        **inputs,
+        attention_mask=torch.ones_like(inputs["input_ids"]),
+        num_beams=beams,
+        num_return_sequences=beams,
+        length_penalty=length_penalty,
+        max_new_tokens=max_tokens,
+        use_cache=True,
+    )
+    end = float32_model.generation_config.eos_token_id
+    rows = output[:, inputs["input_ids"].shape[1] :].tolist()
+    theirs = [row[: row.index(end) + 1] if end in row else row for row in rows]
+
+    options = {"n": beams, "length_penalty": length_penalty, "max_tokens": max_tokens}
+    answer = case.ask(server, use_beam_search=True, ignore_eos=False, **options)
+    assert [choice["token_ids"] for choice in answer.choices] == theirs
+
+
+def test_the_first_smolvlm_matches_too_and_refuses_video():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    reference = Reference(name)
+    case = Case((CAT.crop((0, 50, 451, 250)), "What is this?"), {"size": {"longest_edge": 1024}})
+    with serving(name, "--dtype=float") as server:
+        answer, refusal = (
+            case.ask(server, max_tokens=TOKENS),
+            server.post(user(video_part(PANNING))),
+        )
+    greedy(reference.model(), reference.inputs(case), TOKENS).assert_matches(answer)
+    assert refusal.status_code == 400
+    assert "does not take video" in refusal.text
+
+
+def test_a_llama_text_model_matches_with_no_encoder_and_refuses_media():
+    messages = [{"role": "user", "content": "Why is the sky blue? Give 3  reasons."}]
+    with serving(TEXT_MODEL, "--dtype=float32") as server:
+        assert server.children().keys() == {"gateway", "decode"}
+        answer, refusal = (
+            server.chat(*messages, max_tokens=TOKENS),
+            server.post(user(image_part(CAT))),
+        )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT_MODEL)
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(TEXT_MODEL, dtype=torch.float32)
+    greedy(model, {"input_ids": inputs["input_ids"]}, TOKENS).assert_matches(answer)
+    assert refusal.status_code == 400
+    assert "takes only text" in refusal.text

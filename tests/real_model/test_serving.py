@@ -1,0 +1,139 @@
+"""On the default model: caches, limits and batches never change an answer."""
+
+from functools import partial
+
+import pytest
+from PIL import Image
+from skimage import data
+
+from tectum.runtime.settings import DEFAULT_MODEL
+from tests.support.media import image_part, picture, user, video_part
+from tests.support.server import serving, together
+
+HITS, MISSES = "tectum_encoder_units_total:hit", "tectum_encoder_units_total:miss"
+THREE_TILES = {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}
+ONE_TILE = {"mm_processor_kwargs": {"do_image_splitting": False}}
+
+
+def wide_photo(seed):
+    return image_part(picture(seed, (800, 400)))
+
+
+def scenes(first, count):
+    return [picture(seed, (160, 90)) for seed in range(first, first + count)]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving(DEFAULT_MODEL) as server:
+        yield server
+
+
+def test_it_says_what_is_in_a_photo_and_then_stops(server):
+    question = user(image_part(Image.fromarray(data.chelsea())), "What animal is this?")
+    answer = server.chat(question, ignore_eos=False, max_tokens=100, **ONE_TILE)
+    assert "cat" in answer.text.lower()
+    assert answer.choices[0]["finish_reason"] == "stop"
+
+
+def test_a_photo_sent_again_behind_different_text_computes_no_unit(server):
+    ask = partial(server.chat, **THREE_TILES)
+    ask(user("First.", wide_photo(1)), cache_salt="again")
+    with server.counting() as same_salt:
+        cached = ask(user("Now other words.", wide_photo(1)), cache_salt="again")
+    with server.counting() as other_salt:
+        computed = ask(user("Now other words.", wide_photo(1)))
+    assert (same_salt[MISSES], same_salt[HITS], other_salt[MISSES]) == (0, 3, 3)
+    assert cached.choices == computed.choices
+
+
+def test_a_clip_moved_on_by_two_seconds_computes_only_its_new_frames(server):
+    server.chat(user(video_part(scenes(100, 6))), cache_salt="slide")
+    with server.counting() as rise:
+        server.chat(user(video_part(scenes(102, 6))), cache_salt="slide")
+    assert (rise[MISSES], rise[HITS]) == (2, 4)
+
+
+def test_sixteen_concurrent_requests_compute_a_new_photo_once(server):
+    questions = [user(f"Question {number}.", wide_photo(2)) for number in range(16)]
+    with server.counting() as rise:
+        together([partial(server.chat, q, cache_salt="crowd", **THREE_TILES) for q in questions])
+    assert (rise[MISSES], rise[HITS]) == (3, 15 * 3)
+
+
+def test_a_follow_up_prefills_only_its_new_tokens_and_contacts_no_encoder(server):
+    ask = partial(server.chat, cache_salt="follow-up", **THREE_TILES)
+    question = user(wide_photo(3), "Describe it.")
+    first = ask(question, max_tokens=24)
+    turns = [question, {"role": "assistant", "content": first.text.strip()}, user("Which colours?")]
+    with server.counting() as rise:
+        second = ask(*turns, max_tokens=1)
+    earlier = first.prompt_token_ids + first.token_ids
+    assert second.prompt_token_ids[: len(earlier)] == earlier
+    new_tokens = len(second.prompt_token_ids) - len(earlier)
+    assert new_tokens <= rise["tectum_step_tokens_sum"] <= new_tokens + 16
+    assert second.cached_tokens == len(second.prompt_token_ids) - rise["tectum_step_tokens_sum"]
+    assert (rise[MISSES], rise[HITS]) == (0, 0)
+    assert second.choices == ask(*turns, max_tokens=1, cache_salt="cold").choices
+
+
+def test_a_64_second_clip_streams_through_tight_limits_to_the_same_logprobs(server):
+    question = user(video_part(scenes(200, 64)), "What happens?")
+    expected = server.chat(question)
+    flags = ["--max-num-batched-tokens=256", "--embedding-window-bytes=256KiB"]
+    with serving(DEFAULT_MODEL, *flags, "--encoder-cache-bytes=1MiB") as tight:
+        assert tight.chat(question).choices == expected.choices
+        tight.chat(user("A long text fills a step. " * 100))
+        tight.wait_until_nothing_is_held()
+        metrics = tight.metrics()
+    assert metrics[MISSES] == 64
+    assert metrics["tectum_step_peak_tokens"] == 256
+    assert 0 < metrics["tectum_embedding_window_peak_bytes"] <= 256 * 2**10
+    assert 0 < metrics["tectum_encoder_cache_peak_bytes"] <= 2**20
+
+
+def mixed_requests(count, **options):
+    """Text of many lengths, images and clips, some greedy and some sampled."""
+    requests = []
+    for number in range(count):
+        media = {1: [wide_photo(10 + number)], 3: [video_part(scenes(number, 1 + number // 8))]}
+        words = f"Story {number}. " + "Tell me more about it. " * (number * 7 % 23)
+        sampling = {"temperature": number % 3 * 0.5, "seed": number, "top_p": 0.95}
+        requests.append((user(*media.get(number % 4, []), words), ONE_TILE | sampling | options))
+    return requests
+
+
+def answers(server, requests, *, at_once):
+    calls = [partial(server.chat, message, **options) for message, options in requests]
+    return [answer.choices for answer in (together(calls) if at_once else [c() for c in calls])]
+
+
+def test_sixteen_mixed_requests_give_the_same_bits_together_as_alone(server):
+    requests = mixed_requests(16, max_tokens=16)
+    with server.counting() as apart:
+        alone = answers(server, requests, at_once=False)
+    with server.counting() as shared:
+        assert answers(server, requests, at_once=True) == alone
+    assert apart["tectum_step_requests_sum"] == apart["tectum_step_requests_count"]
+    assert shared["tectum_step_requests_sum"] > 1.5 * shared["tectum_step_requests_count"]
+    assert shared["tectum_step_tokens_sum"] == apart["tectum_step_tokens_sum"]
+
+
+@pytest.fixture(scope="module")
+def ten_sampled(server):
+    requests = mixed_requests(10, max_tokens=80, temperature=0.9)
+    requests[2][1]["n"] = 2
+    return requests, answers(server, requests, at_once=False)
+
+
+@pytest.mark.parametrize(("mode", "swap_space"), [("swap", 1), ("recompute", 0)])
+def test_preempted_requests_give_the_same_logprobs_as_alone(ten_sampled, mode, swap_space):
+    requests, alone = ten_sampled
+    flags = ["--max-model-len=512", "--kv-cache-memory-bytes=14MiB", f"--swap-space={swap_space}"]
+    with serving(DEFAULT_MODEL, *flags) as small:
+        assert answers(small, requests, at_once=True) == alone
+        small.wait_until_nothing_is_held()
+        metrics = small.metrics()
+    preempted = {m for m in ("swap", "recompute") if metrics[f"tectum_preemptions_total:{m}"]}
+    assert preempted == {mode}
+    assert metrics["tectum_kv_blocks_in_use"] == 0

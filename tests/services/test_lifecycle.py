@@ -1,0 +1,87 @@
+"""Starting and stopping: `serve` and its children live and die together."""
+
+import signal
+import socket
+
+import psutil
+import pytest
+
+from tests.support.media import image_part, picture, user
+from tests.support.server import Server, eventually, free_ports, serving
+
+
+def all_gone(processes):
+    def gone(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return eventually(lambda: all(map(gone, processes)), 30)
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGKILL, -9)]
+)
+def test_a_signal_to_serve_takes_all_three_down_even_while_they_load(tiny_vlm, number, status):
+    with Server("serve", tiny_vlm) as server:
+        eventually(lambda: server.status_of("/healthz") == 200)
+        children = server.children()
+        assert children.keys() == {"gateway", "encoder", "decode"}
+        server.process.send_signal(number)
+        assert server.process.wait(30) == status
+        assert all_gone(children.values())
+        assert "Traceback" not in server.log
+
+
+def test_a_childs_death_takes_the_rest_down(tiny_vlm):
+    with serving(tiny_vlm, "--dtype=half", "--embedding-window-bytes=100") as server:
+        assert "--dtype half runs as bfloat16" in server.log
+        assert (
+            "--embedding-window-bytes is 100, but this model's units take up to 384" in server.log
+        )
+        assert server.log.count("back end: cpu (C++") == 2
+        refusal = server.post(user(image_part(picture(0)))).json()["error"]["message"]
+        assert "384 bytes, over the limit of 100 (--embedding-window-bytes)" in refusal
+        assert server.metrics()["tectum_encoder_units_total:miss"] == 0
+
+        children = server.children()
+        children["encoder"].kill()
+        assert server.process.wait(30) == 1
+        assert all_gone(children.values())
+        assert "encoder exited with status -9" in server.log
+
+
+def test_only_the_services_that_compute_load_torch_and_none_loads_torchvision(tiny_server):
+    tiny_server.chat(user(image_part(picture(0))))
+    for name, child in tiny_server.children().items():
+        libraries = " ".join(region.path for region in child.memory_maps())
+        assert ("libtorch" in libraries) == (name != "gateway")
+        assert "torchvision" not in libraries
+
+
+def failure_of(model, *flags, **options):
+    with Server("serve", model, *flags, **options) as server:
+        assert server.process.wait(120) == 1
+        assert "Traceback" not in server.log
+        return server.log
+
+
+def test_a_cache_too_small_for_the_context_fails_saying_what_would_fit(tiny_vlm):
+    log = failure_of(tiny_vlm, "--kv-cache-memory-bytes=1MiB")
+    assert "raise --kv-cache-memory-bytes to 4MiB, or lower --max-model-len to 2048" in log
+
+
+def test_a_folder_that_is_no_model_fails_with_the_cause(tmp_path):
+    assert "has no config.json" in failure_of(tmp_path)
+
+
+@pytest.mark.parametrize("taken", [0, 1])
+def test_a_port_that_is_taken_fails_with_the_flag(tiny_llama, taken):
+    ports = free_ports(2)
+    with socket.create_server(("127.0.0.1", ports[taken])):
+        log = failure_of(tiny_llama, ports=ports)
+    assert (
+        f"{ports[taken]}: Address already in use (--host, {['--port', '--grpc-port'][taken]})"
+        in log
+    )
