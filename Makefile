@@ -11,7 +11,7 @@ SEEDS ?= 100000
 RELEASED :=
 
 .PHONY: help run install tools test test-install soak lint format protos pin check-aarch64 \
-	bench-kernels bench-scheduler race
+	bench-kernels bench-scheduler bench-idle race
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -83,6 +83,9 @@ bench-kernels: install ## Time the kernels against torch
 
 bench-scheduler: install ## Time the planning of a step under load
 	$(BIN)/python -m benchmarks.bench_scheduler
+
+bench-idle: install ## Measure the processor time of an idle server
+	$(BIN)/python -m benchmarks.bench_idle
 
 race: install ## Build llama.cpp and time both servers; ARGS goes to benchmarks/versus_llama_cpp.py
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)

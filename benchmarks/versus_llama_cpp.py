@@ -2,21 +2,17 @@
 
 import argparse
 import asyncio
-import contextlib
 import os
-import socket
 import subprocess
 import sys
 import tarfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.race import WORKLOADS, race
+from benchmarks.servers import serving, serving_tectum
 from tectum.models.checkpoint import Checkpoint
 from tectum.runtime.host import usable_cores
-from tectum.runtime.http_get import http_get
 from tectum.runtime.settings import DEFAULT_MODEL
 
 # llama.cpp's source ships inside this package's sdist.
@@ -71,28 +67,6 @@ def build_peer(folder: Path) -> list[str]:
     ]
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
-
-
-@contextlib.contextmanager
-def serving(command: list[str], ready_path: str, log: Path) -> Iterator[str]:
-    port = free_port()
-    with log.open("w") as output:
-        address = ["--host", "127.0.0.1", "--port", str(port)]
-        server = subprocess.Popen([*command, *address], stdout=output, stderr=output)
-    try:
-        while not http_get(f"127.0.0.1:{port}", ready_path):
-            if server.poll() is not None:
-                sys.exit(f"the server did not start; see {log}")
-            time.sleep(0.2)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        server.terminate()
-        server.wait()
-
-
 def print_ratios(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
     print(f"\n{'':12}{'tectum':>10}{'llama.cpp':>11}{'ratio':>8}")
     for name, figure in ours.items():
@@ -116,13 +90,11 @@ def main() -> None:
     for slots, context, concurrent in [("1", "8192", False), ("16", "32768", True)]:
         if group := [name for name in names if (name in CONCURRENT) == concurrent]:
             print(f"llama.cpp, -np {slots}", flush=True)
-            with serving(
-                [*peer, "-np", slots, "-c", context], "/health", folder / "peer.log"
-            ) as url:
+            command = [*peer, "-np", slots, "-c", context]
+            with serving(command, "/health", folder / "peer.log") as (url, _):
                 theirs |= asyncio.run(race(url, group, arguments.runs))
     print("tectum", flush=True)
-    tectum = [sys.executable, "-m", "tectum", "serve", "--grpc-port", str(free_port())]
-    with serving(tectum, "/readyz", folder / "tectum.log") as url:
+    with serving_tectum(folder / "tectum.log") as (url, _):
         print_ratios(asyncio.run(race(url, names, arguments.runs)), theirs)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from tectum.decode import block_hashes, request
+from tectum.decode.block_pool import BlockPool
 from tectum.decode.kv_cache import KvCache
 from tectum.decode.request import Wait
 from tectum.decode.scheduler import Scheduler
@@ -61,7 +62,7 @@ def lease_without_deadline(self, lease, notice):
 
 # What is broken, how, and what the simulator must say about it.
 MUTATIONS = {
-    "no copy on write": (KvCache, "_next_row_is_shared", lambda *_: False, "wrong tokens"),
+    "no copy on write": (BlockPool, "is_shared", lambda *_: False, "wrong tokens"),
     "a leaked lease": (EncoderCache, "_await_holder", lease_without_deadline, "leaked|stalled"),
     "no revoking of window room": (Scheduler, "_reserve_window", never_revoke, "first waits"),
     "no preemption": (Scheduler, "_victims", lambda *_: iter(()), "first waits"),

@@ -33,6 +33,11 @@ class KvCache:
         self.swap = BlockPool(num_swap_blocks)
         self.moves: list[Move] = []
 
+    def can_append(self, sequence: Sequence) -> bool:
+        """The usual case in decoding: the next row falls in a block that is the sequence's own."""
+        index, offset = divmod(sequence.computed, self.block_size)
+        return offset > 0 and not self.pool.is_shared(sequence.blocks[index])
+
     def blocks_to_write(self, sequence: Sequence, end: int) -> int:
         """How many blocks `prepare_write` would take."""
         missing = -(-end // self.block_size) - len(sequence.blocks)

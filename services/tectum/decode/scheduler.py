@@ -17,6 +17,7 @@ from tectum.decode.window import EmbeddingWindow
 from tectum.protocol.limits import DecodeLimits
 
 _order = attrgetter("order")
+_RESIDENT = Residence.RESIDENT  # Looking a member up is slow enough to show in a step's planning.
 
 
 class Scheduler:
@@ -77,7 +78,8 @@ class Scheduler:
             step.waits[budget.closed] += len(self._queued)
         if self._parked:
             step.waits[Wait.EMBEDDING_WINDOW] += len(self._parked)
-        self._park_those_without_room()
+        if budget.window_closed:
+            self._park_those_without_room()
         step.tokens = limits.max_num_batched_tokens - budget.tokens
         step.moves, self._kv.moves = self._kv.moves, []
         return step
@@ -139,7 +141,7 @@ class Scheduler:
             return Wait.CLIENT
         if request.decoding:
             budget.decodes_ahead -= len(request.sequences)
-        if request.residence is not Residence.RESIDENT:
+        if request.residence is not _RESIDENT:
             if budget.closed:
                 return budget.closed
             if request.residence is not Residence.NEW and not self._resume(request, budget):
@@ -155,11 +157,12 @@ class Scheduler:
         count, adapter = len(request.sequences), request.plan.adapter
         if refusal := budget.refusal(adapter, count):
             return budget.close(refusal)
-        chunks = []
+        chunks, can_append = [], self._kv.can_append
         for sequence in request.sequences:
-            if not self._make_writable(request, sequence, sequence.length, budget):
+            end = sequence.length
+            if not (can_append(sequence) or self._make_writable(request, sequence, end, budget)):
                 return budget.close(Wait.KV_BLOCKS)
-            chunks.append(Chunk(request, sequence, sequence.computed, sequence.length, True))
+            chunks.append(Chunk(request, sequence, end - 1, end, True))
         budget.spend(adapter, count, count)
         return chunks
 

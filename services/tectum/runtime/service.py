@@ -95,6 +95,11 @@ class _HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # Signals stop both servers, so they are the Service's to handle.
 
+    async def main_loop(self) -> None:
+        # uvicorn wakes ten times a second to look for signals. The Date header needs only one.
+        while not await self.on_tick(0):  # noqa: ASYNC110
+            await asyncio.sleep(1)
+
 
 def run_service(
     settings: Settings,

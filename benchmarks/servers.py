@@ -1,0 +1,40 @@
+"""Starting a server on loopback for the length of a measurement."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tectum.runtime.http_get import http_get
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@contextlib.contextmanager
+def serving(command: list[str], ready_path: str, log: Path) -> Iterator[tuple[str, int]]:
+    """Yields the server's URL and its process id."""
+    port = free_port()
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("w") as output:
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        server = subprocess.Popen([*command, *address], stdout=output, stderr=output)
+    try:
+        while not http_get(f"127.0.0.1:{port}", ready_path):
+            if server.poll() is not None:
+                sys.exit(f"the server did not start; see {log}")
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}", server.pid
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def serving_tectum(log: Path) -> contextlib.AbstractContextManager[tuple[str, int]]:
+    command = [sys.executable, "-m", "tectum", "serve", "--grpc-port", str(free_port())]
+    return serving(command, "/readyz", log)
