@@ -10,7 +10,7 @@ from torch.nn import functional
 from tectum.runtime.host import keep_freed_memory, usable_cores
 from tectum_kernels import cpu
 
-ROUNDS = 7
+ROUNDS = 15
 CALLS = 10
 PATCHES, HEADS, HEAD_SIZE = 1024, 12, 64
 
@@ -29,7 +29,9 @@ def compare(name: str, flop: int, ours: Callable[[], object], theirs: Callable[[
     our_rate, their_rate = (
         flop / statistics.median(side) / 1e9 for side in zip(*rounds, strict=True)
     )
-    print(f"{name:34}{our_rate:10.0f}{their_rate:10.0f}{our_rate / their_rate:9.2f}x", flush=True)
+    # Each round's two sides ran back to back, so their ratio is steadier than either rate.
+    ratio = statistics.median(their_time / our_time for our_time, their_time in rounds)
+    print(f"{name:34}{our_rate:10.0f}{their_rate:10.0f}{ratio:9.2f}x", flush=True)
 
 
 def vision_attention(backend: cpu.CpuBackend) -> None:

@@ -8,43 +8,57 @@ namespace tectum {
 namespace {
 
 template <class T>
-void write_head(const CacheWriteArgs<T>& args, Index head) {
+void write_row(const CacheWriteArgs<T>& args, Index row, Index head) {
   const Pages<T>& pages = args.pages;
   const Index size = pages.head_size;
-  for (Index row = 0; row < args.keys.rows; ++row) {
-    const Index slot = args.slots.data[row], place = slot % kKeyGroup;
-    const Index group = slot / kKeyGroup * pages.group_elements();
+  const Index slot = args.slots.data[row], place = slot % kKeyGroup;
+  const Index group = slot / kKeyGroup * pages.group_elements();
 
-    const T* key = args.keys.row(row) + head * size;
-    T* keys = pages.keys.row(head) + group + place * kDepth<T>;
-    for (Index i = 0; i < size; i += kDepth<T>) std::memcpy(keys + i * kKeyGroup, key + i, 4);
+  const T* key = args.keys.row(row) + head * size;
+  T* keys = pages.keys.row(head) + group + place * kDepth<T>;
+  for (Index i = 0; i < size; i += kDepth<T>) std::memcpy(keys + i * kKeyGroup, key + i, 4);
 
-    const T* __restrict value = args.values.row(row) + head * size;
-    T* __restrict values =
-        pages.values.row(head) + group + (place - place % kDepth<T>)*pages.padded_head_size();
-    if constexpr (kDepth<T> == 1) {
-      std::memcpy(values, value, size * sizeof(T));
-    } else if (place % 2 == 0) {
-      // Slots are multiplied in pairs. A NaN left in the next one would survive a weight of zero.
-      for (Index i = 0; i < size; ++i) {
-        values[2 * i].bits = value[i].bits;
-        values[2 * i + 1].bits = 0;
+  const T* value = args.values.row(row) + head * size;
+  const Index first_of_pair = place - place % kDepth<T>;
+  T* values = pages.values.row(head) + group + first_of_pair * pages.padded_head_size();
+  if constexpr (kDepth<T> == 1) {
+    std::memcpy(values, value, size * sizeof(T));
+  } else {
+    // Slots are multiplied in pairs, and a NaN left in the second would survive a weight of zero.
+    // So writing the first clears it.
+    for (Index i = 0; i < size; i += kLanes) {
+      const Words high = (Words)load(value + i, size - i);
+      Words pairs = high >> 16;
+      if (place != first_of_pair) {
+        std::memcpy(&pairs, values + 2 * i, sizeof pairs);
+        pairs = (pairs & 0xFFFFu) | high;
       }
-    } else {
-      for (Index i = 0; i < size; ++i) values[2 * i + 1].bits = value[i].bits;
+      std::memcpy(values + 2 * i, &pairs, sizeof pairs);
     }
   }
 }
 
 template <class T>
 void write_cache(const CacheWriteArgs<T>& args) {
-  constexpr Index kRowsWorthThreads = 32;
-  const Index heads = args.pages.keys.rows;
-  if (args.keys.rows < kRowsWorthThreads) {
-    for (Index head = 0; head < heads; ++head) write_head(args, head);
-  } else {
-    parallel_for(heads, [&](Index head) { write_head(args, head); });
-  }
+  constexpr Index kTaskRows = 128;
+  const Index rows = args.keys.rows;
+  // A task never begins on the second slot of a pair: the two must be written in order.
+  const auto boundary = [&](Index task) {
+    Index row = lesser(rows, task * kTaskRows);
+    while (task > 0 && row < rows && args.slots.data[row] % 2) ++row;
+    return row;
+  };
+  parallel_for(ceil_div(rows, kTaskRows), [&](Index task) {
+    const Index end = boundary(task + 1);
+    for (Index first = boundary(task); first < end; first += kKeyGroup) {
+      // A group's worth of rows stays in the cache while each head takes its part.
+      for (Index head = 0; head < args.pages.keys.rows; ++head) {
+        for (Index row = first; row < lesser(end, first + kKeyGroup); ++row) {
+          write_row(args, row, head);
+        }
+      }
+    }
+  });
 }
 
 }  // namespace
