@@ -77,8 +77,9 @@ def test_transparency_and_deep_grey_look_as_in_a_viewer(image, shown):
         (encode(PICTURE)[:2000], "damaged"),
         (encode(PICTURE, "JPEG")[:-300], "damaged"),
         (encode(Image.new("1", (2000, 1000))), r"2000000 pixels.*1000000 \(--max-media-pixels\)"),
+        (encode(Image.new("1", (65536, 1))), "65536x1 is over the limit of 65535 pixels a side"),
     ],
-    ids=["text", "cut png", "cut jpeg", "too large"],
+    ids=["text", "cut png", "cut jpeg", "too large", "too long"],
 )
 def test_a_bad_image_is_refused_with_the_cause(data, cause):
     with pytest.raises(InvalidRequest, match=cause):

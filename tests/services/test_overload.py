@@ -1,5 +1,8 @@
 """A full queue and a long wait both end in a status, with the reason."""
 
+import http.client
+import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -55,3 +58,21 @@ def test_the_queue_is_bounded_in_bytes_too(server):
         assert first.result().text
     assert server.post(user("Hello"), user="x" * 2**20).status_code == 400
     server.wait_until_nothing_is_held()
+
+
+def test_a_client_that_stops_reading_holds_up_nobody_and_is_let_go(server):
+    # Large chunks, so that the socket's buffers fill long before the answer ends.
+    body = {"messages": [user("Hello")], "stream": True, "ignore_eos": True}
+    body |= {"logprobs": True, "top_logprobs": 20}
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection.connect()
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    with server.counting() as rise:
+        connection.request("POST", "/v1/chat/completions", json.dumps(body))
+        eventually(lambda: server.metrics()["tectum_decode_requests"] == 1)
+        assert server.chat(user("Hello"), priority=-1).text
+        eventually(lambda: server.metrics()["tectum_gateway_requests"] == 0)
+        server.wait_until_nothing_is_held()
+    connection.close()
+    assert rise["tectum_requests_ended_total:UNAVAILABLE"] == 1
+    assert rise["tectum_step_tokens_sum"] < 8000

@@ -13,6 +13,7 @@ from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.decode_pb2_grpc import DecodeServiceStub
 from tectum.v1.encoder_pb2 import EncodeRequest, FetchRequest
 from tectum.v1.encoder_pb2_grpc import EncoderCacheServiceStub, EncoderServiceStub
+from tectum.v1.inference_pb2 import GenerateRequest
 from tests.decode.harness import plan_of, text, unit
 from tests.support import tiny_models
 from tests.support.media import picture, user, video_part
@@ -118,6 +119,23 @@ def test_the_units_of_a_lost_encoder_are_computed_elsewhere(gateway, pods, tiny_
             assert not answer.done()
             doomed.process.kill()
         assert answer.result().choices == expected
+
+
+def test_a_decode_pods_refusal_and_its_death_both_reach_the_client(tiny_llama):
+    with (
+        Server("decode", tiny_llama, "--max-num-seqs=1", "--max-queued-requests=0") as decode,
+        gateway_for(tiny_llama, [], decode) as front,
+    ):
+        endless = GenerateRequest(prompt="Hello", sampling={"ignore_eos": True})
+        call = front.wait_until_ready().stub.Generate(endless)
+        next(call)
+        refused = front.post({"role": "user", "content": "Hello"})
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        decode.process.kill()
+        with pytest.raises(grpc.RpcError, match="the decode pod was lost") as ending:
+            list(call)
+        assert ending.value.code() is grpc.StatusCode.UNAVAILABLE
+        eventually(lambda: front.status_of("/readyz") == 503)
 
 
 def test_a_gateway_without_its_pods_is_alive_but_not_ready(tiny_vlm):

@@ -54,7 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help=f"{kind} to ask about; repeatable",
         )
-    chat.add_argument("--max-tokens", type=int, default=None, metavar="N")
+    chat.add_argument("--max-tokens", type=int, metavar="N", help="(default: the context left)")
     chat.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0)")
     flags.add_flags(chat, ["host", "grpc_port"])
     return parser

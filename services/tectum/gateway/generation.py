@@ -110,7 +110,7 @@ class Generation:
                             [*map(wire.token_from_wire, response.tokens.tokens)]
                         )
         except grpc.aio.AioRpcError as status:
-            ending = rpc.error_from_status(status)
+            ending = rpc.error_from_status(status, "decode")
         except asyncio.CancelledError:
             ending = Unavailable("the decode pod shut down")  # Unread if it was we who cancelled.
         except Exception as error:

@@ -59,10 +59,9 @@ class UnitSupplier:
         try:
             await self._hold_lease(ticket, unit)
         except grpc.aio.AioRpcError as status:
-            error = rpc.error_from_status(status)
+            error = rpc.error_from_status(status, "encoder")
             # A lost or full encoder is left to decode's next Need for this ticket.
-            lost = isinstance(error, Unavailable | Overloaded)
-            if not (lost or status.code() is grpc.StatusCode.CANCELLED):
+            if not isinstance(error, Unavailable | Overloaded):
                 self._fail(error)
         except Exception as error:
             self._fail(error)

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
-from tectum.runtime.errors import RequestError, as_request_error, error_for_code
+from tectum.runtime.errors import RequestError, Unavailable, as_request_error, error_for_code
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +19,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _INTERNAL_MESSAGE_BYTES = 64 * 2**20
 # Clients reject a status whose metadata passes 8 KiB, and non-ASCII bytes triple on the way.
 _MAX_DETAIL_BYTES = 2000
+# Marks a status that a service chose, as against one that the transport made up.
+_OURS = "tectum-error"
 
 
 class Outbox(Generic[M]):
@@ -74,7 +76,7 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
             return
         error = report(cause)
         details = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
-        await context.abort(grpc.StatusCode[error.code], details)
+        await context.abort(grpc.StatusCode[error.code], details, ((_OURS, "1"),))
 
 
 def report(cause: Exception) -> RequestError:
@@ -85,5 +87,8 @@ def report(cause: Exception) -> RequestError:
     return error
 
 
-def error_from_status(error: grpc.aio.AioRpcError) -> RequestError:
-    return error_for_code(error.code().name, error.details() or error.code().name)
+def error_from_status(status: grpc.aio.AioRpcError, peer: str) -> RequestError:
+    """The error that a pod sent, or Unavailable if it was the connection that failed."""
+    if _OURS in (status.trailing_metadata() or ()):
+        return error_for_code(status.code().name, status.details() or "")
+    return Unavailable(f"the connection to the {peer} pod was lost: {status.details()}")

@@ -9,11 +9,16 @@ from tectum.runtime.errors import InvalidRequest
 
 # Pillow knows many more, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+# JPEG's own limit. Resizing takes memory in proportion to a side, so a one-pixel strip could
+# exhaust it while staying under the limit on pixels.
+_MAX_SIDE = 65535
 
 Image.MAX_IMAGE_PIXELS = None  # --max-media-pixels takes the place of Pillow's own limit.
 
 
 def check_pixels(width: int, height: int, max_pixels: int) -> None:
+    if max(width, height) > _MAX_SIDE:
+        raise InvalidRequest(f"{width}x{height} is over the limit of {_MAX_SIDE} pixels a side")
     if width * height > max_pixels:
         raise InvalidRequest(
             f"{width}x{height} is {width * height} pixels, over the limit of {max_pixels} "
