@@ -10,7 +10,7 @@ SEEDS ?= 100000
 # The commit whose protos count as released. Empty until there is a release.
 RELEASED :=
 
-.PHONY: help run install tools test test-install soak lint format protos pin check-aarch64 \
+.PHONY: help run install tools test test-slow soak lint format protos pin check-aarch64 \
 	bench-kernels bench-scheduler bench-idle race
 
 help: ## List the targets
@@ -40,8 +40,8 @@ tools: ## Install buf and grpcurl from conda-forge, if micromamba is there
 test: install tools ## Run the tests; ARGS goes to pytest
 	$(BIN)/pytest $(ARGS)
 
-test-install: install ## Install from a wheel and from git, outside the checkout, and serve
-	$(BIN)/pytest -m install --timeout 3000
+test-slow: install ## Run the tests that take minutes each
+	$(BIN)/pytest -m slow --timeout 3000 $(ARGS)
 
 soak: install ## Run the scheduler's simulator on SEEDS seeds from FIRST_SEED
 	$(BIN)/python -m tests.simulation.soak $(FIRST_SEED) $(SEEDS)

@@ -1,4 +1,4 @@
-"""Installs as a user would, in an environment of its own. It takes minutes: `make test-install`."""
+"""Installs as a user would, in an environment of its own."""
 
 import subprocess
 import sys
@@ -11,7 +11,7 @@ from tectum.runtime.settings import DEFAULT_MODEL
 from tests.support.media import image_part, user
 from tests.support.server import ROOT, serving
 
-pytestmark = pytest.mark.install
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

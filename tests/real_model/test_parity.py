@@ -23,12 +23,14 @@ COFFEE, ASTRONAUT, CAT, ROCKET = (
 PANNING = [ROCKET.crop((left, 60, left + 400, 360)) for left in (0, 120, 240)]
 CASES = {
     "photo": Case((COFFEE, "Describe it.")),
+    "panorama": Case((COFFEE.crop((0, 120, 600, 260)), "Describe it.")),
     "two images": Case(
         ("Compare", CAT.crop((0, 50, 451, 250)), "with", ASTRONAUT), {"size": {"longest_edge": 768}}
     ),
     "clip": Case((PANNING, "What happens?")),
     "text": Case(("Why is the sky blue? Give 3  reasons.",)),
 }
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "photo")) for name in CASES]
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +56,7 @@ def server():
         yield server
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_float32_gives_the_ids_tokens_and_logprobs_of_transformers(server, expected, name):
     expected(name).assert_matches(CASES[name].ask(server, max_tokens=TOKENS))
 
@@ -64,7 +66,7 @@ def bfloat16_models(reference):
     return InProcess(reference.ours, CpuBackend(torch.bfloat16)), reference.model(torch.bfloat16)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_bfloat16_errs_at_most_1_5_times_as_much_as_transformers(
     reference, expected, bfloat16_models, name
 ):

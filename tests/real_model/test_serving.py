@@ -77,8 +77,9 @@ def test_a_follow_up_prefills_only_its_new_tokens_and_contacts_no_encoder(server
     assert second.choices == ask(*turns, max_tokens=1, cache_salt="cold").choices
 
 
-def test_a_64_second_clip_streams_through_tight_limits_to_the_same_logprobs(server):
-    question = user(video_part(scenes(200, 64)), "What happens?")
+@pytest.mark.parametrize("seconds", [16, pytest.param(64, marks=pytest.mark.slow)])
+def test_a_clip_streams_through_tight_limits_to_the_same_logprobs(server, seconds):
+    question = user(video_part(scenes(200, seconds)), "What happens?")
     expected = server.chat(question)
     flags = ["--max-num-batched-tokens=256", "--embedding-window-bytes=256KiB"]
     with serving(DEFAULT_MODEL, *flags, "--encoder-cache-bytes=1MiB") as tight:
@@ -86,7 +87,7 @@ def test_a_64_second_clip_streams_through_tight_limits_to_the_same_logprobs(serv
         tight.chat(user("A long text fills a step. " * 100))
         tight.wait_until_nothing_is_held()
         metrics = tight.metrics()
-    assert metrics[MISSES] == 64
+    assert metrics[MISSES] == seconds
     assert metrics["tectum_step_peak_tokens"] == 256
     assert 0 < metrics["tectum_embedding_window_peak_bytes"] <= 256 * 2**10
     assert 0 < metrics["tectum_encoder_cache_peak_bytes"] <= 2**20
