@@ -21,10 +21,11 @@ run: install ## Serve MODEL, and ask it QUESTION about MEDIA or a drawn picture
 
 install: .venv/.installed ## Set up .venv, with the command at .venv/bin/tectum
 
+# Without build isolation, a dependency that has no wheel is built by this setuptools too.
 .venv/.build-tools: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Tectum needs Python 3.11 or newer (make PYTHON=...)" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
-	$(PIP_INSTALL) scikit-build-core nanobind cmake ninja
+	$(PIP_INSTALL) scikit-build-core nanobind cmake ninja 'setuptools>=77'
 	@touch $@
 
 .venv/.installed: .venv/.build-tools pyproject.toml kernels/CMakeLists.txt $(CXX_SOURCES)

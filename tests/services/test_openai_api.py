@@ -108,6 +108,11 @@ def test_nulls_and_neutral_values_are_accepted(tiny_server):
     assert tiny_server.chat(HELLO, **habits).choices == tiny_server.chat(HELLO).choices
 
 
+def test_a_body_saved_with_a_byte_order_mark_is_read(tiny_server):
+    body = json.dumps(GREEDY | {"messages": [HELLO]}).encode("utf-8-sig")
+    assert tiny_server.http.post("/v1/chat/completions", content=body).status_code == 200
+
+
 BROKEN = image_part(b"not a picture")
 REFUSALS = [
     ({"messages": [user(image_part(picture(0)), BROKEN)]}, 400, "item 2 (image): the file is not"),

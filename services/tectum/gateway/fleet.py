@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -26,15 +27,16 @@ _AFFINITY_SLACK = 8
 _AFFINITY_TOKENS = 64
 
 
-class Pod:
+class Pod(ABC):
     def __init__(self, address: str) -> None:
         self.address = address
         self.channel = rpc.internal_channel(address)
         self.up = False
         self.identity = ModelIdentity()
 
+    @abstractmethod
     async def describe(self) -> ModelIdentity:
-        raise NotImplementedError
+        """Ask the pod what it serves, and note its limits."""
 
 
 class DecodePod(Pod):
@@ -75,13 +77,17 @@ class Tier(Generic[P]):
         self.pods = pods
         self._patience = patience
 
+    @property
+    def seen(self) -> bool:
+        """Whether any pod has ever been up."""
+        return any(pod.identity.dtype for pod in self.pods)
+
     def up(self, identity: ModelIdentity | None = None) -> list[P]:
         return [p for p in self.pods if p.up and (identity is None or p.identity == identity)]
 
     async def wait_for_up(self, identity: ModelIdentity | None = None) -> list[P]:
         """A pod that is restarting is waited for; one that has never been seen is not."""
-        seen = any(pod.identity.dtype for pod in self.pods)
-        give_up_at = asyncio.get_running_loop().time() + (self._patience if seen else 0)
+        give_up_at = asyncio.get_running_loop().time() + (self._patience if self.seen else 0)
         while not (pods := self.up(identity)):
             if self.up():
                 raise Unavailable(
@@ -103,9 +109,7 @@ class Fleet:
     @property
     def ready(self) -> bool:
         """Losing every encoder leaves the gateway ready, because text is still served."""
-        encoders = self.encoders.pods
-        seen = not encoders or any(pod.identity.dtype for pod in encoders)
-        return seen and bool(self.decoders.up())
+        return bool(self.decoders.up()) and (self.encoders.seen or not self.encoders.pods)
 
     async def watch(self, on_change: Callable[[], Coroutine[Any, Any, None]]) -> None:
         pods: list[Pod] = [*self.decoders.pods, *self.encoders.pods]

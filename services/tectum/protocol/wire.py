@@ -47,6 +47,8 @@ def unit_from_wire(message: common_pb2.Unit, row_bytes: int) -> Unit:
 
 
 def plan_to_wire(plan: Plan) -> decode_pb2.Plan:
+    # The scheduler handles both, but no model runs them. Dropping them would give a wrong answer.
+    assert not (plan.cross_units or plan.adapter), "the wire has no cross units or adapters"
     return decode_pb2.Plan(
         token_ids=plan.token_ids.astype(_INT32).tobytes(),
         positions=plan.positions.astype(_INT32).tobytes(),

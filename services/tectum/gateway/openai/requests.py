@@ -1,5 +1,6 @@
 """Request bodies. A field that could change the answer is either honoured or refused."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
@@ -56,8 +57,8 @@ class Body(BaseModel):
     def _null_means_unset(cls, body: Any) -> Any:
         return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
 
-    def generation_requests(self) -> list[GenerationRequest]:
-        raise NotImplementedError
+    @abstractmethod
+    def generation_requests(self) -> list[GenerationRequest]: ...
 
     def _options(self, defaults: dict[str, Any], **overrides: Any) -> Options:
         fields = dict(defaults)

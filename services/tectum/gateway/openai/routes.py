@@ -1,6 +1,7 @@
 """The HTTP routes. They speak ASGI directly, to hold the status back until the first token."""
 
 import asyncio
+import codecs
 import contextlib
 import json
 import time
@@ -66,7 +67,7 @@ class _Connection:
             count_bytes(len(message["body"]))
             body += message["body"]
             if not message.get("more_body"):
-                return body
+                return body.removeprefix(codecs.BOM_UTF8)  # Windows editors save JSON with one.
 
     async def raise_on_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
