@@ -153,41 +153,44 @@ void attend(const AttentionArgs<T>& args, Index sequence, Index key_head, Index 
   Query<T> queries[kTaskQueries];
   alignas(64) T vectors[kTaskQueries][kMaxHeadSize];
   alignas(64) float sums[kTaskQueries][kMaxHeadSize];
-  Index first_key = INT32_MAX, end_key = 0;
   for (Index i = 0; i < count; ++i) {
     const Index row = (first + i) / sharing;
     const Index column = (key_head * sharing + (first + i) % sharing) * head_size;
-    const std::int32_t* range = args.key_ranges.row(row);
     // A finite peak keeps (old peak - new peak) a number while every key so far is masked.
-    queries[i] = {range[0], range[1], args.out.row(row) + column, -1e30f, Vec{}};
+    queries[i] = {0, 0, args.out.row(row) + column, -1e30f, Vec{}};
     std::memcpy(vectors[i], args.queries.row(row) + column, head_size * sizeof(T));
     std::memset(sums[i], 0, args.pages.padded_head_size() * sizeof(float));
-    first_key = lesser(first_key, range[0]);
-    end_key = greater(end_key, range[1]);
   }
 
-  for (Index start = first_key / kKeyBlock * kKeyBlock; start < end_key; start += kKeyBlock) {
-    const auto block =
-        find_block(args.pages, args.page_table.row(sequence), key_head, start, end_key);
-    for (Index i = 0; i < count; i += kTileRows) {
-      with_size<kTileRows>(count - i, [&]<int Rows>() {
-        attend_block<Rows>(args, block, queries + i, vectors[i], sums[i]);
-      });
+  for (Index set = 0; set < args.key_sets(); ++set) {
+    Index first_key = INT32_MAX, end_key = 0;
+    for (Index i = 0; i < count; ++i) {
+      const std::int32_t* range = args.key_ranges.row((first + i) / sharing) + 2 * set;
+      first_key = lesser(first_key, queries[i].first_key = range[0]);
+      end_key = greater(end_key, queries[i].end_key = range[1]);
+    }
+    const std::int32_t* table = args.page_table.row(sequence * args.key_sets() + set);
+    for (Index start = first_key / kKeyBlock * kKeyBlock; start < end_key; start += kKeyBlock) {
+      const auto block = find_block(args.pages, table, key_head, start, end_key);
+      for (Index i = 0; i < count; i += kTileRows) {
+        with_size<kTileRows>(count - i, [&]<int Rows>() {
+          attend_block<Rows>(args, block, queries + i, vectors[i], sums[i]);
+        });
+      }
     }
   }
 
   for (Index i = 0; i < count; ++i) {
-    const bool has_keys = queries[i].first_key < queries[i].end_key;
-    const float share = 1.0f / sum_lanes(queries[i].weight_sums);
+    const float total = sum_lanes(queries[i].weight_sums), share = 1.0f / total;
     for (Index j = 0; j < head_size; j += kLanes) {
-      store(queries[i].out + j, has_keys ? load(sums[i] + j) * share : Vec{}, head_size - j);
+      store(queries[i].out + j, total != 0 ? load(sums[i] + j) * share : Vec{}, head_size - j);
     }
   }
 }
 
 template <class T>
 void attention(const AttentionArgs<T>& args) {
-  const Index key_heads = args.pages.keys.rows, sequences = args.page_table.rows;
+  const Index key_heads = args.pages.keys.rows, sequences = args.sequences();
   const Index sharing = args.queries.cols / args.pages.head_size / key_heads;
   const std::int32_t* starts = args.row_starts.data;
   const auto blocks_of = [&](Index sequence) {

@@ -56,13 +56,15 @@ void run(void (*kernel)(const Args&), const std::type_identity_t<Args>& args, Ex
   kernel(args);
 }
 
-void linear(const Build& build, View x, View panels, std::optional<View> bias, View out,
-            Activation activation, bool accumulate) {
-  with_kernels(build, panels, [&]<class T>(const Kernels<T>& kernels) {
+void linear(const Build& build, View x, View panels, Index group_size, std::optional<View> bias,
+            std::optional<View> addend, View out, Activation activation, bool accumulate) {
+  const std::optional<View> given = panels, none;
+  with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
     const auto call = [&]<class Out>(void (*kernel)(const LinearArgs<T, Out>&)) {
       run(kernel,
-          {matrix<T>(x), matrix<T>(panels), matrix<float>(bias), matrix<Out>(out), activation,
-           accumulate},
+          {matrix<T>(x), matrix<T>(group_size ? none : given),
+           matrix<std::int32_t>(group_size ? given : none), group_size, matrix<float>(bias),
+           matrix<float>(addend), matrix<Out>(out), activation, accumulate},
           build.panel_width);
     };
     element_of(out) == Element::kFloat32 ? call(kernels.linear_to_float) : call(kernels.linear);
@@ -124,7 +126,10 @@ NB_MODULE(_native, module) {
       .value("INT32", Element::kInt32);
   nb::enum_<Activation>(module, "Activation")
       .value("NONE", Activation::kNone)
+      .value("RELU", Activation::kRelu)
+      .value("GELU", Activation::kGelu)
       .value("GELU_TANH", Activation::kGeluTanh)
+      .value("QUICK_GELU", Activation::kQuickGelu)
       .value("GATED_SILU", Activation::kGatedSilu);
   nb::class_<Build>(module, "Build")
       .def_ro("name", &Build::name)

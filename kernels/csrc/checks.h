@@ -21,10 +21,18 @@ template <class T, class Out>
 void check(const LinearArgs<T, Out>& args, Index panel_width) {
   const Index width = args.activation == Activation::kGatedSilu ? panel_width / 2 : panel_width;
   require(args.x.cols % 2 == 0, "linear: the number of input features must be even");
-  require(has_shape(args.panels, ceil_div(args.out.cols, width), args.x.cols * panel_width),
+  const Index panels = ceil_div(args.out.cols, width), group = args.group_size;
+  require(group >= 0 && group % kInt4PerWord == 0 && (group == 0 || args.x.cols % group == 0),
+          "linear: a group must be a multiple of 8 that divides the input features");
+  require(group ? has_shape(args.int4_panels, panels,
+                            (args.x.cols / group + args.x.cols / kInt4PerWord) * panel_width)
+                : has_shape(args.panels, panels, args.x.cols * panel_width),
           "linear: the weights do not match the input and output widths");
+  require(args.addend.rows == 0 ||
+              has_shape(args.addend, args.x.rows, args.out.cols * (panel_width / width)),
+          "linear: the addend must have a value for each row and output feature");
   require(args.out.rows == args.x.rows, "linear: input and output must have the same rows");
-  require(args.bias.rows == 0 || has_shape(args.bias, args.panels.rows, panel_width),
+  require(args.bias.rows == 0 || has_shape(args.bias, panels, panel_width),
           "linear: the bias does not match the weights");
 }
 
@@ -69,28 +77,31 @@ void check(const CacheWriteArgs<T>& args) {
 template <class T>
 void check(const AttentionArgs<T>& args) {
   check(args.pages);
-  const Index rows = args.queries.rows, sequences = args.page_table.rows;
+  const Index rows = args.queries.rows, sequences = args.sequences(), sets = args.key_sets();
   require(args.queries.cols % (args.pages.keys.rows * args.pages.head_size) == 0 &&
               has_shape(args.out, rows, args.queries.cols),
           "attention: the query heads must be a multiple of the key heads");
-  require(has_shape(args.row_starts, 1, sequences + 1) && has_shape(args.key_ranges, rows, 2),
-          "attention: there must be a start for each sequence and a key range for each row");
+  require(sequences >= 0 && args.row_starts.rows == 1 && sets > 0 &&
+              has_shape(args.key_ranges, rows, 2 * sets) &&
+              args.page_table.rows == sequences * sets,
+          "attention: each set of keys needs pages for each sequence and a range for each row");
   const std::int32_t* starts = args.row_starts.data;
   require(starts[0] == 0 && starts[sequences] == rows, "attention: sequences must cover the rows");
   const Index page_count = args.pages.slots() / args.pages.page_size;
-  for (Index sequence = 0; sequence < sequences; ++sequence) {
+  for (Index table = 0; table < sequences * sets; ++table) {
+    const Index sequence = table / sets;
     require(starts[sequence] <= starts[sequence + 1] && starts[sequence + 1] <= rows,
             "attention: row starts must ascend");
     Index end = 0;
     for (Index row = starts[sequence]; row < starts[sequence + 1]; ++row) {
-      const std::int32_t* range = args.key_ranges.row(row);
+      const std::int32_t* range = args.key_ranges.row(row) + table % sets * 2;
       require(range[0] >= 0 && range[0] <= range[1], "attention: a key range is reversed");
       if (range[1] > end) end = range[1];
     }
     const Index used = ceil_div(end, args.pages.page_size);
     require(used <= args.page_table.cols, "attention: a key range is longer than the page table");
     for (Index i = 0; i < used; ++i) {
-      const Index page = args.page_table.row(sequence)[i];
+      const Index page = args.page_table.row(table)[i];
       require(page >= 0 && page < page_count, "attention: a page lies outside the cache");
     }
   }

@@ -8,6 +8,11 @@ inline Halves to_bfloat16(Vec value) {
   return __builtin_convertvector(value == value ? rounded : Words{} + 0x7FC0, Halves);
 }
 
+inline Words to_bfloat16_pairs(Vec low, Vec high) {
+  return __builtin_convertvector(to_bfloat16(low), Words) |
+         __builtin_convertvector(to_bfloat16(high), Words) << 16;
+}
+
 // Each lane of a and b holds two bfloat16 values.
 inline Vec dot_pairs(Vec sum, Words a, Words b) {
   sum = multiply_add((Vec)(a << 16), (Vec)(b << 16), sum);

@@ -11,6 +11,11 @@ constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Halves to_bfloat16(Vec value) { return (Halves)_mm512_cvtneps_pbh(value); }
+inline Words to_bfloat16_pairs(Vec low, Vec high) {
+  const Words lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const __m512i interleave = (__m512i)(lanes | (lanes + 16) << 16);
+  return (Words)_mm512_permutexvar_epi16(interleave, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+}
 inline Vec dot_pairs(Vec sum, Words a, Words b) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }

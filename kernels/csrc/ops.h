@@ -27,16 +27,24 @@ struct Matrix {
   T* row(Index index) const { return data + index * stride; }
 };
 
-enum class Activation { kNone, kGeluTanh, kGatedSilu };
+enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kQuickGelu, kGatedSilu };
 
-// out = activation(x @ weight.T + bias), or out += that.
+inline constexpr Index kInt4PerWord = 8;
+
+// out = activation(x @ weight.T + bias + addend), or out += that.
 template <class T, class Out>
 struct LinearArgs {
   Matrix<T> x;
   // A row per panel of output columns: [x.cols / depth][panel width][depth], where depth values of
   // T fill 32 bits. A gated panel holds gate columns in its first half, up columns in its second.
   Matrix<T> panels;
-  Matrix<float> bias;  // A row per panel, or no rows.
+  // Or 4-bit weights, a row per panel: [groups][1 + group_size / 8][panel width]. A group's first
+  // word is its float scale, with the zero point in the low four bits. Each further word holds
+  // eight input features, lowest bits first.
+  Matrix<std::int32_t> int4_panels;
+  Index group_size;      // 0 for `panels`.
+  Matrix<float> bias;    // A row per panel, or no rows.
+  Matrix<float> addend;  // A row per row of x, with gate columns before up columns; or no rows.
   Matrix<Out> out;
   Activation activation;
   bool accumulate;
@@ -83,9 +91,12 @@ struct AttentionArgs {
   Matrix<T> queries, out;
   Pages<T> pages;
   Matrix<std::int32_t> row_starts;  // One row: where each sequence begins, then the total.
-  Matrix<std::int32_t> page_table;  // A row per sequence.
-  Matrix<std::int32_t> key_ranges;  // [first, end) for each query row.
+  Matrix<std::int32_t> page_table;  // A row per sequence and set of keys.
+  Matrix<std::int32_t> key_ranges;  // For each query row, [first, end) in each set.
   float scale;
+
+  Index key_sets() const { return key_ranges.cols / 2; }
+  Index sequences() const { return row_starts.cols - 1; }
 };
 
 template <class T>

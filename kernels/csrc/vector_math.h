@@ -110,6 +110,15 @@ inline Vec gate_by_sigmoid(Vec x, Vec gate) {
   return x / (1.0f + exp2<T>(-maximum(splat(-126.0f), gate * kLog2E)));
 }
 
+// x times the normal distribution function, by Abramowitz and Stegun's 7.1.26 (error under 2e-7).
+inline Vec gelu(Vec x) {
+  static constexpr float kTail[] = {0.0f,         0.254829592f,  -0.284496736f,
+                                    1.421413741f, -1.453152027f, 1.061405429f};
+  const Vec t = 1.0f / multiply_add(maximum(x, -x), splat(0.3275911f * 0.70710678f), splat(1.0f));
+  const Vec tail = 0.5f * polynomial(t, kTail) * exp2<float>(x * x * (-0.5f * kLog2E));
+  return x * (x > 0.0f ? 1.0f - tail : tail);
+}
+
 // 0.5 x (1 + tanh(u)) is x sigmoid(2u).
 template <class T>
 inline Vec gelu_tanh(Vec x) {

@@ -9,8 +9,11 @@ class Element(enum.Enum):
 
 class Activation(enum.Enum):
     NONE = 0
-    GELU_TANH = 1
-    GATED_SILU = 2
+    RELU = 1
+    GELU = 2
+    GELU_TANH = 3
+    QUICK_GELU = 4
+    GATED_SILU = 5
 
 _View = tuple[int, int, int, int, Element]
 _Pages = tuple[_View, _View, int, int]
@@ -24,7 +27,9 @@ class Build:
         self,
         x: _View,
         panels: _View,
+        group_size: int,
         bias: _View | None,
+        addend: _View | None,
         out: _View,
         activation: Activation,
         accumulate: bool,

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tectum_kernels import _native
-from tectum_kernels.interface import Activation, Backend, KvPages, LinearWeights, PagedBatch
+from tectum_kernels.interface import Activation, Backend, Int4Weight, KvPages, LinearWeights, PagedBatch
 
 _View = tuple[int, int, int, int, _native.Element]
 
@@ -42,15 +43,18 @@ class CpuBackend(Backend):
         self._build = builds[instruction_set]
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self, weight: Tensor | Int4Weight, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> LinearWeights:
         halves = 2 if activation is Activation.GATED_SILU else 1
-        depth = 4 // self.dtype.itemsize
-        panels = self._cut_into_panels(weight.to(self.dtype), halves)
+        if isinstance(weight, Int4Weight):
+            values, depth, group_size = _int4_words(weight), 1, weight.group_size
+        else:
+            values, depth, group_size = weight.to(self.dtype), 4 // self.dtype.itemsize, 0
+        panels = self._cut_into_panels(values, halves)
         panels = panels.reshape(*panels.shape[:2], -1, depth).transpose(1, 2).flatten(1)
         if bias is not None:
             bias = self._cut_into_panels(bias.float()[:, None], halves).flatten(1)
-        return LinearWeights(panels, bias, len(weight) // halves, activation)
+        return LinearWeights(panels, bias, len(weight) // halves, activation, group_size)
 
     def _cut_into_panels(self, weight: Tensor, halves: int) -> Tensor:
         """[out, in] as [panels, panel width, in], each panel taking equally from each half."""
@@ -59,19 +63,17 @@ class CpuBackend(Backend):
         padded = functional.pad(stacked, (0, 0, 0, -stacked.shape[1] % width))
         return padded.view(halves, -1, width, features).transpose(0, 1).flatten(1, 2)
 
-    def linear(self, x: Tensor, weights: LinearWeights, dtype: torch.dtype | None = None) -> Tensor:
+    def linear(self, x: Tensor, weights: LinearWeights, dtype: torch.dtype | None = None, addend: Tensor | None = None) -> Tensor:
         out = torch.empty(x.shape[0], weights.out_features, dtype=dtype or self.dtype)
-        self._linear(out, x, weights, accumulate=False)
+        self._linear(out, x, weights, addend, accumulate=False)
         return out
 
-    def add_linear(self, residual: Tensor, x: Tensor, weights: LinearWeights) -> None:
-        self._linear(residual, x, weights, accumulate=True)
+    def add_linear(self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None) -> None:
+        self._linear(residual, x, weights, addend, accumulate=True)
 
-    def _linear(self, out: Tensor, x: Tensor, weights: LinearWeights, *, accumulate: bool) -> None:
-        bias = None if weights.bias is None else _view(weights.bias)
-        activation = _ACTIVATIONS[weights.activation]
+    def _linear(self, out: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None, *, accumulate: bool) -> None:
         self._build.linear(
-            _view(x), _view(weights.weight), bias, _view(out), activation, accumulate
+            _view(x), _view(weights.weight), weights.group_size, None if weights.bias is None else _view(weights.bias), None if addend is None else _view(addend), _view(out), _ACTIVATIONS[weights.activation], accumulate
         )
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
@@ -105,15 +107,25 @@ class CpuBackend(Backend):
         return out
 
     def varlen_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], head_size: int
+        self, queries: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], head_size: int, visible: Tensor | None = None
     ) -> Tensor:
         # The products need keys repacked anyway, so they are packed into pages of their own.
         page_count, slots, batch = _scratch_pages(tuple(lengths))
+        if visible is not None:
+            batch = replace(batch, key_ranges=functional.pad(visible[:, None], (1, 0)).int())
         elements = page_count * self.page_elements(_native.KEY_GROUP, head_size)
         storage = torch.empty(2, keys.shape[1] // head_size, elements, dtype=self.dtype)
         pages = KvPages(storage[0], storage[1], _native.KEY_GROUP, head_size)
         self.write_cache(keys, values, slots, pages)
         return self.paged_attention(queries, pages, batch)
+
+
+def _int4_words(weight: Int4Weight) -> Tensor:
+    """For each output, its groups end to end: a word of scale and zero, then words of levels."""
+    nibbles = weight.levels[:, ::2] | weight.levels[:, 1::2] << 4
+    words = nibbles.contiguous().view(torch.int32).view(*weight.scales.shape, -1)
+    headers = weight.scales.view(torch.int32) & ~15 | weight.zeros
+    return torch.cat([headers[..., None], words], dim=2).flatten(1)
 
 
 @functools.lru_cache(maxsize=8)  # Every layer of a tower asks for the same lengths.

@@ -16,9 +16,32 @@ from torch import Tensor
 
 class Activation(enum.Enum):
     NONE = enum.auto()
+    RELU = enum.auto()
+    GELU = enum.auto()
     GELU_TANH = enum.auto()
+    QUICK_GELU = enum.auto()
     # The weight is a gate projection stacked on an up projection; the result is silu(gate) * up.
     GATED_SILU = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Int4Weight:
+    """(level - zero) * scale, with a zero and a scale for each group of input features."""
+
+    levels: Tensor  # uint8 [out, in], under 16
+    zeros: Tensor  # uint8 [out, groups], under 16
+    scales: Tensor  # float32 [out, groups], with no more precision than float16
+
+    def __len__(self) -> int:
+        return len(self.levels)
+
+    @property
+    def group_size(self) -> int:
+        return self.levels.shape[1] // self.scales.shape[1]
+
+    def dequantized(self) -> Tensor:
+        groups = self.levels.unflatten(1, (-1, self.group_size)).float()
+        return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +52,7 @@ class LinearWeights:
     bias: Tensor | None
     out_features: int
     activation: Activation
+    group_size: int = 0  # Of 4-bit weights.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +70,13 @@ class PagedBatch:
     """Which keys each query row attends to. All tensors are int32.
 
     Causal attention gives the row at position p the range [0, p + 1). Cross-attention may give a
-    row any range, and an empty one gives zeros.
+    sequence several sets of keys, and a row any range in each. One softmax spans them, and a row
+    with no keys gives zeros.
     """
 
     row_starts: Tensor  # [sequences + 1]
-    page_table: Tensor  # [sequences, pages]
-    key_ranges: Tensor  # [rows, 2]
+    page_table: Tensor  # [sequences * sets, pages]
+    key_ranges: Tensor  # [rows, sets * 2]
 
 
 class Backend(ABC):
@@ -61,16 +86,19 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self, weight: Tensor | Int4Weight, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> LinearWeights:
         """Prepare an [out, in] weight for `linear` and `add_linear`."""
 
     @abstractmethod
-    def linear(self, x: Tensor, weights: LinearWeights, dtype: torch.dtype | None = None) -> Tensor:
-        """Apply a layer. `dtype` may ask for a float32 result."""
+    def linear(self, x: Tensor, weights: LinearWeights, dtype: torch.dtype | None = None, addend: Tensor | None = None) -> Tensor:
+        """Apply a layer. `dtype` may ask for a float32 result.
+
+        `addend` is float32 [rows, out], and is added before the activation, as LoRA needs.
+        """
 
     @abstractmethod
-    def add_linear(self, residual: Tensor, x: Tensor, weights: LinearWeights) -> None:
+    def add_linear(self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None) -> None:
         """Apply a layer and add the result to the float32 `residual`, in place."""
 
     @abstractmethod
@@ -95,6 +123,9 @@ class Backend(ABC):
 
     @abstractmethod
     def varlen_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], head_size: int
+        self, queries: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], head_size: int, visible: Tensor | None = None
     ) -> Tensor:
-        """Full attention within each run of `lengths` rows, as in a vision tower."""
+        """Attention within each run of `lengths` rows, as in a vision tower.
+
+        Row i sees all of its run, or only the first `visible[i]` keys of it.
+        """

@@ -1,13 +1,22 @@
 """Plain torch: slow, easy to check, and the oracle for every other back end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tectum_kernels.interface import Activation, Backend, KvPages, LinearWeights, PagedBatch
+from tectum_kernels.interface import Activation, Backend, Int4Weight, KvPages, LinearWeights, PagedBatch
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.NONE: lambda x: x,
+    Activation.RELU: functional.relu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
+    Activation.GATED_SILU: lambda x: functional.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1],
+}
 
 
 class ReferenceBackend(Backend):
@@ -17,23 +26,22 @@ class ReferenceBackend(Backend):
         super().__init__("reference", dtype)
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self, weight: Tensor | Int4Weight, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> LinearWeights:
+        if isinstance(weight, Int4Weight):
+            weight = weight.dequantized()
         out_features = len(weight) // 2 if activation is Activation.GATED_SILU else len(weight)
         bias = None if bias is None else bias.float()
-        return LinearWeights(weight.to(self.dtype), bias, out_features, activation)
+        return LinearWeights(weight.to(self.dtype, copy=True), bias, out_features, activation)
 
-    def linear(self, x: Tensor, weights: LinearWeights, dtype: torch.dtype | None = None) -> Tensor:
+    def linear(self, x: Tensor, weights: LinearWeights, dtype: torch.dtype | None = None, addend: Tensor | None = None) -> Tensor:
         out = functional.linear(x.float(), weights.weight.float(), weights.bias)
-        if weights.activation is Activation.GELU_TANH:
-            out = functional.gelu(out, approximate="tanh")
-        elif weights.activation is Activation.GATED_SILU:
-            gate, up = out.chunk(2, dim=1)
-            out = functional.silu(gate) * up
-        return out.to(dtype or self.dtype)
+        if addend is not None:
+            out += addend
+        return _ACTIVATIONS[weights.activation](out).to(dtype or self.dtype)
 
-    def add_linear(self, residual: Tensor, x: Tensor, weights: LinearWeights) -> None:
-        residual += self.linear(x, weights, torch.float32)
+    def add_linear(self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None) -> None:
+        residual += self.linear(x, weights, torch.float32, addend)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         if bias is None:
@@ -55,25 +63,29 @@ class ReferenceBackend(Backend):
 
     def paged_attention(self, queries: Tensor, pages: KvPages, batch: PagedBatch) -> Tensor:
         out = []
-        rows = pairwise(batch.row_starts.tolist())
-        for (start, end), table in zip(rows, batch.page_table, strict=True):
-            ranges = batch.key_ranges[start:end]
-            positions = torch.arange(int(ranges.max()))
-            slots = table[positions // pages.page_size] * pages.page_size
-            slots += positions % pages.page_size
+        rows, size = pairwise(batch.row_starts.tolist()), pages.page_size
+        sets = batch.page_table.split(batch.key_ranges.shape[1] // 2)
+        for (start, end), tables in zip(rows, sets, strict=True):
+            slots, visible = [], []
+            for table, ranges in zip(tables, batch.key_ranges[start:end].split(2, 1), strict=True):
+                positions = torch.arange(int(ranges.max()))
+                slots.append(table[positions // size] * size + positions % size)
+                visible.append((ranges[:, :1] <= positions) & (positions < ranges[:, 1:]))
             keys, values = (
-                cache.view(len(cache), -1, pages.head_size)[:, slots].float()
+                cache.view(len(cache), -1, pages.head_size)[:, torch.cat(slots)].float()
                 for cache in (pages.keys, pages.values)
             )
-            visible = (ranges[:, :1] <= positions) & (positions < ranges[:, 1:])
-            out.append(_attend(_heads(queries[start:end], pages.head_size), keys, values, visible))
+            heads = _heads(queries[start:end], pages.head_size)
+            out.append(_attend(heads, keys, values, torch.cat(visible, dim=1)))
         return torch.cat(out).to(self.dtype)
 
     def varlen_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], head_size: int
+        self, queries: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], head_size: int, visible: Tensor | None = None
     ) -> Tensor:
         runs = (_heads(x, head_size).split(list(lengths), dim=1) for x in (queries, keys, values))
-        out = [_attend(q, k, v, torch.tensor([[True]])) for q, k, v in zip(*runs, strict=True)]
+        ends = torch.full([len(queries)], max(lengths)) if visible is None else visible
+        masks = (torch.arange(len(run)) < run[:, None] for run in ends.split(list(lengths)))
+        out = [_attend(*run) for run in zip(*runs, masks, strict=True)]
         return torch.cat(out).to(self.dtype)
 
 

@@ -55,6 +55,30 @@ def test_varlen_attention_matches_the_reference(backend, reference, assert_close
     assert torch.equal(ours[18:618], alone)
 
 
+def test_a_row_can_see_only_the_start_of_its_run(backend, reference, assert_close):
+    q, k, v = random_rows(backend.dtype, 30 + 600, 40, 40, 40)
+    visible = torch.tensor([30] * 30 + [600] * 70 + [70] * 530)
+    ours = backend.varlen_attention(q, k, v, [30, 600], 20, visible)
+    assert_close(ours, reference.varlen_attention(q, k, v, [30, 600], 20, visible))
+    alone = reference.varlen_attention(q[30:101], k[30:101], v[30:101], [71], 20, visible[100:171])
+    assert_close(ours[100], alone[70])
+
+
+def test_one_softmax_spans_several_sets_of_keys(backend, reference, assert_close):
+    q, k, v = random_rows(backend.dtype, 600, 48, 24, 24)
+    ranges = ints([[0, 21, 0, 579], [0, 21, 0, 0], [0, 0, 0, 7], [0, 0, 0, 0]])
+    results = []
+    for side, page_size in [(backend, 16), (backend, 48), (reference, 16)]:
+        cache = Cache(side, [21, 579], 1, 24, page_size)
+        cache.write(0, 0, k[:21], v[:21])
+        cache.write(1, 0, k[21:], v[21:])
+        batch = PagedBatch(ints([0, 4]), cache.table, ranges)
+        results.append(side.paged_attention(q[:4], cache.pages, batch))
+    assert torch.equal(results[0], results[1])
+    assert_close(results[0], results[2])
+    assert_close(results[0][0], reference.varlen_attention(q, k, v, [600], 24)[0])
+
+
 def test_the_reference_matches_torch(reference, assert_close):
     q, k, v = random_rows(reference.dtype, 50, 4 * 8, 2 * 8, 2 * 8)
     cache = Cache(reference, [50], 2, 8, 16)

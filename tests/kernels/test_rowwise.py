@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from tectum_kernels import Activation, cpu
+from tectum_kernels import Activation, Int4Weight, cpu
 
 
 @pytest.mark.parametrize("activation", Activation)
@@ -20,12 +20,29 @@ def test_linear_matches_the_reference(
     assert_close(backend.linear(x, ours), reference.linear(x, theirs))
 
     residual = torch.randn(rows, ours.out_features)
-    expected = residual + reference.linear(x, theirs, torch.float32)
-    backend.add_linear(residual, x, ours)
+    addend = torch.randn(rows, outputs)
+    expected = residual + reference.linear(x, theirs, torch.float32, addend)
+    backend.add_linear(residual, x, ours, addend)
     torch.testing.assert_close(residual, expected, rtol=2e-5, atol=2e-5)
 
 
-@pytest.mark.parametrize("activation", [Activation.GELU_TANH, Activation.GATED_SILU])
+def int4_weight(outputs, inputs, group_size):
+    levels, zeros = (torch.randint(16, (outputs, n)).byte() for n in (inputs, inputs // group_size))
+    return Int4Weight(levels, zeros, (torch.randn(zeros.shape) / 100).half().float())
+
+
+@pytest.mark.parametrize("activation", [Activation.NONE, Activation.GATED_SILU])
+@pytest.mark.parametrize(("rows", "inputs", "group"), [(1, 8, 8), (7, 384, 128), (201, 400, 200)])
+def test_four_bit_weights_give_the_bits_of_their_dequantized_values(
+    backend, activation, rows, inputs, group
+):
+    x, bias = torch.randn(rows, inputs).to(backend.dtype), torch.randn(130)
+    weight = int4_weight(130, inputs, group)
+    packed, plain = (backend.pack(w, bias, activation) for w in (weight, weight.dequantized()))
+    assert torch.equal(backend.linear(x, packed), backend.linear(x, plain))
+
+
+@pytest.mark.parametrize("activation", Activation)
 def test_activations_hold_at_extreme_inputs(backend, reference, assert_close, activation):
     x = torch.tensor([[value, 1.0] for value in (0, 1e-20, 20, -20, 200, -200, 1e9, -1e9)])
     x, weight = x.to(backend.dtype), torch.eye(2)
