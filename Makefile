@@ -10,7 +10,7 @@ SEEDS ?= 100000
 # The commit whose protos count as released. Empty until there is a release.
 RELEASED :=
 
-.PHONY: help run install tools test test-slow soak lint format protos pin check-aarch64 \
+.PHONY: help run install tools test test-slow parity soak lint format protos pin check-aarch64 \
 	bench-kernels bench-scheduler bench-idle race
 
 help: ## List the targets
@@ -32,10 +32,10 @@ install: .venv/.installed ## Set up .venv, with the command at .venv/bin/tectum
 	$(PIP_INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable '.[dev]'
 	@touch $@
 
-tools: ## Install buf and grpcurl from conda-forge, if micromamba is there
-	@if [ ! -x $(TOOLS)/grpcurl ] && command -v micromamba > /dev/null; then \
+tools: ## Install the programs in tools.txt from conda-forge, if micromamba is there
+	@if ! cmp -s tools.txt .tools/tools.txt && command -v micromamba > /dev/null; then \
 		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --override-channels \
-			--channel conda-forge buf=1.66.0 grpcurl=1.9.3; \
+			--channel conda-forge --file tools.txt && cp tools.txt .tools; \
 	fi
 
 test: install tools ## Run the tests; ARGS goes to pytest
@@ -43,6 +43,9 @@ test: install tools ## Run the tests; ARGS goes to pytest
 
 test-slow: install ## Run the tests that take minutes each
 	$(BIN)/pytest -m slow --timeout 3000 $(ARGS)
+
+parity: install ## Compare any checkpoint, MODEL, with transformers
+	$(BIN)/python -m tests.parity "$(MODEL)"
 
 soak: install ## Run the scheduler's simulator on SEEDS seeds from FIRST_SEED
 	$(BIN)/python -m tests.simulation.soak $(FIRST_SEED) $(SEEDS)

@@ -31,7 +31,7 @@ def planning_seconds(waiting: int) -> list[float]:
     for number in range(RUNNING + waiting):
         prompt = random.integers(0, 50_000, random.integers(100, 500), dtype=np.int32)
         plan = Plan(prompt, consecutive_positions(len(prompt)))
-        scheduler.add(Request(number, plan, Sampling(4096), number, LIMITS.block_size))
+        scheduler.add(Request(number, plan, Sampling(4096), number, LIMITS))
 
     seconds: list[float] = []
     while len(seconds) < STEPS:

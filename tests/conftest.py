@@ -4,10 +4,13 @@ import torch  # noqa: F401
 import torchvision  # noqa: F401
 
 # isort: split
+import functools
+
 import pytest
 
 from tests.support import tiny_models
 from tests.support.server import serving
+from tests.support.tiny_families import FAMILIES
 
 
 @pytest.fixture(scope="session")
@@ -16,8 +19,14 @@ def tiny_vlm(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_llama(tmp_path_factory):
-    return tiny_models.llama(tmp_path_factory.mktemp("tiny-llama"))
+def tiny(tmp_path_factory):
+    """The folder of a family's tiny model, by the family's name."""
+    return functools.cache(lambda name: FAMILIES[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tiny):
+    return tiny("llama")
 
 
 @pytest.fixture(scope="session")

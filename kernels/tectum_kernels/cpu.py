@@ -9,7 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from tectum_kernels import _native
-from tectum_kernels.interface import Activation, Backend, Int4Weight, KvPages, LinearWeights, PagedBatch
+from tectum_kernels.interface import (
+    Activation,
+    Backend,
+    Int4Weight,
+    KvPages,
+    LinearWeights,
+    PagedBatch,
+)
 
 _View = tuple[int, int, int, int, _native.Element]
 
@@ -43,7 +50,10 @@ class CpuBackend(Backend):
         self._build = builds[instruction_set]
 
     def pack(
-        self, weight: Tensor | Int4Weight, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self,
+        weight: Tensor | Int4Weight,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
     ) -> LinearWeights:
         halves = 2 if activation is Activation.GATED_SILU else 1
         if isinstance(weight, Int4Weight):
@@ -63,17 +73,40 @@ class CpuBackend(Backend):
         padded = functional.pad(stacked, (0, 0, 0, -stacked.shape[1] % width))
         return padded.view(halves, -1, width, features).transpose(0, 1).flatten(1, 2)
 
-    def linear(self, x: Tensor, weights: LinearWeights, dtype: torch.dtype | None = None, addend: Tensor | None = None) -> Tensor:
+    def linear(
+        self,
+        x: Tensor,
+        weights: LinearWeights,
+        dtype: torch.dtype | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
         out = torch.empty(x.shape[0], weights.out_features, dtype=dtype or self.dtype)
         self._linear(out, x, weights, addend, accumulate=False)
         return out
 
-    def add_linear(self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None) -> None:
+    def add_linear(
+        self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None
+    ) -> None:
         self._linear(residual, x, weights, addend, accumulate=True)
 
-    def _linear(self, out: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None, *, accumulate: bool) -> None:
+    def _linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: LinearWeights,
+        addend: Tensor | None,
+        *,
+        accumulate: bool,
+    ) -> None:
         self._build.linear(
-            _view(x), _view(weights.weight), weights.group_size, None if weights.bias is None else _view(weights.bias), None if addend is None else _view(addend), _view(out), _ACTIVATIONS[weights.activation], accumulate
+            _view(x),
+            _view(weights.weight),
+            weights.group_size,
+            None if weights.bias is None else _view(weights.bias),
+            None if addend is None else _view(addend),
+            _view(out),
+            _ACTIVATIONS[weights.activation],
+            accumulate,
         )
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
@@ -107,7 +140,13 @@ class CpuBackend(Backend):
         return out
 
     def varlen_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], head_size: int, visible: Tensor | None = None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        lengths: Sequence[int],
+        head_size: int,
+        visible: Tensor | None = None,
     ) -> Tensor:
         # The products need keys repacked anyway, so they are packed into pages of their own.
         page_count, slots, batch = _scratch_pages(tuple(lengths))

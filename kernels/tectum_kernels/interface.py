@@ -40,7 +40,7 @@ class Int4Weight:
         return self.levels.shape[1] // self.scales.shape[1]
 
     def dequantized(self) -> Tensor:
-        groups = self.levels.unflatten(1, (-1, self.group_size)).float()
+        groups = self.levels.reshape(*self.scales.shape, -1).float()
         return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
 
 
@@ -86,19 +86,30 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(
-        self, weight: Tensor | Int4Weight, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self,
+        weight: Tensor | Int4Weight,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
     ) -> LinearWeights:
         """Prepare an [out, in] weight for `linear` and `add_linear`."""
 
     @abstractmethod
-    def linear(self, x: Tensor, weights: LinearWeights, dtype: torch.dtype | None = None, addend: Tensor | None = None) -> Tensor:
+    def linear(
+        self,
+        x: Tensor,
+        weights: LinearWeights,
+        dtype: torch.dtype | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
         """Apply a layer. `dtype` may ask for a float32 result.
 
         `addend` is float32 [rows, out], and is added before the activation, as LoRA needs.
         """
 
     @abstractmethod
-    def add_linear(self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None) -> None:
+    def add_linear(
+        self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None
+    ) -> None:
         """Apply a layer and add the result to the float32 `residual`, in place."""
 
     @abstractmethod
@@ -123,7 +134,13 @@ class Backend(ABC):
 
     @abstractmethod
     def varlen_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], head_size: int, visible: Tensor | None = None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        lengths: Sequence[int],
+        head_size: int,
+        visible: Tensor | None = None,
     ) -> Tensor:
         """Attention within each run of `lengths` rows, as in a vision tower.
 

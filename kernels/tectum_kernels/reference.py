@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tectum_kernels.interface import Activation, Backend, Int4Weight, KvPages, LinearWeights, PagedBatch
+from tectum_kernels.interface import (
+    Activation,
+    Backend,
+    Int4Weight,
+    KvPages,
+    LinearWeights,
+    PagedBatch,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -26,7 +33,10 @@ class ReferenceBackend(Backend):
         super().__init__("reference", dtype)
 
     def pack(
-        self, weight: Tensor | Int4Weight, bias: Tensor | None = None, activation: Activation = Activation.NONE
+        self,
+        weight: Tensor | Int4Weight,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
     ) -> LinearWeights:
         if isinstance(weight, Int4Weight):
             weight = weight.dequantized()
@@ -34,13 +44,21 @@ class ReferenceBackend(Backend):
         bias = None if bias is None else bias.float()
         return LinearWeights(weight.to(self.dtype, copy=True), bias, out_features, activation)
 
-    def linear(self, x: Tensor, weights: LinearWeights, dtype: torch.dtype | None = None, addend: Tensor | None = None) -> Tensor:
+    def linear(
+        self,
+        x: Tensor,
+        weights: LinearWeights,
+        dtype: torch.dtype | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
         out = functional.linear(x.float(), weights.weight.float(), weights.bias)
         if addend is not None:
             out += addend
         return _ACTIVATIONS[weights.activation](out).to(dtype or self.dtype)
 
-    def add_linear(self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None) -> None:
+    def add_linear(
+        self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None
+    ) -> None:
         residual += self.linear(x, weights, torch.float32, addend)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
@@ -80,7 +98,13 @@ class ReferenceBackend(Backend):
         return torch.cat(out).to(self.dtype)
 
     def varlen_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int], head_size: int, visible: Tensor | None = None
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        lengths: Sequence[int],
+        head_size: int,
+        visible: Tensor | None = None,
     ) -> Tensor:
         runs = (_heads(x, head_size).split(list(lengths), dim=1) for x in (queries, keys, values))
         ends = torch.full([len(queries)], max(lengths)) if visible is None else visible

@@ -51,7 +51,7 @@ class Harness:
         config = EngineConfig(replace(LIMITS, **limits), 0, 100, 10**6, max_wait=60)
         self.now = 0.0
         self.events, self.jobs = [], {}
-        self.runner = FakeRunner(config.limits.block_size)
+        self.runner = FakeRunner(config.limits)
         self.engine = Engine(
             replace(config, **overrides), self.runner, lambda: self.now, self.events.append
         )
@@ -99,4 +99,4 @@ class Harness:
         for request_id in self.jobs.keys() - set(besides):
             assert self.error(request_id) is None
             tokens = [token for event in self.of(Tokens, request_id) for token in event.tokens]
-            assert by_choice(tokens) == answer_alone(*self.jobs[request_id], self.runner.block_size)
+            assert by_choice(tokens) == answer_alone(*self.jobs[request_id], self.runner.limits)

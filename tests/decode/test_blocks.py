@@ -8,6 +8,7 @@ from tectum.decode.events import Need
 from tectum.decode.kv_cache import Route
 from tectum.decode.request import Wait
 from tests.decode.harness import Harness, plan_of, text, unit
+from tests.simulation.fake_model import cross_spans
 
 
 def test_blocks_are_allocated_for_the_prompt_appended_one_by_one_and_freed():
@@ -52,7 +53,7 @@ def test_a_cached_prefix_is_reused_and_needs_no_encoder():
         lambda plan: replace(plan, cache_salt=b"other"),
         lambda plan: replace(plan, adapter="other"),
         lambda plan: replace(plan, positions=plan.positions + 1),
-        lambda plan: replace(plan, cross_units=(unit("cross"),)),
+        lambda plan: replace(plan, cross_spans=cross_spans(unit("cross"))),
         lambda plan: plan_of(unit("another photo"), text(9)),
     ],
 )
@@ -88,7 +89,7 @@ def test_the_least_recently_used_prefix_is_evicted_first_from_its_tail():
 
 def test_a_request_with_no_encoder_input_runs_beside_requests_with_one():
     harness = Harness(max_num_batched_tokens=32, max_model_len=16)
-    harness.add(plan_of(text(3), cross_units=(unit("large", rows=101),)), n=2)
+    harness.add(plan_of(text(3), cross_spans=cross_spans(unit("large", rows=101))), n=2)
     harness.add(plan_of(unit("tile"), text(2)))
     plain = harness.add(plan_of(text(7)))
     assert harness.step() == {plain: 7}

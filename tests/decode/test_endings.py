@@ -6,7 +6,7 @@ from tectum.decode.events import Need, Tokens
 from tectum.decode.request import Residence, Wait
 from tectum.runtime.errors import InvalidRequest, Overloaded, RequestError, Unavailable
 from tests.decode.harness import LIMITS, Harness, plan_of, text, unit
-from tests.simulation.fake_model import BREAKS_FORWARD, BREAKS_SAMPLING
+from tests.simulation.fake_model import BREAKS_FORWARD, BREAKS_SAMPLING, cross_spans
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from tests.simulation.fake_model import BREAKS_FORWARD, BREAKS_SAMPLING
         (plan_of(text(2)), {"n": 9}, r"n=9.*limit of 8.*\(--max-num-seqs\)"),
         (plan_of(text(4)), {"n": 8, "max_tokens": 34}, r"73 KV.*64.*--kv-cache-memory-bytes"),
         (plan_of(unit("huge", nbytes=101)), {}, r"101 bytes.*100 \(--embedding-window-bytes\)"),
-        (plan_of(text(1), cross_units=(unit("huge", rows=257),)), {}, "66 KV blocks"),
+        (plan_of(text(1), cross_spans=cross_spans(unit("huge", rows=257))), {}, "66 KV blocks"),
         (plan_of(), {}, "no tokens"),
     ],
 )

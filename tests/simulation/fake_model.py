@@ -8,6 +8,7 @@ from zlib import crc32
 
 from tectum.decode.beam_search import BeamSearch
 from tectum.decode.kv_cache import Route
+from tectum.protocol.plan import OPEN_END, CrossSpan
 from tectum.protocol.sampling import ChoiceToken, Token, finish_after
 
 VOCABULARY = 12
@@ -20,9 +21,24 @@ def embedding_of(key):
     return b"embedding of " + key
 
 
+class FakeGuide:
+    def __init__(self, accepted=()):
+        self.accepted = list(accepted)
+
+    def accept(self, token_id):
+        self.accepted.append(token_id)
+
+    def copy(self):
+        return FakeGuide(self.accepted)
+
+
 class FakeScores:
     def __init__(self, state, broken=False):
         self.state, self.broken = state, broken
+
+    def shaped(self, sampling, prompt, generated, guide):
+        assert guide.accepted == generated, "a grammar is out of step with its sequence"
+        return self
 
     def draw(self, sampling, choice, position):
         if self.broken:
@@ -53,14 +69,18 @@ def input_rows(token_ids, positions, start, media):
     return rows
 
 
-def cross_rows(plan, unit, embedding, block_size):
-    padded = -(-unit.rows // block_size) * block_size
+def cross_spans(*units):
+    return tuple(CrossSpan(0, OPEN_END, unit.rows, unit) for unit in units)
+
+
+def cross_rows(plan, unit, embedding, limits):
+    padded = -(-unit.rows // (limits.block_size * limits.cross_packing)) * limits.block_size
     return [hash((crc32(embedding + plan.adapter.encode()), row)) for row in range(padded)]
 
 
 class FakeRunner:
-    def __init__(self, block_size):
-        self.block_size = block_size
+    def __init__(self, limits):
+        self.limits, self.block_size = limits, limits.block_size
         self.memory, self.swap = {}, {}
 
     def move(self, move):
@@ -74,12 +94,13 @@ class FakeRunner:
         for chunk in chunks:
             if chunk.sequence is chunk.request.cross:
                 ((span, embedding),) = chunk.media
-                rows = cross_rows(chunk.request.plan, span.unit, embedding, self.block_size)
+                rows = cross_rows(chunk.request.plan, span.unit, embedding, self.limits)
                 for row, value in enumerate(rows, start=chunk.end - len(rows)):
                     if row >= chunk.start:
                         self._write(chunk.sequence, row, value)
             else:
                 self._compute(chunk)
+                chunk.prompt_scores = [*map(Token, chunk.rows_to_score)]
         # Read only after every write, as a layer does, so that a clobbered slot is seen.
         for chunk in chunks:
             if chunk.samples:
@@ -116,7 +137,7 @@ class FakeRunner:
         return store.get(block) or store.setdefault(block, [0] * self.block_size)
 
 
-def answer_alone(plan, sampling, block_size):
+def answer_alone(plan, sampling, limits):
     """Each choice's tokens, worked out with no blocks, no cache and no scheduler."""
 
     def extend(state, rows):
@@ -130,7 +151,7 @@ def answer_alone(plan, sampling, block_size):
 
     state = crc32(plan.adapter.encode())
     for unit in plan.cross_units:
-        state = fold(state, cross_rows(plan, unit, embedding_of(unit.key), block_size))
+        state = fold(state, cross_rows(plan, unit, embedding_of(unit.key), limits))
     media = [(span, embedding_of(span.unit.key)) for span in plan.spans]
     prompt = extend(state, input_rows(plan.token_ids.tolist(), plan.positions.tolist(), 0, media))
 

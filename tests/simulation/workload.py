@@ -9,7 +9,13 @@ from tectum.encoder.cache import CacheConfig
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan, Span, Unit
 from tectum.protocol.sampling import Sampling
-from tests.simulation.fake_model import BREAKS_FORWARD, BREAKS_SAMPLING, MEDIA_TOKEN, VOCABULARY
+from tests.simulation.fake_model import (
+    BREAKS_FORWARD,
+    BREAKS_SAMPLING,
+    MEDIA_TOKEN,
+    VOCABULARY,
+    cross_spans,
+)
 
 LARGEST_UNIT_BYTES = 9
 # Longer than any run, so that a stall shows as a stall and not as a tidy timeout.
@@ -38,6 +44,7 @@ def engine_config(rng):
         block_size=block_size,
         num_blocks=-(-max_model_len // block_size) + rng.choice([0, 0, 0, 1, 3, 30]),
         window_bytes=rng.choice([7, 9, 9, 12, 20, 100]),
+        cross_packing=rng.choice([1, 2]),
     )
     return EngineConfig(
         limits,
@@ -85,7 +92,9 @@ def jobs(rng, limits):
             n=n,
             seed=rng.randrange(3),
             stop_token_ids=frozenset(rng.choice([[], [0]])),
-            use_beam_search=rng.random() < 0.15,
+            use_beam_search=(beams := rng.random() < 0.15),
+            grammar="grammar" * (rng.random() < 0.15 and not beams),
+            prompt_logprobs=0 if rng.random() < 0.1 else None,
         )
         arrival += rng.choice([0, 0, 0.01, 0.05, 0.3])
         made.append(Job(arrival, plan, sampling, rng.choice([0, 0, 0, -1, -2, 1])))
@@ -106,7 +115,7 @@ def _plan(rng, pieces, units, axes):
         np.array(token_ids, dtype=np.int32),
         np.array(positions, dtype=np.int32).T,
         tuple(spans),
-        cross_units=tuple(rng.choices(units, k=rng.choice([0, 0, 0, 0, 0, 1, 2]))),
+        cross_spans=cross_spans(*rng.choices(units, k=rng.choice([0, 0, 0, 0, 0, 1, 2]))),
         adapter=rng.choice(["", "", "", "", "a", "b", "c"]),
         cache_salt=rng.choice([b"", b"", b"", b"", b"salt"]),
     )

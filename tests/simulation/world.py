@@ -11,13 +11,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tectum.decode.engine import Engine
-from tectum.decode.events import Ended, Need, Settled, Tokens
+from tectum.decode.events import Ended, Need, PromptScores, Settled, Tokens
 from tectum.decode.request import Residence, Wait
 from tectum.encoder.cache import EncoderCache, Notice
 from tectum.protocol.plan import Unit
 from tectum.runtime.errors import InvalidRequest, Overloaded, RequestError, Unavailable
 from tests.simulation import workload
-from tests.simulation.fake_model import FakeRunner, answer_alone, by_choice, embedding_of
+from tests.simulation.fake_model import FakeGuide, FakeRunner, answer_alone, by_choice, embedding_of
 
 STEP_SECONDS = 0.01
 # Simulated time allowed after the faults stop. Passing runs need a small part of it.
@@ -28,6 +28,7 @@ FINISH_WITHIN_SECONDS = 120
 class Client:
     job: workload.Job
     tokens: list = field(default_factory=list)
+    scored_rows: list = field(default_factory=list)
     stopped_choices: set = field(default_factory=set)
     reads_again_at: float = 0.0
     admitted: bool = False
@@ -56,7 +57,7 @@ class World:
         self.faults_end = self.clients[-1].job.arrival + rng.random()
         self.agenda, self.tiebreak = [], itertools.count()
         self.events = []
-        runner = FakeRunner(self.config.limits.block_size)
+        runner = FakeRunner(self.config.limits)
         self.engine = Engine(self.config, runner, lambda: self.now, self.events.append)
         self.step_due = False
         self.calls = {}
@@ -139,6 +140,8 @@ class World:
                     self.send(self.on_need, client, event.ticket, unit)
                 case Settled():
                     self.send(self.hang_up, event.ticket)
+                case PromptScores():
+                    client.scored_rows += [token.id for token in event.tokens]
                 case Tokens():
                     self.on_tokens(client, event)
                 case Ended():
@@ -150,6 +153,9 @@ class World:
         client, job = self.clients[request_id], self.clients[request_id].job
         self.tell_engine(self.engine.add, request_id, job.plan, job.sampling, job.priority)
         client.admitted = client.ending is None
+        if job.sampling.grammar:
+            compiled_at = self.now + self.rng.uniform(0, 0.3)
+            self.at(compiled_at, self.tell_engine, self.engine.set_guide, request_id, FakeGuide())
 
     def cancel(self):
         request_id = self.rng.randrange(len(self.clients))
@@ -264,7 +270,7 @@ class World:
 
         # Progress rests on this: the first request that can be served waits for no other.
         first = min(
-            (r for r in [*live, *step.work] if reasons.get(r) is not Wait.CLIENT),
+            (r for r in [*live, *step.work] if reasons.get(r) not in (Wait.CLIENT, Wait.GRAMMAR)),
             key=lambda request: request.order,
             default=None,
         )
@@ -300,7 +306,11 @@ class World:
         elif error:
             raise AssertionError("a sound request failed") from error
         got = by_choice(client.tokens)
-        expected = answer_alone(job.plan, job.sampling, self.config.limits.block_size)
+        if got and job.sampling.prompt_logprobs is not None:
+            assert client.scored_rows == [*range(len(job.plan.token_ids) - 1)], (
+                "wrong prompt scores"
+            )
+        expected = answer_alone(job.plan, job.sampling, self.config.limits)
         assert got.keys() <= expected.keys()
         for choice, tokens in expected.items():
             if error or client.cancelled or choice in client.stopped_choices:

@@ -1,37 +1,75 @@
-"""Our model modules without the services, for comparisons that need whole rows of logits."""
+"""The gateway's plan, the tower and the runner without the services, for whole rows of logits."""
 
-import numpy as np
+import asyncio
+import itertools
+
 import torch
 
-from tectum.models.layers.decoder import DecoderBatch
-from tectum.models.layers.loader import Loader
-from tectum.protocol.plan import consecutive_positions
-from tectum_kernels import KvPages, PagedBatch, cpu
+from tectum.decode.batches import decoder_batch
+from tectum.decode.kv_memory import KvMemory
+from tectum.decode.request import Request
+from tectum.decode.runner import ModelRunner
+from tectum.decode.step import Chunk
+from tectum.gateway.media.sources import SourceFetcher
+from tectum.gateway.openai.requests import ChatBody
+from tectum.gateway.prompts import Prompter
+from tectum.models.compute import open_weights
+from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.sampling import Sampling
+from tectum.runtime.settings import Settings
+from tectum.v1.common_pb2 import ModelIdentity
+
+_BLOCK = 16
+
+
+def prompt_for(model, *messages, settings=None, max_model_len=10**5, dtype="float32", **fields):
+    (request,) = ChatBody(messages=messages, **fields).generation_requests()
+    settings = settings or Settings()
+    limits = DecodeLimits(max_model_len, 1, 1, _BLOCK, 10**5, 2**40)
+    prompting = Prompter(model, settings).prompt(
+        request, limits, ModelIdentity(dtype=dtype), SourceFetcher(settings, None), lambda _: None
+    )
+    return asyncio.run(prompting)
+
+
+def pixels_of(prompt):
+    return [asyncio.run(prompt.pixels[unit.key]()) for unit in prompt.plan.units]
 
 
 class InProcess:
-    def __init__(self, model, backend):
-        cpu.set_thread_count(2)
-        loader = Loader(model.checkpoint, backend)
+    def __init__(self, model, **settings):
+        threads = torch.get_num_threads()
+        loader, identity = open_weights(model, Settings(**settings))
+        torch.set_num_threads(threads)
+        self.model, self.dtype = model, identity.dtype
         self.decoder = model.load_decoder(loader)
         self.tower = model.load_tower(loader) if model.family.takes_media else None
 
-    def logits(self, token_ids, scored, tiles=(), unit_token_id=None):
-        """The logits after each of the last `scored` tokens."""
-        spec, backend, length = self.decoder.spec, self.decoder.backend, len(token_ids)
-        embeddings = [self.tower.encode([tile])[0] for tile in tiles]
-        places = iter(np.flatnonzero(np.array(token_ids) == unit_token_id).tolist())
-        media = [([next(places) for _ in rows][0], rows) for rows in embeddings]  # noqa: RUF015
-
-        page_size = -(-length // 16) * 16
-        shape = (spec.layers, 2, spec.kv_heads, backend.page_elements(page_size, spec.head_size))
-        storage = torch.empty(shape, dtype=backend.dtype)
-        cache = [KvPages(keys, values, page_size, spec.head_size) for keys, values in storage]
-        rows = torch.arange(length, dtype=torch.int32)
-        ranges = torch.stack([0 * rows, rows + 1], dim=1)
-        attention = PagedBatch(torch.tensor([0, length]).int(), torch.zeros(1, 1).int(), ranges)
-        positions = consecutive_positions(length)
-        batch = DecoderBatch(
-            torch.tensor(token_ids), positions, media, rows, attention, rows[-scored:]
+    def logits(self, case, answer):
+        """The logits before each token of `answer`, with everything prefilled at once."""
+        prompt = prompt_for(
+            self.model, case.message, dtype=self.dtype, mm_processor_kwargs=case.processor_kwargs
         )
-        return self.decoder(batch, cache)
+        limits = DecodeLimits(1, 1, 1, _BLOCK, 1, 1, self.decoder.spec.cross_packing)
+        request = Request(0, prompt.plan, Sampling(1), 0, limits)
+        (sequence,), cross, blocks = request.sequences, request.cross, itertools.count()
+        for token_id in answer[:-1]:
+            request.append(sequence, token_id)
+        for table in request.tables:
+            table.blocks = [next(blocks) for _ in range(0, table.length, _BLOCK)]
+        rows = (self.tower.encode([pixels])[0].contiguous() for pixels in pixels_of(prompt))
+        media = [
+            *zip(request.spans, (bytearray(r.view(torch.uint8).numpy()) for r in rows), strict=True)
+        ]
+
+        memory = KvMemory(self.decoder.spec, self.decoder.backend, _BLOCK, next(blocks), 0)
+        for span, embedding in media[: len(prompt.plan.cross_spans)]:
+            start, end = span.start + cross.length, span.end + cross.length
+            ModelRunner(self.decoder, memory).forward(
+                [Chunk(request, cross, start, end, False, ((span, embedding),))]
+            )
+        chunk = Chunk(request, sequence, 0, sequence.length, True, tuple(media))
+        residual = self.decoder(
+            decoder_batch([chunk], memory, self.decoder.backend.dtype), memory.layers
+        )
+        return self.decoder.logits(residual[-len(answer) :])

@@ -1,79 +1,126 @@
 """What transformers makes of the same conversation, for tests to compare with."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from unittest import mock
 
 import numpy as np
 import torch
 import transformers
-from PIL.Image import Image
+from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from tectum.models.checkpoint import Checkpoint
-from tectum.models.planner import Clip, Cut
+from tectum.models.planner import MediaKind
 from tectum.models.registry import Model
 from tests.support import media
+
+TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class Case:
-    """One user turn. A part is text, an image, or a list of scenes that last a second each."""
+    """One user turn. A part is text, an image, or a list of scenes, `fps` to a second."""
 
     parts: tuple
     processor_kwargs: dict = field(default_factory=dict)
+    fps: float = 1
+
+    @property
+    def images(self):
+        return [part for part in self.parts if isinstance(part, Image.Image)]
+
+    @property
+    def videos(self):
+        return [part for part in self.parts if isinstance(part, list)]
+
+    @cached_property
+    def message(self):
+        encoders = {
+            str: str,
+            list: lambda scenes: media.video_part(media.clip(scenes, 4 * self.fps)),
+        }
+        return media.user(*(encoders.get(type(p), media.image_part)(p) for p in self.parts))
 
     def ask(self, server, **options):
-        encoders = {str: str, list: media.video_part}
-        parts = [encoders.get(type(part), media.image_part)(part) for part in self.parts]
-        return server.chat(media.user(*parts), mm_processor_kwargs=self.processor_kwargs, **options)
+        return server.chat(
+            self.message, mm_processor_kwargs=self.processor_kwargs, repetition_penalty=1, **options
+        )
+
+
+def standard_cases(reference, first, second, scenes):
+    """Each mix of media that the model takes, from two images of different shapes and a clip."""
+    cases = {"text": ("Why is the sky blue? Give 3  reasons.",)}
+    if MediaKind.IMAGE in reference.kinds:
+        cases["image"] = (first, "Describe the picture.")
+        cases["two images"] = ("Compare", first, "with", second, "now.")
+    if MediaKind.VIDEO in reference.kinds:
+        cases["video"] = (scenes, "What happens?")
+        cases["video and image"] = (scenes, "and", second, "What happens?")
+    fps = reference.planner.default_fps if MediaKind.VIDEO in reference.kinds else 1
+    return {name: Case(parts, fps=fps) for name, parts in cases.items()}
 
 
 class Reference:
     def __init__(self, model):
         self.ours = Model(Checkpoint.find(str(model), with_weights=True))
         self.folder = self.ours.checkpoint.folder
-        self.planner = self.ours.load_planner()
-        self.processor = transformers.AutoProcessor.from_pretrained(self.folder)
+        self.planner = self.ours.load_planner() if self.ours.family.takes_media else None
+        self.kinds = set(self.planner.unit_tokens) if self.planner else set()
+        auto = transformers.AutoProcessor if self.planner else transformers.AutoTokenizer
+        self.processor = auto.from_pretrained(self.folder)
 
     def model(self, dtype=torch.float32):
-        return transformers.AutoModelForImageTextToText.from_pretrained(self.folder, dtype=dtype)
+        auto = (
+            transformers.AutoModelForImageTextToText
+            if self.planner
+            else transformers.AutoModelForCausalLM
+        )
+        return auto.from_pretrained(self.folder, dtype=dtype)
 
-    def processed(self, case):
-        """transformers' own token ids and pixels, from the original media."""
+    def text(self, case):
         kinds = {str: "text", list: "video"}
         content = [{"type": kinds.get(type(p), "image"), "text": p} for p in case.parts]
-        conversation = [{"role": "user", "content": content}]
-        text = self.processor.apply_chat_template(conversation, add_generation_prompt=True)
-        inputs = {}
-        if images := [part for part in case.parts if isinstance(part, Image)]:
-            inputs = {"images": [images], "images_kwargs": dict(case.processor_kwargs)}
-        for scenes in (part for part in case.parts if isinstance(part, list)):
+        conversation = [{"role": "user", "content": content if self.planner else case.parts[0]}]
+        return self.processor.apply_chat_template(
+            conversation, add_generation_prompt=True, tokenize=False
+        )
+
+    def processed(self, case, text=None):
+        """transformers' own token ids and pixels, from the original media."""
+        text, inputs = text or self.text(case), {}
+        bos = self.processor.tokenizer.bos_token if self.planner else ""
+        if case.images:
+            inputs = {"images": [case.images], "images_kwargs": dict(case.processor_kwargs)}
+        for scenes in case.videos:
             count = len(scenes)
-            timing = VideoMetadata(count, fps=1, duration=count, frames_indices=list(range(count)))
-            inputs |= {"videos": [[np.stack(scenes)]], "video_metadata": [[timing]]}
-        return self.processor(text=text, **inputs, return_tensors="pt")
+            timing = VideoMetadata(
+                count, case.fps, duration=count / case.fps, frames_indices=[*range(count)]
+            )
+            settings = {"video_metadata": [[timing]], "do_sample_frames": False}
+            inputs |= {"videos": [[np.stack(scenes)]], "videos_kwargs": settings}
+        adds_bos = bool(bos) and not text.startswith(bos)
+        inputs = self.processor(
+            text=text, **inputs, add_special_tokens=adds_bos, return_tensors="pt"
+        )
+        return {name: value for name, value in inputs.items() if name != "video_metadata"}
 
-    def our_tiles(self, case):
-        """Tectum's resized pixels, as [1, height, width, RGB] arrays."""
-        defaults = self.planner.default_options
-        options = defaults.model_validate(defaults.model_dump() | case.processor_kwargs)
-        pieces = []
-        for part in case.parts:
-            if isinstance(part, Image):
-                pieces += self.planner.cut_image(part, options)
-            elif isinstance(part, list):
-                pieces += self.planner.cut_video(
-                    Clip(range(len(part)), len(part), iter(part)), options
-                )
-        return [piece.pixels for piece in pieces if isinstance(piece, Cut)]
+    def inputs(self, case, text=None):
+        """The same, but with Pillow doing the resampling, as it does in Tectum.
 
-    def inputs(self, case):
-        """transformers' token ids, with Tectum's resized pixels normalized by transformers."""
-        inputs = {"input_ids": self.processed(case)["input_ids"]}
-        if tiles := [tile[0].copy() for tile in self.our_tiles(case)]:
-            inputs["pixel_values"] = self.processor.image_processor(
-                [tiles], do_resize=False, do_image_splitting=False, return_tensors="pt"
-            )["pixel_values"]
-        return inputs
+        Sizes, tiles, crops and padding are still transformers' own.
+        """
+        with mock.patch("torchvision.transforms.v2.functional.resize", _resize_with_pillow):
+            return self.processed(case, text)
+
+
+def _resize_with_pillow(images, size, interpolation, antialias):
+    resample = Image.Resampling[interpolation.name]
+    planes = images.reshape(-1, *images.shape[-2:]).numpy()
+    resized = [
+        Image.fromarray(plane).resize(tuple(map(int, size))[::-1], resample) for plane in planes
+    ]
+    return torch.from_numpy(np.stack(resized)).view(*images.shape[:-2], *size)
 
 
 @dataclass(frozen=True)
@@ -82,28 +129,50 @@ class Greedy:
     token_ids: list
     logits: torch.Tensor
 
+    @property
+    def logprobs(self):
+        return self.logits.log_softmax(dim=1)[range(len(self.token_ids)), self.token_ids]
+
     def assert_matches(self, answer):
         assert answer.prompt_token_ids == self.prompt_token_ids
         assert answer.token_ids == self.token_ids
-        logprobs = self.logits.log_softmax(dim=1)
-        chosen = logprobs[range(len(self.token_ids)), self.token_ids]
-        np.testing.assert_allclose(answer.logprobs, chosen, rtol=0, atol=1e-3)
+        np.testing.assert_allclose(answer.logprobs, self.logprobs, rtol=0, atol=TOLERANCE)
         entries = answer.choices[0]["logprobs"]["content"]
         top = [[other["logprob"] for other in entry["top_logprobs"]] for entry in entries]
-        np.testing.assert_allclose(top, logprobs.topk(len(top[0])).values, rtol=0, atol=1e-3)
+        expected = self.logits.log_softmax(dim=1).topk(len(top[0])).values
+        np.testing.assert_allclose(top, expected, rtol=0, atol=TOLERANCE)
+
+    def assert_matches_output(self, output):
+        """For an answer from the Python client."""
+        (choice,) = output.outputs
+        assert (output.prompt_token_ids, choice.token_ids) == (
+            self.prompt_token_ids,
+            self.token_ids,
+        )
+        ours = [
+            entry[i].logprob for entry, i in zip(choice.logprobs, choice.token_ids, strict=True)
+        ]
+        np.testing.assert_allclose(ours, self.logprobs, rtol=0, atol=TOLERANCE)
 
 
-def greedy(model, inputs, tokens):
-    """Exactly `tokens` greedy tokens, whatever they are, with the logits behind them."""
+def greedy(model, inputs, tokens, forced=None, **options):
+    """Exactly `tokens` greedy or `forced` tokens, with the logits behind them."""
+    if forced:
+        length = inputs["input_ids"].shape[1]
+        options["prefix_allowed_tokens_fn"] = lambda _, ids: [forced[len(ids) - length]]
     output = model.generate(
-        **inputs,
-        attention_mask=torch.ones_like(inputs["input_ids"]),
+        **{"attention_mask": torch.ones_like(inputs["input_ids"])} | inputs,
+        **{"repetition_penalty": 1.0, "eos_token_id": None} | options,
         max_new_tokens=tokens,
         do_sample=False,
-        eos_token_id=None,
         use_cache=True,
         output_logits=True,
         return_dict_in_generate=True,
     )
     ids = output.sequences[0].tolist()
-    return Greedy(ids[:-tokens], ids[-tokens:], torch.cat(output.logits))
+    return Greedy(ids[:-tokens], ids[-tokens:], torch.cat(output.logits).float())
+
+
+def error_ratios(ours, theirs, exact):
+    """Our error over transformers', as root mean square and as the largest."""
+    return [((ours - exact).norm(p) / (theirs - exact).norm(p)).item() for p in (2, torch.inf)]

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tectum.runtime.addresses import free_ports
 from tectum.v1.inference_pb2_grpc import InferenceServiceStub
 
 ROOT = Path(__file__).parents[2]
@@ -31,14 +31,6 @@ HELD = [
     "tectum_gateway_requests",
     "tectum_gateway_request_bytes",
 ]
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in sockets]
 
 
 def eventually(condition, seconds=120):
@@ -154,6 +146,17 @@ class Server:
         assert response.status_code == 200, response.text
         return Answer(response.json())
 
+    def at_once(self, calls):
+        """Make the calls so that decode hears of all of them together."""
+        with ThreadPoolExecutor(len(calls)) as threads:
+            with suspended(self.children()["decode"]):
+                futures = [threads.submit(call) for call in calls]
+                eventually(lambda: self.open_calls() == len(calls))
+            return [future.result() for future in futures]
+
+    def open_calls(self):
+        return self.metrics()["tectum_gateway_requests"]
+
     def metrics(self):
         """Each sample, under its name and then its label values, such as `name:value`."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
@@ -168,7 +171,7 @@ class Server:
         rise.update({name: value - before.get(name, 0) for name, value in self.metrics().items()})
 
     def wait_until_nothing_is_held(self):
-        eventually(lambda: not any(map(self.metrics().__getitem__, HELD)), 25)  # Under a lease.
+        eventually(lambda: not any(map(self.metrics().get, HELD)), 25)  # Under a lease.
 
 
 @contextlib.contextmanager

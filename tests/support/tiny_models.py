@@ -1,4 +1,4 @@
-"""Random checkpoints that load in a moment, with the real models' tokenizers."""
+"""A random SmolVLM2 that loads in a moment, with the real model's tokenizer."""
 
 import json
 import shutil
@@ -49,12 +49,6 @@ def smolvlm(folder, seed=0):
         size={"longest_edge": 4 * TILE},
     )
     _edit(folder / "processor_config.json", image_seq_len=TOKENS_PER_TILE)
-    return folder
-
-
-def llama(folder, **overrides):
-    config = transformers.LlamaConfig(**_TEXT | {"vocab_size": 49152} | overrides)
-    _save(transformers.LlamaForCausalLM, config, TEXT_MODEL, folder, seed=0)
     return folder
 
 

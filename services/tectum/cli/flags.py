@@ -29,7 +29,8 @@ def add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
             default = format_bytes(default)
         parser.add_argument(
             option(name),
-            action="append" if flag.repeatable else "store",
+            action="extend" if flag.takes_several else "append" if flag.repeatable else "store",
+            nargs="+" if flag.takes_several else None,
             metavar=flag.metavar,
             help=flag.help + ("" if default in (None, ()) else f" (default: {default})"),
         )
@@ -38,7 +39,8 @@ def add_flags(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
 def read_settings(arguments: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
     """A flag wins over its variable. A repeatable flag's variable is separated by commas."""
     given = vars(arguments)
-    values = {"model": given["model"]} if given.get("model") else {}
+    model = given.get("model") or given.get("--model")
+    values = {"model": model} if model else {}
     for name in FLAGS.keys() & given.keys():
         flag, source, texts = FLAGS[name], option(name), given[name]
         if texts is None:

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from tectum.cli import flags
+from tectum.cli import flags, vllm_flags
 from tectum.runtime.errors import StartupError
 from tectum.runtime.logs import configure_logging
 from tectum.runtime.settings import DEFAULT_MODEL, FLAGS, Role, Settings
@@ -27,20 +27,21 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"tectum {version('tectum')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add_server(name: str, help: str, names: list[str]) -> argparse.ArgumentParser:
+    def add_server(name: str, help: str, names: list[str]) -> None:
         command = commands.add_parser(
             name, help=help, description=help, epilog=_EPILOG, allow_abbrev=False
         )
         model_help = f"a Hugging Face name or a folder (default: {DEFAULT_MODEL})"
         command.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
+        command.add_argument("--model", dest="--model", help=argparse.SUPPRESS)
+        command.add_argument("--exit-with-stdin", action="store_true", help=argparse.SUPPRESS)
         flags.add_flags(command, names)
-        return command
+        vllm_flags.add_flags(command)
 
     serve_flags = [name for name, flag in FLAGS.items() if not flag.set_by_serve]
     add_server("serve", "run all three services on this machine", serve_flags)
     for name, (role, help) in _SERVICES.items():
-        command = add_server(name, help, flags.flags_of(role))
-        command.add_argument("--exit-with-stdin", action="store_true", help=argparse.SUPPRESS)
+        add_server(name, help, flags.flags_of(role))
 
     chat = commands.add_parser("chat", help="ask a running server a question", allow_abbrev=False)
     chat.add_argument("question")
@@ -57,12 +58,23 @@ def build_parser() -> argparse.ArgumentParser:
     chat.add_argument("--max-tokens", type=int, metavar="N", help="(default: the context left)")
     chat.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0)")
     flags.add_flags(chat, ["host", "grpc_port"])
+
+    help = "answer a file of requests in OpenAI's batch format; run it again to resume"
+    batch = commands.add_parser("batch", help=help, description=help, allow_abbrev=False)
+    batch.add_argument("input", type=Path, metavar="IN.jsonl")
+    batch.add_argument("output", type=Path, metavar="OUT.jsonl")
+    batch.add_argument(
+        "--model", help="serve this model for the run (default: use a running server)"
+    )
+    batch.add_argument("--concurrency", type=int, default=32, metavar="N", help="(default: 32)")
+    flags.add_flags(batch, ["host", "port"])
     return parser
 
 
 def main() -> NoReturn:
-    arguments = build_parser().parse_args()
+    arguments, unknown = build_parser().parse_known_args(vllm_flags.respell(sys.argv[1:]))
     try:
+        vllm_flags.refuse_unknown(unknown, arguments)
         settings = flags.read_settings(arguments, os.environ)
         configure_logging(arguments.command, settings.log_level)
         sys.exit(_run(arguments, settings))
@@ -77,20 +89,27 @@ def _run(arguments: argparse.Namespace, settings: Settings) -> int:
         from tectum.cli.chat import chat
 
         return chat(arguments, settings)
+    if arguments.command == "batch":
+        from tectum.cli.batch import batch
+
+        return batch(arguments, settings)
+
+    vllm_flags.report_flags(arguments)
+    if arguments.command == "serve" or not arguments.exit_with_stdin:  # `serve` has said it.
+        vllm_flags.report_variables(os.environ, settings.model)
+    if arguments.exit_with_stdin:
+        threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     if arguments.command == "serve":
         from tectum.cli.serve import serve
 
         return serve(settings)
-
-    if arguments.exit_with_stdin:
-        threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     from tectum.runtime.service import run_service
 
     return run_service(settings, importlib.import_module(f"tectum.{arguments.command}.main").serve)
 
 
 def _exit_when_stdin_closes() -> None:
-    """`serve` holds the other end, which closes however it dies, SIGKILL included."""
+    """The parent holds the other end, which closes however it dies, SIGKILL included."""
     while os.read(sys.stdin.fileno(), 1024):
         pass
     os._exit(1)

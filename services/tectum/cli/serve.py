@@ -1,10 +1,8 @@
 """`tectum serve`: three child processes that live and die together."""
 
-import contextlib
 import logging
 import queue
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -14,13 +12,12 @@ from dataclasses import replace
 from tectum.cli.flags import command_line
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import family_of
-from tectum.runtime.addresses import join_address, reachable_host
+from tectum.runtime.addresses import LOOPBACK, free_ports, join_address, reachable_host
 from tectum.runtime.http_get import http_get
 from tectum.runtime.settings import Role, Settings
 
 logger = logging.getLogger(__name__)
 
-_LOOPBACK = "127.0.0.1"
 _STOP_SECONDS = 5
 
 Children = dict[str, subprocess.Popen[bytes]]
@@ -29,7 +26,7 @@ Children = dict[str, subprocess.Popen[bytes]]
 def serve(settings: Settings) -> int:
     started = time.monotonic()
     logger.info("fetching %s", settings.model)
-    checkpoint = Checkpoint.find(settings.model, with_weights=True)
+    checkpoint = Checkpoint.of(settings, with_weights=True)
     services = _services(settings, checkpoint)
 
     # The name of a child that has exited, or None for a signal.
@@ -60,23 +57,23 @@ def serve(settings: Settings) -> int:
 
 def _services(settings: Settings, checkpoint: Checkpoint) -> dict[Role, Settings]:
     # The children get the folder, so they agree on a revision and need no network.
-    name = settings.served_model_name or settings.model
-    settings = replace(settings, model=str(checkpoint.folder), served_model_name=name)
+    names = settings.served_model_name or (settings.model,)
+    settings = replace(settings, model=str(checkpoint.folder), served_model_name=names)
     roles = [Role.DECODE, Role.ENCODER] if family_of(checkpoint).takes_media else [Role.DECODE]
-    ports = iter(_free_ports(2 * len(roles)))
+    ports = iter(free_ports(2 * len(roles)))
     inner = {
-        role: replace(settings, host=_LOOPBACK, port=next(ports), grpc_port=next(ports))
+        role: replace(settings, host=LOOPBACK, port=next(ports), grpc_port=next(ports))
         for role in roles
     }
 
     def grpc_addresses(role: Role) -> tuple[str, ...]:
-        return (join_address(_LOOPBACK, inner[role].grpc_port),) if role in inner else ()
+        return (join_address(LOOPBACK, inner[role].grpc_port),) if role in inner else ()
 
     gateway = replace(
         settings,
         decode=grpc_addresses(Role.DECODE),
         encoder=grpc_addresses(Role.ENCODER),
-        include_metrics=tuple(join_address(_LOOPBACK, s.port) for s in inner.values()),
+        include_metrics=tuple(join_address(LOOPBACK, s.port) for s in inner.values()),
     )
     return {**inner, Role.GATEWAY: gateway}
 
@@ -85,12 +82,6 @@ def _is_ready(services: dict[Role, Settings]) -> bool:
     """Asks our own pods first: if the gateway's port is taken, a stranger would answer for it."""
     addresses = (join_address(reachable_host(s.host), s.port) for s in services.values())
     return all(http_get(address, "/readyz") for address in addresses)
-
-
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((_LOOPBACK, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in sockets]
 
 
 def _start(

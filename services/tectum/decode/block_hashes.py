@@ -8,7 +8,8 @@ from tectum.protocol.plan import Plan, Unit
 
 def root_hash(plan: Plan) -> bytes:
     """The parent of a first block: what all of the prompt's rows depend on."""
-    return digest(plan.adapter.encode(), plan.cache_salt, *(unit.key for unit in plan.cross_units))
+    cross = (b"%d %d %d %b" % (s.start, s.end, s.keys, s.unit.key) for s in plan.cross_spans)
+    return digest(plan.adapter.encode(), plan.cache_salt, *cross)
 
 
 def block_hash(parent: bytes, token_ids: bytes, positions: bytes, plan: Plan, rows: range) -> bytes:

@@ -9,10 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tectum.decode.beam_search import BeamSearch
-from tectum.decode.events import Ended, Event, Tokens
+from tectum.decode.events import Ended, Event, PromptScores, Tokens
 from tectum.decode.kv_cache import KvCache, Move
-from tectum.decode.request import Request, Wait
+from tectum.decode.request import Guide, Request, Wait
 from tectum.decode.scheduler import Scheduler
 from tectum.decode.step import Chunk, Step
 from tectum.decode.window import Embedding, EmbeddingWindow
@@ -27,17 +30,27 @@ ASK_AGAIN_SECONDS = 1.0
 _REMEDIES = {
     Wait.TOKEN_BUDGET: "earlier requests used each step's tokens (--max-num-batched-tokens)",
     Wait.SEQ_SLOTS: "earlier requests used each step's sequences (--max-num-seqs)",
-    Wait.LORA_SLOTS: "earlier requests used each step's adapters",
+    Wait.LORA_SLOTS: "earlier requests used each step's adapters (--max-loras)",
     Wait.KV_BLOCKS: "earlier requests held the KV cache (--kv-cache-memory-bytes)",
     Wait.EMBEDDING_WINDOW: "earlier requests held the window (--embedding-window-bytes)",
     Wait.ENCODER: "no encoder delivered its media",
     Wait.SHARED_PREFIX: "an earlier request was computing the same prefix",
+    Wait.GRAMMAR: "its schema or pattern was still being compiled",
     Wait.CLIENT: "the client stopped reading",
 }
 
 
 class Scores(Protocol):
     """The model's opinion of one sequence's next token."""
+
+    def shaped(
+        self,
+        sampling: Sampling,
+        prompt: NDArray[np.int32],
+        generated: list[int],
+        guide: Guide | None,
+    ) -> "Scores":
+        """With penalties, biases and the grammar applied to what `draw` may choose."""
 
     def draw(self, sampling: Sampling, choice: int, position: int) -> Token: ...
 
@@ -105,13 +118,13 @@ class Engine:
             self._check_queue(plan)
             now = self._clock()
             order = now + priority * SECONDS_PER_PRIORITY
-            request = Request(request_id, plan, sampling, order, self.kv.block_size)
+            request = Request(request_id, plan, sampling, order, self.config.limits)
         except Exception as error:
             self._emit(Ended(request_id, as_request_error(error, "admitting the request")))
             return
         beams = BeamSearch(sampling) if sampling.use_beam_search else None
         self._live[request_id] = _Live(request, beams, now)
-        self._plan_bytes += plan.nbytes
+        self._plan_bytes += plan.nbytes + len(sampling.grammar)
         self.scheduler.add(request)
 
     def _check_queue(self, plan: Plan) -> None:
@@ -152,6 +165,12 @@ class Engine:
     def deliver(self, ticket: int, embedding: Embedding) -> None:
         if request := self.window.deliver(ticket, embedding):
             self._note_progress(request)
+
+    def set_guide(self, request_id: int, guide: Guide) -> None:
+        if live := self._live.get(request_id):
+            live.request.sequences[0].guide = guide
+            live.request.awaits_grammar = False
+            self._note_progress(live.request)
 
     def wake_at(self) -> float | None:
         """When `step` must be called even if nothing else happens."""
@@ -219,6 +238,9 @@ class Engine:
     def _advance(self, request: Request, chunks: list[Chunk], scores: list[Scores]) -> None:
         self.scheduler.commit(request, chunks)
         self._note_progress(request)
+        if scored := chunks[0].prompt_scores:
+            request.unscored_rows = request.unscored_rows[len(scored) :]
+            self._emit(PromptScores(request.id, scored))
         if not scores:
             return
         live = self._live[request.id]
@@ -239,12 +261,18 @@ class Engine:
             scores = scores * sampling.n
         tokens, finished = [], []
         for sequence, row in zip(request.sequences, scores, strict=True):
+            if sampling.shapes_logits:
+                row = row.shaped(
+                    sampling, request.plan.token_ids, sequence.generated, sequence.guide
+                )
             token = row.draw(sampling, sequence.choice, sequence.length)
             request.append(sequence, token.id)
             finish = finish_after(token.id, len(sequence.generated), sampling)
             tokens.append(ChoiceToken(sequence.choice, token, finish))
             if finish:
                 finished.append(sequence)
+            elif sequence.guide:
+                sequence.guide.accept(token.id)
         for sequence in finished:
             self.scheduler.finish_sequence(request, sequence)
         return tokens
@@ -271,6 +299,6 @@ class Engine:
 
     def _end(self, request: Request, error: RequestError | None) -> None:
         del self._live[request.id]
-        self._plan_bytes -= request.plan.nbytes
+        self._plan_bytes -= request.plan.nbytes + len(request.sampling.grammar)
         self.scheduler.remove(request)
         self._emit(Ended(request.id, error))

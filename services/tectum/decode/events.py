@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tectum.protocol.sampling import ChoiceToken
+from tectum.protocol.sampling import ChoiceToken, Token
 from tectum.runtime.errors import RequestError
 
 
@@ -31,6 +31,14 @@ class Tokens:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptScores:
+    """The logprobs of the prompt's next tokens, from its second on."""
+
+    request_id: int
+    tokens: list[Token]
+
+
+@dataclass(frozen=True, slots=True)
 class Ended:
     """The last event of every request."""
 
@@ -38,4 +46,4 @@ class Ended:
     error: RequestError | None
 
 
-Event = Need | Settled | Tokens | Ended
+Event = Need | Settled | PromptScores | Tokens | Ended

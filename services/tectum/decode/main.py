@@ -6,6 +6,7 @@ import logging
 from tectum.decode import sizing
 from tectum.decode.engine import EngineConfig, Runner
 from tectum.decode.events import Event
+from tectum.decode.grammars import GrammarCompiler
 from tectum.decode.loop import EngineLoop
 from tectum.decode.servicer import DecodeServicer
 from tectum.models.checkpoint import Checkpoint
@@ -29,9 +30,10 @@ async def serve(service: Service) -> None:
     loop = EngineLoop(config, runner, service.metrics)
     limits = config.limits
     description = decode_pb2.DecodeServiceDescribeResponse(
-        model=identity, limits=wire.limits_to_wire(limits)
+        model=identity, limits=wire.limits_to_wire(limits), adapters=service.settings.adapters
     )
-    servicer = DecodeServicer(loop, model.spec, description)
+    grammars = GrammarCompiler(model.checkpoint, model.spec.decoder.vocab_size)
+    servicer = DecodeServicer(loop, model.spec, description, grammars)
     decode_pb2_grpc.add_DecodeServiceServicer_to_server(servicer, service.grpc)
     await service.start("tectum.v1.DecodeService")
     await service.set_ready(True)
@@ -48,9 +50,10 @@ async def serve(service: Service) -> None:
 
 def _load(settings: Settings) -> tuple[Model, ModelIdentity, EngineConfig, Runner]:
     logger.info("loading the language model")
-    model = Model(Checkpoint.find(settings.model, with_weights=True))
+    model = Model(Checkpoint.of(settings, with_weights=True))
     # torch comes in only now: after the ports are open, and after transformers has looked for it.
-    from tectum.decode.runner import ModelRunner, block_bytes
+    from tectum.decode.kv_memory import KvMemory, block_bytes
+    from tectum.decode.runner import ModelRunner
     from tectum.models.compute import open_weights, size_for_units
 
     loader, identity = open_weights(model, settings)
@@ -71,11 +74,15 @@ def _load(settings: Settings) -> tuple[Model, ModelIdentity, EngineConfig, Runne
         block_bytes=bytes_per_block,
         window_bytes=window_bytes,
         memory=usable_memory(),
+        cross_packing=model.spec.decoder.cross_packing,
     )
-    runner = ModelRunner(
-        model.load_decoder(loader),
+    with loader.adapting(settings.adapters, settings.max_lora_rank):
+        decoder = model.load_decoder(loader)
+    memory = KvMemory(
+        decoder.spec,
+        loader.backend,
         settings.block_size,
         config.limits.num_blocks,
         config.num_swap_blocks,
     )
-    return model, identity, config, runner
+    return model, identity, config, ModelRunner(decoder, memory)

@@ -2,11 +2,13 @@
 
 import enum
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tectum.decode.block_hashes import block_hash, cross_page_hash, root_hash
+from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan, Span
 from tectum.protocol.sampling import Sampling
 
@@ -21,6 +23,7 @@ class Wait(enum.StrEnum):
     EMBEDDING_WINDOW = "embedding_window"
     ENCODER = "encoder"
     SHARED_PREFIX = "shared_prefix"
+    GRAMMAR = "grammar"
     CLIENT = "client"
 
 
@@ -29,6 +32,16 @@ class Residence(enum.Enum):
     RESIDENT = enum.auto()
     SWAPPED = enum.auto()  # Its tables name blocks of the swap space.
     DROPPED = enum.auto()  # Preempted without a copy, so it recomputes.
+
+
+class Guide(Protocol):
+    """A sequence's place in its grammar."""
+
+    def allowed(self) -> NDArray[np.bool_]: ...
+
+    def accept(self, token_id: int) -> None: ...
+
+    def copy(self) -> "Guide": ...
 
 
 @dataclass(slots=True, eq=False)
@@ -42,32 +55,39 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # Rows whose keys and values are in `blocks`.
     published: int = 0  # Blocks offered to the prefix cache.
+    guide: Guide | None = None
 
     def copy(self, choice: int) -> "Sequence":
         """The same tokens, with no blocks yet."""
         hashes, generated = self.hashes.copy(), self.generated.copy()
         return replace(
-            self, choice=choice, hashes=hashes, generated=generated, blocks=[], computed=0
+            self,
+            choice=choice,
+            hashes=hashes,
+            generated=generated,
+            guide=self.guide and self.guide.copy(),
+            blocks=[],
+            computed=0,
         )
 
 
 class Request:
     def __init__(
-        self, id: int, plan: Plan, sampling: Sampling, order: float, block_size: int
+        self, id: int, plan: Plan, sampling: Sampling, order: float, limits: DecodeLimits
     ) -> None:
         self.id = id
         self.plan = plan
         self.sampling = sampling
         self.order = (order, id)
         self.prompt_length = len(plan.token_ids)
-        self._block_size = block_size
+        self._block_size = limits.block_size
         self._first_free_position = int(plan.positions.max()) + 1
 
         # The unfinished sequences. There is one until the first token forks it.
         self.sequences = [Sequence(self.prompt_length, [])]
         self._hash_full_blocks(self.sequences[0])
         # The second kind of page: cross-attention keys, shared by all sequences. Most have none.
-        self.cross, cross_spans = _lay_out_cross_pages(plan, block_size)
+        self.cross, cross_spans = _lay_out_cross_pages(plan, limits)
         # Units in the order of their use. Cross units come first, at negative rows.
         self.spans = (*cross_spans, *plan.spans)
 
@@ -75,6 +95,10 @@ class Request:
         self.decoding = False  # Each sequence lacks only the token that it last sampled.
         self.regrouping = False  # After a drop, one sequence rebuilds the prompt for all.
         self.paused = False
+        self.awaits_grammar = bool(sampling.grammar)
+        self.unscored_rows = range(
+            0 if sampling.prompt_logprobs is None else self.prompt_length - 1
+        )
         self.wait: Wait | None = None
         self.cached_tokens = 0
         self.furthest_row = 0  # Finding its own blocks again after a drop is not a cache hit.
@@ -130,13 +154,15 @@ class Request:
             hashes.append(block_hash(parent, token_ids, positions, self.plan, rows))
 
 
-def _lay_out_cross_pages(plan: Plan, block_size: int) -> tuple[Sequence, list[Span]]:
+def _lay_out_cross_pages(plan: Plan, limits: DecodeLimits) -> tuple[Sequence, list[Span]]:
     """Each unit starts on a page of its own, so that its pages can be cached alone."""
+    block_size, packing = limits.block_size, limits.cross_packing
     hashes: list[bytes] = []
     starts = []
     for unit in plan.cross_units:
         starts.append(len(hashes) * block_size)
-        hashes += [cross_page_hash(plan, unit, page) for page in range(-(-unit.rows // block_size))]
+        pages = range(-(-unit.rows // (block_size * packing)))
+        hashes += [cross_page_hash(plan, unit, page) for page in pages]
     length = len(hashes) * block_size
     spans = zip(starts, plan.cross_units, strict=True)
-    return Sequence(length, hashes), [Span(start - length, unit) for start, unit in spans]
+    return Sequence(length, hashes), [Span(start - length, unit, packing) for start, unit in spans]

@@ -5,24 +5,56 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from tectum.decode.request import Guide
 from tectum.protocol.digest import digest
 from tectum.protocol.sampling import Sampling, Token
 
 
 class Logits:
-    def __init__(self, values: NDArray[np.float32]) -> None:
+    def __init__(self, values: NDArray[np.float32], shaped: "Logits | None" = None) -> None:
         self._values = values
+        self._shaped = shaped
+
+    def shaped(
+        self,
+        sampling: Sampling,
+        prompt: NDArray[np.int32],
+        generated: list[int],
+        guide: Guide | None,
+    ) -> "Logits":
+        values = self._values.copy()
+        values[list(sampling.logit_bias)] += np.array([*sampling.logit_bias.values()], np.float32)
+        own = np.array(generated, dtype=np.int32)
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = np.concatenate([prompt[prompt < len(values)], own])
+            values[seen] *= np.where(values[seen] > 0, 1 / penalty, penalty)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            ids, counts = np.unique(own, return_counts=True)
+            values[ids] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if guide:
+            values[~guide.allowed()] = -np.inf
+        if len(generated) < sampling.min_tokens:
+            going_on = values.copy()
+            going_on[list(sampling.stop_token_ids)] = -np.inf
+            if going_on.max() > -np.inf:  # A grammar that has ended overrules min_tokens.
+                values = going_on
+        return Logits(self._values, Logits(values))
 
     def draw(self, sampling: Sampling, choice: int, position: int) -> Token:
+        source = self._shaped or self
         if sampling.temperature == 0:
-            token_id = self._likeliest
+            token_id = source._likeliest
         else:
-            bounds = np.cumsum(self._weights(sampling))
+            bounds = np.cumsum(source._weights(sampling))
             point = uniform(sampling.seed, choice, position) * bounds[-1]
             token_id = int(np.searchsorted(bounds, point, side="right"))
         if sampling.top_logprobs is None:
             return Token(token_id)
-        return Token(token_id, self._logprob(token_id), self._top(sampling.top_logprobs))
+        return self.score(token_id, sampling.top_logprobs)
+
+    def score(self, token_id: int, alternatives: int) -> Token:
+        logprob = self._logprob(token_id) if token_id < len(self._values) else -np.inf
+        return Token(token_id, logprob, self._top(alternatives))
 
     def best(self, sampling: Sampling, count: int) -> list[Token]:
         alternatives = self._top(sampling.top_logprobs or 0)
@@ -32,6 +64,8 @@ class Logits:
         """Unnormalized probabilities. Tokens tied with the last one kept are kept too."""
         with np.errstate(over="ignore"):
             weights = np.exp(self._shifted.astype(np.float64) / sampling.temperature)
+        if sampling.min_p:
+            weights[weights < sampling.min_p] = 0  # The likeliest weighs 1.
         if 0 < sampling.top_k < len(weights):
             weights[self._values < np.partition(self._values, -sampling.top_k)[-sampling.top_k]] = 0
         if sampling.top_p < 1:

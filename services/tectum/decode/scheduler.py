@@ -139,6 +139,8 @@ class Scheduler:
             self._window.release(request)
             budget.paused.append(request)
             return Wait.CLIENT
+        if request.awaits_grammar:
+            return Wait.GRAMMAR
         if request.decoding:
             budget.decodes_ahead -= len(request.sequences)
         if request.residence is not _RESIDENT:
@@ -170,7 +172,7 @@ class Scheduler:
         adapter = request.plan.adapter
         sequence, goal = self._skip_cached_rows(request)
         next_block = sequence.computed // self._kv.block_size
-        can_follow = (next_block + 1) * self._kv.block_size < goal
+        can_follow = (next_block + 1) * self._kv.block_size < goal and not request.unscored_rows
         if can_follow and sequence.hashes[next_block] in budget.blocks_being_filled:
             # It takes a slot, so that a crowd with one prefix does not all become active at once.
             if refusal := budget.refusal(adapter, 1):
@@ -205,7 +207,9 @@ class Scheduler:
         sequence, goal = prefill
         if sequence is not request.cross:
             # The last row always runs: it gives the logits, or the block that forks copy.
-            self._kv.reuse_cached(sequence, goal - 1)
+            # So do rows whose logprobs are wanted.
+            unscored = request.unscored_rows
+            self._kv.reuse_cached(sequence, unscored.start if unscored else goal - 1)
             if not sequence.generated and sequence.computed > request.furthest_row:
                 request.cached_tokens += sequence.computed - request.furthest_row
                 request.furthest_row = sequence.computed

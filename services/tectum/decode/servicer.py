@@ -4,14 +4,16 @@ import asyncio
 import itertools
 from collections.abc import AsyncIterator
 
-from tectum.decode.events import Ended, Event, Need, Settled, Tokens
+from tectum.decode.events import Ended, Event, Need, PromptScores, Settled, Tokens
 from tectum.decode.fetcher import Fetcher
+from tectum.decode.grammars import GrammarCompiler
 from tectum.decode.loop import EngineLoop
 from tectum.models.spec import ModelSpec
 from tectum.protocol import wire
 from tectum.protocol.plan import Plan, Unit
+from tectum.protocol.sampling import ChoiceToken
 from tectum.runtime import rpc
-from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.errors import InvalidRequest, NotFound, as_request_error, quoted
 from tectum.v1 import decode_pb2_grpc
 from tectum.v1.decode_pb2 import DecodeServiceDescribeRequest, DecodeServiceDescribeResponse
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as Request
@@ -20,11 +22,16 @@ from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as Response
 
 class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
     def __init__(
-        self, loop: EngineLoop, spec: ModelSpec, description: DecodeServiceDescribeResponse
+        self,
+        loop: EngineLoop,
+        spec: ModelSpec,
+        description: DecodeServiceDescribeResponse,
+        grammars: GrammarCompiler,
     ) -> None:
         self._loop = loop
         self._spec = spec
         self._description = description
+        self._grammars = grammars
         self._fetcher = Fetcher()
         self._request_ids = itertools.count()
         self._streams: dict[int, _Stream] = {}
@@ -46,26 +53,46 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
             first = await anext(request_iterator, None)
             if first is None or not first.HasField("start"):
                 raise InvalidRequest("the first message must be a Start")
-            start, decoder = first.start, self._spec.decoder
-            row_bytes = self._spec.embedding_row_bytes(self._description.model.dtype)
-            plan = wire.plan_from_wire(
-                start.plan, decoder.vocab_size, decoder.rotary.axes, row_bytes
-            )
-            sampling = wire.sampling_from_wire(start.sampling)
+            start = first.start
+            plan, sampling = self._read_plan(start), wire.sampling_from_wire(start.sampling)
 
             request_id = next(self._request_ids)
             stream = self._streams[request_id] = _Stream(
                 request_id, plan, self._loop, self._fetcher
             )
             self._loop.post(lambda engine: engine.add(request_id, plan, sampling, start.priority))
-            reader = asyncio.create_task(stream.read(request_iterator))
+            helpers = [asyncio.create_task(stream.read(request_iterator))]
+            if sampling.grammar:
+                helpers.append(asyncio.create_task(self._compile(request_id, sampling.grammar)))
             try:
                 await stream.write(context)
             finally:
-                reader.cancel()
+                for helper in helpers:
+                    helper.cancel()
                 stream.cancel_fetches()
                 del self._streams[request_id]
                 self._loop.post(lambda engine: engine.abort(request_id))
+
+    async def _compile(self, request_id: int, grammar: str) -> None:
+        try:
+            guide = await self._grammars.compile(grammar)
+        except Exception as cause:
+            error = as_request_error(cause, "compiling the grammar")
+            self._loop.post(lambda engine: engine.abort(request_id, error))
+        else:
+            self._loop.post(lambda engine: engine.set_guide(request_id, guide))
+
+    def _read_plan(self, start: Request.Start) -> Plan:
+        decoder = self._spec.decoder
+        row_bytes = self._spec.embedding_row_bytes(self._description.model.dtype)
+        plan = wire.plan_from_wire(
+            start.plan, decoder.input_vocab_size, decoder.position_axes, row_bytes
+        )
+        if plan.spans if decoder.cross_layers else plan.cross_spans:
+            raise InvalidRequest("this model does not read units in the way that the plan asks")
+        if plan.adapter and plan.adapter not in self._description.adapters:
+            raise NotFound(f"the adapter {quoted(plan.adapter)} is not loaded (--lora-modules)")
+        return plan
 
 
 class _Stream:
@@ -90,6 +117,9 @@ class _Stream:
                     if fetch := self._fetches.pop(ticket, None):
                         fetch.cancel()
                     await context.write(Response(settled=ticket))
+                case PromptScores(_, scores):
+                    scored = (wire.token_to_wire(ChoiceToken(0, token, None)) for token in scores)
+                    await context.write(Response(prompt_scores=Response.Tokens(tokens=scored)))
                 case Tokens(_, tokens, cached):
                     sent = Response.Tokens(
                         tokens=map(wire.token_to_wire, tokens), cached_tokens=cached

@@ -11,7 +11,13 @@ _DEFAULT_CONTEXTS = 16
 
 
 def engine_config(
-    settings: Settings, *, max_positions: int, block_bytes: int, window_bytes: int, memory: int
+    settings: Settings,
+    *,
+    max_positions: int,
+    block_bytes: int,
+    window_bytes: int,
+    memory: int,
+    cross_packing: int = 1,
 ) -> EngineConfig:
     max_model_len = settings.max_model_len or max_positions
     if max_model_len > max_positions:
@@ -43,6 +49,7 @@ def engine_config(
         block_size=settings.block_size,
         num_blocks=num_blocks,
         window_bytes=window_bytes,
+        cross_packing=cross_packing,
     )
     return EngineConfig(
         limits,
@@ -50,4 +57,5 @@ def engine_config(
         max_queued_requests=settings.max_queued_requests,
         max_queued_bytes=settings.max_queued_bytes,
         max_wait=settings.max_wait,
+        max_loras=settings.max_loras,
     )

@@ -7,6 +7,7 @@ from tectum.decode.kv_cache import Move
 from tectum.decode.request import Request, Sequence, Wait
 from tectum.decode.window import Embedding
 from tectum.protocol.plan import Span
+from tectum.protocol.sampling import Token
 
 
 @dataclass(slots=True)
@@ -19,6 +20,13 @@ class Chunk:
     end: int
     samples: bool
     media: tuple[tuple[Span, Embedding], ...] = ()
+    prompt_scores: list[Token] | None = None  # The runner's answer for `rows_to_score`.
+
+    @property
+    def rows_to_score(self) -> range:
+        """The rows that predict a prompt token whose logprob is still wanted."""
+        unscored = self.request.unscored_rows
+        return range(max(self.start, unscored.start), min(self.end, unscored.stop))
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tectum.encoder.cache import CacheConfig, EncoderCache
 from tectum.encoder.servicer import EncoderServicer
+from tectum.encoder.uploads import UploadServicer
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.plan import Pixels
@@ -26,7 +27,14 @@ async def serve(service: Service) -> None:
     _export(service.metrics, servicer.cache)
     encoder_pb2_grpc.add_EncoderServiceServicer_to_server(servicer, service.grpc)
     encoder_pb2_grpc.add_EncoderCacheServiceServicer_to_server(servicer, service.grpc)
-    await service.start("tectum.v1.EncoderService", "tectum.v1.EncoderCacheService")
+    uploads = UploadServicer(service.settings.upload_store_bytes, service.settings.upload_seconds)
+    encoder_pb2_grpc.add_UploadServiceServicer_to_server(uploads, service.grpc)
+    service.metrics.gauge(
+        "tectum_upload_store_bytes", "Room that uploads take.", lambda: uploads.used
+    )
+    await service.start(
+        *(f"tectum.v1.{name}Service" for name in ("Encoder", "EncoderCache", "Upload"))
+    )
     await service.set_ready(True)
     logger.info("ready: a cache of %s", format_bytes(servicer.cache.config.capacity))
     await servicer.batcher.run()
@@ -34,7 +42,7 @@ async def serve(service: Service) -> None:
 
 def _load(settings: Settings) -> EncoderServicer:
     logger.info("loading the vision tower")
-    model = Model(Checkpoint.find(settings.model, with_weights=True))
+    model = Model(Checkpoint.of(settings, with_weights=True))
     if not model.family.takes_media:
         raise StartupError(f"{settings.model} takes only text, so it has no encoder to run")
     # torch comes in only now: after the ports are open, and after transformers has looked for it.
@@ -47,7 +55,10 @@ def _load(settings: Settings) -> EncoderServicer:
 
     def encode(units: Sequence[Pixels]) -> list[bytes]:
         with torch.inference_mode():
-            return [rows.view(torch.uint8).numpy().tobytes() for rows in tower.encode(units)]
+            return [
+                rows.contiguous().view(torch.uint8).numpy().tobytes()
+                for rows in tower.encode(units)
+            ]
 
     capacity = size_for_units(
         model,

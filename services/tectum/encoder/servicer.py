@@ -9,7 +9,7 @@ import numpy as np
 from tectum.encoder.batcher import Batcher, Encode
 from tectum.encoder.cache import CacheConfig, EncoderCache, Notice
 from tectum.protocol import wire
-from tectum.protocol.plan import Unit
+from tectum.protocol.plan import Pixels, Unit
 from tectum.runtime import rpc
 from tectum.runtime.errors import InvalidRequest, NotFound, RequestError
 from tectum.v1 import encoder_pb2, encoder_pb2_grpc
@@ -29,7 +29,7 @@ class EncoderServicer(
         *,
         row_bytes: int,
         batch_rows: int,
-        rows_for: Callable[[int, int, int], int | None],
+        rows_for: Callable[[tuple[int, int, int], tuple[int, ...]], int | None],
         encode: Encode,
     ) -> None:
         self.cache = EncoderCache(config, time.monotonic, self._notify)
@@ -81,15 +81,16 @@ class EncoderServicer(
         data = bytearray()
         async for request in requests:
             chunk = request.pixels
-            shape = (chunk.frames, chunk.height, chunk.width)
+            shape, layout = (chunk.frames, chunk.height, chunk.width), tuple(chunk.layout)
             size = chunk.frames * chunk.height * chunk.width * 3
             data += chunk.data
-            if self._rows_for(*shape) != unit.rows or len(data) > size:
+            if self._rows_for(shape, layout) != unit.rows or len(data) > size:
                 raise InvalidRequest(
                     f"{len(data)} bytes of {shape} pixels do not make a unit of {unit.rows} rows"
                 )
             if len(data) == size:
-                self.batcher.supply(lease, np.frombuffer(data, np.uint8).reshape(*shape, 3))
+                rgb = np.frombuffer(data, np.uint8).reshape(*shape, 3)
+                self.batcher.supply(lease, Pixels(rgb, layout))
                 return
         raise InvalidRequest("the stream ended before the unit's pixels did")
 

@@ -46,11 +46,13 @@ class DecodePod(Pod):
         super().__init__(address)
         self.stub = decode_pb2_grpc.DecodeServiceStub(self.channel)
         self.requests = 0
+        self.adapters: Sequence[str] = ()
 
     async def describe(self) -> ModelIdentity:
         request = decode_pb2.DecodeServiceDescribeRequest()
         description = await self.stub.Describe(request, timeout=_DESCRIBE_SECONDS)
         self.limits = wire.limits_from_wire(description.limits)
+        self.adapters = tuple(description.adapters)
         return description.model
 
 
@@ -60,6 +62,7 @@ class EncoderPod(Pod):
     def __init__(self, address: str) -> None:
         super().__init__(address)
         self.stub = encoder_pb2_grpc.EncoderServiceStub(self.channel)
+        self.uploads = encoder_pb2_grpc.UploadServiceStub(self.channel)
 
     async def describe(self) -> ModelIdentity:
         request = encoder_pb2.EncoderServiceDescribeRequest()

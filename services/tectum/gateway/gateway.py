@@ -1,17 +1,25 @@
 """What both APIs call: turns a validated request into a generation, or refuses it."""
 
 import asyncio
-import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from tectum.gateway.admission import Admission
+from tectum.gateway.choices import ChoiceReader
+from tectum.gateway.detokenizer import Speller
 from tectum.gateway.fleet import DecodePod, Fleet, pick_decoder
 from tectum.gateway.generation import Generation
-from tectum.gateway.prompts import TextPrompter
-from tectum.gateway.request import GenerationRequest, Options
+from tectum.gateway.grammar import build_grammar
+from tectum.gateway.media.sources import CountBytes, SourceFetcher
+from tectum.gateway.prompts import Prompt, Prompter
+from tectum.gateway.request import Conversation, GenerationRequest, ToolUse
+from tectum.gateway.sampling import SamplingPolicy
+from tectum.gateway.tools.formats import pick_format
+from tectum.gateway.uploads import Uploads
 from tectum.protocol.limits import check_unit_fits
 from tectum.protocol.plan import Plan
 from tectum.protocol.sampling import Sampling
@@ -21,24 +29,55 @@ from tectum.runtime.settings import Settings
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    max_model_len: int
+    parent: str | None = None  # Of an adapter.
+
+
 class Gateway:
-    def __init__(self, settings: Settings, prompter: TextPrompter, fleet: Fleet) -> None:
-        self.model_name = settings.served_model_name or settings.model
+    def __init__(
+        self, settings: Settings, prompter: Prompter, policy: SamplingPolicy, fleet: Fleet
+    ) -> None:
+        self.model_names = settings.served_model_name or (settings.model,)
         self.tokenizer = prompter.tokenizer.raw
+        self.speller = Speller(self.tokenizer)
         self.admission = Admission(
             settings, lambda: sum(pod.limits.seq_slots for pod in fleet.decoders.up())
         )
+        self.uploads = Uploads(fleet.encoders)
         self.endings: Counter[str] = Counter()
-        self._max_wait = settings.max_wait
+        self._settings = settings
         self._prompter = prompter
+        self._policy = policy
         self._fleet = fleet
+        self._fetcher = SourceFetcher(settings, self.uploads.get)
+        self._tool_format = pick_format(
+            settings.tool_call_parser, prompter.template.tool_instructions
+        )
 
     @property
-    def max_model_len(self) -> int:
-        return max((pod.limits.max_model_len for pod in self._fleet.decoders.up()), default=0)
+    def models(self) -> list[ServedModel]:
+        pods = self._fleet.decoders.up()
+        length = max((pod.limits.max_model_len for pod in pods), default=0)
+        loaded = (name for pod in pods for name in pod.adapters)
+        adapters = dict.fromkeys([*self._settings.adapters, *loaded])
+        return [
+            *(ServedModel(name, length) for name in self.model_names),
+            *(ServedModel(name, length, self.model_names[0]) for name in adapters),
+        ]
+
+    def model_named(self, name: str) -> ServedModel:
+        models = self.models
+        for model in models:
+            if name in ("", model.name):
+                return model
+        names = ", ".join(repr(model.name) for model in models)
+        raise NotFound(f"the model {quoted(name)} is not served here; these are: {names}")
 
     @contextmanager
-    def call(self) -> Iterator[Callable[[int], None]]:
+    def call(self) -> Iterator[CountBytes]:
         """Admit one API call, and count how it ends. The function counts its bytes."""
         ending = "OK"
         try:
@@ -53,31 +92,53 @@ class Gateway:
 
     async def with_client(self, exchange: Awaitable[T]) -> T:
         """Read from the client or write to it, waiting no longer than for anything else."""
+        max_wait = self._settings.max_wait
         try:
-            async with asyncio.timeout(self._max_wait):
+            async with asyncio.timeout(max_wait):
                 return await exchange
         except TimeoutError:
             raise Unavailable(
-                f"the request made no progress for {self._max_wait:g} s (--max-wait), waiting on "
+                f"the request made no progress for {max_wait:g} s (--max-wait), waiting on "
                 "client: the client stopped sending or reading"
             ) from None
 
-    async def prepare(self, request: GenerationRequest) -> Generation:
-        options = request.options
-        if options.model not in ("", self.model_name):
-            raise NotFound(
-                f"the model {quoted(options.model)} is not served here; {self.model_name!r} is"
-            )
-        if options.use_beam_search and options.stop:
-            raise InvalidRequest("stop cannot be used with use_beam_search")
+    async def tokenize(self, request: GenerationRequest, count_bytes: CountBytes) -> list[int]:
+        """Also for a prompt that is too long to answer, which is what callers want to find out."""
+        pod = max(await self._decoders_for(request.options.model), key=_capacity)
+        limits = pod.limits
+        if not request.prompt.media:  # Videos are fitted to the real context.
+            limits = replace(limits, max_model_len=max(limits.max_model_len, 2**16))
+        prompt = await self._prompter.prompt(
+            request, limits, pod.identity, self._fetcher, count_bytes
+        )
+        return list(prompt.plan.token_ids.tolist())
 
-        roomiest = max(await self._fleet.decoders.wait_for_up(), key=_capacity)
-        identity = roomiest.identity
-        prompt = await self._prompter.prompt(request, roomiest.limits, identity)
+    async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
+        self.model_named(model)
+        self._prompter.check_token_ids(
+            token_ids, self._prompter.spec.decoder.input_vocab_size, "tokens"
+        )
+        decode = partial(self.tokenizer.decode_batch, [list(token_ids)], skip_special_tokens=False)
+        return str((await asyncio.to_thread(decode))[0])
+
+    async def prepare(self, request: GenerationRequest, count_bytes: CountBytes) -> Generation:
+        options, chat = (
+            request.options,
+            request.prompt if isinstance(request.prompt, Conversation) else None,
+        )
+        tool_use = chat.tool_use if chat else ToolUse()
+        grammar = build_grammar(
+            options.structured_outputs, tool_use, self._tool_format, self.tokenizer
+        )
+        self._policy.check(options, grammar)
+
+        roomiest = max(await self._decoders_for(options.model), key=_capacity)
+        identity, limits = roomiest.identity, roomiest.limits
+        prompt = await self._prompter.prompt(request, limits, identity, self._fetcher, count_bytes)
+        prompt = self._with_adapter(prompt, options.model)
         plan = prompt.plan
-        max_tokens = options.max_tokens or roomiest.limits.default_max_tokens(plan, options.n)
-        sampling = self._sampling(options, max_tokens)
-        roomiest.limits.check(plan, sampling)
+        sampling = self._policy.sampling(options, grammar, plan, limits)
+        limits.check(plan, sampling)
         if plan.units:
             smallest = min(p.cache_bytes for p in await self._fleet.encoders.wait_for_up(identity))
             for unit in plan.units:
@@ -85,22 +146,27 @@ class Gateway:
 
         able = [pod for pod in self._fleet.decoders.up(identity) if _admits(pod, plan, sampling)]
         pod = pick_decoder(able or [roomiest], plan)
-        return Generation(request, prompt, sampling, self.tokenizer, pod, self._fleet.encoders)
+        continues = not chat or chat.continue_final_message
+        readers = [
+            ChoiceReader(
+                self.speller, options, tool_use, self._tool_format, continues_text=continues
+            )
+            for _ in range(sampling.n)
+        ]
+        return Generation(prompt, sampling, options.priority, readers, pod, self._fleet.encoders)
 
-    def _sampling(self, options: Options, max_tokens: int) -> Sampling:
-        stop_token_ids = self._prompter.tokenizer.stop_token_ids
-        return Sampling(
-            max_tokens=max_tokens,
-            n=options.n,
-            temperature=options.temperature,
-            top_k=max(0, options.top_k),
-            top_p=options.top_p,
-            seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
-            top_logprobs=options.logprobs,
-            stop_token_ids=frozenset() if options.ignore_eos else stop_token_ids,
-            use_beam_search=options.use_beam_search,
-            length_penalty=options.length_penalty,
-        )
+    async def _decoders_for(self, name: str) -> list[DecodePod]:
+        if name and name not in self.model_names:  # Only pods know all the adapters.
+            await self._fleet.decoders.wait_for_up()
+        model = self.model_named(name)
+        pods = await self._fleet.decoders.wait_for_up()
+        if not (able := [pod for pod in pods if not model.parent or name in pod.adapters]):
+            raise Unavailable(f"no decode pod has loaded the adapter {name!r} (--lora-modules)")
+        return able
+
+    def _with_adapter(self, prompt: Prompt, name: str) -> Prompt:
+        adapter = "" if name in self.model_names else name
+        return replace(prompt, plan=replace(prompt.plan, adapter=adapter))
 
 
 def _capacity(pod: DecodePod) -> tuple[int, int]:
@@ -112,4 +178,4 @@ def _admits(pod: DecodePod, plan: Plan, sampling: Sampling) -> bool:
         pod.limits.check(plan, sampling)
     except InvalidRequest:
         return False
-    return True
+    return not plan.adapter or plan.adapter in pod.adapters

@@ -1,21 +1,19 @@
 """One request's stream with a decode pod: tokens in, text out, and Needs answered on the side."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
 import grpc
-from tokenizers import Tokenizer
 
-from tectum.gateway.detokenizer import Detokenizer
+from tectum.gateway.choices import ChoiceReader, Delta
 from tectum.gateway.fleet import DecodePod, EncoderPod, Tier
 from tectum.gateway.prompts import Prompt
-from tectum.gateway.request import Conversation, GenerationRequest
 from tectum.gateway.units import UnitSupplier
 from tectum.protocol import wire
-from tectum.protocol.sampling import ChoiceToken, Finish, Sampling, Token
+from tectum.protocol.sampling import ChoiceToken, Sampling, Token
 from tectum.runtime import rpc
 from tectum.runtime.errors import RequestError, Unavailable
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
@@ -24,19 +22,10 @@ from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 _ACKNOWLEDGE_EVERY = 128
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
-    """A choice's next token, and the text that can be sent because of it."""
-
-    choice: int
-    text: str
-    token: Token
-    finish: Finish | None
-
-
-@dataclass(slots=True)
+@dataclass
 class Usage:
     prompt_tokens: int
+    video_frames: Sequence[int]
     completion_tokens: int = 0
     cached_tokens: int = 0
 
@@ -46,15 +35,18 @@ class Generation:
 
     def __init__(
         self,
-        request: GenerationRequest,
         prompt: Prompt,
         sampling: Sampling,
-        tokenizer: Tokenizer,
+        priority: int,
+        readers: Sequence[ChoiceReader],
         pod: DecodePod,
         encoders: Tier[EncoderPod],
     ) -> None:
         self.prompt_token_ids: list[int] = prompt.plan.token_ids.tolist()
-        self.usage = Usage(len(self.prompt_token_ids))
+        self.prompt_text = prompt.text
+        # Of every prompt token but the first, if asked for. Complete before the first delta.
+        self.prompt_scores: list[Token] = []
+        self.usage = Usage(len(self.prompt_token_ids), prompt.video_frames)
         self._pod = pod
         self._outbox: rpc.Outbox[ToDecode] = rpc.Outbox()
         # Bounded by decode, which pauses a request whose tokens are not acknowledged.
@@ -66,15 +58,11 @@ class Generation:
             lambda ready: self._outbox.send(ToDecode(ready=ready)),
             self._received.put_nowait,
         )
-        context = [] if isinstance(request.prompt, Conversation) else self.prompt_token_ids[-4:]
-        self._open = {
-            choice: Detokenizer(tokenizer, request.options.stop, context)
-            for choice in range(sampling.n)
-        }
+        self._open = dict(enumerate(readers))
         start = ToDecode.Start(
             plan=wire.plan_to_wire(prompt.plan),
             sampling=wire.sampling_to_wire(sampling),
-            priority=request.options.priority,
+            priority=priority,
         )
         self._outbox.send(ToDecode(start=start))
 
@@ -104,6 +92,9 @@ class Generation:
                         self._supplier.need(response.need.ticket, response.need.key)
                     case "settled":
                         self._supplier.settle(response.settled)
+                    case "prompt_scores":
+                        scores = map(wire.token_from_wire, response.prompt_scores.tokens)
+                        self.prompt_scores += (scored.token for scored in scores)
                     case "tokens":
                         self.usage.cached_tokens = response.tokens.cached_tokens
                         self._received.put_nowait(
@@ -134,14 +125,10 @@ class Generation:
                 unacknowledged = 0
 
     def _delta(self, chosen: ChoiceToken) -> Delta:
-        detokenizer, finish = self._open[chosen.choice], chosen.finish
-        text = "" if finish is Finish.STOP else detokenizer.add(chosen.token.id)
-        if finish:
-            text += detokenizer.flush()
-        if detokenizer.stopped:
-            finish = Finish.STOP
-            self._outbox.send(ToDecode(stop_choice=chosen.choice))
-        if finish:
+        delta = self._open[chosen.choice].read(chosen)
+        if delta.finish:
             del self._open[chosen.choice]
-        self.usage.completion_tokens += 1
-        return Delta(chosen.choice, text, chosen.token, finish)
+            if not chosen.finish:
+                self._outbox.send(ToDecode(stop_choice=chosen.choice))
+        self.usage.completion_tokens += bool(delta.token)
+        return delta

@@ -4,9 +4,10 @@ import logging
 
 from tectum.gateway.fleet import Fleet
 from tectum.gateway.gateway import Gateway
-from tectum.gateway.grpc_api import InferenceServicer
+from tectum.gateway.grpc_api.servicer import SERVICE_NAME, InferenceServicer
 from tectum.gateway.openai.routes import add_routes
-from tectum.gateway.prompts import TextPrompter, load_prompter
+from tectum.gateway.prompts import Prompter
+from tectum.gateway.sampling import SamplingPolicy
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
@@ -14,7 +15,6 @@ from tectum.runtime.metrics import Metrics
 from tectum.runtime.service import Service
 from tectum.runtime.settings import Settings
 from tectum.runtime.threads import in_daemon_thread
-from tectum.v1 import inference_pb2_grpc
 
 logger = logging.getLogger(__name__)
 
@@ -28,20 +28,22 @@ async def serve(service: Service) -> None:
         logger.warning("there is no --encoder, so only text will be served")
 
     fleet = Fleet(settings, model.checkpoint.config_digest())
-    gateway = Gateway(settings, prompter, fleet)
+    policy = SamplingPolicy(model.checkpoint, prompter, settings)
+    if policy.defaults:
+        logger.info("sampling defaults (--generation-config): %s", policy.defaults)
+    gateway = Gateway(settings, prompter, policy, fleet)
     _export(service.metrics, gateway)
     add_routes(service.http, gateway)
-    servicer = InferenceServicer(gateway)
-    inference_pb2_grpc.add_InferenceServiceServicer_to_server(servicer, service.grpc)
-    await service.start("tectum.v1.InferenceService")
+    InferenceServicer(gateway).add_to(service.grpc)
+    await service.start(SERVICE_NAME)
     logger.info("listening; ready as soon as its pods are")
     await fleet.watch(lambda: service.set_ready(fleet.ready))
 
 
-def _load(settings: Settings) -> tuple[Model, TextPrompter]:
+def _load(settings: Settings) -> tuple[Model, Prompter]:
     logger.info("loading the tokenizer")
-    model = Model(Checkpoint.find(settings.model, with_weights=False))
-    return model, load_prompter(model, settings)
+    model = Model(Checkpoint.of(settings, with_weights=False))
+    return model, Prompter(model, settings)
 
 
 def _export(metrics: Metrics, gateway: Gateway) -> None:

@@ -1,4 +1,4 @@
-"""The model's tokenizer and chat template, used so that a client's text stays text.
+"""The model's tokenizer, used so that a client's text stays text.
 
 A client's text is escaped before the template sees it. Every control token left in the rendered
 prompt is then the template's or the family's own. Those are respelled with a secret, and the
@@ -8,38 +8,33 @@ result goes to a tokenizer that knows only the secret spellings.
 import re
 import secrets
 from collections.abc import Iterable
-from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers import AddedToken, Tokenizer
 
 from tectum.models.checkpoint import Checkpoint
-from tectum.models.torchless import torch_hidden
-from tectum.runtime.errors import InvalidRequest, StartupError
+from tectum.models.vocabulary import load_tokenizer, stop_token_ids
 
 
 class ChatTokenizer:
-    def __init__(self, checkpoint: Checkpoint, placeholders: Iterable[str]) -> None:
-        self._reference = _load(checkpoint)
-        self._template = checkpoint.read_json("chat_template.json").get("chat_template")
-        self.raw: Tokenizer = self._reference.backend_tokenizer
-        self.raw.no_truncation()
-        self.raw.no_padding()
+    def __init__(self, checkpoint: Checkpoint, placeholders: Iterable[str] = ()) -> None:
+        self.reference = load_tokenizer(checkpoint)
+        self.raw: Tokenizer = self.reference.backend_tokenizer
         self.longest_token = max(map(len, self.raw.get_vocab()))
-        self.stop_token_ids = _stop_token_ids(checkpoint, self._reference.eos_token_id)
+        self.stop_token_ids = stop_token_ids(checkpoint, self.reference)
 
-        secret = secrets.token_hex(12)
-        self._break = f"\ue000{secret}\ue000"
-        added = self.raw.get_added_tokens_decoder()
-        controls = {token_id: token for token_id, token in added.items() if token.special}
-        self._aliases = {t.content: f"\ue001{secret}:{i}\ue001" for i, t in controls.items()}
-        self._controls = _any_of(self._aliases)
+        # Plain letters and digits, so that it passes through a template's tojson unchanged.
+        self._break = secret = f"z{secrets.token_hex(12)}"
+        added, placeholders = self.raw.get_added_tokens_decoder(), set(placeholders)
+        controls = {i: t for i, t in added.items() if t.special or t.content in placeholders}
+        self._aliases = {t.content: f"\ue001{secret[1:]}:{i}\ue001" for i, t in controls.items()}
+        self._controls = re.compile(any_of(self._aliases))
         reserved = {*self._aliases, *placeholders}
-        self._reserved = _any_of(reserved)
+        self._reserved = re.compile(f"(?={any_of(reserved)}).", re.DOTALL)
         self._beginnings = {word[:end] for word in reserved for end in range(1, len(word))}
         self._longest_reserved = max(map(len, reserved), default=0)
 
         self._guarded: Tokenizer = Tokenizer.from_str(self.raw.to_str())
+        self._guarded.add_special_tokens([t.content for t in controls.values() if not t.special])
         self._guarded.encode_special_tokens = True  # That is: as ordinary characters.
         self._guarded.add_tokens(
             [
@@ -54,36 +49,35 @@ class ChatTokenizer:
             for token_id, token in controls.items()
         }
 
+    def is_control(self, text: str) -> bool:
+        return text in self._aliases
+
     def escape(self, text: str) -> str:
         """Break up control tokens and placeholders, and one that the next part could complete."""
-        text = self._reserved.sub(lambda match: match[0][0] + self._break + match[0][1:], text)
+        text = self._reserved.sub(lambda match: match[0] + self._break, text)
         end = len(text.rstrip())  # Templates may trim.
         for start in range(max(0, end - self._longest_reserved), end):
             if text[start:end] in self._beginnings:
                 return text[:end] + self._break + text[end:]
         return text
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        if not (self._template or self._reference.chat_template):
-            raise InvalidRequest(
-                "the model has no chat template; send a prompt to complete instead"
-            )
-        try:
-            text = self._reference.apply_chat_template(
-                messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
-            )
-        except TemplateError as error:
-            raise InvalidRequest(f"the chat template refused the messages: {error}") from None
-        return str(text)
+    def unescape(self, text: str) -> str:
+        return text.replace(self._break, "")
 
-    def encode_rendered(self, text: str) -> list[int]:
+    def encode_rendered(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        add = add_special_tokens and not self._has_bos(text)
         text = self._controls.sub(lambda match: self._aliases[match[0]], text)
-        ids = _encode(self._guarded, text.replace(self._break, ""), add_special_tokens=False)
+        ids = _encode(self._guarded, self.unescape(text), add_special_tokens=add)
         return [self._real_ids.get(token_id, token_id) for token_id in ids]
 
-    def encode_raw(self, text: str) -> list[int]:
-        """A completion prompt, in which the client writes its own control tokens."""
-        return _encode(self.raw, text, add_special_tokens=True)
+    def encode_raw(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """A prompt in which the client writes its own control tokens."""
+        return _encode(
+            self.raw, text, add_special_tokens=add_special_tokens and not self._has_bos(text)
+        )
+
+    def _has_bos(self, text: str) -> bool:
+        return bool(self.reference.bos_token) and text.startswith(self.reference.bos_token)
 
 
 def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -91,23 +85,6 @@ def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> lis
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
-def _any_of(words: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")
-
-
-def _load(checkpoint: Checkpoint) -> Any:
-    with torch_hidden():
-        from transformers import AutoTokenizer
-
-        try:
-            return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        except Exception as error:
-            raise StartupError(
-                f"cannot load the tokenizer in {checkpoint.folder}: {error}"
-            ) from None
-
-
-def _stop_token_ids(checkpoint: Checkpoint, tokenizer_eos: int | None) -> frozenset[int]:
-    listed = checkpoint.read_json("generation_config.json").get("eos_token_id")
-    ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer_eos]
-    return frozenset(token_id for token_id in ids if token_id is not None)
+def any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of the words that stands at a place."""
+    return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"

@@ -1,18 +1,28 @@
 """Finding a model's files, and telling whether two services have the same ones."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from blake3 import blake3
 from huggingface_hub import snapshot_download
 
 from tectum.protocol.digest import digest
 from tectum.runtime.errors import StartupError
+from tectum.runtime.settings import Settings
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_PROBES_PER_TENSOR, _PROBE_BYTES = 4, 4096
+# In order of preference. Older models, such as OPT, were published only in the second format.
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_CONFIG_FILES = (
+    "config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+_PROBES_PER_TENSOR, _PROBES_PER_FILE, _PROBE_BYTES = 4, 4096, 4096
 
 
 @dataclass(frozen=True)
@@ -20,22 +30,17 @@ class Checkpoint:
     folder: Path
 
     @classmethod
-    def find(cls, model: str, *, with_weights: bool) -> "Checkpoint":
+    def find(cls, model: str, *, with_weights: bool, **hub_options: Any) -> "Checkpoint":
         """A folder as it is, or a hub name, downloaded if need be."""
-        folder = Path(model).expanduser()
-        if not folder.is_dir():
-            patterns = [*_SMALL_FILES, "model*.safetensors"] if with_weights else _SMALL_FILES
-            try:
-                files = snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*")
-            except Exception as error:
-                raise StartupError(
-                    f"{model!r} is not a folder, and could not be downloaded from the Hugging "
-                    f"Face hub: {error}"
-                ) from None
-            folder = Path(str(files))
+        folder = fetch_folder(model, _WEIGHT_FILES if with_weights else (), **hub_options)
         if not (folder / "config.json").is_file():
             raise StartupError(f"{folder} is not a model: it has no config.json")
         return cls(folder)
+
+    @classmethod
+    def of(cls, settings: Settings, *, with_weights: bool) -> "Checkpoint":
+        hub_options = {"revision": settings.revision, "cache_dir": settings.download_dir}
+        return cls.find(settings.model, with_weights=with_weights, **hub_options)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A file's contents, or nothing if the checkpoint lacks it."""
@@ -45,33 +50,66 @@ class Checkpoint:
         except (TypeError, ValueError) as error:
             raise StartupError(f"{file} is not a JSON object: {error}") from None
 
-    def weight_files(self) -> list[Path]:
-        index = self.read_json("model.safetensors.index.json").get("weight_map", {})
-        files = [
-            self.folder / name for name in sorted(set(index.values()) or {"model.safetensors"})
-        ]
-        for file in files:
-            if not file.is_file():
-                raise StartupError(f"{file} is missing; weights must be in the safetensors format")
-        return files
+    def weight_files(self, formats: tuple[str, ...] = _WEIGHT_FILES) -> list[Path]:
+        for name in formats:
+            shards = set(self.read_json(f"{name}.index.json").get("weight_map", {}).values())
+            files = [self.folder / shard for shard in sorted(shards or [name])]
+            missing = [file for file in files if not file.is_file()]
+            if not missing:
+                return files
+            if len(missing) < len(files):
+                raise StartupError(f"{missing[0]} is missing")
+        raise StartupError(f"{self.folder} has no weights: no {' and no '.join(formats)}")
 
     def config_digest(self) -> bytes:
-        names = ("config.json", "preprocessor_config.json", "processor_config.json")
-        return digest(json.dumps([self.read_json(name) for name in names], sort_keys=True).encode())
+        configs = [self.read_json(name) for name in _CONFIG_FILES]
+        return digest(json.dumps(configs, sort_keys=True).encode())
 
     def weights_digest(self) -> bytes:
         """Samples every tensor: enough to tell fine-tunes apart without reading all of them."""
         hasher = blake3()
         for path in self.weight_files():
             with path.open("rb") as file:
-                header = file.read(int.from_bytes(file.read(8), "little"))
-                hasher.update(header)
-                tensors = json.loads(header)
-                tensors.pop("__metadata__", None)
-                for start, end in (tensor["data_offsets"] for tensor in tensors.values()):
-                    for probe in range(_PROBES_PER_TENSOR):
-                        file.seek(
-                            8 + len(header) + start + (end - start) * probe // _PROBES_PER_TENSOR
-                        )
-                        hasher.update(file.read(_PROBE_BYTES))
+                for start, size in _probes(path, file):
+                    file.seek(start)
+                    hasher.update(file.read(size))
         return hasher.digest()
+
+
+def fetch_folder(name: str, weight_files: tuple[str, ...], **hub_options: Any) -> Path:
+    """A local folder, or a hub repository's small files and the first weight format it has."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    patterns = [file.replace(".", "*.") for file in weight_files]
+    for weights in [[pattern] for pattern in patterns] or [[]]:
+        try:
+            files = snapshot_download(
+                name, allow_patterns=[*_SMALL_FILES, *weights], ignore_patterns="*/*", **hub_options
+            )
+        except Exception as error:
+            raise StartupError(
+                f"{name!r} is not a folder, and could not be downloaded from the Hugging Face "
+                f"hub: {error}"
+            ) from None
+        folder = Path(str(files))
+        if any(any(folder.glob(pattern)) for pattern in weights):
+            break
+    return folder
+
+
+def _probes(path: Path, file: BinaryIO) -> Iterator[tuple[int, int]]:
+    if path.suffix != ".safetensors":  # Its tensors cannot be located without unpickling.
+        size = path.stat().st_size
+        yield from ((size * i // _PROBES_PER_FILE, _PROBE_BYTES) for i in range(_PROBES_PER_FILE))
+        return
+    header = file.read(int.from_bytes(file.read(8), "little"))
+    tensors = json.loads(header)
+    tensors.pop("__metadata__", None)
+    yield 8, len(header)
+    for start, end in (tensor["data_offsets"] for tensor in tensors.values()):
+        for probe in range(_PROBES_PER_TENSOR):
+            yield (
+                8 + len(header) + start + (end - start) * probe // _PROBES_PER_TENSOR,
+                _PROBE_BYTES,
+            )

@@ -4,7 +4,9 @@ import logging
 
 import torch
 
+from tectum.models.layers.awq import awq_group_size
 from tectum.models.layers.loader import Loader
+from tectum.models.layers.tensor_files import TensorFiles
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
 from tectum.runtime.host import keep_freed_memory, usable_cores
@@ -18,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 def open_weights(model: Model, settings: Settings) -> tuple[Loader, ModelIdentity]:
     backend = _backend(settings)
-    loader = Loader(model.checkpoint, backend)
+    group_size = awq_group_size(model.checkpoint, settings.quantization)
+    loader = Loader(TensorFiles(model.checkpoint.weight_files()), backend, group_size)
     identity = ModelIdentity(
         config_digest=model.checkpoint.config_digest(),
         weights_digest=model.checkpoint.weights_digest(),

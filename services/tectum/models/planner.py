@@ -4,14 +4,17 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tectum.protocol.plan import Pixels, Plan, Span, consecutive_positions
+
+_LOW_DETAIL_EDGE = 512
 
 
 class MediaKind(enum.StrEnum):
@@ -20,27 +23,27 @@ class MediaKind(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class FrameSampling:
-    fps: float
-    max_frames: int
-
-
-@dataclass(frozen=True)
 class Clip:
-    """Sampled frames, decoded as they are asked for."""
+    """The frames chosen from a video, before any is decoded."""
 
-    times: Sequence[float]
+    count: int
+    rate: Fraction  # Frames a second.
     duration: float
-    frames: Iterator[Image]
+    size: tuple[int, int]  # Width and height, as displayed.
+
+    def time_of(self, frame: int) -> float:
+        return float(frame / self.rate)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class UnitShape:
-    """A unit's tokens as a grid, and its time in a clip: what M-RoPE makes positions from."""
+    """A unit's rows as a grid, and what else its family needs to place it in the prompt."""
 
     height: int
     width: int
-    seconds: float | None = None
+    # For M-RoPE: the unit shares the origin of the one before it, this far along the time axis.
+    time_offset: int | None = None
+    padding_rows: int = 0  # For cross-attention: the last rows, which hold no part of the image.
 
     @property
     def rows(self) -> int:
@@ -53,16 +56,21 @@ class Cut:
     shape: UnitShape
 
 
-# What replaces an item's placeholder: the family's own text, control tokens included, and units.
-Piece = str | Cut
+class VideoOptions(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    fps: float | None = Field(default=None, ge=0.001, le=1000)
+
+
 Options = TypeVar("Options", bound=BaseModel)
+WithVideo = TypeVar("WithVideo", bound=VideoOptions)
 
 
 class Planner(ABC, Generic[Options]):
-    # For each kind that the model takes, what the chat template writes where an item goes.
-    placeholders: Mapping[MediaKind, str]
+    """Replaces each item's placeholder with units, and with the family's own text."""
+
+    # What a chat template or a raw prompt writes where an item goes.
+    placeholders: Mapping[str, MediaKind]
     # The token that a unit's rows are spelled with.
-    unit_token: str
+    unit_tokens: Mapping[MediaKind, str]
     # The fields are the family's mm_processor_kwargs.
     default_options: Options
 
@@ -70,16 +78,34 @@ class Planner(ABC, Generic[Options]):
         """How an item is shown to the chat template."""
         return {"type": kind.value}
 
-    @abstractmethod
-    def cut_image(self, image: Image, options: Options) -> Iterator[Piece]: ...
+    def tokens_for(self, shape: UnitShape) -> int:
+        return shape.rows
 
     @abstractmethod
-    def frame_sampling(self, options: Options) -> FrameSampling: ...
+    def cut_image(self, image: Image, options: Options) -> Iterator[str | Cut]: ...
 
-    @abstractmethod
-    def cut_video(self, clip: Clip, options: Options) -> Iterator[Piece]: ...
+    def cut_image_coarsely(self, image: Image, options: Options) -> Iterator[str | Cut]:
+        """For OpenAI's `"detail": "low"`."""
+        image.thumbnail((_LOW_DETAIL_EDGE, _LOW_DETAIL_EDGE))
+        return self.cut_image(image, options)
 
     def plan(self, token_ids: NDArray[np.int32], units: Sequence[tuple[Span, UnitShape]]) -> Plan:
-        """Override this for M-RoPE positions, or to make the units `cross_units`."""
+        """Override this for M-RoPE positions, or for cross-attention."""
         spans = tuple(span for span, _ in units)
         return Plan(token_ids, consecutive_positions(len(token_ids)), spans)
+
+
+class VideoPlanner(Planner[WithVideo]):
+    """For a family that also takes video."""
+
+    default_fps: float
+    default_max_frames: int
+    frames_per_unit = 1
+
+    @abstractmethod
+    def lay_out_video(self, clip: Clip, options: WithVideo) -> Iterator[str | UnitShape]:
+        """Needs no pixels, so that a clip can be fitted to the context before it is decoded."""
+
+    @abstractmethod
+    def video_pixels(self, frames: Sequence[Image], clip: Clip, options: WithVideo) -> Pixels:
+        """One unit's pixels. The last unit may have too few frames."""

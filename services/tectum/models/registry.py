@@ -29,6 +29,14 @@ class Family:
 FAMILIES = {
     "Idefics3ForConditionalGeneration": Family("smolvlm", takes_media=True),
     "LlamaForCausalLM": Family("llama", takes_media=False),
+    "LlavaNextVideoForConditionalGeneration": Family("llava_next_video", takes_media=True),
+    "MllamaForConditionalGeneration": Family("mllama", takes_media=True),
+    "OPTForCausalLM": Family("opt", takes_media=False),
+    "Qwen2ForCausalLM": Family("llama", takes_media=False),
+    "Qwen2VLForConditionalGeneration": Family("qwen_vl", takes_media=True),
+    "Qwen2_5_VLForConditionalGeneration": Family("qwen_vl", takes_media=True),
+    "Qwen3ForCausalLM": Family("llama", takes_media=False),
+    "Qwen3VLForConditionalGeneration": Family("qwen_vl", takes_media=True),
     "SmolVLMForConditionalGeneration": Family("smolvlm", takes_media=True),
 }
 
@@ -51,7 +59,7 @@ class Model:
             self.spec = cast(ModelSpec, self._module("spec").read_spec(checkpoint))
 
     def load_planner(self) -> "Planner[Any]":
-        return cast("Planner[Any]", self._module("plan").load_planner(self.checkpoint, self.spec))
+        return cast("Planner[Any]", self._module("plan").load_planner(self.spec))
 
     def load_tower(self, loader: "Loader") -> "Tower":
         return cast("Tower", self._module("tower").load_tower(loader, self.spec))

@@ -1,24 +1,21 @@
 """A model's shape, and the one adapter that reads it from a transformers config."""
 
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Literal
 
 from tectum.models.checkpoint import Checkpoint
+from tectum.models.rotary import ROPE_TYPES, RotarySpec, context_length, rotary_spec
 from tectum.runtime.errors import StartupError
 
-
-@dataclass(frozen=True)
-class RotarySpec:
-    frequencies: NDArray[np.float32]
-    # The axis of the plan's positions that turns each frequency. M-RoPE spreads them over three.
-    axis_of_frequency: NDArray[np.intp]
-
-    @property
-    def axes(self) -> int:
-        return int(self.axis_of_frequency.max()) + 1
+CLIP_MEAN = [0.48145466, 0.4578275, 0.40821073]
+CLIP_STD = [0.26862954, 0.26130258, 0.27577711]
+# transformers' names for what the kernels can fuse into a linear layer.
+ACTIVATIONS = {
+    "relu": "RELU",
+    "gelu": "GELU",
+    "gelu_pytorch_tanh": "GELU_TANH",
+    "quick_gelu": "QUICK_GELU",
+}
 
 
 @dataclass(frozen=True)
@@ -32,15 +29,53 @@ class DecoderSpec:
     head_size: int
     norm_epsilon: float
     max_positions: int
-    attention_bias: bool
+    qkv_bias: bool
+    output_bias: bool
     mlp_bias: bool
     tied_embeddings: bool
-    rotary: RotarySpec
+    rotary: RotarySpec | None
+    head_norms: bool = False  # Each head of the queries and keys has an RMS norm.
+    cross_layers: tuple[int, ...] = ()  # These attend to units instead of to earlier tokens.
+    input_only_tokens: int = 0  # Past the vocabulary: they can be read but not generated.
+
+    @property
+    def input_vocab_size(self) -> int:
+        return self.vocab_size + self.input_only_tokens
+
+    @property
+    def position_axes(self) -> int:
+        return self.rotary.axes if self.rotary else 1
+
+    @property
+    def pages_per_block(self) -> int:
+        """A block has a page for each layer that uses it."""
+        return max(self.layers - len(self.cross_layers), len(self.cross_layers))
+
+    @property
+    def cross_packing(self) -> int:
+        """Cross layers are few, so a block has several pages for each of them."""
+        return self.pages_per_block // len(self.cross_layers) if self.cross_layers else 1
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    """A vision transformer, and how its input is normalized."""
+
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    norm_epsilon: float
+    activation: str  # The name of a kernel `Activation`.
+    patch_size: int
+    pixel_scale: float
+    pixel_mean: list[float]
+    pixel_std: list[float]
 
 
 @dataclass(frozen=True)
 class MediaSpec:
-    # Values in a row of a unit's embedding. Deepstack features would widen it past hidden_size.
+    # Values in a row of a unit's embedding. Deepstack features widen it past hidden_size.
     embedding_width: int
     largest_unit_rows: int
 
@@ -63,21 +98,67 @@ def read_config(checkpoint: Checkpoint) -> dict[str, Any]:
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False).to_dict()
     except Exception as error:
         raise StartupError(f"cannot read {checkpoint.folder / 'config.json'}: {error}") from None
-    if config.get("quantization_config"):
-        raise StartupError("the checkpoint is quantized, which is not supported")
     return dict(config)
 
 
+def read_processor(
+    checkpoint: Checkpoint, kind: Literal["image", "video"], **defaults: Any
+) -> dict[str, Any]:
+    """A processor's settings, from the published layout or from a recent save."""
+    saved = (
+        checkpoint.read_json("processor_config.json").get(f"{kind}_processor")
+        or (kind == "video" and checkpoint.read_json("video_preprocessor_config.json"))
+        or checkpoint.read_json("preprocessor_config.json")
+    )
+    steps = dict.fromkeys(("do_normalize", "do_rescale", "do_resize"), True)
+    settings = steps | {"rescale_factor": 1 / 255} | defaults
+    settings |= {name: value for name, value in saved.items() if value is not None}
+    for step in steps:
+        require_setting(settings, step, True)
+    return settings
+
+
 def require_setting(config: dict[str, Any], name: str, *supported: object) -> None:
-    if config[name] not in supported:
+    if config.get(name) not in supported:
         choices = ", ".join(map(repr, supported))
-        raise StartupError(f"the model's {name} is {config[name]!r}; supported: {choices}")
+        raise StartupError(f"the model's {name} is {config.get(name)!r}; supported: {choices}")
+
+
+def read_activation(config: dict[str, Any], name: str) -> str:
+    require_setting(config, name, *ACTIVATIONS)
+    return ACTIVATIONS[config[name]]
+
+
+def tower_spec(config: dict[str, Any], processor: dict[str, Any], **overrides: Any) -> TowerSpec:
+    """From a vision config with CLIP's names. `overrides` stand in for those that it lacks."""
+    config = config | overrides
+    return TowerSpec(
+        hidden_size=config["hidden_size"],
+        intermediate_size=config["intermediate_size"],
+        layers=config["num_hidden_layers"],
+        heads=config["num_attention_heads"],
+        norm_epsilon=config["layer_norm_eps"],
+        activation=config.get("activation") or read_activation(config, "hidden_act"),
+        patch_size=config["patch_size"],
+        pixel_scale=processor["rescale_factor"],
+        pixel_mean=processor["image_mean"],
+        pixel_std=processor["image_std"],
+    )
 
 
 def llama_spec(config: dict[str, Any], *, tied_embeddings: bool) -> DecoderSpec:
-    require_setting(config, "model_type", "llama")
+    """For Llama, and for the decoders that differ from it only in biases and norms."""
+    model_type, rope = config["model_type"], config["rope_parameters"]
+    if not model_type.startswith(("mllama", "qwen2", "qwen3")):
+        require_setting(config, "model_type", "llama", "mistral")
     require_setting(config, "hidden_act", "silu")
-    frequencies = _rotary_frequencies(config["rope_parameters"], config["head_dim"])
+    require_setting(config, "sliding_window", None)
+    require_setting(rope, "rope_type", *ROPE_TYPES)
+    require_setting(rope, "partial_rotary_factor", None, 1)
+    require_setting(rope, "mscale", None)
+    require_setting(rope, "truncate", None, True)
+    head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    bias = config.get("attention_bias", False)
     return DecoderSpec(
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
@@ -85,27 +166,13 @@ def llama_spec(config: dict[str, Any], *, tied_embeddings: bool) -> DecoderSpec:
         layers=config["num_hidden_layers"],
         heads=config["num_attention_heads"],
         kv_heads=config["num_key_value_heads"],
-        head_size=config["head_dim"],
+        head_size=head_size,
         norm_epsilon=config["rms_norm_eps"],
-        max_positions=config["max_position_embeddings"],
-        attention_bias=config["attention_bias"],
-        mlp_bias=config["mlp_bias"],
+        max_positions=context_length(rope, config["max_position_embeddings"]),
+        qkv_bias=bias or model_type.startswith("qwen2"),
+        output_bias=bias,
+        mlp_bias=config.get("mlp_bias", False),
         tied_embeddings=tied_embeddings,
-        rotary=RotarySpec(frequencies, np.zeros(len(frequencies), dtype=np.intp)),
+        rotary=rotary_spec(rope, head_size),
+        head_norms=model_type.startswith("qwen3"),
     )
-
-
-def _rotary_frequencies(rope: dict[str, Any], head_size: int) -> NDArray[np.float32]:
-    require_setting(rope, "rope_type", "default", "linear", "llama3")
-    # Rounded to float32 at the same points as in training; an ulp here grows with the position.
-    periods = (rope["rope_theta"] ** (np.arange(0, head_size, 2) / head_size)).astype(np.float32)
-    frequencies: NDArray[np.float32] = np.reciprocal(periods)
-    if rope["rope_type"] == "linear":
-        frequencies /= rope["factor"]
-    elif rope["rope_type"] == "llama3":
-        # Frequencies that turned often in the original context stay; slow ones are stretched.
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        kept = np.clip((turns - low) / (high - low), 0, 1)
-        frequencies *= kept + (1 - kept) / rope["factor"]
-    return frequencies

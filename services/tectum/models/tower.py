@@ -8,10 +8,12 @@ from tectum.protocol.plan import Pixels
 if TYPE_CHECKING:
     from torch import Tensor
 
+Shape = tuple[int, int, int]  # Frames or tiles, height and width.
+
 
 class Tower(Protocol):
-    def rows_for(self, frames: int, height: int, width: int) -> int | None:
-        """The rows of a unit of this size, or None if the tower cannot take it."""
+    def rows_for(self, shape: Shape, layout: tuple[int, ...]) -> int | None:
+        """The rows of a unit with such pixels, or None if the tower cannot take it."""
 
     def encode(self, units: Sequence[Pixels]) -> "Sequence[Tensor]":
         """A [rows, embedding width] tensor for each unit, the same whatever shares its batch."""

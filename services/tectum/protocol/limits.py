@@ -19,6 +19,7 @@ class DecodeLimits:
     block_size: int
     num_blocks: int
     window_bytes: int
+    cross_packing: int = 1  # How many cross-attention keys fit in the room of one token.
 
     @property
     def seq_slots(self) -> int:
@@ -73,13 +74,14 @@ class DecodeLimits:
             check_unit_fits(unit, self.window_bytes, "--embedding-window-bytes")
 
     def _shared_blocks(self, plan: Plan) -> int:
-        cross = sum(self.blocks_for(unit.rows) for unit in plan.cross_units)
+        per_block = self.block_size * self.cross_packing
+        cross = sum(-(-unit.rows // per_block) for unit in plan.cross_units)
         return cross + len(plan.token_ids) // self.block_size
 
 
 def check_unit_fits(unit: Unit, limit: int, flag: str) -> None:
     if unit.nbytes > limit:
         raise InvalidRequest(
-            f"one tile or frame of the media has an embedding of {unit.nbytes} bytes, over the "
+            f"one image, tile or frame has an embedding of {unit.nbytes} bytes, over the "
             f"limit of {limit} ({flag})"
         )

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Pixels = NDArray[np.uint8]  # [frames, height, width, RGB]
+OPEN_END = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Pixels:
+    """All that the vision tower is given for one unit."""
+
+    rgb: NDArray[np.uint8]  # [frames or tiles, height, width, 3]
+    layout: tuple[int, ...] = ()  # Whatever else the family's tower needs to know.
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +31,25 @@ class Span:
 
     start: int
     unit: Unit
+    packing: int = 1  # Cross keys are smaller than a token's, so several share the room of one.
 
     @property
     def end(self) -> int:
-        return self.start + self.unit.rows
+        return self.start - -self.unit.rows // self.packing
+
+
+@dataclass(frozen=True, slots=True)
+class CrossSpan:
+    """A unit that is read through cross-attention. It takes KV blocks but no prompt tokens.
+
+    Tokens from `start` to `end` attend to its first `keys` rows. Tokens before a plan's first
+    cross span attend to every row of every unit.
+    """
+
+    start: int
+    end: int  # OPEN_END takes in the generated tokens.
+    keys: int
+    unit: Unit
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,10 +59,13 @@ class Plan:
     # count on from the largest position, on every axis.
     positions: NDArray[np.int32]
     spans: tuple[Span, ...] = ()
-    # Units that are read through cross-attention. They take KV pages but no prompt tokens.
-    cross_units: tuple[Unit, ...] = ()
+    cross_spans: tuple[CrossSpan, ...] = ()
     adapter: str = ""  # Empty for the base model.
     cache_salt: bytes = b""
+
+    @property
+    def cross_units(self) -> list[Unit]:
+        return [span.unit for span in self.cross_spans]
 
     @property
     def units(self) -> list[Unit]:

@@ -1,7 +1,8 @@
 """How tokens are chosen, and the tokens that come back."""
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,16 +19,30 @@ class Sampling:
     stop_token_ids: frozenset[int] = frozenset()
     use_beam_search: bool = False
     length_penalty: float = 1.0
+    min_tokens: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    grammar: str = ""
+    prompt_logprobs: int | None = None  # Like top_logprobs, for the prompt's tokens.
+
+    @property
+    def shapes_logits(self) -> bool:
+        penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalties or self.min_tokens or self.logit_bias or self.grammar)
 
 
 class Finish(enum.Enum):
     STOP = "stop"
     LENGTH = "length"
+    TOOL_CALLS = "tool_calls"  # The gateway's name for a stop after calls.
 
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    """Logprobs are the model's own, before temperature, top-k and top-p."""
+    """Logprobs are the model's own, before penalties, grammars and temperature."""
 
     id: int
     logprob: float = 0.0

@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from tectum.protocol.limits import DecodeLimits
-from tectum.protocol.plan import Pixels, Plan, Span, Unit
+from tectum.protocol.plan import CrossSpan, Pixels, Plan, Span, Unit
 from tectum.protocol.sampling import ChoiceToken, Finish, Sampling, Token
 from tectum.runtime.errors import InvalidRequest
 from tectum.v1 import common_pb2, decode_pb2, encoder_pb2
@@ -28,9 +29,11 @@ def chunks(data: bytes) -> Iterator[bytes]:
 
 
 def pixel_chunks(pixels: Pixels) -> Iterator[encoder_pb2.PixelChunk]:
-    frames, height, width, _ = pixels.shape
-    for data in chunks(pixels.tobytes()):
-        yield encoder_pb2.PixelChunk(frames=frames, height=height, width=width, data=data)
+    frames, height, width, _ = pixels.rgb.shape
+    for data in chunks(pixels.rgb.tobytes()):
+        yield encoder_pb2.PixelChunk(
+            frames=frames, height=height, width=width, layout=pixels.layout, data=data
+        )
 
 
 def unit_to_wire(unit: Unit) -> common_pb2.Unit:
@@ -47,12 +50,16 @@ def unit_from_wire(message: common_pb2.Unit, row_bytes: int) -> Unit:
 
 
 def plan_to_wire(plan: Plan) -> decode_pb2.Plan:
-    # The scheduler handles both, but no model runs them. Dropping them would give a wrong answer.
-    assert not (plan.cross_units or plan.adapter), "the wire has no cross units or adapters"
+    cross = decode_pb2.Plan.CrossSpan
     return decode_pb2.Plan(
         token_ids=plan.token_ids.astype(_INT32).tobytes(),
         positions=plan.positions.astype(_INT32).tobytes(),
         spans=[decode_pb2.Plan.Span(start=s.start, unit=unit_to_wire(s.unit)) for s in plan.spans],
+        cross_spans=[
+            cross(start=s.start, end=s.end, keys=s.keys, unit=unit_to_wire(s.unit))
+            for s in plan.cross_spans
+        ],
+        adapter=plan.adapter,
         cache_salt=plan.cache_salt,
     )
 
@@ -69,7 +76,13 @@ def plan_from_wire(message: decode_pb2.Plan, vocab_size: int, axes: int, row_byt
     if bounds != sorted(bounds):
         raise InvalidRequest("a plan's spans must lie inside the prompt, in order, without overlap")
     positions = np.frombuffer(message.positions, _INT32).reshape(axes, len(token_ids))
-    return Plan(token_ids, positions, spans, cache_salt=message.cache_salt)
+    cross_spans = tuple(
+        CrossSpan(s.start, s.end, s.keys, unit_from_wire(s.unit, row_bytes))
+        for s in message.cross_spans
+    )
+    if any(span.keys > span.unit.rows for span in cross_spans):
+        raise InvalidRequest("a cross span has more keys than its unit has rows")
+    return Plan(token_ids, positions, spans, cross_spans, message.adapter, message.cache_salt)
 
 
 def sampling_to_wire(sampling: Sampling) -> decode_pb2.EngineSampling:
@@ -79,18 +92,14 @@ def sampling_to_wire(sampling: Sampling) -> decode_pb2.EngineSampling:
 def sampling_from_wire(message: decode_pb2.EngineSampling) -> Sampling:
     if not (message.max_tokens and message.n and 0 <= message.temperature < math.inf):
         raise InvalidRequest("sampling needs max_tokens, n and a finite temperature")
-    return Sampling(
-        max_tokens=message.max_tokens,
-        n=message.n,
-        temperature=message.temperature,
-        top_k=message.top_k,
-        top_p=message.top_p,
-        seed=message.seed,
-        top_logprobs=message.top_logprobs if message.HasField("top_logprobs") else None,
-        stop_token_ids=frozenset(message.stop_token_ids),
-        use_beam_search=message.use_beam_search,
-        length_penalty=message.length_penalty,
-    )
+    # Fields are listed only if they are set, and proto3 counts a zero as unset.
+    fields: dict[str, Any] = {"temperature": 0.0, "length_penalty": 0.0}
+    fields |= {field.name: value for field, value in message.ListFields()}
+    fields |= {
+        "stop_token_ids": frozenset(message.stop_token_ids),
+        "logit_bias": dict(message.logit_bias),
+    }
+    return Sampling(**fields)
 
 
 def token_to_wire(chosen: ChoiceToken) -> decode_pb2.EngineToken:
@@ -122,4 +131,5 @@ def limits_from_wire(message: decode_pb2.DecodeLimits) -> DecodeLimits:
         block_size=message.block_size,
         num_blocks=message.num_blocks,
         window_bytes=message.window_bytes,
+        cross_packing=message.cross_packing or 1,
     )

@@ -1,4 +1,15 @@
-"""Spelling the addresses of our own servers."""
+"""The addresses of our own servers."""
+
+import contextlib
+import socket
+
+LOOPBACK = "127.0.0.1"
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in sockets]
 
 
 def join_address(host: str, port: int) -> str:

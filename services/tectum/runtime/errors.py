@@ -13,6 +13,7 @@ class RequestError(Exception):
 
     code: ClassVar[str] = "INTERNAL"
     http_status: ClassVar[int] = 500
+    param: str | None = None  # The field at fault, where it is known.
 
 
 class InvalidRequest(RequestError):
@@ -48,11 +49,11 @@ def as_request_error(error: Exception, doing: str) -> RequestError:
     return failure
 
 
-def error_body(status: int, message: str) -> dict[str, object]:
+def error_body(status: int, message: str, param: str | None = None) -> dict[str, object]:
     """An HTTP error in OpenAI's shape."""
     kinds = {404: "not_found_error", 429: "rate_limit_error"}
     kind = kinds.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
 _short = reprlib.Repr()

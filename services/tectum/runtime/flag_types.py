@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -37,6 +38,13 @@ def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     return parse
 
 
+def token_count(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text.strip())
+    units = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+    return integer(2)(str(int(Decimal(match[1]) * units[match[2]])) if match else text)
+
+
 def number(least: float, most: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
@@ -63,6 +71,37 @@ def address(text: str) -> str:
     if not re.fullmatch(r"\S+:\d{1,5}", text):
         raise ValueError("expected HOST:PORT")
     return text
+
+
+def folder(text: str) -> str:
+    if not text or not Path(text).expanduser().is_dir():
+        raise ValueError("expected a folder that exists")
+    return str(Path(text).expanduser())
+
+
+def named_path(text: str) -> str:
+    """NAME=PATH, which vLLM also takes as JSON."""
+    if text.startswith("{"):
+        fields = json_object(text)
+        text = f"{fields.get('name', '')}={fields.get('path', '')}"
+    if not all(text.partition("=")):
+        raise ValueError("expected NAME=PATH")
+    return text
+
+
+def item_limits(text: str) -> dict[str, int]:
+    """{"image": 2}, {"image": {"count": 2}} or image=2."""
+    if text.startswith("{"):
+        given = {
+            k: v.get("count") if isinstance(v, dict) else v for k, v in json_object(text).items()
+        }
+    else:
+        given = {
+            kind.strip(): count for kind, _, count in (p.partition("=") for p in text.split(","))
+        }
+    if not given.keys() <= {"image", "video", "audio"}:
+        raise ValueError('expected counts by kind, such as {"image": 4, "video": 1}')
+    return {kind: integer(0)(str(count)) for kind, count in given.items()}
 
 
 def json_object(text: str) -> dict[str, Any]:

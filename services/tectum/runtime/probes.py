@@ -23,6 +23,7 @@ def probe_routes(
         return PlainTextResponse("ok\n")
 
     @router.get("/readyz")
+    @router.get("/health")  # vLLM's name for it.
     async def readyz() -> Response:
         return PlainTextResponse("ready\n") if is_ready() else PlainTextResponse("not ready\n", 503)
 

@@ -5,7 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from tectum.runtime.flag_types import address, byte_count, integer, json_object, number, one_of
+from tectum.runtime.errors import StartupError
+from tectum.runtime.flag_types import (
+    address,
+    byte_count,
+    folder,
+    integer,
+    item_limits,
+    json_object,
+    named_path,
+    number,
+    one_of,
+    token_count,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
@@ -27,11 +39,16 @@ class Flag:
     metavar: str
     help: str
     repeatable: bool = False
+    takes_several: bool = False  # After one mention, as in vLLM: --flag a b
     set_by_serve: bool = False
 
 
 def _flag(default: object, *details: Any, **options: Any) -> Any:
     return field(default=default, metadata={"flag": Flag(*details, **options)})
+
+
+def _several(*details: Any) -> Any:
+    return _flag((), *details, repeatable=True, takes_several=True)
 
 
 def _addresses(help: str) -> Any:
@@ -49,16 +66,80 @@ class Settings:
         "info", _ALL, one_of("debug", "info", "warning", "error"), "LEVEL", "the least to log"
     )
 
+    revision: str | None = _flag(
+        None, _ALL, str, "REVISION", "the model's branch, tag or commit on the hub"
+    )
+    download_dir: str | None = _flag(
+        None, _ALL, str, "FOLDER", "where models are downloaded (default: Hugging Face's cache)"
+    )
+
     encoder: tuple[str, ...] = _addresses("an encoder's gRPC address; repeatable")
     decode: tuple[str, ...] = _addresses("a decode service's gRPC address; repeatable")
     include_metrics: tuple[str, ...] = _addresses(
         "the HTTP address of a service whose metrics /metrics should include; repeatable"
     )
-    served_model_name: str | None = _flag(
-        None, _GATEWAY, str, "NAME", "the model's name in the APIs (default: MODEL)"
+    served_model_name: tuple[str, ...] = _several(
+        _GATEWAY, str, "NAME", "the model's names in the APIs (default: MODEL)"
     )
+    chat_template: str | None = _flag(
+        None, _GATEWAY, str, "FILE", "a chat template, or its file (default: the model's)"
+    )
+    tool_call_parser: str | None = _flag(
+        None,
+        _GATEWAY,
+        one_of("hermes", "llama3_json"),
+        "NAME",
+        "hermes for Qwen's format, or llama3_json (default: told from the chat template)",
+    )
+    generation_config: str = _flag(
+        "auto",
+        _GATEWAY,
+        one_of("auto", "vllm"),
+        "SOURCE",
+        "auto takes sampling defaults from the model; vllm leaves them neutral",
+    )
+    override_generation_config: dict[str, Any] | None = _flag(
+        None, _GATEWAY, json_object, "JSON", "sampling defaults that replace the model's"
+    )
+    seed: int | None = _flag(
+        None,
+        _GATEWAY,
+        integer(0, 2**64 - 1),
+        "N",
+        "seeds the requests that have no seed, in order of arrival",
+    )
+
     mm_processor_kwargs: dict[str, Any] | None = _flag(
         None, _GATEWAY, json_object, "JSON", "preprocessing options, which a request may override"
+    )
+    media_io_kwargs: dict[str, Any] | None = _flag(
+        None,
+        _GATEWAY,
+        json_object,
+        "JSON",
+        'video sampling, such as {"video": {"num_frames": 32}}; -1 lifts the cap on frames',
+    )
+    limit_mm_per_prompt: dict[str, int] | None = _flag(
+        None,
+        _GATEWAY,
+        item_limits,
+        "JSON",
+        'the most items in a request, such as {"image": 4} (default: 999 of each kind)',
+    )
+    allowed_local_media_path: str | None = _flag(
+        None, _GATEWAY, folder, "FOLDER", "the folder that file:// URLs may read (default: none)"
+    )
+    allowed_media_domains: tuple[str, ...] = _several(
+        _GATEWAY,
+        str,
+        "HOST",
+        "the only hosts that media is fetched from, public or not (default: any public host)",
+    )
+    media_fetch_timeout: float = _flag(
+        30.0, _GATEWAY, number(0.01, 10**6), "SECONDS", "the longest that one download may take"
+    )
+    max_video_seconds: float = _flag(
+        6 * 3600.0, _GATEWAY, number(0.01, 10**7), "SECONDS", "the longest video"
     )
     max_request_bytes: int = _flag(
         256 * 2**20, _GATEWAY, byte_count, "BYTES", "the largest request, media included"
@@ -91,6 +172,13 @@ class Settings:
         "DTYPE",
         "auto, bfloat16, float32, float, float16 or half; auto is bfloat16",
     )
+    quantization: str | None = _flag(
+        None,
+        _ENCODER | _DECODE,
+        one_of("awq", "awq_marlin"),
+        "METHOD",
+        "awq: insist that the checkpoint is AWQ (default: told from its config)",
+    )
     kernels: str = _flag(
         "auto",
         _ENCODER | _DECODE,
@@ -116,9 +204,24 @@ class Settings:
     encoder_batch_tokens: int = _flag(
         128, _ENCODER, integer(1), "N", "media tokens encoded together; a larger unit runs alone"
     )
+    upload_store_bytes: int = _flag(2**30, _ENCODER, byte_count, "BYTES", "room for uploaded files")
+    upload_seconds: float = _flag(
+        900.0, _ENCODER, number(0.01, 10**7), "SECONDS", "how long an upload is kept"
+    )
+
+    lora_modules: tuple[str, ...] = _several(
+        _GATEWAY | _DECODE,
+        named_path,
+        "NAME=PATH",
+        "PEFT adapters, each a folder or a hub name, chosen by a request's model",
+    )
+    max_loras: int = _flag(8, _DECODE, integer(1), "N", "adapters in one step")
+    max_lora_rank: int | None = _flag(
+        None, _DECODE, integer(1), "N", "refuse an adapter of a higher rank"
+    )
 
     max_model_len: int | None = _flag(
-        None, _DECODE, integer(2), "N", "tokens of prompt and answer (default: the model's own)"
+        None, _DECODE, token_count, "N", "tokens of prompt and answer (default: the model's own)"
     )
     max_num_batched_tokens: int = _flag(512, _DECODE, integer(1), "N", "tokens in one step")
     max_num_seqs: int = _flag(256, _DECODE, integer(1), "N", "sequences in one step")
@@ -140,6 +243,18 @@ class Settings:
         "BYTES",
         "embeddings held until they are prefilled (default: 64MiB, or two of the largest unit)",
     )
+
+    def __post_init__(self) -> None:
+        names = [
+            *(self.served_model_name or [self.model]),
+            *(m.partition("=")[0] for m in self.lora_modules),
+        ]
+        for name in (name for name in self.adapters if names.count(name) > 1):
+            raise StartupError(f"--lora-modules gives the name {name!r}, which is already taken")
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        return dict(module.split("=", 1) for module in self.lora_modules)
 
 
 FLAGS: dict[str, Flag] = {f.name: f.metadata["flag"] for f in fields(Settings) if f.metadata}

@@ -219,3 +219,121 @@ class EncoderCacheService:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class UploadServiceStub:
+    """Called by gateways. Uploads are kept here so that gateways need no shared state.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.PutUpload = channel.stream_unary(
+                '/tectum.v1.UploadService/PutUpload',
+                request_serializer=tectum_dot_v1_dot_encoder__pb2.PutUploadRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_encoder__pb2.PutUploadResponse.FromString,
+                _registered_method=True)
+        self.GetUpload = channel.unary_stream(
+                '/tectum.v1.UploadService/GetUpload',
+                request_serializer=tectum_dot_v1_dot_encoder__pb2.GetUploadRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_encoder__pb2.GetUploadResponse.FromString,
+                _registered_method=True)
+
+
+class UploadServiceServicer:
+    """Called by gateways. Uploads are kept here so that gateways need no shared state.
+    """
+
+    def PutUpload(self, request_iterator, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUpload(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_UploadServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'PutUpload': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutUpload,
+                    request_deserializer=tectum_dot_v1_dot_encoder__pb2.PutUploadRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_encoder__pb2.PutUploadResponse.SerializeToString,
+            ),
+            'GetUpload': grpc.unary_stream_rpc_method_handler(
+                    servicer.GetUpload,
+                    request_deserializer=tectum_dot_v1_dot_encoder__pb2.GetUploadRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_encoder__pb2.GetUploadResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'tectum.v1.UploadService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('tectum.v1.UploadService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class UploadService:
+    """Called by gateways. Uploads are kept here so that gateways need no shared state.
+    """
+
+    @staticmethod
+    def PutUpload(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/tectum.v1.UploadService/PutUpload',
+            tectum_dot_v1_dot_encoder__pb2.PutUploadRequest.SerializeToString,
+            tectum_dot_v1_dot_encoder__pb2.PutUploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tectum.v1.UploadService/GetUpload',
+            tectum_dot_v1_dot_encoder__pb2.GetUploadRequest.SerializeToString,
+            tectum_dot_v1_dot_encoder__pb2.GetUploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -102,3 +102,40 @@ class EncoderCacheServiceServicer(metaclass=_abc_1.ABCMeta):
         """Streams an embedding and ends the lease. NOT_FOUND means that it must be asked for again."""
 
 def add_EncoderCacheServiceServicer_to_server(servicer: EncoderCacheServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class UploadServiceStub:
+    """Called by gateways. Uploads are kept here so that gateways need no shared state."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> UploadServiceAsyncStub: ...
+    PutUpload: _grpc.StreamUnaryMultiCallable[_encoder_pb2.PutUploadRequest, _encoder_pb2.PutUploadResponse]
+    GetUpload: _grpc.UnaryStreamMultiCallable[_encoder_pb2.GetUploadRequest, _encoder_pb2.GetUploadResponse]
+
+@_typing.type_check_only
+class UploadServiceAsyncStub(UploadServiceStub):
+    """Called by gateways. Uploads are kept here so that gateways need no shared state."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    PutUpload: _aio.StreamUnaryMultiCallable[_encoder_pb2.PutUploadRequest, _encoder_pb2.PutUploadResponse]  # type: ignore[assignment]
+    GetUpload: _aio.UnaryStreamMultiCallable[_encoder_pb2.GetUploadRequest, _encoder_pb2.GetUploadResponse]  # type: ignore[assignment]
+
+class UploadServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Called by gateways. Uploads are kept here so that gateways need no shared state."""
+
+    @_abc_1.abstractmethod
+    def PutUpload(
+        self,
+        request_iterator: _MaybeAsyncIterator[_encoder_pb2.PutUploadRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_encoder_pb2.PutUploadResponse, _abc.Awaitable[_encoder_pb2.PutUploadResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def GetUpload(
+        self,
+        request: _encoder_pb2.GetUploadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_encoder_pb2.GetUploadResponse], _abc.AsyncIterator[_encoder_pb2.GetUploadResponse]]: ...
+
+def add_UploadServiceServicer_to_server(servicer: UploadServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -44,6 +44,21 @@ class InferenceServiceStub:
                 request_serializer=tectum_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
                 response_deserializer=tectum_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/tectum.v1.InferenceService/Tokenize',
+                request_serializer=tectum_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/tectum.v1.InferenceService/Detokenize',
+                request_serializer=tectum_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
+        self.Upload = channel.stream_unary(
+                '/tectum.v1.InferenceService/Upload',
+                request_serializer=tectum_dot_v1_dot_inference__pb2.UploadRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_inference__pb2.UploadResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -66,6 +81,25 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Upload(self, request_iterator, context):
+        """Stores a file for a while, and returns a URL that stands for it in any request to any gateway.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +112,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.ListModels,
                     request_deserializer=tectum_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
                     response_serializer=tectum_dot_v1_dot_inference__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=tectum_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=tectum_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'Upload': grpc.stream_unary_rpc_method_handler(
+                    servicer.Upload,
+                    request_deserializer=tectum_dot_v1_dot_inference__pb2.UploadRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_inference__pb2.UploadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +183,87 @@ class InferenceService:
             '/tectum.v1.InferenceService/ListModels',
             tectum_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
             tectum_dot_v1_dot_inference__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tectum.v1.InferenceService/Tokenize',
+            tectum_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            tectum_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tectum.v1.InferenceService/Detokenize',
+            tectum_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            tectum_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Upload(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/tectum.v1.InferenceService/Upload',
+            tectum_dot_v1_dot_inference__pb2.UploadRequest.SerializeToString,
+            tectum_dot_v1_dot_inference__pb2.UploadResponse.FromString,
             options,
             channel_credentials,
             insecure,

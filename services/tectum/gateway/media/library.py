@@ -1,121 +1,159 @@
 """Cuts media into named units, and finds a unit's pixels again when an encoder asks for them."""
 
 import asyncio
-import itertools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 from cachetools import LRUCache
-from pydantic import BaseModel
 
-from tectum.gateway.media.images import decode_image
-from tectum.gateway.media.sources import read_source
-from tectum.gateway.media.videos import decode_video
-from tectum.gateway.request import MediaPart
-from tectum.models.planner import Cut, MediaKind, Piece, Planner, UnitShape
+from tectum.gateway.media import videos
+from tectum.gateway.media.sources import Frames, Source, read_image
+from tectum.gateway.media.videos import CheckWanted, VideoInfo
+from tectum.models.planner import Clip, Cut, Planner, UnitShape, VideoPlanner
 from tectum.protocol.digest import digest
 from tectum.protocol.plan import Pixels
-from tectum.runtime.errors import Unavailable
+from tectum.runtime.errors import InvalidRequest, Unavailable
 from tectum.runtime.host import usable_cores
 from tectum.runtime.settings import Settings
 
 T = TypeVar("T")
 
-_REMEMBERED_PIECES = 2**17
+_REMEMBERED_PIECES, _REMEMBERED_KEYFRAMES = 2**17, 2**18
 # Finding a late frame again means decoding up to it, so its successors are kept as well.
 _READ_AHEAD_UNITS = 16
 
+Layout = tuple[str | UnitShape, ...]
+# An item's pixels, from the unit with the given number on.
+Derive = Callable[[int, CheckWanted], Iterator[Pixels]]
+
 
 @dataclass(frozen=True, slots=True)
-class NamedCut:
-    name: bytes  # Covers the pixels, their shape and the salt.
-    shape: UnitShape
+class Media:
+    """An image or a video that has been fetched, with all that decides how it is cut."""
+
+    source: Source
+    content_name: bytes
+    options: Any  # The planner's.
+    salt: bytes
+
+    def name(self, *details: object) -> bytes:
+        return digest(self.content_name, self.salt, repr((self.options, details)).encode())
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Item:
-    """An image or a video. The source is kept so that its pixels need not be."""
+    """It can derive its pixels again, so they need not be kept."""
 
-    part: MediaPart
-    options: BaseModel
-    pieces: tuple[str | NamedCut, ...]
-
-    @property
-    def cuts(self) -> list[NamedCut]:
-        return [piece for piece in self.pieces if isinstance(piece, NamedCut)]
+    layout: Layout
+    names: tuple[bytes, ...]  # One for each unit. It covers the pixels, their shape and the salt.
+    salt: bytes
+    derive: Derive
 
 
 class MediaLibrary:
-    def __init__(self, planner: Planner[Any], settings: Settings) -> None:
-        self._planner = planner
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         # Threads of its own, so that text never queues behind a video.
         self._threads = ThreadPoolExecutor(max(2, usable_cores()), "media")
         self._lock = threading.Lock()
-        self._layouts: LRUCache[bytes, tuple[str | NamedCut, ...]] = LRUCache(
-            _REMEMBERED_PIECES, len
+        # With these two, a file that was seen lately is not even decoded.
+        self._cuts: LRUCache[bytes, tuple[Layout, tuple[bytes, ...]]] = LRUCache(
+            _REMEMBERED_PIECES, lambda entry: sum(map(len, entry))
+        )
+        self._videos: LRUCache[bytes, VideoInfo] = LRUCache(
+            _REMEMBERED_KEYFRAMES, lambda info: 64 + len(info.keyframes[0])
         )
         self._pixels: LRUCache[bytes, Pixels] = LRUCache(
-            settings.pixel_cache_bytes, lambda pixels: pixels.nbytes
+            settings.pixel_cache_bytes, lambda pixels: pixels.rgb.nbytes
         )
 
-    async def add(self, part: MediaPart, options: BaseModel, salt: bytes) -> Item:
-        """Cut an item up. A file that was seen lately is not even decoded."""
+    async def image(self, planner: Planner[Any], media: Media, *, low_detail: bool = False) -> Item:
+        if isinstance(source := media.source, Frames):
+            raise InvalidRequest("an image cannot be given as frames")
 
-        def work(check_wanted: Callable[[], None]) -> Item:
-            data = read_source(part.source)
-            name = digest(part.kind.encode(), options.model_dump_json().encode(), salt, data)
-            with self._lock:
-                pieces = self._layouts.get(name)
-            if pieces is None:
-                cut = self._cut(part.kind, data, options, check_wanted)
-                pieces = tuple(p if isinstance(p, str) else self._name(p, salt) for p in cut)
-                self._remember(self._layouts, name, pieces)
-            return Item(part, options, pieces)
+        def pieces() -> Iterator[str | Cut]:
+            cut = planner.cut_image_coarsely if low_detail else planner.cut_image
+            return cut(read_image(source, self._settings.max_media_pixels), media.options)
 
-        return await self._in_thread(work)
+        def derive(first: int, _: CheckWanted) -> Iterator[Pixels]:
+            return islice((p.pixels for p in pieces() if isinstance(p, Cut)), first, None)
+
+        def work(_: CheckWanted) -> tuple[Layout, tuple[bytes, ...]]:
+            cut = list(pieces())
+            names = (self._keep(p.pixels, media.salt) for p in cut if isinstance(p, Cut))
+            return tuple(p.shape if isinstance(p, Cut) else p for p in cut), tuple(names)
+
+        layout, names = await self._cached(self._cuts, media.name("image", low_detail), work)
+        return Item(layout, names, media.salt, derive)
+
+    async def probe(self, media: Media, default_fps: float) -> VideoInfo:
+        return await self._cached(
+            self._videos,
+            media.name(default_fps),
+            lambda check_wanted: videos.probe(
+                media.source, default_fps, self._settings, check_wanted
+            ),
+        )
+
+    async def video(
+        self, planner: VideoPlanner[Any], media: Media, info: VideoInfo, clip: Clip
+    ) -> Item:
+        def derive(first: int, check_wanted: CheckWanted) -> Iterator[Pixels]:
+            times, max_pixels = (
+                (k / clip.rate for k in range(clip.count)),
+                self._settings.max_media_pixels,
+            )
+            frames = videos.frames_shown_at(times, media.source, info, max_pixels, check_wanted)
+            wanted = islice(frames, first * planner.frames_per_unit, None)
+            while images := [frame() for frame in islice(wanted, planner.frames_per_unit)]:
+                yield planner.video_pixels(images, clip, media.options)
+
+        def work(check_wanted: CheckWanted) -> tuple[Layout, tuple[bytes, ...]]:
+            names = tuple(self._keep(pixels, media.salt) for pixels in derive(0, check_wanted))
+            return tuple(planner.lay_out_video(clip, media.options)), names
+
+        layout, names = await self._cached(self._cuts, media.name(clip, info.frame_rate), work)
+        return Item(layout, names, media.salt, derive)
 
     async def pixels(self, item: Item, index: int) -> Pixels:
-        """The pixels of `item.cuts[index]`, from the cache or else from the source."""
-        names = [cut.name for cut in item.cuts]
-        with self._lock:
-            if (pixels := self._pixels.get(names[index])) is not None:
-                return pixels
+        def work(check_wanted: CheckWanted) -> Pixels:
+            first, *later = islice(item.derive(index, check_wanted), _READ_AHEAD_UNITS)
+            for pixels in reversed(later):  # The soonest needed is the last to be evicted.
+                self._keep(pixels, item.salt)
+            if _name(first, item.salt) != item.names[index]:
+                raise InvalidRequest("a file is damaged: it decodes to other pixels each time")
+            return first
 
-        def work(check_wanted: Callable[[], None]) -> Pixels:
-            data = read_source(item.part.source)
-            pieces = self._cut(item.part.kind, data, item.options, check_wanted)
-            cuts = zip(names, (piece for piece in pieces if isinstance(piece, Cut)), strict=True)
-            found = list(itertools.islice(cuts, index, index + _READ_AHEAD_UNITS))
-            for name, cut in reversed(found):  # The soonest needed is the last to be evicted.
-                self._remember(self._pixels, name, cut.pixels)
-            return found[0][1].pixels
+        return await self._cached(self._pixels, item.names[index], work)
 
-        return await self._in_thread(work)
+    def _keep(self, pixels: Pixels, salt: bytes) -> bytes:
+        self._remember(self._pixels, name := _name(pixels, salt), pixels)
+        return name
 
-    def _cut(
-        self, kind: MediaKind, data: bytes, options: BaseModel, check_wanted: Callable[[], None]
-    ) -> Iterator[Piece]:
-        planner, max_pixels = self._planner, self._settings.max_media_pixels
-        if kind is MediaKind.IMAGE:
-            return planner.cut_image(decode_image(data, max_pixels), options)
-        clip = decode_video(data, planner.frame_sampling(options), max_pixels, check_wanted)
-        return planner.cut_video(clip, options)
+    async def _cached(
+        self, cache: LRUCache[bytes, T], name: bytes, work: Callable[[CheckWanted], T]
+    ) -> T:
+        def recall() -> T | None:
+            with self._lock:
+                return cache.get(name)
 
-    def _name(self, cut: Cut, salt: bytes) -> NamedCut:
-        name = digest(salt, repr(cut.pixels.shape).encode(), cut.pixels.tobytes())
-        self._remember(self._pixels, name, cut.pixels)
-        return NamedCut(name, cut.shape)
+        def recall_or_work(check_wanted: CheckWanted) -> T:
+            if (value := recall()) is None:  # Another request may have done it meanwhile.
+                self._remember(cache, name, value := work(check_wanted))
+            return value
+
+        return recall() or await self._in_thread(recall_or_work)
 
     def _remember(self, cache: LRUCache[bytes, T], name: bytes, value: T) -> None:
         if cache.getsizeof(value) <= cache.maxsize:
             with self._lock:
                 cache[name] = value
 
-    async def _in_thread(self, work: Callable[[Callable[[], None]], T]) -> T:
+    async def _in_thread(self, work: Callable[[CheckWanted], T]) -> T:
         abandoned = threading.Event()
 
         def check_wanted() -> None:
@@ -134,3 +172,7 @@ class MediaLibrary:
             ) from None
         finally:
             abandoned.set()
+
+
+def _name(pixels: Pixels, salt: bytes) -> bytes:
+    return digest(salt, repr((pixels.rgb.shape, pixels.layout)).encode(), pixels.rgb.tobytes())

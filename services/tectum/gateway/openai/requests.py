@@ -1,137 +1,121 @@
 """Request bodies. A field that could change the answer is either honoured or refused."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, Field, StrictInt, field_validator
 
-from tectum.gateway.request import (
-    MAX_TOP_LOGPROBS,
-    Conversation,
-    GenerationRequest,
-    MediaPart,
-    Message,
-    Options,
-    Role,
-)
-from tectum.models.planner import MediaKind
+from tectum.gateway.openai.messages import Chat, ChatMessage, Lenient
+from tectum.gateway.request import MAX_TOP_LOGPROBS, GenerationRequest, Json, Options, RawPrompt
 from tectum.runtime.errors import InvalidRequest, quoted
 
 MAX_PROMPTS = 256
 
 # Clients send these by habit. They are accepted at the one value that changes nothing.
-_NEUTRAL: dict[str, object] = {
+_NEUTRAL: Json = {
+    "add_special_tokens": False,
+    "bad_words": [],
     "best_of": 1,
     "echo": False,
-    "frequency_penalty": 0,
-    "logit_bias": {},
-    "min_p": 0,
-    "min_tokens": 0,
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
-    "response_format": {"type": "text"},
-    "skip_special_tokens": True,
-    "stop_token_ids": [],
-    "tool_choice": "none",
-    "tools": [],
+    "modalities": ["text"],
+    "prompt_logprobs": None,
+    "spaces_between_special_tokens": True,
+    "suffix": "",
 }
-_WITHOUT_EFFECT = {"metadata", "parallel_tool_calls", "prompt_cache_key", "service_tier", "store"}
-_WITHOUT_EFFECT |= {"safety_identifier", "user"}
+_WITHOUT_EFFECT = {
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+}
+_WITHOUT_EFFECT |= {"safety_identifier", "service_tier", "store", "user"}
+_GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
 
 
-class StreamOptions(BaseModel):
-    include_usage: bool | None = None
+class StreamOptions(Lenient):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class Body(BaseModel):
-    """The fields that shape the response. All others are `Options`, which checks them."""
+class NamedSchema(Lenient):
+    json_schema: Json = Field(default={}, alias="schema")
 
-    model_config = {"extra": "allow"}
 
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
+class ResponseFormat(Lenient):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_unset(cls, body: Any) -> Any:
-        return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
+    def structure(self) -> Json | None:
+        if self.type != "json_schema":
+            return {"json_object": True} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise InvalidRequest("response_format.json_schema is required")
+        return {"json": self.json_schema.json_schema}
 
-    @abstractmethod
-    def generation_requests(self) -> list[GenerationRequest]: ...
 
-    def _options(self, defaults: dict[str, Any], **overrides: Any) -> Options:
-        fields = dict(defaults)
+class WithOptions(Lenient, extra="allow"):
+    """The fields that are not declared are `Options`, which checks them."""
+
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+    def options(self, defaults: Json, **overrides: Any) -> Options:
+        fields, structures = dict(defaults), [self.response_format.structure()]
         for name, value in (self.model_extra or {}).items():
+            if name == "best_of" and value == (self.model_extra or {}).get("n"):
+                continue
             if name in _NEUTRAL and value != _NEUTRAL[name]:
                 raise InvalidRequest(
                     f"{name} is {quoted(value)}, but only {_NEUTRAL[name]!r} is supported"
                 )
-            if name not in _NEUTRAL and name not in _WITHOUT_EFFECT:
+            if name in _GUIDED or name == "structured_outputs":
+                structures.append({_GUIDED[name]: value} if name in _GUIDED else value)
+            elif name not in _NEUTRAL and name not in _WITHOUT_EFFECT:
                 fields[name] = value
+        if len(given := [structure for structure in structures if structure is not None]) > 1:
+            raise InvalidRequest("set only one of response_format, structured_outputs and guided_*")
         if isinstance(stop := fields.get("stop"), str):
             fields["stop"] = [stop] if stop else []
+        overrides["structured_outputs"] = given[0] if given else None
         return Options.model_validate(
             fields | {k: v for k, v in overrides.items() if v is not None}
         )
 
 
-class Url(BaseModel):
-    url: str
-    detail: Literal["auto", "high"] | None = None
+class Body(WithOptions):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+    @abstractmethod
+    def generation_requests(self) -> list[GenerationRequest]: ...
+
+    @property
+    def echoes(self) -> bool:
+        return False
 
 
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class ImagePart(BaseModel):
-    type: Literal["image_url"]
-    image_url: Url
-
-
-class VideoPart(BaseModel):
-    type: Literal["video_url"]
-    video_url: Url
-
-
-Part = Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]
-
-
-class ChatMessage(BaseModel):
-    role: Role
-    content: list[Part] = []
-    tool_calls: list[Any] | None = Field(None, max_length=0)
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, content: Any) -> Any:
-        if content is None or isinstance(content, str):
-            return [{"type": "text", "text": content or ""}]
-        return content
-
-
-class ChatBody(Body):
-    messages: list[ChatMessage] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+class ChatBody(Body, Chat):
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
 
     def generation_requests(self) -> list[GenerationRequest]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest(f"top_logprobs is {self.top_logprobs}, so logprobs must be true")
-        options = self._options(
+        options = self.options(
             {},
-            max_tokens=self.max_completion_tokens,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
-        messages = (Message(m.role, tuple(map(_part, m.content))) for m in self.messages)
-        return [GenerationRequest(Conversation(tuple(messages)), options)]
+        return [GenerationRequest(self.conversation(), options)]
 
 
 class CompletionBody(Body):
     prompt: list[str | list[StrictInt]] = Field(min_length=1, max_length=MAX_PROMPTS)
+    echo: bool = False
+    add_special_tokens: bool = True
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -139,17 +123,36 @@ class CompletionBody(Body):
         is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
         return [prompt] if isinstance(prompt, str) or is_token_ids else prompt
 
+    @property
+    def echoes(self) -> bool:
+        return self.echo
+
     def generation_requests(self) -> list[GenerationRequest]:
-        options = self._options({"max_tokens": 16})
-        prompts = (prompt if isinstance(prompt, str) else tuple(prompt) for prompt in self.prompt)
-        return [GenerationRequest(prompt, options) for prompt in prompts]
+        options = self.options({"max_tokens": 16})
+        if self.echo:
+            options = options.model_copy(update={"prompt_logprobs": options.logprobs})
+        contents = (prompt if isinstance(prompt, str) else tuple(prompt) for prompt in self.prompt)
+        return [
+            GenerationRequest(RawPrompt(c, (), self.add_special_tokens), options) for c in contents
+        ]
 
 
-def _part(part: Part) -> str | MediaPart:
-    match part:
-        case TextPart():
-            return part.text
-        case ImagePart():
-            return MediaPart(MediaKind.IMAGE, part.image_url.url)
-        case VideoPart():
-            return MediaPart(MediaKind.VIDEO, part.video_url.url)
+class TokenizeBody(Chat, WithOptions):
+    messages: list[ChatMessage] = Field(default=[])
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+    def generation_request(self) -> GenerationRequest:
+        if bool(self.messages) == (self.prompt is not None):
+            raise InvalidRequest("set exactly one of messages and prompt")
+        if self.prompt is None:
+            return GenerationRequest(self.conversation(), self.options({}))
+        return GenerationRequest(
+            RawPrompt(self.prompt, (), self.add_special_tokens), self.options({})
+        )
+
+
+class DetokenizeBody(BaseModel):
+    model: str | None = None
+    tokens: list[StrictInt]

@@ -3,18 +3,24 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import ClassVar
 
-from tokenizers import Tokenizer
-
-from tectum.gateway.detokenizer import spell
-from tectum.gateway.generation import Delta, Usage
-
-Json = dict[str, Any]
+from tectum.gateway.choices import Delta
+from tectum.gateway.detokenizer import Detokenizer, Speller
+from tectum.gateway.generation import Generation, Usage
+from tectum.gateway.request import Json
+from tectum.protocol.sampling import Token
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in.
+
+
+@dataclass
+class _Sent:
+    characters: int = 0
+    tool_calls: int = 0
 
 
 class Format(ABC):
@@ -23,100 +29,140 @@ class Format(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, model: str, tokenizer: Tokenizer, *, logprobs: bool, token_ids: bool
+        self, model: str, speller: Speller, *, logprobs: bool, token_ids: bool, echo: bool
     ) -> None:
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
             "created": int(time.time()),
             "model": model,
         }
-        self._tokenizer = tokenizer
+        self._speller = speller
         self._with_logprobs = logprobs
         self._with_token_ids = token_ids
-        self._characters: Counter[int] = Counter()  # Sent so far, for each choice that has begun.
+        self._echo = echo
+        self._sent: dict[int, _Sent] = {}  # For each choice that has begun.
 
     def whole(self, choices: list[Json], usages: Sequence[Usage]) -> Json:
         return self._head | {"object": self.whole_object, "choices": choices, "usage": _sum(usages)}
 
-    def chunk(self, choice: Json) -> Json:
-        return self._head | {"object": self.chunk_object, "choices": [choice]}
-
-    def usage_chunk(self, usages: Sequence[Usage]) -> Json:
-        return self._head | {"object": self.chunk_object, "choices": [], "usage": _sum(usages)}
+    def chunk(self, choices: list[Json], usages: Sequence[Usage] = ()) -> Json:
+        usage = {"usage": _sum(usages)} if usages else {}
+        return self._head | {"object": self.chunk_object, "choices": choices, **usage}
 
     def choice(
-        self, index: int, deltas: Sequence[Delta], prompt_token_ids: list[int], *, streamed: bool
+        self, index: int, deltas: Sequence[Delta], generation: Generation, *, streamed: bool
     ) -> Json:
-        text, finish = "".join(delta.text for delta in deltas), deltas[-1].finish
-        begins, offset = index not in self._characters, self._characters[index]
-        self._characters[index] += len(text)
+        last, begins = deltas[-1], index not in self._sent
+        sent = self._sent.setdefault(index, _Sent())
+        shown = [*self._echoed(generation), *deltas] if begins and self._echo else deltas
         choice: Json = {
             "index": index,
-            **self._content(text, streamed=streamed, begins=begins),
-            "logprobs": self._logprobs(deltas, offset) if self._with_logprobs else None,
-            "finish_reason": finish.value if finish else None,
+            **self._content(shown, sent, streamed=streamed, begins=begins),
+            "logprobs": self._logprobs(shown, sent, begins=begins) if self._with_logprobs else None,
+            "finish_reason": last.finish.value if last.finish else None,
         }
+        sent.characters += sum(len(delta.text) for delta in shown)
+        sent.tool_calls += sum(len(delta.tool_calls) for delta in shown)
+        if last.stop_reason is not None:
+            choice["stop_reason"] = last.stop_reason
         if self._with_token_ids:
-            choice["token_ids"] = [delta.token.id for delta in deltas]
+            choice["token_ids"] = [delta.token.id for delta in deltas if delta.token]
             if begins:
-                choice["prompt_token_ids"] = prompt_token_ids
+                choice["prompt_token_ids"] = generation.prompt_token_ids
         return choice
 
     @abstractmethod
-    def _content(self, text: str, *, streamed: bool, begins: bool) -> Json: ...
+    def _content(
+        self, deltas: Sequence[Delta], sent: _Sent, *, streamed: bool, begins: bool
+    ) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, deltas: Sequence[Delta], offset: int) -> Json: ...
+    def _logprobs(self, deltas: Sequence[Delta], sent: _Sent, *, begins: bool) -> Json: ...
+
+    def _echoed(self, generation: Generation) -> list[Delta]:
+        """The prompt, as if it had been generated."""
+        ids, written = generation.prompt_token_ids, generation.prompt_text
+        tokens = [Token(ids[0]), *(generation.prompt_scores or map(Token, ids[1:]))]
+        # Text is echoed as it was written, without a BOS that the tokenizer added.
+        first, _ = self._speller.spell(ids[0])
+        added = self._speller.is_special(ids[0]) and not (written or first).startswith(first)
+        text = Detokenizer(self._speller, skip_special_tokens=False)
+        pieces = [""] * added + [text.add(token_id) for token_id in ids[added:]]
+        pieces[-1] += text.flush()
+        return [Delta(0, piece, token, None) for piece, token in zip(pieces, tokens, strict=True)]
 
     def _entry(self, token_id: int, logprob: float) -> Json:
-        text, exact = spell(self._tokenizer, token_id)
+        text, exact = self._speller.spell(token_id)
         return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(exact)}
 
-    def _entries(self, delta: Delta) -> Json:
-        top = [self._entry(*alternative) for alternative in delta.token.alternatives]
-        return self._entry(delta.token.id, delta.token.logprob) | {"top_logprobs": top}
+    def _entries(self, deltas: Sequence[Delta]) -> list[Json]:
+        return [
+            self._entry(token.id, token.logprob)
+            | {"top_logprobs": [self._entry(*other) for other in token.alternatives]}
+            for delta in deltas
+            if (token := delta.token)
+        ]
 
 
 class ChatFormat(Format):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _content(self, text: str, *, streamed: bool, begins: bool) -> Json:
-        message = {"role": "assistant", "content": text} if begins else {"content": text}
+    def _content(
+        self, deltas: Sequence[Delta], sent: _Sent, *, streamed: bool, begins: bool
+    ) -> Json:
+        message: Json = {"role": "assistant"} if begins else {}
+        message["content"] = "".join(delta.text for delta in deltas)
+        if calls := [call for delta in deltas for call in delta.tool_calls]:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [
+                ({"index": number} if streamed else {})
+                | {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for number, call in enumerate(calls, start=sent.tool_calls)
+            ]
         return {"delta" if streamed else "message": message}
 
-    def _logprobs(self, deltas: Sequence[Delta], offset: int) -> Json:
-        return {"content": [self._entries(delta) for delta in deltas]}
+    def _logprobs(self, deltas: Sequence[Delta], sent: _Sent, *, begins: bool) -> Json:
+        return {"content": self._entries(deltas)}
 
 
 class CompletionFormat(Format):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def _content(self, text: str, *, streamed: bool, begins: bool) -> Json:
-        return {"text": text}
+    def _content(
+        self, deltas: Sequence[Delta], sent: _Sent, *, streamed: bool, begins: bool
+    ) -> Json:
+        return {"text": "".join(delta.text for delta in deltas)}
 
-    def _logprobs(self, deltas: Sequence[Delta], offset: int) -> Json:
-        entries = [self._entries(delta) for delta in deltas]
-        offsets = []
-        for delta in deltas:
-            offsets.append(offset)
-            offset += len(delta.text)
-        return {
+    def _logprobs(self, deltas: Sequence[Delta], sent: _Sent, *, begins: bool) -> Json:
+        entries = self._entries(deltas)
+        offsets = accumulate((len(delta.text) for delta in deltas), initial=sent.characters)
+        logprobs: Json = {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": [
                 {top["token"]: top["logprob"] for top in [*entry["top_logprobs"], entry]}
                 for entry in entries
             ],
-            "text_offset": offsets,
+            "text_offset": list(offsets)[: len(entries)],
         }
+        if begins and self._echo:  # Nothing predicts a prompt's first token.
+            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        return logprobs
 
 
 def _sum(usages: Sequence[Usage]) -> Json:
     prompt = sum(usage.prompt_tokens for usage in usages)
     completion = sum(usage.completion_tokens for usage in usages)
+    details: Json = {"cached_tokens": sum(usage.cached_tokens for usage in usages)}
+    if frames := [count for usage in usages for count in usage.video_frames]:
+        details["video_frames"] = frames
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
+        "prompt_tokens_details": details,
     }

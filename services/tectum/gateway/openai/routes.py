@@ -1,162 +1,162 @@
-"""The HTTP routes. They speak ASGI directly, to hold the status back until the first token."""
+"""The HTTP routes."""
 
 import asyncio
-import codecs
 import contextlib
-import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
-from starlette.datastructures import Headers
+from pydantic import BaseModel
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from tectum.gateway.gateway import Gateway
-from tectum.gateway.generation import Delta, Generation
-from tectum.gateway.openai.requests import Body, ChatBody, CompletionBody
-from tectum.gateway.openai.responses import ChatFormat, CompletionFormat, Format, Json
-from tectum.gateway.request import validating
+from tectum.gateway.choices import Delta
+from tectum.gateway.gateway import Gateway, ServedModel
+from tectum.gateway.generation import Generation
+from tectum.gateway.media.sources import CountBytes
+from tectum.gateway.openai.connection import Connection, Disconnected
+from tectum.gateway.openai.requests import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from tectum.gateway.openai.responses import ChatFormat, CompletionFormat, Format
+from tectum.gateway.request import Json, validating
 from tectum.runtime import rpc
-from tectum.runtime.errors import Overloaded, RequestError, error_body
+from tectum.runtime.errors import NotFound, RequestError, error_body
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-]
+Handler = Callable[[Gateway, Any, Connection, CountBytes], Coroutine[Any, Any, None]]
 
 
 def add_routes(app: FastAPI, gateway: Gateway) -> None:
     created = int(time.time())
 
+    def card(model: ServedModel) -> Json:
+        details = {"max_model_len": model.max_model_len, "parent": model.parent}
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": created,
+            "owned_by": "tectum",
+        } | details
+
     @app.get("/v1/models")
     async def models() -> Json:
-        model = {"id": gateway.model_name, "object": "model", "created": created}
-        details = {"owned_by": "tectum", "max_model_len": gateway.max_model_len}
-        return {"object": "list", "data": [model | details]}
+        return {"object": "list", "data": [*map(card, gateway.models)]}
 
-    for path, endpoint in [
-        ("/v1/chat/completions", _Endpoint(gateway, ChatBody, ChatFormat)),
-        ("/v1/completions", _Endpoint(gateway, CompletionBody, CompletionFormat)),
-    ]:
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> JSONResponse:
+        try:
+            return JSONResponse(card(gateway.model_named(name)))
+        except NotFound as error:
+            return JSONResponse(error_body(error.http_status, str(error)), error.http_status)
+
+    @app.get("/version")
+    async def own_version() -> Json:
+        return {"version": version("tectum")}
+
+    for path, endpoint in {
+        "/v1/chat/completions": _Endpoint(gateway, ChatBody, partial(_answer, ChatFormat)),
+        "/v1/completions": _Endpoint(gateway, CompletionBody, partial(_answer, CompletionFormat)),
+        "/tokenize": _Endpoint(gateway, TokenizeBody, _tokenize),
+        "/detokenize": _Endpoint(gateway, DetokenizeBody, _detokenize),
+    }.items():
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))
-
-
-class _Disconnected(RequestError):
-    code = "CANCELLED"
-
-
-class _Connection:
-    def __init__(self, gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
-        self._gateway = gateway
-        self._scope, self._receive, self._send = scope, receive, send
-        self._streaming = False
-
-    async def read_body(self, count_bytes: Callable[[int], None]) -> bytearray:
-        declared = Headers(scope=self._scope).get("content-length", "")
-        self._gateway.admission.check_size(int(declared) if declared.isdecimal() else 0)
-        body = bytearray()
-        while True:
-            message = await self._gateway.with_client(self._receive())
-            if message["type"] == "http.disconnect":
-                raise _Disconnected
-            count_bytes(len(message["body"]))
-            body += message["body"]
-            if not message.get("more_body"):
-                return body.removeprefix(codecs.BOM_UTF8)  # Windows editors save JSON with one.
-
-    async def raise_on_disconnect(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        raise _Disconnected
-
-    async def send_json(self, body: Json, status: int = 200, **headers: str) -> None:
-        response = JSONResponse(body, status, {k.replace("_", "-"): v for k, v in headers.items()})
-        await self._gateway.with_client(response(self._scope, self._receive, self._send))
-
-    async def send_event(self, data: Json | None) -> None:
-        """Send a server-sent event. None ends the stream."""
-        if not self._streaming:
-            self._streaming = True
-            await self._send(
-                {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-            )
-        # ASCII only: some clients also split lines at Unicode's separators.
-        text = "[DONE]" if data is None else json.dumps(data, separators=(",", ":"))
-        message = {"body": f"data: {text}\n\n".encode(), "more_body": data is not None}
-        await self._gateway.with_client(self._send({"type": "http.response.body", **message}))
-
-    async def send_error(self, error: RequestError) -> None:
-        body = error_body(error.http_status, str(error))
-        if self._streaming:
-            await self.send_event(body)
-            await self.send_event(None)
-        elif isinstance(error, Overloaded):
-            await self.send_json(body, error.http_status, retry_after="1")
-        else:
-            await self.send_json(body, error.http_status)
 
 
 @dataclass(frozen=True)
 class _Endpoint:
     gateway: Gateway
-    body_type: type[Body]
-    format_type: type[Format]
+    body_type: type[BaseModel]
+    handle: Handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection = _Connection(self.gateway, scope, receive, send)
+        connection = Connection(self.gateway, scope, receive, send)
         try:
             with self.gateway.call() as count_bytes:
                 with validating():
                     body = self.body_type.model_validate_json(
                         await connection.read_body(count_bytes)
                     )
-                answer = self._answer(body, connection)
+                answer = self.handle(self.gateway, body, connection, count_bytes)
                 await _run_together([answer, connection.raise_on_disconnect()], until_first=True)
-        except _Disconnected:
+        except Disconnected:
             pass
         except Exception as cause:
             with contextlib.suppress(RequestError):  # The client may be the one that is stuck.
                 await connection.send_error(rpc.report(cause))
 
-    async def _answer(self, body: Body, connection: _Connection) -> None:
-        with validating():
-            requests = body.generation_requests()
-        generations = [await self.gateway.prepare(request) for request in requests]
-        options, usages = requests[0].options, [generation.usage for generation in generations]
-        format = self.format_type(
-            self.gateway.model_name,
-            self.gateway.tokenizer,
-            logprobs=options.logprobs is not None,
-            token_ids=body.return_token_ids,
-        )
-        collected: defaultdict[int, list[Delta]] = defaultdict(list)
 
-        def choice(index: int, deltas: list[Delta]) -> Json:
-            prompt_token_ids = generations[index // options.n].prompt_token_ids
-            return format.choice(index, deltas, prompt_token_ids, streamed=body.stream)
+async def _tokenize(
+    gateway: Gateway, body: TokenizeBody, connection: Connection, count_bytes: CountBytes
+) -> None:
+    with validating():
+        request = body.generation_request()
+    tokens = await gateway.tokenize(request, count_bytes)
+    spelled = [*map(gateway.tokenizer.id_to_token, tokens)] if body.return_token_strs else None
+    length = gateway.model_named(request.options.model).max_model_len
+    await connection.send_json(
+        {"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": spelled}
+    )
 
-        async def consume(number: int, generation: Generation) -> None:
-            async with generation:
-                async for delta in generation:
-                    index = number * options.n + delta.choice
-                    if body.stream:
-                        await connection.send_event(format.chunk(choice(index, [delta])))
-                    else:
-                        collected[index].append(delta)
 
-        await _run_together(consume(*numbered) for numbered in enumerate(generations))
-        if not body.stream:
-            choices = [choice(*numbered) for numbered in sorted(collected.items())]
-            await connection.send_json(format.whole(choices, usages))
-            return
-        if body.stream_options.include_usage:
-            await connection.send_event(format.usage_chunk(usages))
-        await connection.send_event(None)
+async def _detokenize(
+    gateway: Gateway, body: DetokenizeBody, connection: Connection, _: CountBytes
+) -> None:
+    await connection.send_json({"prompt": await gateway.detokenize(body.model or "", body.tokens)})
+
+
+async def _answer(
+    format_type: type[Format],
+    gateway: Gateway,
+    body: Body,
+    connection: Connection,
+    count_bytes: CountBytes,
+) -> None:
+    with validating():
+        requests = body.generation_requests()
+    generations = [await gateway.prepare(request, count_bytes) for request in requests]
+    options, usages = requests[0].options, [generation.usage for generation in generations]
+    format = format_type(
+        options.model or gateway.model_names[0],
+        gateway.speller,
+        logprobs=options.logprobs is not None,
+        token_ids=body.return_token_ids,
+        echo=body.echoes,
+    )
+    running_usage = usages if body.stream_options.continuous_usage_stats else ()
+    collected: defaultdict[int, list[Delta]] = defaultdict(list)
+
+    def choice(index: int, deltas: list[Delta]) -> Json:
+        return format.choice(index, deltas, generations[index // options.n], streamed=body.stream)
+
+    async def consume(number: int, generation: Generation) -> None:
+        async with generation:
+            async for delta in generation:
+                index = number * options.n + delta.choice
+                if body.stream:
+                    await connection.send_event(
+                        format.chunk([choice(index, [delta])], running_usage)
+                    )
+                else:
+                    collected[index].append(delta)
+
+    await _run_together(consume(*numbered) for numbered in enumerate(generations))
+    if not body.stream:
+        choices = [choice(*numbered) for numbered in sorted(collected.items())]
+        await connection.send_json(format.whole(choices, usages))
+        return
+    if body.stream_options.include_usage:
+        await connection.send_event(format.chunk([], usages))
+    await connection.send_event(None)
 
 
 async def _run_together(

@@ -1,114 +1,96 @@
-"""The decoder stack that every family shares."""
+"""The decoder stack that the families share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from tectum.models.layers.attention import Angles, SelfAttention, rotary_angles
+from tectum.models.layers.batch import DecoderBatch
+from tectum.models.layers.cross_attention import CrossAttentionLayer
+from tectum.models.layers.linear import Linear
 from tectum.models.layers.loader import Loader
+from tectum.models.layers.mlp import gated_mlp
 from tectum.models.layers.norm import Norm
-from tectum.models.spec import DecoderSpec, RotarySpec
-from tectum_kernels import Activation, KvPages, PagedBatch
+from tectum.models.spec import DecoderSpec
+from tectum_kernels import KvPages
 
 
-@dataclass(frozen=True, slots=True)
-class DecoderBatch:
-    """The rows of one step, from any number of sequences, end to end."""
+class Decoder(ABC):
+    cross_layers: Mapping[int, CrossAttentionLayer] = {}
 
-    token_ids: Tensor
-    positions: NDArray[np.int32]  # [axes, rows]
-    media: Sequence[tuple[int, Tensor]]  # A row, and the embeddings that replace tokens from it on.
-    slots: Tensor
-    attention: PagedBatch
-    scored_rows: Tensor
+    def __init__(self, loader: Loader, spec: DecoderSpec) -> None:
+        self.spec = spec
+        self.backend = loader.backend
 
+    @abstractmethod
+    def __call__(self, batch: DecoderBatch, cache: Sequence[KvPages]) -> Tensor:
+        """Write the rows' keys and values, and return the residual stream at its end."""
 
-def rotary_angles(spec: RotarySpec, positions: NDArray[np.int32]) -> tuple[Tensor, Tensor]:
-    """The cosine and sine for each row and frequency."""
-    angles = positions[spec.axis_of_frequency].T.astype(np.float32) * spec.frequencies
-    # A float32 cosine may differ in its last bit between a vector's body and its tail.
-    wide = angles.astype(np.float64, order="C")
-    return torch.from_numpy(np.cos(wide)).float(), torch.from_numpy(np.sin(wide)).float()
+    @abstractmethod
+    def logits(self, residual: Tensor) -> Tensor:
+        """float32 logits for some of those rows."""
 
 
-class SelfAttention:
-    def __init__(self, loader: Loader, name: str, spec: DecoderSpec) -> None:
-        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        self._backend = loader.backend
-        self._widths = [queries, keys, keys]
-        projections = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        bias = spec.attention_bias
-        self._qkv = loader.linear(projections, spec.hidden_size, bias=bias)
-        self._out = loader.linear({f"{name}.o_proj": spec.hidden_size}, queries, bias=bias)
+def load_vocabulary(
+    loader: Loader, name: str, spec: DecoderSpec, width: int
+) -> tuple[Tensor, Linear]:
+    """The embedding table and the output layer.
 
-    def add_to(
-        self,
-        residual: Tensor,
-        x: Tensor,
-        batch: DecoderBatch,
-        angles: tuple[Tensor, Tensor],
-        pages: KvPages,
-    ) -> None:
-        backend = self._backend
-        queries, keys, values = backend.linear(x, self._qkv).split_with_sizes(self._widths, 1)
-        backend.rotary(queries, *angles)
-        backend.rotary(keys, *angles)
-        backend.write_cache(keys, values, batch.slots, pages)
-        attended = backend.paged_attention(queries, pages, batch.attention)
-        backend.add_linear(residual, attended, self._out)
+    Load them first: they are the largest tensors, and packing one briefly takes twice its size.
+    """
+    table, head = f"{name}.embed_tokens", loader.find("lm_head", "language_model.lm_head")
+    if spec.tied_embeddings and not loader.has(f"{head}.weight"):
+        head = table
+    output = loader.linear({head: spec.vocab_size}, width, bias=False)
+    dtype = loader.backend.dtype
+    return loader.tensor(f"{table}.weight", spec.input_vocab_size, width, dtype=dtype), output
 
 
-class GatedMlp:
-    def __init__(self, loader: Loader, name: str, spec: DecoderSpec) -> None:
-        hidden, inner, bias = spec.hidden_size, spec.intermediate_size, spec.mlp_bias
-        self._backend = loader.backend
-        projections = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self._up = loader.linear(projections, hidden, bias=bias, activation=Activation.GATED_SILU)
-        self._down = loader.linear({f"{name}.down_proj": hidden}, inner, bias=bias)
-
-    def add_to(self, residual: Tensor, x: Tensor) -> None:
-        self._backend.add_linear(residual, self._backend.linear(x, self._up), self._down)
-
-
-class DecoderLayer:
+class LlamaLayer:
     def __init__(self, loader: Loader, name: str, spec: DecoderSpec) -> None:
         size, epsilon = spec.hidden_size, spec.norm_epsilon
         self._attention_norm = Norm(loader, f"{name}.input_layernorm", size, epsilon)
         self._attention = SelfAttention(loader, f"{name}.self_attn", spec)
         self._mlp_norm = Norm(loader, f"{name}.post_attention_layernorm", size, epsilon)
-        self._mlp = GatedMlp(loader, f"{name}.mlp", spec)
+        self._mlp = gated_mlp(loader, f"{name}.mlp", spec)
 
     def add_to(
-        self, residual: Tensor, batch: DecoderBatch, angles: tuple[Tensor, Tensor], pages: KvPages
+        self, residual: Tensor, batch: DecoderBatch, angles: Angles | None, pages: KvPages
     ) -> None:
         self._attention.add_to(residual, self._attention_norm(residual), batch, angles, pages)
-        self._mlp.add_to(residual, self._mlp_norm(residual))
+        self._mlp.add_to(residual, self._mlp_norm(residual), batch.adapters)
 
 
-class Decoder:
+class LlamaDecoder(Decoder):
     def __init__(self, loader: Loader, name: str, spec: DecoderSpec) -> None:
-        self.spec = spec
-        self.backend = loader.backend
-        table, size = f"{name}.embed_tokens", spec.hidden_size
-        self._embeddings = loader.tensor(
-            f"{table}.weight", spec.vocab_size, size, dtype=self.backend.dtype
-        )
-        layers = loader.layers(f"{name}.layers", spec.layers)
-        self._layers = [DecoderLayer(loader, layer, spec) for layer in layers]
-        self._norm = Norm(loader, f"{name}.norm", size, spec.norm_epsilon)
-        head = table if spec.tied_embeddings and not loader.has("lm_head.weight") else "lm_head"
-        self._head = loader.linear({head: spec.vocab_size}, size, bias=False)
+        super().__init__(loader, spec)
+        self._embeddings, self._head = load_vocabulary(loader, name, spec, spec.hidden_size)
+        self._layers = [
+            (CrossAttentionLayer if index in spec.cross_layers else LlamaLayer)(loader, layer, spec)
+            for index, layer in enumerate(loader.layers(f"{name}.layers", spec.layers))
+        ]
+        self.cross_layers = {
+            index: layer
+            for index, layer in enumerate(self._layers)
+            if isinstance(layer, CrossAttentionLayer)
+        }
+        self._norm = Norm(loader, f"{name}.norm", spec.hidden_size, spec.norm_epsilon)
 
     def __call__(self, batch: DecoderBatch, cache: Sequence[KvPages]) -> Tensor:
-        """Write the rows' keys and values, and return float32 logits for the scored rows."""
+        size, rotary = self.spec.hidden_size, self.spec.rotary
         residual = self._embeddings[batch.token_ids].float()
         for row, embeddings in batch.media:
-            residual[row : row + len(embeddings)] = embeddings
-        angles = rotary_angles(self.spec.rotary, batch.positions)
-        for layer, pages in zip(self._layers, cache, strict=True):
+            residual[row : row + len(embeddings)] = embeddings[:, :size]
+        angles = rotary_angles(rotary, batch.positions) if rotary else None
+        for depth, (layer, pages) in enumerate(zip(self._layers, cache, strict=True), start=1):
             layer.add_to(residual, batch, angles, pages)
-        scored = self._norm(residual[batch.scored_rows])
-        return self.backend.linear(scored, self._head, torch.float32)
+            # Deepstack: a wider embedding holds more to add after each of the first layers.
+            for row, embeddings in batch.media:
+                if embeddings.shape[1] > depth * size:
+                    residual[row : row + len(embeddings)] += embeddings.split(size, 1)[depth]
+        return residual
+
+    def logits(self, residual: Tensor) -> Tensor:
+        return self._head(self._norm(residual), dtype=torch.float32)

@@ -1,1 +1,1 @@
-"""Llama, and the text models that share its architecture."""
+"""Llama, and the text models that share its decoder: Qwen2 and Qwen3."""

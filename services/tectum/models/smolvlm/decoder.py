@@ -1,7 +1,7 @@
-from tectum.models.layers.decoder import Decoder
+from tectum.models.layers.decoder import Decoder, LlamaDecoder
 from tectum.models.layers.loader import Loader
 from tectum.models.spec import ModelSpec
 
 
 def load_decoder(loader: Loader, spec: ModelSpec) -> Decoder:
-    return Decoder(loader, "model.text_model", spec.decoder)
+    return LlamaDecoder(loader, "model.text_model", spec.decoder)

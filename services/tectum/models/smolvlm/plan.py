@@ -1,7 +1,7 @@
 """A unit is one square tile of an image, or one frame of a video."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -10,9 +10,9 @@ from num2words import num2words
 from PIL.Image import Image, Resampling
 from pydantic import BaseModel, Field
 
-from tectum.models.checkpoint import Checkpoint
-from tectum.models.planner import Clip, Cut, FrameSampling, MediaKind, Piece, Planner, UnitShape
-from tectum.models.smolvlm.spec import SmolVlmSpec, read_image_settings
+from tectum.models.planner import Clip, Cut, MediaKind, UnitShape, VideoOptions, VideoPlanner
+from tectum.models.smolvlm.spec import SmolVlmSpec
+from tectum.protocol.plan import Pixels
 
 _BORDER, _WHOLE_IMAGE = "<fake_token_around_image>", "<global-img>"
 
@@ -21,37 +21,36 @@ class Size(BaseModel, extra="forbid", frozen=True):
     longest_edge: int = Field(ge=1, le=4096)
 
 
-class Options(BaseModel, extra="forbid", frozen=True):
+class Options(VideoOptions, frozen=True):
     do_image_splitting: bool
     size: Size
 
 
-class SmolVlmPlanner(Planner[Options]):
-    unit_token = "<image>"
-
-    def __init__(self, checkpoint: Checkpoint, spec: SmolVlmSpec) -> None:
-        images = read_image_settings(checkpoint)
-        self.placeholders = {MediaKind.IMAGE: "<image>"}
+class SmolVlmPlanner(VideoPlanner[Options]):
+    def __init__(self, spec: SmolVlmSpec) -> None:
+        images = spec.processor
+        self.placeholders = {"<image>": MediaKind.IMAGE}
         if spec.takes_video:
-            self.placeholders |= {MediaKind.VIDEO: "<video>"}
+            self.placeholders |= {"<video>": MediaKind.VIDEO}
+        self.unit_tokens = dict.fromkeys(self.placeholders.values(), "<image>")
         self.default_options = Options(
             do_image_splitting=images["do_image_splitting"], size=images["size"]
         )
-        self._tile = spec.vision.tile_size
-        self._side = spec.vision.tokens_per_side
-        self._filter = Resampling(images["resample"])
         video = images.get("video_sampling", {})
-        self._sampling = FrameSampling(video.get("fps", 1), video.get("max_frames", 64))
+        self.default_fps, self.default_max_frames = video.get("fps", 1), video.get("max_frames", 64)
+        self._tile = spec.tile_size
+        self._shape = UnitShape(spec.tokens_per_side, spec.tokens_per_side)
+        self._filter = Resampling(images["resample"])
         # Not the config's video_size: transformers overrides that with the size for images.
         self._frame_edge = self.default_options.size.longest_edge
 
     def template_part(self, kind: MediaKind) -> dict[str, Any]:
         # The published template drops video parts, so the placeholder goes in as text.
         if kind is MediaKind.VIDEO:
-            return {"type": "text", "text": self.placeholders[kind]}
+            return {"type": "text", "text": "<video>"}
         return super().template_part(kind)
 
-    def cut_image(self, image: Image, options: Options) -> Iterator[Piece]:
+    def cut_image(self, image: Image, options: Options) -> Iterator[str | Cut]:
         tile = self._tile
         image = self._fit(image, options.size.longest_edge)
         if options.do_image_splitting and max(image.size) > tile:
@@ -61,30 +60,30 @@ class SmolVlmPlanner(Planner[Options]):
                 for column in range(columns):
                     left, top = column * tile, row * tile
                     yield f"{_BORDER}<row_{row + 1}_col_{column + 1}>"
-                    yield self._cut(image.crop((left, top, left + tile, top + tile)))
+                    part = image.crop((left, top, left + tile, top + tile))
+                    yield Cut(self._as_tile(part), self._shape)
                 yield "\n"
             yield "\n"
-        yield from self._whole(image)
+        yield from (_BORDER + _WHOLE_IMAGE, Cut(self._as_tile(image), self._shape), _BORDER)
 
-    def frame_sampling(self, options: Options) -> FrameSampling:
-        return self._sampling
+    def cut_image_coarsely(self, image: Image, options: Options) -> Iterator[str | Cut]:
+        return self.cut_image(image, options.model_copy(update={"do_image_splitting": False}))
 
-    def cut_video(self, clip: Clip, options: Options) -> Iterator[Piece]:
+    def lay_out_video(self, clip: Clip, options: Options) -> Iterator[str | UnitShape]:
         # The model was trained on exactly this wording.
-        count, length = num2words(len(clip.times)), timedelta(seconds=int(clip.duration))
+        count, length = num2words(clip.count), timedelta(seconds=int(clip.duration))
         yield f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"  # noqa: E501
-        for seconds, frame in zip(clip.times, clip.frames, strict=True):
-            yield f"\nFrame from {int(seconds // 60):02}:{int(seconds % 60):02}:"
-            yield from self._whole(self._fit(frame, self._frame_edge), seconds)
+        for frame in range(clip.count):
+            minutes, seconds = divmod(int(clip.time_of(frame)), 60)
+            yield f"\nFrame from {minutes:02}:{seconds:02}:{_BORDER}{_WHOLE_IMAGE}"
+            yield from (self._shape, _BORDER)
         yield "\n\n"
 
-    def _whole(self, image: Image, seconds: float | None = None) -> Iterator[Piece]:
-        yield _BORDER + _WHOLE_IMAGE
-        yield self._cut(image.resize((self._tile, self._tile), self._filter), seconds)
-        yield _BORDER
+    def video_pixels(self, frames: Sequence[Image], clip: Clip, options: Options) -> Pixels:
+        return self._as_tile(self._fit(frames[0], self._frame_edge))
 
-    def _cut(self, tile: Image, seconds: float | None = None) -> Cut:
-        return Cut(np.asarray(tile)[None], UnitShape(self._side, self._side, seconds))
+    def _as_tile(self, image: Image) -> Pixels:
+        return Pixels(np.asarray(image.resize((self._tile, self._tile), self._filter))[None])
 
     def _fit(self, image: Image, longest_edge: int) -> Image:
         """Scale up or down to the longest edge, with the other edge even."""

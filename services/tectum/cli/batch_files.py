@@ -1,0 +1,109 @@
+"""The two files of `tectum batch`. The output file is also the record of what has been done."""
+
+import codecs
+import fcntl
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tectum.runtime.errors import StartupError, quoted
+
+ROUTES = ("/v1/chat/completions", "/v1/completions")
+_ID_PREFIX = "batch_req_"
+_RESULT_START = f'{{"id": "{_ID_PREFIX}'.encode()
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Line:
+    id: str  # From its text, so that it is known again after other lines are added or edited.
+    number: int
+    custom_id: object = None
+    url: str = ""
+    body: bytes = b""
+    problem: str = ""
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    copies: Counter[str] = Counter()
+    first_use: dict[str, int] = {}
+    with path.open("rb") as file:
+        utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # As PowerShell saves.
+    with path.open(encoding="utf-16" if utf16 else "utf-8-sig", errors="surrogateescape") as lines:
+        for number, text in enumerate(map(str.strip, lines), start=1):
+            if text:
+                name = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:24]
+                copies[name] += 1
+                yield _parse(f"{_ID_PREFIX}{name}_{copies[name]}", number, text, first_use)
+
+
+def _parse(id: str, number: int, text: str, first_use: dict[str, int]) -> Line:
+    custom_id = None
+    try:
+        request = json.loads(text.lstrip("\ufeff").encode())
+        if not isinstance(request, dict):
+            raise ValueError("it is not a JSON object")
+        if not isinstance(request.get("custom_id"), str | int):
+            raise ValueError("it has no custom_id")
+        custom_id, url, body = request["custom_id"], request.get("url"), request.get("body")
+        if first_use.setdefault(repr(custom_id), number) != number:
+            raise ValueError(f"its custom_id was used on line {first_use[repr(custom_id)]}")
+        if str(request.get("method", "POST")).upper() != "POST" or url not in ROUTES:
+            raise ValueError(f"it must POST to {' or '.join(ROUTES)}, not to {quoted(url)}")
+        if not isinstance(body, dict) or body.get("stream"):
+            raise ValueError("its body must be a JSON object that does not ask for a stream")
+        return Line(id, number, custom_id, url, json.dumps(body).encode())
+    except UnicodeError:
+        problem = "it is not UTF-8"
+    except json.JSONDecodeError as error:
+        problem = f"it is not valid JSON: {error.msg} at column {error.colno}"
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    return Line(id, number, custom_id, problem=f"line {number}: {problem}")
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("a+b")
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartupError(f"another `tectum batch` is writing {path}") from None
+        self.failed_by_id: dict[str, bool] = {}
+        self._file.seek(0)
+        line = b"\n"
+        for number, line in enumerate(self._file, start=1):
+            try:
+                result = json.loads(line)
+                self.failed_by_id[result["id"]] = result["error"] is not None
+            except (ValueError, KeyError, TypeError):
+                if _was_cut_off(line):
+                    self._file.truncate(self._file.tell() - len(line))
+                    return
+                if line.strip():
+                    raise StartupError(
+                        f"line {number} of {path} is not a result, so the file is left alone"
+                    ) from None
+        if not line.endswith(b"\n"):
+            self._file.write(b"\n")
+
+    def write(self, line: Line, response: Json | None, error: Json | None) -> None:
+        result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
+        self._file.write(json.dumps(result).encode() + b"\n")
+        self._file.flush()
+        self.failed_by_id[line.id] = error is not None
+
+    def close(self) -> None:
+        os.fsync(self._file.fileno())
+        self._file.close()
+
+
+def _was_cut_off(line: bytes) -> bool:
+    """Whether it is the start of a result that a kill interrupted."""
+    return not line.endswith(b"\n") and _RESULT_START.startswith(line[: len(_RESULT_START)])

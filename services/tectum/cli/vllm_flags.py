@@ -1,0 +1,130 @@
+"""vLLM's flags and variables that are not Tectum's: each is accepted with a notice, or refused."""
+
+import argparse
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tectum.runtime.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_SHORT = {
+    "-q": "--quantization",
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+}
+_ALWAYS_ON = "it is always on"
+_NO_REQUEST_LOGS = "requests are never logged"
+_ON_CPU = "the model runs on the CPU"
+_SWITCHES = {
+    "--async-scheduling": "scheduling is Tectum's own",
+    "--disable-custom-all-reduce": _ON_CPU,
+    "--disable-log-requests": _NO_REQUEST_LOGS,
+    "--disable-log-stats": "statistics are at /metrics",
+    "--disable-uvicorn-access-log": _NO_REQUEST_LOGS,
+    "--enable-auto-tool-choice": _ALWAYS_ON,
+    "--enable-chunked-prefill": _ALWAYS_ON,
+    "--enable-lora": "it is on whenever there are --lora-modules",
+    "--enable-prefix-caching": _ALWAYS_ON,
+    "--enable-prompt-tokens-details": _ALWAYS_ON,
+    "--enforce-eager": _ON_CPU,
+    "--no-enable-log-requests": _NO_REQUEST_LOGS,
+    "--skip-mm-profiling": "media need no profiling",
+    "--trust-remote-code": "no code from a checkpoint is ever run",
+}
+# A flag, the values at which it has nothing to do (None for any), and the notice or the remedy.
+_WITH_VALUES: dict[str, tuple[tuple[str, ...] | None, str]] = {
+    "--chat-template-content-format": (None, "the format is found by trying the template"),
+    "--cpu-offload-gb": (("0", "0.0"), "weights are never offloaded"),
+    "--data-parallel-size": (("1",), "run more decode services, and give each to --decode"),
+    "--device": (("auto", "cpu"), _ON_CPU),
+    "--gpu-memory-utilization": (None, f"{_ON_CPU}; see --kv-cache-memory-bytes"),
+    "--kv-cache-dtype": (("auto",), "the KV cache has the model's --dtype"),
+    "--load-format": (("auto", "safetensors"), "the format is told from the files"),
+    "--max-cpu-loras": (None, "every adapter stays in memory"),
+    "--mm-processor-cache-gb": (None, "see --pixel-cache-bytes"),
+    "--pipeline-parallel-size": (("1",), "a decode service holds all of the layers"),
+    "--runner": (("auto", "generate"), "only generation is served"),
+    "--scheduling-policy": (None, "requests are ordered by arrival and priority"),
+    "--task": (("auto", "generate"), "only generation is served"),
+    "--tensor-parallel-size": (("1",), "a decode service is one process"),
+    "--tokenizer-mode": (("auto",), "the checkpoint's tokenizer is used"),
+    "--uvicorn-log-level": (None, "see --log-level"),
+}
+_REMEDIES = {
+    "--config": "give its settings as flags, or as TECTUM_* variables",
+    "--hf-overrides": "edit config.json in a copy of the model's folder",
+    "--hf-token": "set HF_TOKEN",
+    "--no-enable-chunked-prefill": "leave it out; chunking never changes an answer",
+    "--no-enable-prefix-caching": "leave it out, and give each request its own cache_salt",
+    "--reasoning-parser": "leave it out; reasoning is returned as part of the content",
+    "--rope-scaling": "edit config.json in a copy of the model's folder",
+    "--speculative-config": "leave it out; it changes only the speed",
+    "--tokenizer": "put the tokenizer's files in the model's folder",
+}
+_VARIABLES = {
+    "VLLM_ATTENTION_BACKEND": "see --kernels",
+    "VLLM_CPU_KVCACHE_SPACE": "use --kv-cache-memory-bytes",
+    "VLLM_CPU_OMP_THREADS_BIND": "use --threads, or taskset",
+    "VLLM_IMAGE_FETCH_TIMEOUT": "use --media-fetch-timeout",
+    "VLLM_LOGGING_LEVEL": "use --log-level",
+    "VLLM_USE_MODELSCOPE": "download the model from ModelScope, then pass its folder",
+    "VLLM_VIDEO_FETCH_TIMEOUT": "use --media-fetch-timeout",
+}
+
+
+def respell(arguments: Sequence[str]) -> list[str]:
+    """vLLM also takes --max_model_len, and a few short flags."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    respelled = []
+    for argument in arguments[:end]:
+        name, equals, value = argument.partition("=")
+        is_flag = name.startswith("--") and " " not in name
+        respelled.append(
+            (name.replace("_", "-") if is_flag else _SHORT.get(name, name)) + equals + value
+        )
+    return [*respelled, *arguments[end:]]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for flag in _SWITCHES:
+        parser.add_argument(flag, dest=flag, action="store_true", help=argparse.SUPPRESS)
+    for flag in _WITH_VALUES:
+        parser.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
+
+
+def refuse_unknown(unknown: Sequence[str], arguments: argparse.Namespace) -> None:
+    command = arguments.command
+    # argparse takes an unknown --flag=value for MODEL if the value has a space.
+    for argument in [vars(arguments).get("model") or "", *unknown] if unknown else ():
+        if argument.startswith("-"):
+            flag = argument.partition("=")[0]
+            remedy = _REMEDIES.get(flag, f"leave it out, or see `tectum {command} --help`")
+            raise StartupError(f"{flag} is not supported: {remedy}")
+    if unknown:
+        raise StartupError(f"{unknown[0]!r} was not expected; see `tectum {command} --help`")
+
+
+def report_flags(arguments: argparse.Namespace) -> None:
+    given = vars(arguments)
+    for flag in filter(given.get, _SWITCHES):
+        logger.info("%s is not needed: %s", flag, _SWITCHES[flag])
+    for flag in filter(given.get, _WITH_VALUES):
+        harmless, note = _WITH_VALUES[flag]
+        if harmless and given[flag] not in harmless:
+            raise StartupError(
+                f"{flag} is {given[flag]!r}, but only {harmless[0]} is supported: {note}"
+            )
+        logger.info("%s has no effect: %s", flag, note)
+
+
+def report_variables(environment: Mapping[str, str], model: str) -> None:
+    for name in sorted(name for name in environment if name.startswith("VLLM_")):
+        remedy = _VARIABLES.get(name, "every flag can be set as TECTUM_<FLAG> instead")
+        # The same name on another hub could be another model.
+        is_on = environment[name].lower() in ("1", "true")
+        if name == "VLLM_USE_MODELSCOPE" and is_on and not Path(model).expanduser().is_dir():
+            raise StartupError(f"{name} is not supported: {remedy}")
+        logger.warning("%s has no effect: %s", name, remedy)

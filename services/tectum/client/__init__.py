@@ -1,0 +1,35 @@
+"""Python clients: `Client` and `AsyncClient` for a server, and `LLM`, which runs its own."""
+
+from tectum.client.clients import AsyncClient, Client
+from tectum.client.llm import LLM
+from tectum.client.media import Image, Video, fetch_image
+from tectum.client.outputs import CompletionOutput, Logprob, RequestOutput
+from tectum.client.sampling_params import SamplingParams, StructuredOutputsParams
+from tectum.runtime.errors import (
+    InvalidRequest,
+    NotFound,
+    Overloaded,
+    RequestError,
+    StartupError,
+    Unavailable,
+)
+
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "Client",
+    "CompletionOutput",
+    "Image",
+    "InvalidRequest",
+    "Logprob",
+    "NotFound",
+    "Overloaded",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StartupError",
+    "StructuredOutputsParams",
+    "Unavailable",
+    "Video",
+    "fetch_image",
+]

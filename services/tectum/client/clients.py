@@ -1,0 +1,245 @@
+"""`Client` and `AsyncClient`: the gRPC API, with Python's types and typed errors."""
+
+import asyncio
+import io
+import os
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self, Unpack
+
+import grpc
+
+from tectum.client.media import File
+from tectum.client.outputs import RequestOutput, collect
+from tectum.client.requests import (
+    ChatOptions,
+    Messages,
+    Prompt,
+    RequestOptions,
+    chat_request,
+    prompt_request,
+)
+from tectum.client.sampling_params import SamplingParams
+from tectum.runtime.errors import error_for_code
+from tectum.v1 import inference_pb2 as api
+from tectum.v1.inference_pb2_grpc import InferenceServiceStub
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+_CHUNK_BYTES = 2**20
+_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+
+
+class _Calls:
+    def __init__(self, api_key: str | None, timeout: float | None) -> None:
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self._timeout = timeout
+
+
+class Client(_Calls):
+    """Safe to share between threads. `timeout` is each call's deadline, in seconds."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(api_key, timeout)
+        self._channel = (
+            grpc.secure_channel(address, credentials, _OPTIONS)
+            if credentials
+            else grpc.insecure_channel(address, _OPTIONS)
+        )
+        self._stub = InferenceServiceStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> RequestOutput:
+        request = prompt_request(prompt, sampling, options)
+        return collect(request, self.stream(request))
+
+    def chat(
+        self,
+        messages: Messages,
+        sampling: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> RequestOutput:
+        request = chat_request(messages, sampling, options)
+        return collect(request, self.stream(request))
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        sampling: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Iterator[api.GenerateResponse]:
+        return self.stream(chat_request(messages, sampling, options))
+
+    def stream(self, request: api.GenerateRequest) -> Iterator[api.GenerateResponse]:
+        """Closing the iterator cancels the request."""
+        call = self._stub.Generate(request, self._timeout, self._metadata)
+        try:
+            with _typed_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+    def upload(self, file: File) -> str:
+        """A URL that stands for the file in later requests, until it expires."""
+        with _typed_errors(), _opened(file) as chunks:
+            return self._stub.Upload(chunks, self._timeout, self._metadata).url
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        request = api.TokenizeRequest(request=prompt_request(prompt, None, {}))
+        with _typed_errors():
+            return list(self._stub.Tokenize(request, self._timeout, self._metadata).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        request = api.DetokenizeRequest(token_ids=token_ids)
+        with _typed_errors():
+            return self._stub.Detokenize(request, self._timeout, self._metadata).text
+
+    def models(self) -> list[api.Model]:
+        with _typed_errors():
+            return list(
+                self._stub.ListModels(api.ListModelsRequest(), self._timeout, self._metadata).models
+            )
+
+
+class AsyncClient(_Calls):
+    """`Client` for asyncio. Cancelling a task cancels its request."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(api_key, timeout)
+        self._channel = (
+            grpc.aio.secure_channel(address, credentials, _OPTIONS)
+            if credentials
+            else grpc.aio.insecure_channel(address, _OPTIONS)
+        )
+        self._stub = InferenceServiceStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> RequestOutput:
+        request = await asyncio.to_thread(prompt_request, prompt, sampling, options)
+        return collect(request, [response async for response in self.stream(request)])
+
+    async def chat(
+        self,
+        messages: Messages,
+        sampling: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> RequestOutput:
+        request = await asyncio.to_thread(chat_request, messages, sampling, options)
+        return collect(request, [response async for response in self.stream(request)])
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        sampling: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncIterator[api.GenerateResponse]:
+        return self.stream(chat_request(messages, sampling, options))
+
+    async def stream(self, request: api.GenerateRequest) -> AsyncIterator[api.GenerateResponse]:
+        call = self._stub.Generate(request, timeout=self._timeout, metadata=self._metadata)
+        try:
+            with _typed_errors():
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()
+
+    async def upload(self, file: File) -> str:
+        with _typed_errors(), _opened(file) as chunks:
+            return (
+                await self._stub.Upload(chunks, timeout=self._timeout, metadata=self._metadata)
+            ).url
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        request = api.TokenizeRequest(
+            request=await asyncio.to_thread(prompt_request, prompt, None, {})
+        )
+        with _typed_errors():
+            return list(
+                (
+                    await self._stub.Tokenize(
+                        request, timeout=self._timeout, metadata=self._metadata
+                    )
+                ).token_ids
+            )
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        request = api.DetokenizeRequest(token_ids=token_ids)
+        with _typed_errors():
+            return (
+                await self._stub.Detokenize(request, timeout=self._timeout, metadata=self._metadata)
+            ).text
+
+    async def models(self) -> list[api.Model]:
+        request = api.ListModelsRequest()
+        with _typed_errors():
+            return list(
+                (
+                    await self._stub.ListModels(
+                        request, timeout=self._timeout, metadata=self._metadata
+                    )
+                ).models
+            )
+
+
+@contextmanager
+def _typed_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as status:
+        if status.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise TimeoutError("the call passed its deadline") from None
+        raise error_for_code(status.code().name, status.details() or "") from None
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[Iterator[api.UploadRequest]]:
+    with (
+        Path(file).expanduser().open("rb")
+        if isinstance(file, str | os.PathLike)
+        else io.BytesIO(file) as reader
+    ):
+        yield (
+            api.UploadRequest(data=chunk) for chunk in iter(lambda: reader.read(_CHUNK_BYTES), b"")
+        )

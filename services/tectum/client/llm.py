@@ -1,0 +1,115 @@
+"""`LLM`: offline inference in vLLM's calling style, on a server of its own."""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+from typing import Any, Self, Unpack
+
+from rich.console import Console
+from rich.progress import track
+
+from tectum.client.clients import Client
+from tectum.client.local_server import LocalServer
+from tectum.client.outputs import RequestOutput
+from tectum.client.requests import ChatOptions, Messages, Prompt, RequestOptions
+from tectum.client.sampling_params import SamplingParams
+from tectum.runtime.errors import InvalidRequest, Overloaded
+from tectum.runtime.settings import DEFAULT_MODEL
+
+_MAX_IN_FLIGHT = 256
+_RETRY_SECONDS = 0.2
+
+Sampling = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Every flag of `tectum serve` is a keyword: `LLM(model, max_model_len=4096)`.
+
+    Its processes end with `close`, with the object, or with this process, however that ends.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> None:
+        self._server = LocalServer(os.fspath(model), flags)
+        self._address = self._server.grpc_address
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._server.close()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Sampling = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Unpack[RequestOptions],
+    ) -> list[RequestOutput]:
+        is_one = isinstance(prompts, str | Mapping) or (prompts and isinstance(prompts[0], int))
+        return self._run(
+            partial(Client.generate, **options),
+            [prompts] if is_one else prompts,
+            sampling_params,
+            use_tqdm,
+        )
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Sampling = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[RequestOutput]:
+        is_one = messages and isinstance(messages[0], Mapping)
+        return self._run(
+            partial(Client.chat, **options),
+            [messages] if is_one else messages,
+            sampling_params,
+            use_tqdm,
+        )
+
+    def _run(
+        self,
+        ask: Callable[..., RequestOutput],
+        inputs: Any,
+        sampling: Sampling,
+        show_progress: bool,
+    ) -> list[RequestOutput]:
+        if not isinstance(sampling, Sequence):
+            sampling = [sampling or SamplingParams()] * len(inputs)
+        if len(sampling) != len(inputs):
+            raise InvalidRequest(
+                f"there are {len(inputs)} prompts and {len(sampling)} sampling_params"
+            )
+
+        def answer(prompt: Any, params: SamplingParams) -> RequestOutput:
+            while True:
+                try:
+                    return ask(client, prompt, params)
+                except Overloaded:  # The queue is full of this call's other prompts.
+                    time.sleep(_RETRY_SECONDS)
+
+        # The client closes first, which ends the other requests if one has failed.
+        with ThreadPoolExecutor(_MAX_IN_FLIGHT) as threads, Client(self._address) as client:
+            answers = [threads.submit(answer, *job) for job in zip(inputs, sampling, strict=True)]
+            console = Console(stderr=True)
+            hidden = not (show_progress and console.is_terminal)
+            try:
+                for done in track(
+                    as_completed(answers),
+                    "Generating",
+                    len(answers),
+                    console=console,
+                    disable=hidden,
+                ):
+                    done.result()
+            finally:
+                threads.shutdown(wait=False, cancel_futures=True)
+        return [future.result() for future in answers]

@@ -1,0 +1,87 @@
+"""A private `tectum serve`, on free loopback ports, that ends when its owner does."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import IO
+
+from tectum.runtime.addresses import LOOPBACK, free_ports, join_address, reachable_host
+from tectum.runtime.errors import StartupError
+from tectum.runtime.http_get import http_get
+
+_STOP_SECONDS = 15
+_LINES_KEPT = 12
+
+
+class LocalServer:
+    def __init__(self, model: str, flags: Mapping[str, object]) -> None:
+        port, grpc_port = free_ports(2)
+        chosen = {"host": LOOPBACK, "port": port, "grpc_port": grpc_port, **flags}
+        self.http_address, self.grpc_address = (
+            join_address(reachable_host(str(chosen["host"])), int(str(chosen[name])))
+            for name in ("port", "grpc_port")
+        )
+        command = [sys.executable, "-P", "-m", "tectum", "serve", "--exit-with-stdin"]
+        process = subprocess.Popen(
+            [*command, *_arguments(chosen), "--", model],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self.close = weakref.finalize(self, _stop, process, os.getpid())
+        last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
+        relay = threading.Thread(target=_relay, args=(process.stderr, last_lines), daemon=True)
+        relay.start()
+        try:
+            while not http_get(self.http_address, "/readyz"):
+                if process.poll() is not None:
+                    relay.join(_STOP_SECONDS)
+                    raise StartupError("the server did not start:\n" + "".join(last_lines))
+                time.sleep(0.1)
+        except BaseException:
+            self.close()
+            raise
+
+
+def _arguments(flags: Mapping[str, object]) -> Iterator[str]:
+    for name, value in flags.items():
+        flag = "--" + name.replace("_", "-")
+        if name == "lora_modules" and isinstance(value, Mapping):
+            value = [f"{adapter}={path}" for adapter, path in value.items()]
+        if value is True:
+            yield flag
+        elif isinstance(value, Mapping):
+            yield f"{flag}={json.dumps(value)}"
+        elif value is not None and value is not False:
+            for item in value if isinstance(value, list | tuple) else [value]:
+                yield f"{flag}={str(item).removeprefix('torch.') if name == 'dtype' else item}"
+
+
+def _relay(log: IO[bytes], last_lines: deque[str]) -> None:
+    # Progress bars end their lines with a carriage return.
+    with io.TextIOWrapper(log, errors="replace", newline="") as lines:
+        for line in lines:
+            last_lines.append(line)
+            with contextlib.suppress(ValueError, OSError):  # A full pipe would stop the server.
+                print(line, end="", file=sys.stderr, flush=True)
+
+
+def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
+    if os.getpid() != owner:  # A forked worker is exiting, not the program.
+        return
+    process.terminate()
+    try:
+        process.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+    if process.stdin:
+        process.stdin.close()

@@ -1,0 +1,92 @@
+"""Paths, URLs, bytes, PIL images and arrays as the API's media."""
+
+import os
+import urllib.request
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+
+from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.images import as_displayed, decode_image
+from tectum.runtime.settings import Settings
+from tectum.v1 import inference_pb2 as api
+
+File = str | os.PathLike[str] | bytes
+ImageSource = File | PIL.Image.Image | NDArray[Any]
+VideoSource = File | NDArray[Any] | Sequence[ImageSource]
+
+_URL_SCHEMES = ("data:", "file:", "http:", "https:", "upload:")
+_FETCH_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Image:
+    """A path is read here. A URL is read by the server. An array is uint8 [height, width, RGB]."""
+
+    source: ImageSource
+    low_detail: bool = False
+
+    def part(self) -> api.Part:
+        media = _media(self.source)
+        media.low_detail = self.low_detail
+        return api.Part(image=media)
+
+
+@dataclass(frozen=True)
+class Video:
+    """A file, or its frames. Frames with no `fps` are taken to be at the model's own rate."""
+
+    source: VideoSource
+    fps: float | None = None
+
+    def part(self) -> api.Part:
+        if isinstance(self.source, str | os.PathLike | bytes):
+            return api.Part(video=_media(self.source))
+        frames = api.Frames(images=map(_media, self.source), fps=self.fps)
+        return api.Part(video=api.Media(frames=frames))
+
+
+def fetch_image(url: str) -> PIL.Image.Image:
+    """Read an image on this machine, from a URL or a path, upright and in RGB."""
+    if url.lower().startswith(("http:", "https:")):
+        data = (
+            httpx.get(url, follow_redirects=True, timeout=_FETCH_SECONDS).raise_for_status().content
+        )
+    elif url.lower().startswith(("data:", "file:")):
+        with urllib.request.urlopen(url) as file:
+            data = file.read()
+    else:
+        data = Path(url).expanduser().read_bytes()
+    return decode_image(data, Settings.max_media_pixels)
+
+
+def _media(source: ImageSource) -> api.Media:
+    if isinstance(source, str) and source[:8].lower().startswith(_URL_SCHEMES):
+        return api.Media(url=source)
+    if isinstance(source, str | os.PathLike):
+        return api.Media(data=Path(source).expanduser().read_bytes())
+    if isinstance(source, bytes):
+        return api.Media(data=source)
+    image = source if isinstance(source, PIL.Image.Image) else _from_array(np.asarray(source))
+    image = as_displayed(image)
+    return api.Media(
+        pixels=api.RgbImage(width=image.width, height=image.height, rgb=image.tobytes())
+    )
+
+
+def _from_array(array: NDArray[Any]) -> PIL.Image.Image:
+    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4):
+        array = np.moveaxis(array, 0, 2)  # torch's order.
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.dtype != np.uint8 or not (array.ndim == 2 or array.shape[2:] in ((3,), (4,))):
+        raise InvalidRequest(
+            f"an image must be uint8 [height, width, 3], not {array.dtype} {list(array.shape)}"
+        )
+    return PIL.Image.fromarray(array)

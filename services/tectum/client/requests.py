@@ -1,0 +1,152 @@
+"""Prompts and conversations, as Python programs write them, to the API's request."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+import PIL.Image
+
+from tectum.client.media import Image, Video
+from tectum.client.sampling_params import SamplingParams
+from tectum.runtime.errors import InvalidRequest, quoted
+from tectum.v1 import inference_pb2 as api
+
+Json = Mapping[str, Any]
+# Text, token ids, or vLLM's {"prompt": ..., "multi_modal_data": {"image": ..., "video": ...}}.
+Prompt = str | Sequence[int] | Json
+# OpenAI's messages, whose parts may also be strings, `Image`s and `Video`s.
+Messages = Sequence[Json]
+
+_PROMPT_KEYS = {
+    "prompt",
+    "prompt_token_ids",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+    "cache_salt",
+}
+
+
+class RequestOptions(TypedDict, total=False):
+    model: str
+    priority: int
+    cache_salt: str
+    mm_processor_kwargs: Json | None
+    media_io_kwargs: Json | None
+
+
+class ChatOptions(RequestOptions, total=False):
+    tools: Sequence[Json] | None
+    tool_choice: str | Json
+    parallel_tool_calls: bool
+    chat_template_kwargs: Json | None
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+
+def prompt_request(
+    prompt: Prompt, sampling: SamplingParams | None, options: RequestOptions
+) -> api.GenerateRequest:
+    if not isinstance(prompt, Mapping):
+        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    fields = {**options, **prompt}
+    media = fields.pop("multi_modal_data", None) or {}
+    for key in sorted(prompt.keys() - _PROMPT_KEYS | media.keys() - {"image", "video"}):
+        raise InvalidRequest(f"the prompt's {quoted(key)} is not supported")
+    if fields.get("prompt_token_ids") is not None:  # As in vLLM, the text is then only a label.
+        fields.pop("prompt", None)
+    items: list[Image | Video] = [*_images(media.get("image")), *_videos(media.get("video"))]
+    return _request(sampling, media=[item.part() for item in items], **fields)
+
+
+def chat_request(
+    messages: Messages, sampling: SamplingParams | None, options: ChatOptions
+) -> api.GenerateRequest:
+    fields: dict[str, Any] = dict(options)
+    choice, parallel = fields.pop("tool_choice", "auto"), fields.pop("parallel_tool_calls", True)
+    named = (
+        {"mode": f"MODE_{choice.upper()}"}
+        if isinstance(choice, str)
+        else {"name": choice["function"]["name"]}
+    )
+    fields["tool_choice"] = named | {"single_call": not parallel}
+    fields["tools"] = [_tool(tool["function"]) for tool in fields.get("tools") or ()]
+    return _request(sampling, messages=[*map(_message, messages)], **fields)
+
+
+def _request(sampling: SamplingParams | None, **fields: Any) -> api.GenerateRequest:
+    try:
+        settings = (sampling or SamplingParams(max_tokens=None)).message()
+        return api.GenerateRequest(sampling=settings, return_prompt_token_ids=True, **fields)
+    except ValueError as error:
+        raise InvalidRequest(f"the request cannot be sent: {error}") from None
+
+
+def _images(given: Any) -> list[Image]:
+    several = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 4)
+    sources = given if several else [] if given is None else [given]
+    return [source if isinstance(source, Image) else Image(source) for source in sources]
+
+
+def _videos(given: Any) -> list[Video]:
+    if given is None or isinstance(given, Video):
+        return [given] if given else []
+    if isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping):
+        return [Video(given[0], _sampled_rate(given[1]))]
+    if isinstance(given, str | os.PathLike | bytes) or (len(given) and _is_frame(given[0])):
+        return [Video(given)]
+    return [video for item in given for video in _videos(item)]
+
+
+def _is_frame(item: Any) -> bool:
+    if isinstance(item, list | tuple | Video | str | os.PathLike | bytes):
+        return False
+    return isinstance(item, PIL.Image.Image) or np.ndim(item) < 4
+
+
+def _sampled_rate(metadata: Json) -> float | None:
+    """vLLM gives the source's rate, and which of its frames were kept."""
+    fps, kept = metadata.get("fps"), metadata.get("frames_indices")
+    if fps and kept is not None and len(kept) > 1 and kept[-1] > kept[0]:
+        return float(fps * (len(kept) - 1) / (kept[-1] - kept[0]))
+    return fps
+
+
+def _tool(function: Json) -> api.Tool:
+    parameters = function.get("parameters")
+    return api.Tool(**{**function, "parameters": parameters and json.dumps(parameters)})
+
+
+def _message(message: Json) -> api.Message:
+    content = message.get("content") or []
+    calls = [
+        api.ToolCall(id=call.get("id"), **call["function"])
+        for call in message.get("tool_calls") or ()
+    ]
+    return api.Message(
+        role=message["role"],
+        parts=map(_part, [content] if isinstance(content, str) else content),
+        tool_calls=calls,
+        tool_call_id=message.get("tool_call_id") or "",
+        name=message.get("name") or "",
+    )
+
+
+def _part(part: Any) -> api.Part:
+    match part:
+        case str(text) | {"type": "text", "text": text}:
+            return api.Part(text=text)
+        case Image() | Video():
+            return part.part()
+        case PIL.Image.Image():
+            return Image(part).part()
+        case {"image_url": {"url": url} as image}:
+            return api.Part(image=api.Media(url=url, low_detail=image.get("detail") == "low"))
+        case {"video_url": {"url": url}}:
+            return api.Part(video=api.Media(url=url))
+        case {"image_pil": source} | {"image": source}:
+            return Image(source).part()
+        case {"video": source}:
+            return Video(source).part()
+    raise InvalidRequest(f"the part {quoted(part)} is not text, an image or a video")

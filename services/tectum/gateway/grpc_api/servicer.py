@@ -1,0 +1,144 @@
+"""InferenceService."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from importlib.metadata import version
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from tectum.gateway.choices import Delta
+from tectum.gateway.gateway import Gateway
+from tectum.gateway.generation import Generation
+from tectum.gateway.grpc_api.requests import generation_request
+from tectum.gateway.media.sources import CountBytes
+from tectum.protocol.sampling import Finish, Token
+from tectum.runtime import rpc
+from tectum.runtime.errors import InvalidRequest
+from tectum.v1 import inference_pb2 as api
+
+SERVICE_NAME = "tectum.v1.InferenceService"
+
+_FINISH_REASONS = {
+    None: api.FINISH_REASON_UNSPECIFIED,
+    Finish.STOP: api.FINISH_REASON_STOP,
+    Finish.LENGTH: api.FINISH_REASON_LENGTH,
+    Finish.TOOL_CALLS: api.FINISH_REASON_TOOL_CALLS,
+}
+
+Method = Callable[[Any, rpc.Context, CountBytes], Awaitable[Message | None]]
+
+
+class InferenceServicer:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """By hand: the generated code answers a message that it cannot parse with INTERNAL."""
+        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Generate": streaming(self._admitted(self._generate, api.GenerateRequest)),
+            "Tokenize": unary(self._admitted(self._tokenize, api.TokenizeRequest)),
+            "Detokenize": unary(self._admitted(self._detokenize, api.DetokenizeRequest)),
+            "Upload": grpc.stream_unary_rpc_method_handler(self._admitted(self._upload, None)),
+            "ListModels": unary(self._list_models),
+        }
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
+        )
+
+    def _admitted(self, method: Method, request_type: type[Message] | None) -> Any:
+        async def handle(request: Any, context: rpc.Context) -> bytes | None:
+            response = None
+            async with rpc.errors_as_status(context):
+                with self._gateway.call() as count_bytes:
+                    if request_type:
+                        request = _parse(request_type, request, count_bytes)
+                    response = await method(request, context, count_bytes)
+            return None if response is None else response.SerializeToString()
+
+        return handle
+
+    async def _list_models(self, request: bytes, context: rpc.Context) -> bytes:
+        models = (
+            api.Model(id=m.name, max_model_len=m.max_model_len, parent=m.parent or "")
+            for m in self._gateway.models
+        )
+        return api.ListModelsResponse(models=models, version=version("tectum")).SerializeToString()
+
+    async def _tokenize(
+        self, message: api.TokenizeRequest, _: rpc.Context, count_bytes: CountBytes
+    ) -> Message:
+        token_ids = await self._gateway.tokenize(generation_request(message.request), count_bytes)
+        return api.TokenizeResponse(token_ids=token_ids)
+
+    async def _detokenize(self, message: api.DetokenizeRequest, *_: object) -> Message:
+        return api.DetokenizeResponse(
+            text=await self._gateway.detokenize(message.model, message.token_ids)
+        )
+
+    async def _upload(
+        self, chunks: AsyncIterator[bytes], _: rpc.Context, count_bytes: CountBytes
+    ) -> Message:
+        pieces = []
+        while (chunk := await self._gateway.with_client(anext(chunks, None))) is not None:
+            pieces.append(_parse(api.UploadRequest, chunk, count_bytes).data)
+        url, seconds = await self._gateway.uploads.put(b"".join(pieces))
+        return api.UploadResponse(url=url, seconds_kept=seconds)
+
+    async def _generate(
+        self, message: api.GenerateRequest, context: rpc.Context, count_bytes: CountBytes
+    ) -> None:
+        request, first = generation_request(message), True
+        async with await self._gateway.prepare(request, count_bytes) as generation:
+            async for delta in generation:
+                response = self._response(delta, with_logprobs=request.options.logprobs is not None)
+                if first:
+                    self._describe_prompt(response, generation, message.return_prompt_token_ids)
+                    first = False
+                if generation.finished:
+                    response.usage.CopyFrom(api.Usage(**vars(generation.usage)))
+                await self._gateway.with_client(context.write(response.SerializeToString()))
+
+    def _response(self, delta: Delta, *, with_logprobs: bool) -> api.GenerateResponse:
+        tokens = [delta.token] if delta.token else []
+        response = api.GenerateResponse(
+            index=delta.choice,
+            text=delta.text,
+            token_ids=[token.id for token in tokens],
+            logprobs=map(self._logprobs, tokens) if with_logprobs else (),
+            tool_calls=(
+                api.ToolCall(id=c.id, name=c.name, arguments=c.arguments) for c in delta.tool_calls
+            ),
+            finish_reason=_FINISH_REASONS[delta.finish],
+        )
+        if isinstance(delta.stop_reason, str):
+            response.stop_string = delta.stop_reason
+        elif delta.stop_reason is not None:
+            response.stop_token_id = delta.stop_reason
+        return response
+
+    def _describe_prompt(
+        self, response: api.GenerateResponse, generation: Generation, with_ids: bool
+    ) -> None:
+        if with_ids:
+            response.prompt_token_ids.extend(generation.prompt_token_ids)
+        response.prompt_logprobs.extend(map(self._logprobs, generation.prompt_scores))
+
+    def _logprobs(self, token: Token) -> api.TokenLogprobs:
+        top = [self._logprob(*alternative) for alternative in token.alternatives]
+        return api.TokenLogprobs(chosen=self._logprob(token.id, token.logprob), top=top)
+
+    def _logprob(self, token_id: int, logprob: float) -> api.Logprob:
+        text, exact = self._gateway.speller.spell(token_id)
+        return api.Logprob(token_id=token_id, token=text, token_bytes=exact, logprob=logprob)
+
+
+def _parse(message_type: type[Message], data: bytes, count_bytes: CountBytes) -> Any:
+    count_bytes(len(data))
+    try:
+        return message_type.FromString(data)
+    except DecodeError as error:
+        raise InvalidRequest(
+            f"the message is malformed, or nested over 100 deep: {error}"
+        ) from None

@@ -1,0 +1,34 @@
+"""What a decoder is given for one step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tectum.models.layers.linear import AdapterRows
+from tectum_kernels import PagedBatch
+
+
+@dataclass(frozen=True, slots=True)
+class CrossBatch:
+    """The rows of the requests that have cross keys. Its other fields count only those rows."""
+
+    rows: Tensor
+    attention: PagedBatch
+    adapters: AdapterRows
+    after_a_unit: Tensor  # float32 [rows, 1]: 0 before the request's first unit, else 1.
+
+
+@dataclass(frozen=True, slots=True)
+class DecoderBatch:
+    """The rows of one step, from any number of sequences, end to end."""
+
+    token_ids: Tensor
+    positions: NDArray[np.int32]  # [axes, rows]
+    media: Sequence[tuple[int, Tensor]]  # A row, and the embeddings that replace tokens from it on.
+    slots: Tensor
+    attention: PagedBatch
+    adapters: AdapterRows = ()
+    cross: CrossBatch | None = None

@@ -1,0 +1,94 @@
+"""What the vision towers share: pixels to patches, and the transformer block."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tectum.models.layers.attention import Angles
+from tectum.models.layers.linear import Linear
+from tectum.models.layers.loader import Loader
+from tectum.models.layers.mlp import Mlp
+from tectum.models.layers.norm import Norm
+from tectum.models.spec import TowerSpec
+from tectum_kernels import Activation
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    """The names of a block's parts, and how they differ from CLIP's."""
+
+    norms: tuple[str, str] = ("layer_norm1", "layer_norm2")
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    output: str = "self_attn.out_proj"
+    mlp: tuple[str, ...] = ("fc1", "fc2")
+    gates: tuple[str, ...] = ()  # Scalars whose tanh weighs the attention and the MLP.
+    attention_bias: bool = True
+    centred_norms: bool = True
+
+
+CLIP_BLOCK = BlockLayout()
+
+
+class VisionBlock:
+    def __init__(
+        self, loader: Loader, name: str, spec: TowerSpec, layout: BlockLayout = CLIP_BLOCK
+    ) -> None:
+        size, bias = spec.hidden_size, layout.attention_bias
+        self._backend = loader.backend
+        self._head_size = size // spec.heads
+        self._attention_norm, self._mlp_norm = (
+            Norm(loader, f"{name}.{norm}", size, spec.norm_epsilon, centred=layout.centred_norms)
+            for norm in layout.norms
+        )
+        projections = {f"{name}.{part}": 3 * size // len(layout.qkv) for part in layout.qkv}
+        self._qkv = loader.linear(projections, size, bias=bias)
+        self._out = loader.linear({f"{name}.{layout.output}": size}, size, bias=bias)
+        sizes, activation = (size, spec.intermediate_size, size), Activation[spec.activation]
+        self._mlp = Mlp(loader, f"{name}.mlp", layout.mlp, sizes, activation)
+        self._gates = [loader.tensor(f"{name}.{gate}", 1).tanh() for gate in layout.gates]
+
+    def add_to(
+        self,
+        residual: Tensor,
+        lengths: Sequence[int],
+        angles: Angles | None = None,
+        visible: Tensor | None = None,
+    ) -> None:
+        backend = self._backend
+        queries, keys, values = self._qkv(self._attention_norm(residual)).chunk(3, 1)
+        if angles:
+            backend.rotary(queries, *angles)
+            backend.rotary(keys, *angles)
+        attended = backend.varlen_attention(
+            queries, keys, values, lengths, self._head_size, visible
+        )
+        if self._gates:
+            residual += self._out(attended, dtype=torch.float32) * self._gates[0]
+            residual += self._mlp(self._mlp_norm(residual), dtype=torch.float32) * self._gates[1]
+        else:
+            self._out.add_to(residual, attended)
+            self._mlp.add_to(residual, self._mlp_norm(residual))
+
+
+def patch_embedding(loader: Loader, name: str, spec: TowerSpec, *frames: int, bias: bool) -> Linear:
+    """A convolution whose stride is its size is a linear layer on patches, with channels last."""
+    size, patch = spec.hidden_size, spec.patch_size
+    kernel = loader.tensor(f"{name}.weight", size, 3, *frames, patch, patch)
+    offsets = loader.tensor(f"{name}.bias", size) if bias else None
+    return Linear(loader.backend, loader.backend.pack(kernel.movedim(1, -1).flatten(1), offsets))
+
+
+def normalized(rgb: NDArray[np.uint8], spec: TowerSpec, dtype: torch.dtype) -> Tensor:
+    pixels = torch.tensor(rgb) * spec.pixel_scale
+    return ((pixels - torch.tensor(spec.pixel_mean)) / torch.tensor(spec.pixel_std)).to(dtype)
+
+
+def squares(grids: Tensor, size: int) -> Tensor:
+    """[grids, height, width, features] as [squares in reading order, size, size, features]."""
+    count, height, width, features = grids.shape
+    cut = grids.reshape(count, height // size, size, width // size, size, features)
+    return cut.transpose(2, 3).reshape(-1, size, size, features)

@@ -1,0 +1,1 @@
+"""Llama 3.2 Vision: the decoder reads images through cross-attention."""

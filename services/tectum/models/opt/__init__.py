@@ -1,0 +1,1 @@
+"""OPT: a text model with learned positions and layer norms."""

@@ -1,0 +1,125 @@
+"""Every family, as tiny random weights in the published layout, against transformers."""
+
+import secrets
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from tectum import Client, SamplingParams, Video
+from tests.support.in_process import InProcess
+from tests.support.media import image_part, picture, user
+from tests.support.reference import TOLERANCE, Reference, error_ratios, greedy, standard_cases
+from tests.support.server import serving
+from tests.support.tiny_families import FAMILIES
+
+TOKENS = 48
+WIDE, TALL = picture(0, (150, 90)), picture(1, (50, 100))
+SCENES = [picture(seed, (112, 84)) for seed in range(2, 7)]  # An odd number.
+# Mllama has pages of both kinds, so it is preempted in both ways.
+SWAPPING = {"qwen2_vl", "qwen3_vl", "mllama", "qwen2", "opt"}
+RUNS = [(name, "swap" if name in SWAPPING else "recompute") for name in FAMILIES] + [
+    ("mllama", "recompute")
+]
+
+
+class Family:
+    def __init__(self, folder, preemption):
+        self.reference, self.preemption = Reference(folder), preemption
+        self.model = self.reference.model()
+        self.cases = standard_cases(self.reference, WIDE, TALL, SCENES)
+        self.expected = {name: self.greedy(case) for name, case in self.cases.items()}
+
+    def greedy(self, case):
+        return greedy(self.model, self.reference.inputs(case), TOKENS)
+
+    def flags(self):
+        """Tiny chunks, and a pool that holds little more than the longest request."""
+        blocks = 1 + (max(len(e.prompt_token_ids) for e in self.expected.values()) + TOKENS) // 16
+        spec = self.reference.ours.spec.decoder
+        block_bytes = (
+            spec.pages_per_block
+            * 2
+            * spec.kv_heads
+            * 16
+            * (spec.head_size + -spec.head_size % 16)
+            * 4
+        )
+        pool = (blocks + 1 + 6 * bool(spec.cross_layers)) * block_bytes
+        limits = [f"--max-model-len={16 * blocks}", f"--kv-cache-memory-bytes={pool}"]
+        swap = f"--swap-space={int(self.preemption == 'swap')}"
+        return ["--dtype=float32", "--max-num-batched-tokens=7", swap, *limits]
+
+
+@pytest.fixture(scope="module", params=RUNS, ids="-".join)
+def family(request, tiny):
+    name, preemption = request.param
+    family = Family(tiny(name), preemption)
+    with serving(tiny(name), *family.flags()) as family.server:
+        yield family
+
+
+def test_each_case_matches_alone_and_then_from_the_prefix_cache(family):
+    for name, case in family.cases.items():
+        ask = partial(case.ask, family.server, max_tokens=TOKENS, cache_salt=secrets.token_hex())
+        first, again = ask(), ask()
+        family.expected[name].assert_matches(first)
+        assert (first.cached_tokens, again.cached_tokens) == (
+            0,
+            (len(first.prompt_token_ids) - 1) // 16 * 16,
+        )
+        assert again.cached_tokens
+        assert again.choices == first.choices
+
+
+def test_a_mixed_batch_matches_through_preemption(family):
+    server, names = family.server, [*family.cases] * (10 // len(family.cases))
+    asks = [partial(family.cases[name].ask, server, max_tokens=TOKENS) for name in names]
+    with server.counting() as rise:
+        answers = server.at_once(asks)
+    for name, answer in zip(names, answers, strict=True):
+        family.expected[name].assert_matches(answer)
+    assert rise["tectum_step_requests_sum"] > rise["tectum_step_requests_count"]
+    assert rise[f"tectum_preemptions_total:{family.preemption}"] > 0
+    server.wait_until_nothing_is_held()
+
+
+def test_the_comparison_would_notice_other_media(family):
+    if "image" not in family.cases:
+        assert family.server.children().keys() == {"gateway", "decode"}
+        refusal = family.server.post(user(image_part(WIDE)))
+        assert (refusal.status_code, "takes only text" in refusal.text) == (400, True)
+    changes = {"image": picture(9, WIDE.size), "video": SCENES[::-1]}
+    for name in changes.keys() & family.cases.keys():
+        case = family.cases[name]
+        changed = family.greedy(replace(case, parts=(changes[name], *case.parts[1:])))
+        moved = changed.logits[0].log_softmax(0) - family.expected[name].logits[0].log_softmax(0)
+        assert moved.abs().max() > 50 * TOLERANCE
+
+
+def test_raw_prompts_and_bare_frames_match(family):
+    sampling = SamplingParams(max_tokens=TOKENS, temperature=0, ignore_eos=True, logprobs=0)
+    with Client(family.server.address) as client:
+        for name, case in family.cases.items():
+            text = family.reference.text(case)
+            data = {"image": case.images, "video": [Video(scenes) for scenes in case.videos]}
+            processor = family.reference.processor
+            tokenizer = processor.tokenizer if family.reference.planner else processor
+            token_ids = tokenizer(
+                text, add_special_tokens=not text.startswith(tokenizer.bos_token or "?")
+            ).input_ids
+            for prompt in ({"prompt": text}, {"prompt_token_ids": token_ids}):
+                output = client.generate(prompt | {"multi_modal_data": data}, sampling)
+                family.expected[name].assert_matches_output(output)
+
+
+def test_bfloat16_errs_at_most_1_5_times_as_much_as_transformers(family):
+    reference = family.reference
+    ours, theirs = InProcess(reference.ours), reference.model(torch.bfloat16)
+    for name, case in family.cases.items():
+        exact = family.expected[name]
+        their_logits = greedy(theirs, reference.inputs(case), TOKENS, forced=exact.token_ids).logits
+        assert (
+            max(error_ratios(ours.logits(case, exact.token_ids), their_logits, exact.logits)) <= 1.5
+        )

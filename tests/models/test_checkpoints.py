@@ -1,0 +1,99 @@
+"""Variants of each architecture, layouts on disk, and checkpoints that must be refused."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.registry import Model
+from tectum.runtime.errors import StartupError
+from tests.support import tiny_families, tiny_models
+from tests.support.in_process import InProcess
+from tests.support.media import picture
+from tests.support.reference import TOLERANCE, Case, Reference, greedy
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHORT = {"original_max_position_embeddings": 256}
+VARIANTS = {
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+    "linear rope": ("llama", {"rope_scaling": {"type": "linear", "factor": 2.5}}),
+    "llama3 rope": ("llama", {"rope_scaling": LLAMA3 | SHORT}),
+    "yarn": ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0} | SHORT}),
+    "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
+}
+
+
+def assert_matches_in_process(folder, case, back_ends=("auto",)):
+    reference = Reference(folder)
+    expected = greedy(reference.model(), reference.inputs(case), 4)
+    for kernels in back_ends:
+        ours = InProcess(reference.ours, dtype="float32", kernels=kernels)
+        torch.testing.assert_close(
+            ours.logits(case, expected.token_ids), expected.logits, rtol=0, atol=TOLERANCE
+        )
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_matches_transformers_on_both_back_ends(tmp_path, name):
+    family, config = VARIANTS[name]
+    folder = tiny_families.FAMILIES[family](tmp_path, **config)
+    assert_matches_in_process(folder, Case(("1234567890" * 30,)), ["auto", "reference"])
+
+
+@pytest.mark.parametrize("name", tiny_families.WITH_MEDIA)
+@pytest.mark.parametrize("original_names", [True, False])
+def test_a_checkpoint_that_transformers_saves_today_matches_too(
+    tiny, tmp_path, name, original_names
+):
+    reference = Reference(tiny(name))
+    reference.model().save_pretrained(tmp_path, save_original_format=original_names)
+    reference.processor.save_pretrained(tmp_path)
+    case = Case((picture(0, (100, 130)), picture(1), "and", picture(2), "Describe them."))
+    assert_matches_in_process(tmp_path, case, ["auto" if original_names else "reference"])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (
+            {"architectures": ["GPT2LMHeadModel"]},
+            "GPT2LMHeadModel is not supported.*LlamaForCausalLM.*Qwen3VL",
+        ),
+        ({"hidden_act": "relu"}, "hidden_act is 'relu'; supported: 'silu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
+        ({"sliding_window": 16}, "sliding_window is 16"),
+        (
+            {"quantization_config": {"quant_method": "gptq"}},
+            "quant_method is 'gptq'; supported: 'awq'",
+        ),
+        ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "version is 'gemv'"),
+        ({"num_hidden_layers": 4}, "no tensor model.layers.3"),
+        ({"intermediate_size": 80}, r"is \[96, 64\]; the config implies \[80, 64\]"),
+    ],
+)
+def test_a_checkpoint_that_would_run_wrongly_is_refused(tiny_llama, tmp_path, change, cause):
+    config = shutil.copytree(tiny_llama, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(StartupError, match=cause):
+        InProcess(Model(Checkpoint(config.parent)))
+
+
+def test_a_missing_or_damaged_shard_is_named(tiny_llama, tmp_path):
+    shard = max(shutil.copytree(tiny_llama, tmp_path / "model").glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(StartupError, match=f"{shard.name} is damaged"):
+        InProcess(Model(Checkpoint(shard.parent)))
+    shard.unlink()
+    with pytest.raises(StartupError, match=f"{shard.name} is missing"):
+        InProcess(Model(Checkpoint(shard.parent)))
+
+
+def test_digests_follow_the_contents_not_the_folder(tiny_vlm, tmp_path):
+    original = Checkpoint(tiny_vlm)
+    copy = Checkpoint(shutil.copytree(tiny_vlm, tmp_path / "copy"))
+    retrained = Checkpoint(tiny_models.smolvlm(tmp_path / "other", seed=1))
+    assert original.config_digest() == copy.config_digest() == retrained.config_digest()
+    assert original.weights_digest() == copy.weights_digest() != retrained.weights_digest()

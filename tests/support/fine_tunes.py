@@ -1,0 +1,66 @@
+"""LoRA adapters made by PEFT, and AWQ checkpoints in the layout that AutoAWQ publishes."""
+
+import json
+import re
+import shutil
+
+import peft
+import torch
+
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.layers.tensor_files import TensorFiles
+from tests.support.tiny_families import write_json, write_shards
+
+EVERY_TEXT_LAYER = r".*(?<!transformer\.)layers\.\d+\.(self_attn|cross_attn|mlp)\.\w+_proj"
+_OUTPUT_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
+
+
+def adapter(model, folder, seed=0, **config):
+    """Saves a random adapter, and returns PEFT's model with it. `model` is changed."""
+    torch.manual_seed(seed)
+    config = {
+        "r": 4,
+        "lora_alpha": 4,
+        "target_modules": EVERY_TEXT_LAYER,
+        "init_lora_weights": False,
+    } | config
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**config))
+    adapted.save_pretrained(folder)
+    return adapted
+
+
+def awq(source, folder, group_size=32):
+    """Two checkpoints under `folder`: the quantized one, and its weights as plain floats."""
+    packed, plain = {}, {}
+    for name, weight in TensorFiles(Checkpoint(source).weight_files()).items():
+        if match := re.fullmatch(r"(model\.layers\..*_proj)\.weight", name):
+            groups = weight.float().unflatten(1, (-1, group_size))
+            scales = ((groups.amax(2, True) - groups.amin(2, True)) / 15).half()
+            zeros = (-groups.amin(2, True) / scales).round().clamp(0, 15)
+            levels = ((groups / scales).round() + zeros).clamp(0, 15)
+            plain[name] = ((levels - zeros) * scales).flatten(1)
+            packed[f"{match[1]}.qweight"] = _words(levels.flatten(1).T)
+            packed[f"{match[1]}.qzeros"] = _words(zeros[..., 0].T)
+            packed[f"{match[1]}.scales"] = scales[..., 0].T
+        else:
+            plain[name] = packed[name] = weight.half()
+    for name, tensors in {"awq": packed, "plain": plain}.items():
+        write_shards(shutil.copytree(source, folder / name), tensors)
+    method = {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": group_size,
+        "version": "gemm",
+        "zero_point": True,
+    }
+    config = json.loads((source / "config.json").read_text())
+    write_json(
+        folder / "awq/config.json",
+        config | {"quantization_config": method | {"modules_to_not_convert": ["visual"]}},
+    )
+    return folder / "awq", folder / "plain"
+
+
+def _words(values):
+    nibbles = values.long().unflatten(1, (-1, 8))[..., _OUTPUT_OF_NIBBLE]
+    return (nibbles << torch.arange(0, 32, 4)).sum(2).int()

@@ -1,0 +1,246 @@
+"""Tiny random checkpoints of every family, laid out as the real ones were published:
+flat configs, old tensor names, and shards."""
+
+import json
+import re
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from tests.support import tiny_tokenizers
+
+_TEXT = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+}
+_COLOURS = {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28]}
+_OLD_QWEN_NAMES = {r"model\.visual": "visual", r"model\.language_model": "model"}
+_OLD_LLAVA_NAMES = {
+    r"model\.language_model": "language_model.model",
+    "lm_head": "language_model.lm_head",
+    r"model\.vision_tower(\.vision_model)?": "vision_tower.vision_model",
+    r"model\.": "",
+}
+
+
+def qwen2_vl(folder):
+    vision = {"depth": 2, "embed_dim": 48, "mlp_ratio": 2, "num_heads": 2, "hidden_size": 64}
+    return _old_qwen_vl(folder, "Qwen2VL", "qwen2_vl", vision, tie_word_embeddings=True)
+
+
+def qwen2_5_vl(folder, **text):
+    vision = {
+        "depth": 3,
+        "hidden_size": 48,
+        "intermediate_size": 70,
+        "num_heads": 2,
+        "out_hidden_size": text.get("hidden_size", 64),
+        "window_size": 56,
+        "fullatt_block_indexes": [1],
+        "tokens_per_second": 3,
+    }
+    return _old_qwen_vl(folder, "Qwen2_5_VL", "qwen2_5_vl", vision, **text)
+
+
+def _old_qwen_vl(folder, name, model_type, vision, **text):
+    config = _TEXT | _qwen_tokens(folder) | text
+    eighth = config["hidden_size"] // config["num_attention_heads"] // 16
+    config |= {
+        "vision_config": vision | {"in_chans": 3, "spatial_patch_size": 14},
+        "rope_theta": 100.0,  # Low, so that every axis turns enough to be noticed.
+        "rope_scaling": {"type": "mrope", "mrope_section": [2 * eighth, 3 * eighth, 3 * eighth]},
+        "sliding_window": 32768,
+        "use_sliding_window": False,
+    }
+    images = {"min_pixels": 3136, "max_pixels": 64 * 28**2, "patch_size": 14, "merge_size": 2}
+    types = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": f"{name}Processor"}
+    write_json(folder / "preprocessor_config.json", images | types | _COLOURS)
+    return _build(folder, f"{name}ForConditionalGeneration", model_type, config, _OLD_QWEN_NAMES)
+
+
+def qwen3_vl(folder):
+    tokens = _qwen_tokens(folder)
+    rope = {"mrope_interleaved": True, "mrope_section": [6, 3, 3], "rope_type": "default"}
+    text = _TEXT | {
+        "head_dim": 24,
+        "rope_scaling": rope,
+        "rope_theta": 100,
+        "vocab_size": tokens.pop("vocab_size"),
+    }
+    vision = {
+        "depth": 4,
+        "hidden_size": 48,
+        "intermediate_size": 72,
+        "num_heads": 2,
+        "out_hidden_size": 64,
+        "num_position_embeddings": 25,
+        "deepstack_visual_indexes": [0, 1, 2],
+    }
+    shared = _COLOURS | {"patch_size": 16, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
+    for file, kind, most in [
+        ("preprocessor", {"image_processor_type": "Qwen2VLImageProcessorFast"}, 64),
+        ("video_preprocessor", {"video_processor_type": "Qwen3VLVideoProcessor"}, 40),
+    ]:
+        size = {"shortest_edge": 4096, "longest_edge": most * 32**2}
+        write_json(folder / f"{file}_config.json", shared | kind | {"size": size})
+    config = tokens | {"text_config": text, "vision_config": vision, "tie_word_embeddings": True}
+    return _build(folder, "Qwen3VLForConditionalGeneration", "qwen3_vl", config, {})
+
+
+def _qwen_tokens(folder):
+    tokenizer = tiny_tokenizers.qwen(folder)
+    names = {
+        "image": "image_pad",
+        "video": "video_pad",
+        "vision_start": "vision_start",
+        "vision_end": "vision_end",
+    }
+    ids = {f"{role}_token_id": tokenizer.token_to_id(f"<|{name}|>") for role, name in names.items()}
+    return ids | {"vocab_size": tokenizer.get_vocab_size() + 5}  # Real tables are padded too.
+
+
+def mllama(folder):
+    image_token = tiny_tokenizers.llama(folder).token_to_id("<|image|>")
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    text = _TEXT | {
+        "vocab_size": image_token,
+        "num_hidden_layers": 6,
+        "cross_attention_layers": [1, 4],
+        "rope_scaling": rope | {"original_max_position_embeddings": 64},
+        "pad_token_id": 0,
+    }
+    vision = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "attention_heads": 2,
+        "num_hidden_layers": 3,
+        "num_global_layers": 2,
+        "intermediate_layers_indices": [0, 2],
+        "vision_output_dim": 96,
+        "image_size": 56,
+    }
+    images = {"image_processor_type": "MllamaImageProcessor", "size": {"height": 56, "width": 56}}
+    write_json(folder / "preprocessor_config.json", images | _COLOURS)
+    config = {"image_token_index": image_token, "text_config": text, "vision_config": vision}
+    return _build(folder, "MllamaForConditionalGeneration", "mllama", config, _OLD_LLAVA_NAMES)
+
+
+def llava_next_video(folder):
+    tokenizer = tiny_tokenizers.llava(folder)
+    grids = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112], [168, 56], [56, 168]]}
+    sizes = {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}
+    shared = grids | sizes | _COLOURS | {"processor_class": "LlavaNextVideoProcessor"}
+    write_json(
+        folder / "preprocessor_config.json",
+        shared | {"image_processor_type": "LlavaNextImageProcessor"},
+    )
+    write_json(
+        folder / "video_preprocessor_config.json",
+        shared | {"video_processor_type": "LlavaNextVideoVideoProcessor"},
+    )
+    counting = {
+        "patch_size": 14,
+        "num_additional_image_tokens": 1,
+        "vision_feature_select_strategy": "default",
+    }
+    write_json(folder / "processor_config.json", counting)
+    text = {
+        "model_type": "llama",
+        "vocab_size": tokenizer.get_vocab_size() + 5,
+        "rope_scaling": {"type": "linear", "factor": 2.5},
+    }
+    vision = {
+        "model_type": "clip_vision_model",
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 3,
+        "image_size": 56,
+        "patch_size": 14,
+    }
+    config = grids | {
+        f"{kind}_token_index": tokenizer.token_to_id(f"<{kind}>") for kind in ("image", "video")
+    }
+    config |= {"text_config": _TEXT | text, "vision_config": vision}
+    return _build(
+        folder,
+        "LlavaNextVideoForConditionalGeneration",
+        "llava_next_video",
+        config,
+        _OLD_LLAVA_NAMES,
+    )
+
+
+def llama(folder, **overrides):
+    config = _TEXT | {"vocab_size": tiny_tokenizers.llama(folder).get_vocab_size()}
+    return _build(folder, "LlamaForCausalLM", "llama", config | overrides, {})
+
+
+def qwen2(folder, **overrides):
+    config = _TEXT | {"vocab_size": _qwen_tokens(folder)["vocab_size"], "sliding_window": 32768}
+    return _build(folder, "Qwen2ForCausalLM", "qwen2", config | overrides, {})
+
+
+def qwen3(folder):
+    config = _TEXT | {"vocab_size": _qwen_tokens(folder)["vocab_size"], "head_dim": 24}
+    return _build(folder, "Qwen3ForCausalLM", "qwen3", config, {})
+
+
+def opt(folder, **overrides):
+    sizes = {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
+    config = sizes | {"vocab_size": tiny_tokenizers.opt(folder).get_vocab_size()} | overrides
+    return _build(
+        folder, "OPTForCausalLM", "opt", config, {r"model\.": ""} if overrides else {}, pickled=True
+    )
+
+
+WITH_MEDIA = {f.__name__: f for f in (qwen2_vl, qwen2_5_vl, qwen3_vl, mllama, llava_next_video)}
+FAMILIES = WITH_MEDIA | {f.__name__: f for f in (llama, qwen2, qwen3, opt)}
+
+
+def _build(folder, architecture, model_type, config, old_names, pickled=False):
+    write_json(
+        folder / "config.json", config | {"architectures": [architecture], "model_type": model_type}
+    )
+    torch.manual_seed(0)
+    model = getattr(transformers, architecture)(transformers.AutoConfig.from_pretrained(folder))
+    tensors = {}
+    for name, parameter in model.named_parameters():  # A tied one is listed once.
+        old = next(
+            (re.sub(f"^{p}", new, name) for p, new in old_names.items() if re.match(p, name)), name
+        )
+        tensors[old] = _lively(name, parameter).bfloat16()
+    if pickled:
+        torch.save(tensors, folder / "pytorch_model.bin")
+    else:
+        write_shards(folder, tensors)
+    return folder
+
+
+def _lively(name, parameter):
+    """A fresh model has zero biases and gates, and norms of one, which would hide mistakes."""
+    noise = torch.randn_like(parameter)
+    if parameter.numel() == 1:
+        return 0.8 + 0.1 * noise
+    if parameter.ndim == 1:
+        return 0.2 * noise + ("bias" not in name)
+    is_table = "embed" in name and parameter.ndim == 2
+    return noise * (0.3 if is_table else 1.2 * parameter[0].numel() ** -0.5)
+
+
+def write_shards(folder, tensors):
+    files = {name: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        shard = {name: tensors[name].contiguous() for name in files if files[name] == file}
+        save_file(shard, folder / file, {"format": "pt"})
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
+
+
+def write_json(file, value):
+    file.write_text(json.dumps(value))
