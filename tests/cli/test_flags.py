@@ -55,7 +55,9 @@ def test_a_bad_variable_is_named():
 def test_serve_passes_each_service_its_own_settings_unchanged(role):
     given = Settings(
         "-odd folder",
-        served_model_name="--name with spaces",
+        served_model_name=("--name with spaces", "b"),
+        lora_modules=("a=x=y",),
+        limit_mm_per_prompt={"image": 2},
         mm_processor_kwargs={"size": {"longest_edge": 512}},
         decode=("a:1", "b:2"),
         max_wait=0.25,

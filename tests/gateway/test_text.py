@@ -5,7 +5,7 @@ import random
 import pytest
 import transformers
 
-from tectum.gateway.detokenizer import Detokenizer, spell
+from tectum.gateway.detokenizer import Detokenizer, Speller
 from tectum.gateway.tokenizer import ChatTokenizer
 from tectum.models.checkpoint import Checkpoint
 
@@ -30,7 +30,9 @@ def conversation(parts):
 
 
 def encode(tokenizer, *parts):
-    return tokenizer.encode_rendered(tokenizer.render(conversation(map(tokenizer.escape, parts))))
+    messages = conversation(map(tokenizer.escape, parts))
+    apply = tokenizer.reference.apply_chat_template
+    return tokenizer.encode_rendered(apply(messages, add_generation_prompt=True, tokenize=False))
 
 
 @pytest.mark.parametrize("text", AWKWARD)
@@ -66,10 +68,10 @@ def test_a_raw_prompt_keeps_its_control_tokens(tokenizer):
 
 
 def stream(tokenizer, ids, stops=()):
-    detokenizer, pieces = Detokenizer(tokenizer.raw, stops, []), []
+    detokenizer, pieces = Detokenizer(Speller(tokenizer.raw), stops), []
     for token_id in ids:
         pieces.append(detokenizer.add(token_id))
-        if detokenizer.stopped:
+        if detokenizer.stopped_by:
             break
     return [*pieces, detokenizer.flush()]
 
@@ -78,7 +80,7 @@ def stream(tokenizer, ids, stops=()):
 def test_a_stream_never_splits_a_character(tokenizer, text):
     ids = tokenizer.encode_raw(text)
     assert "".join(stream(tokenizer, ids)) == text
-    assert b"".join(spell(tokenizer.raw, token_id)[1] for token_id in ids) == text.encode()
+    assert b"".join(map(Speller(tokenizer.raw).bytes_of, ids)) == text.encode()
 
 
 def test_any_tokens_stream_to_the_text_that_they_decode_to(tokenizer):
@@ -100,3 +102,10 @@ def test_any_tokens_stream_to_the_text_that_they_decode_to(tokenizer):
 )
 def test_text_ends_before_the_first_stop_string(tokenizer, stops, expected):
     assert "".join(stream(tokenizer, tokenizer.encode_raw("one two three four"), stops)) == expected
+
+
+def test_byte_tokens_that_are_not_utf_8_spoil_nothing_around_them(tiny):
+    tokenizer = ChatTokenizer(Checkpoint(tiny("llava_next_video")))
+    ids = tokenizer.encode_raw("the 你好")
+    assert "".join(stream(tokenizer, ids)) == "the 你好"
+    assert "".join(stream(tokenizer, [*ids, ids[-1], *ids[-3:]])) == "the 你好\ufffd好"

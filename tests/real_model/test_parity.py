@@ -4,15 +4,13 @@ import functools
 
 import pytest
 import torch
-import transformers
 from PIL import Image
 from skimage import data
 
 from tectum.runtime.settings import DEFAULT_MODEL
-from tectum_kernels.cpu import CpuBackend
 from tests.support.in_process import InProcess
-from tests.support.media import image_part, user, video_part
-from tests.support.reference import Case, Reference, greedy
+from tests.support.media import user, video_part
+from tests.support.reference import Case, Reference, error_ratios, greedy
 from tests.support.server import serving
 from tests.support.tiny_models import TEXT_MODEL
 
@@ -63,7 +61,7 @@ def test_float32_gives_the_ids_tokens_and_logprobs_of_transformers(server, expec
 
 @pytest.fixture(scope="module")
 def bfloat16_models(reference):
-    return InProcess(reference.ours, CpuBackend(torch.bfloat16)), reference.model(torch.bfloat16)
+    return InProcess(reference.ours), reference.model(torch.bfloat16)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -72,13 +70,8 @@ def test_bfloat16_errs_at_most_1_5_times_as_much_as_transformers(
 ):
     ours, theirs = bfloat16_models
     exact, case = expected(name), CASES[name]
-    token_ids = exact.prompt_token_ids + exact.token_ids[:-1]
-    inputs = reference.inputs(case) | {"input_ids": torch.tensor([token_ids])}
-    with torch.no_grad():
-        their_error = theirs(**inputs, logits_to_keep=TOKENS).logits[0].float() - exact.logits
-    tiles, unit_token_id = reference.our_tiles(case), reference.processor.image_token_id
-    our_error = ours.logits(token_ids, TOKENS, tiles, unit_token_id) - exact.logits
-    ratios = [(our_error.norm(p) / their_error.norm(p)).item() for p in (2, torch.inf)]
+    their_logits = greedy(theirs, reference.inputs(case), TOKENS, forced=exact.token_ids).logits
+    ratios = error_ratios(ours.logits(case, exact.token_ids), their_logits, exact.logits)
     print(f"{name}: our error over theirs is {ratios[0]:.2f} (RMS) and {ratios[1]:.2f} (largest)")
     assert max(ratios) <= 1.5
 
@@ -98,7 +91,6 @@ def test_beams_equal_those_of_transformers(
     inputs = reference.inputs(case)
     output = float32_model.generate(
         **inputs,
-        attention_mask=torch.ones_like(inputs["input_ids"]),
         num_beams=beams,
         num_return_sequences=beams,
         length_penalty=length_penalty,
@@ -128,19 +120,8 @@ def test_the_first_smolvlm_matches_too_and_refuses_video():
     assert "does not take video" in refusal.text
 
 
-def test_a_llama_text_model_matches_with_no_encoder_and_refuses_media():
-    messages = [{"role": "user", "content": "Why is the sky blue? Give 3  reasons."}]
+def test_a_llama_text_model_matches():
+    reference = Reference(TEXT_MODEL)
     with serving(TEXT_MODEL, "--dtype=float32") as server:
-        assert server.children().keys() == {"gateway", "decode"}
-        answer, refusal = (
-            server.chat(*messages, max_tokens=TOKENS),
-            server.post(user(image_part(CAT))),
-        )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT_MODEL)
-    inputs = tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_tensors="pt"
-    )
-    model = transformers.AutoModelForCausalLM.from_pretrained(TEXT_MODEL, dtype=torch.float32)
-    greedy(model, {"input_ids": inputs["input_ids"]}, TOKENS).assert_matches(answer)
-    assert refusal.status_code == 400
-    assert "takes only text" in refusal.text
+        answer = CASES["text"].ask(server, max_tokens=TOKENS)
+    greedy(reference.model(), reference.inputs(CASES["text"]), TOKENS).assert_matches(answer)

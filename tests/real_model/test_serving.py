@@ -23,12 +23,6 @@ def scenes(first, count):
     return [picture(seed, (160, 90)) for seed in range(first, first + count)]
 
 
-@pytest.fixture(scope="module")
-def server():
-    with serving(DEFAULT_MODEL) as server:
-        yield server
-
-
 def test_it_says_what_is_in_a_photo_and_then_stops(server):
     question = user(image_part(Image.fromarray(data.chelsea())), "What animal is this?")
     answer = server.chat(question, ignore_eos=False, max_tokens=100, **ONE_TILE)

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 
 import grpc
@@ -13,7 +12,8 @@ from PIL import Image
 
 from tectum.v1 import inference_pb2 as api
 from tests.support.media import clip, data_url, encode, image_part, picture, user, video_part
-from tests.support.server import ROOT, TECTUM, suspended
+from tests.support.server import TECTUM, suspended
+from tests.support.tools import tool
 
 
 def request(*parts, **fields):
@@ -75,7 +75,7 @@ REFUSALS = [
     (request(messages=[{"role": "king"}]), "INVALID_ARGUMENT", "'king' is not one of"),
     (request(prompt="both"), "INVALID_ARGUMENT", "exactly one of"),
     (request(sampling={"top_p": float("nan")}), "INVALID_ARGUMENT", "top_p is nan"),
-    (request(sampling={"max_tokens": 0}), "INVALID_ARGUMENT", "max_tokens is 0"),
+    (request(sampling={"max_tokens": -1}), "INVALID_ARGUMENT", "max_tokens is -1"),
     (request(priority=5000), "INVALID_ARGUMENT", "priority is 5000"),
     (
         request(mm_processor_kwargs={"size": float("inf")}),
@@ -133,9 +133,7 @@ def test_every_service_has_health_reflection_and_probes(tiny_server, service, na
 
 
 def test_grpcurl_streams_text_about_a_6_mib_image(tiny_server):
-    grpcurl = ROOT / ".tools/bin/grpcurl"
-    if not grpcurl.exists() and not shutil.which("micromamba"):
-        pytest.skip("grpcurl comes from conda-forge, and micromamba is missing")
+    grpcurl = tool("grpcurl")
     image = encode(Image.frombytes("RGB", (1500, 1400), os.urandom(1500 * 1400 * 3)))
     assert len(image) > 6 * 2**20
     parts = [{"image": {"url": data_url(image)}}, {"text": "Describe it."}]

@@ -1,10 +1,12 @@
 import http.client
 import json
+from importlib.metadata import version
 
 import openai
 import pytest
 
 from tests.support.media import image_part, picture, user, video_part
+from tests.support.media_variants import LOSSLESS_IMAGES, LOSSLESS_VIDEOS, SCENES
 from tests.support.server import eventually
 
 HELLO = user("Hello")
@@ -113,6 +115,51 @@ def test_a_body_saved_with_a_byte_order_mark_is_read(tiny_server):
     assert tiny_server.http.post("/v1/chat/completions", content=body).status_code == 200
 
 
+def test_the_small_routes_answer(tiny_server, client):
+    post, question = tiny_server.http.post, user(image_part(picture(0)), "Hello")
+    chat = post("/tokenize", json={"model": "tiny", "messages": [question]}).json()
+    assert (chat["tokens"], chat["max_model_len"]) == (
+        tiny_server.chat(question).prompt_token_ids,
+        2048,
+    )
+    text = "naïve <|im_start|> " * 1000  # Longer than the context.
+    plain = post("/tokenize", json={"prompt": text}).json()
+    assert plain["count"] == len(plain["tokens"]) > 2048
+    assert post("/detokenize", json={"tokens": plain["tokens"]}).json() == {"prompt": text}
+    assert tiny_server.status_of("/health") == 200
+    assert tiny_server.http.get("/version").json() == {"version": version("tectum")}
+    assert client.models.retrieve("tiny").id == "tiny"
+
+
+@pytest.mark.parametrize("name", LOSSLESS_IMAGES)
+def test_a_lossless_image_gives_the_clean_files_logprobs_whatever_its_declared_type(
+    tiny_server, name
+):
+    variant, clean = LOSSLESS_IMAGES[name]
+    ours, theirs = (
+        tiny_server.chat(user(image_part(file))) for file in (variant, clean.convert("RGB"))
+    )
+    assert ours.choices == theirs.choices
+
+
+def test_every_lossless_video_gives_the_clean_files_logprobs(tiny_server):
+    clean = tiny_server.chat(user(video_part(SCENES)))
+    assert clean.body["usage"]["prompt_tokens_details"]["video_frames"] == [4]
+    for name, data in LOSSLESS_VIDEOS.items():
+        assert tiny_server.chat(user(video_part(data))).choices == clean.choices, name
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "assistant", "tool"])
+def test_media_is_seen_in_any_role_beside_empty_turns(tiny_server, role):
+    def answer(seed):
+        turn = {"role": role, "content": [image_part(picture(seed))]}
+        return tiny_server.chat(
+            turn, {"role": "user", "content": []}, {"role": "user", "content": ""}
+        )
+
+    assert answer(0).logprobs != answer(1).logprobs
+
+
 BROKEN = image_part(b"not a picture")
 REFUSALS = [
     ({"messages": [user(image_part(picture(0)), BROKEN)]}, 400, "item 2 (image): the file is not"),
@@ -121,7 +168,7 @@ REFUSALS = [
     ({"messages": [user("a " * 2_000_000)]}, 400, "has at least"),
     ({"messages": [user(*[image_part(picture(0))] * 50)]}, 400, "at least 2080 tokens"),
     ({"max_tokens": 2048}, 400, "max_tokens=2048"),
-    ({"model": "gpt-x"}, 404, "'gpt-x' is not served here; 'tiny' is"),
+    ({"model": "gpt-x"}, 404, "'gpt-x' is not served here; these are: 'tiny'"),
     ({"messages": []}, 400, "messages is []"),
     ({"messages": [{"role": "king", "content": "x"}]}, 400, "messages.0.role is 'king'"),
     ({"messages": [user({"type": "input_audio"})]}, 400, "input_audio"),
@@ -131,9 +178,20 @@ REFUSALS = [
     ({"max_tokens": 10**30}, 400, "--max-model-len"),
     ({"n": 257}, 400, "--max-num-seqs"),
     ({"logprobs": True, "top_logprobs": 21}, 400, "less than or equal to 20"),
-    ({"presence_penalty": 1}, 400, "presence_penalty is 1, but only 0 is supported"),
-    ({"guided_regex": "a+"}, 400, "guided_regex is not supported"),
-    ({"mm_processor_kwargs": {"fps": 2}}, 400, "mm_processor_kwargs.fps is not supported"),
+    ({"presence_penalty": 3}, 400, "presence_penalty is 3"),
+    ({"logit_bias": {"49280": 1}}, 400, "49280 in logit_bias is outside the vocabulary"),
+    ({"logit_bias": {"1": float("inf")}}, 400, "logit_bias.1 is inf"),
+    ({"stop_token_ids": [-1]}, 400, "-1 in stop_token_ids is outside"),
+    ({"min_tokens": 9, "max_tokens": 8}, 400, "min_tokens is 9, over max_tokens of 8"),
+    ({"bad_words": ["x"]}, 400, "bad_words is ['x'], but only [] is supported"),
+    ({"reasoning_effort": "low"}, 400, "reasoning_effort is not supported"),
+    ({"guided_regex": "a(+"}, 400, "cannot be followed"),
+    ({"guided_json": {"type": "array", "uniqueItems": True}}, 400, "uniqueItems"),
+    ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, 400, "nsatisfiable"),
+    ({"guided_regex": "a", "guided_choice": ["a"]}, 400, "set only one of"),
+    ({"tool_choice": "required"}, 400, "has no tools"),
+    ({"chat_template_kwargs": {"chat_template": "x"}}, 400, "cannot set 'chat_template'"),
+    ({"mm_processor_kwargs": {"crop": 2}}, 400, "mm_processor_kwargs.crop is not supported"),
     ({"use_beam_search": True, "stop": "x"}, 400, "stop cannot be used"),
     ({"cache_salt": "\ud800"}, 400, "not valid JSON"),
     ({"cache_salt": "x" * 2**24}, 400, "limit of 16777216 (--max-request-bytes)"),
@@ -153,9 +211,9 @@ def test_a_bad_request_gets_a_status_and_its_cause(tiny_server, change, status, 
 @pytest.mark.parametrize(
     ("path", "body", "status", "cause"),
     [
-        ("/v1/completions", '{"prompt": [49280]}', 400, "49280 is outside the vocabulary"),
+        ("/v1/completions", '{"prompt": [49280]}', 400, "49280 in the prompt is outside"),
         ("/v1/completions", '{"prompt": ""}', 400, "no tokens"),
-        ("/v1/completions", "[" * 10000, 400, "not valid JSON"),
+        ("/v1/completions", "[" * 10000, 400, "deeper than the limit of 200"),
         ("/v1/completions", "7", 400, "the body is 7"),
         ("/v1/embeddings", "{}", 404, "/v1/embeddings"),
     ],

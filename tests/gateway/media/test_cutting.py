@@ -1,0 +1,93 @@
+"""From a request's media to its plan."""
+
+import base64
+
+import numpy as np
+import pytest
+
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.registry import Model
+from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.settings import Settings
+from tests.support.in_process import InProcess, pixels_of, prompt_for
+from tests.support.media import clip, encode, image_part, picture, user, video_part
+from tests.support.tiny_families import WITH_MEDIA
+
+LONG = video_part(clip([picture(seed, (56, 56)) for seed in range(60)], 1, 1))
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return Model(Checkpoint(tiny("llava_next_video")))  # A frame is 4 tokens.
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "llava_next_video"])
+def test_pixels_are_derived_again_when_the_cache_has_none(tiny, family):
+    def all_pixels(cache_bytes):
+        settings = Settings(pixel_cache_bytes=cache_bytes)
+        prompt = prompt_for(
+            Model(Checkpoint(tiny(family))), user(image_part(picture(0)), LONG), settings=settings
+        )
+        return np.concatenate([pixels.rgb.ravel() for pixels in pixels_of(prompt)])
+
+    for cache_bytes in (1, 50_000):
+        assert np.array_equal(all_pixels(cache_bytes), all_pixels(2**24))
+
+
+@pytest.mark.parametrize(
+    ("context", "max_tokens", "videos", "frames"),
+    [
+        (1000, None, 1, [30]),
+        (160, None, 1, [20]),
+        (160, 10, 1, [30]),
+        (160, 100, 1, [10]),
+        (160, None, 2, [12, 12]),
+    ],
+)
+def test_a_long_video_is_thinned_to_leave_room_for_the_answer(
+    model, context, max_tokens, videos, frames
+):
+    prompt = prompt_for(model, user(*[LONG] * videos), max_model_len=context, max_tokens=max_tokens)
+    assert prompt.video_frames == frames
+    assert len(prompt.plan.token_ids) <= context - (max_tokens or context // 4)
+
+
+@pytest.mark.parametrize(
+    "fixed",
+    [{"mm_processor_kwargs": {"fps": 1}}, {"media_io_kwargs": {"video": {"num_frames": 30}}}],
+)
+def test_a_video_is_refused_instead_if_the_request_fixes_its_sampling(model, fixed):
+    with pytest.raises(InvalidRequest, match=r"tokens.*must fit in 130 \(--max-model-len\)"):
+        prompt_for(model, user(LONG), max_model_len=130, **fixed)
+
+
+@pytest.mark.parametrize("family", WITH_MEDIA)
+@pytest.mark.parametrize("size", [(1, 1), (1, 9000), (9000, 2)])
+def test_every_family_takes_one_pixel_and_very_thin_media(tiny, family, size):
+    parts = [image_part(picture(0, size))]
+    if family != "mllama":
+        frame = base64.b64encode(encode(picture(0, size), "JPEG")).decode()
+        parts.append({"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{frame}"}})
+    ours = InProcess(Model(Checkpoint(tiny(family))))
+    prompt = prompt_for(ours.model, user(*parts))
+    for unit, pixels in zip(prompt.plan.units, pixels_of(prompt), strict=True):
+        assert (
+            len(ours.tower.encode([pixels])[0])
+            == ours.tower.rows_for(pixels.rgb.shape[:3], pixels.layout)
+            == unit.rows
+        )
+    assert len(prompt.plan.units) == len(parts)
+
+
+def test_low_detail_takes_fewer_tokens(tiny_vlm):
+    def units(detail):
+        part = image_part(picture(0))
+        part["image_url"]["detail"] = detail
+        return len(prompt_for(Model(Checkpoint(tiny_vlm)), user(part)).plan.units)
+
+    assert (units("low"), units("high")) == (1, 13)
+
+
+def test_a_bad_item_is_named_by_its_place(model):
+    with pytest.raises(InvalidRequest, match=r"media item 2 \(video\): the file is damaged"):
+        prompt_for(model, user(image_part(picture(0)), "and", video_part(b"junk")))

@@ -1,0 +1,77 @@
+"""Each file is made here, and must decode to what a viewer shows."""
+
+import struct
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms
+
+from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.images import decode_image
+from tests.support.media import encode, picture
+from tests.support.media_variants import CLEAN, FINE, LOSSLESS_IMAGES, LOSSY_IMAGES
+
+MAX_PIXELS = 10**6
+
+
+def shown(data):
+    return np.asarray(decode_image(data, MAX_PIXELS)).astype(int)
+
+
+@pytest.mark.parametrize("name", LOSSLESS_IMAGES)
+def test_a_lossless_variant_gives_the_clean_pixels(name):
+    data, clean = LOSSLESS_IMAGES[name]
+    assert np.array_equal(shown(data), clean.convert("RGB"))
+
+
+@pytest.mark.parametrize("name", LOSSY_IMAGES)
+def test_a_lossy_variant_gives_close_pixels(name):
+    assert np.abs(shown(LOSSY_IMAGES[name]) - CLEAN).mean() < 3
+
+
+def test_half_transparency_is_blended_on_white():
+    assert (shown(encode(Image.new("LA", (2, 2), (0, 128)))) == 127).all()
+
+
+def red_and_blue_swapped_profile():
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    red, blue = profile.index(b"rXYZ"), profile.index(b"bXYZ")
+    profile[red], profile[blue] = profile[blue], profile[red]
+    return bytes(profile).replace("sRGB".encode("utf-16-be"), "swap".encode("utf-16-be"))
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "JPEG", "WEBP", "HEIF", "AVIF"])
+def test_a_colour_profile_is_applied(format):
+    swapped = Image.merge("RGB", CLEAN.split()[::-1])
+    options = {} if format == "TIFF" else FINE
+    data = encode(swapped, format, icc_profile=red_and_blue_swapped_profile(), **options)
+    assert (
+        np.abs(shown(data) - CLEAN).mean()
+        < 3
+        < np.abs(np.asarray(swapped).astype(int) - CLEAN).mean()
+    )
+
+
+def test_broken_metadata_is_ignored():
+    data = encode(
+        CLEAN, icc_profile=b"not a profile", exif=b"Exif\0\0MM\0*" + struct.pack(">I", 2**31)
+    )
+    assert np.array_equal(shown(data), CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"not an image", "not an image in a known format"),
+        *(
+            (encode(picture(0, (300, 200)), format)[:-300], "damaged|not an image")
+            for format in ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "HEIF", "AVIF")
+        ),
+        (encode(Image.new("1", (2000, 1000))), r"2000000 pixels.*1000000 \(--max-media-pixels\)"),
+        (encode(Image.new("1", (65536, 1))), "65536x1 is over the limit of 65535 pixels a side"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else len(value),
+)
+def test_a_bad_image_is_refused_with_the_cause(data, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        decode_image(data, MAX_PIXELS)
