@@ -5,12 +5,14 @@ PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 CXX_SOURCES := $(wildcard kernels/csrc/*)
 
 MODEL ?= HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+TARGET ?= cpu
 FIRST_SEED ?= 0
 SEEDS ?= 100000
 # The commit whose protos count as released. Empty until there is a release.
 RELEASED :=
 
-.PHONY: help run install tools test test-slow parity soak lint format protos pin check-aarch64 \
+.PHONY: help run install tools test test-slow parity chaos soak lint format protos generated \
+	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
 	bench-kernels bench-scheduler bench-idle race
 
 help: ## List the targets
@@ -37,6 +39,7 @@ tools: ## Install the programs in tools.txt from conda-forge, if micromamba is t
 		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --override-channels \
 			--channel conda-forge --file tools.txt && cp tools.txt .tools; \
 	fi
+	@if [ -d .tools ] && [ ! -x $(TOOLS)/promtool ]; then scripts/install_promtool.sh .tools; fi
 
 test: install tools ## Run the tests; ARGS goes to pytest
 	$(BIN)/pytest $(ARGS)
@@ -46,6 +49,9 @@ test-slow: install ## Run the tests that take minutes each
 
 parity: install ## Compare any checkpoint, MODEL, with transformers
 	$(BIN)/python -m tests.parity "$(MODEL)"
+
+chaos: install ## Send 500 requests through 30 kills, suspensions and restarts
+	REQUESTS=500 FAULTS=30 $(BIN)/pytest -s --timeout 3000 tests/cluster/test_chaos.py
 
 soak: install ## Run the scheduler's simulator on SEEDS seeds from FIRST_SEED
 	$(BIN)/python -m tests.simulation.soak $(FIRST_SEED) $(SEEDS)
@@ -59,6 +65,7 @@ lint: install tools ## Check formatting, types, imports and protos
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	@test -x $(TOOLS)/buf || { echo "buf is missing: install micromamba, then run make tools"; exit 1; }
 	$(TOOLS)/buf lint protos
+	$(TOOLS)/helm lint --strict --quiet helm/tectum
 	$(if $(RELEASED),$(TOOLS)/buf breaking protos --against '.git#ref=$(RELEASED)$(comma)subdir=protos')
 
 comma := ,
@@ -70,6 +77,22 @@ format: install ## Format Python and C++
 
 protos: install ## Regenerate the stubs in services/tectum/v1
 	scripts/generate_stubs.sh services
+
+generated: install tools ## Regenerate the dashboards, the chart's schema and the plain manifests
+	$(BIN)/python scripts/dashboards.py helm/tectum/dashboards
+	$(BIN)/python scripts/values_schema.py > helm/tectum/values.schema.json
+	scripts/render_manifests.sh > k8s/manifests/tectum.yaml
+
+dashboards: install ## Serve MODEL beside Prometheus, Grafana and Jaeger; needs Docker on Linux
+	docker compose --file observability/compose.yaml up --detach
+	@echo "Grafana is at http://127.0.0.1:3000, and Jaeger at http://127.0.0.1:16686"
+	@trap 'docker compose --file observability/compose.yaml down' EXIT; trap exit INT TERM; \
+		$(BIN)/tectum serve "$(MODEL)" --otlp-traces-endpoint http://127.0.0.1:4317
+
+image: ## Build and push IMAGE, for TARGET cpu or cuda
+	@test -n "$(IMAGE)" || { echo "name it: make image IMAGE=REGISTRY/tectum:TAG"; exit 1; }
+	docker build --file k8s/Dockerfile --target $(TARGET) --tag "$(IMAGE)" .
+	docker push "$(IMAGE)"
 
 pin: ## Rewrite constraints.txt from what is in .venv
 	@{ grep '^#' constraints.txt; $(BIN)/python -m pip freeze --exclude-editable \
@@ -90,6 +113,15 @@ bench-scheduler: install ## Time the planning of a step under load
 
 bench-idle: install ## Measure the processor time of an idle server
 	$(BIN)/python -m benchmarks.bench_idle
+
+bench-routing: install ## Simulate the routing of 200 decode pods and 50 encoders
+	$(BIN)/python -m benchmarks.simulate_routing
+
+bench-telemetry: install ## Measure what metrics and tracing cost sixteen streams
+	$(BIN)/python -m benchmarks.bench_telemetry
+
+bench-memory: install ## Measure peak memory while loading, and against a clip's length
+	$(BIN)/python -m benchmarks.bench_memory
 
 race: install ## Build llama.cpp and time both servers; ARGS goes to benchmarks/versus_llama_cpp.py
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)

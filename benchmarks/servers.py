@@ -1,25 +1,20 @@
 """Starting a server on loopback for the length of a measurement."""
 
 import contextlib
-import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from tectum.runtime.addresses import free_ports
 from tectum.runtime.http_get import http_get
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 @contextlib.contextmanager
 def serving(command: list[str], ready_path: str, log: Path) -> Iterator[tuple[str, int]]:
     """Yields the server's URL and its process id."""
-    port = free_port()
+    (port,) = free_ports(1)
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("w") as output:
         address = ["--host", "127.0.0.1", "--port", str(port)]
@@ -35,6 +30,9 @@ def serving(command: list[str], ready_path: str, log: Path) -> Iterator[tuple[st
         server.wait()
 
 
-def serving_tectum(log: Path) -> contextlib.AbstractContextManager[tuple[str, int]]:
-    command = [sys.executable, "-m", "tectum", "serve", "--grpc-port", str(free_port())]
+def serving_tectum(
+    log: Path, *arguments: str
+) -> contextlib.AbstractContextManager[tuple[str, int]]:
+    command = [sys.executable, "-m", "tectum", "serve", *arguments]
+    command.append(f"--grpc-port={free_ports(1)[0]}")
     return serving(command, "/readyz", log)

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tectum.cli.flags import command_line, flags_of, option, read_settings
+from tectum.cli.flags import command_line, flags_of, option, read_settings, secret_variables
 from tectum.cli.main import build_parser
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import FLAGS, Role, Settings
@@ -60,11 +60,15 @@ def test_serve_passes_each_service_its_own_settings_unchanged(role):
         limit_mm_per_prompt={"image": 2},
         mm_processor_kwargs={"size": {"longest_edge": 512}},
         decode=("a:1", "b:2"),
+        api_key=("secret", "other"),
+        await_gateway=True,
         max_wait=0.25,
         encoder_cache_bytes=1234567,
     )
     expected = replace(Settings(given.model), **{f: getattr(given, f) for f in flags_of(role)})
-    assert settings(role.name.lower(), *command_line(given, role)) == expected
+    arguments = command_line(given, role)
+    assert settings(role.name.lower(), *arguments, **secret_variables(given)) == expected
+    assert "secret" not in " ".join(arguments)
 
 
 def test_the_docs_list_every_flag():

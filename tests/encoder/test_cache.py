@@ -1,11 +1,13 @@
 import asyncio
 
 import pytest
+from prometheus_client import Histogram
 
 from tectum.encoder.batcher import Batcher
 from tectum.encoder.cache import CacheConfig, EncoderCache, Notice
 from tectum.protocol.plan import Unit
 from tectum.runtime.errors import InvalidRequest, Overloaded
+from tectum.runtime.watchdog import Watchdog
 
 A, B, C = (Unit(key, rows=4, nbytes=10) for key in (b"a", b"b", b"c"))
 
@@ -93,7 +95,9 @@ def test_units_are_batched_and_a_bad_one_fails_alone():
         return [b"%d" % (6 // pixels) for pixels in units]
 
     async def run():
-        batcher = Batcher(encoder.cache, encode, batch_rows=8)
+        batcher = Batcher(
+            encoder.cache, encode, 8, Watchdog(60), Histogram("seconds", "", registry=None)
+        )
         leases = [encoder.cache.acquire(unit) for unit in (A, B, C)]
         for lease, pixels in zip(leases, (0, 2, 3), strict=True):
             batcher.supply(lease, pixels)

@@ -1,13 +1,19 @@
 """Starting and stopping: `serve` and its children live and die together."""
 
+import os
 import signal
 import socket
 
+import grpc
 import psutil
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from tectum.runtime.addresses import free_ports
+from tectum.v1.inference_pb2 import GenerateRequest
 from tests.support.media import image_part, picture, user
-from tests.support.server import Server, eventually, free_ports, serving
+from tests.support.server import Server, eventually, serving, suspended
 
 
 def all_gone(processes):
@@ -85,3 +91,32 @@ def test_a_port_that_is_taken_fails_with_the_flag(tiny_llama, taken):
         f"{ports[taken]}: Address already in use (--host, {['--port', '--grpc-port'][taken]})"
         in log
     )
+
+
+def test_sigterm_makes_it_unready_at_once_and_lets_a_running_stream_finish(tiny_llama):
+    with serving(tiny_llama, "--drain-delay=2", "--drain-seconds=200") as server:
+        call = server.stub.Generate(
+            GenerateRequest(prompt="Hi", sampling={"max_tokens": 4000, "ignore_eos": True})
+        )
+        next(call)
+        with suspended(server.children()["decode"]):
+            server.process.terminate()
+            eventually(lambda: server.status_of("/readyz") == 503)
+            eventually(lambda: server.status_of("/readyz") is None)
+        assert list(call)[-1].usage.completion_tokens == 4000
+        assert server.process.wait(60) == 0
+
+
+def test_a_service_is_healthy_but_unavailable_while_it_loads(tiny_llama, tmp_path):
+    os.mkfifo(tmp_path / "template")  # Reading it never ends.
+    with Server(
+        "gateway",
+        tiny_llama,
+        f"--decode=127.0.0.1:{free_ports(1)[0]}",
+        f"--chat-template={tmp_path / 'template'}",
+    ) as server:
+        eventually(lambda: server.status_of("/healthz") == 200)
+        assert server.status_of("/readyz") == 503
+        assert HealthStub(server.channel).Check(HealthCheckRequest()).status == 1
+        with pytest.raises(grpc.RpcError, match=r"(?s)UNAVAILABLE.*still loading"):
+            next(server.stub.Generate(GenerateRequest(prompt="Hi")))

@@ -7,8 +7,10 @@ import grpc
 import psutil
 import pytest
 
+from tectum import Client, InvalidRequest, Overloaded
 from tectum.protocol import wire
 from tectum.protocol.sampling import Sampling
+from tectum.runtime.addresses import free_ports
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.decode_pb2_grpc import DecodeServiceStub
 from tectum.v1.encoder_pb2 import EncodeRequest, FetchRequest
@@ -16,8 +18,8 @@ from tectum.v1.encoder_pb2_grpc import EncoderCacheServiceStub, EncoderServiceSt
 from tectum.v1.inference_pb2 import GenerateRequest
 from tests.decode.harness import plan_of, text, unit
 from tests.support import tiny_models
-from tests.support.media import picture, user, video_part
-from tests.support.server import Server, eventually, free_ports, suspended
+from tests.support.media import encode, image_part, picture, user, video_part
+from tests.support.server import Server, eventually, suspended
 
 MISSES = "tectum_encoder_units_total:miss"
 QUESTION = user(video_part([picture(seed) for seed in range(40)]), "What happens?")
@@ -35,8 +37,8 @@ def pods(stack, tiny_vlm):
     return [stack.enter_context(Server(*command)) for command in commands]
 
 
-def gateway_for(model, encoders, decode):
-    flags = [*(f"--encoder={pod.address}" for pod in encoders), f"--decode={decode.address}"]
+def gateway_for(model, encoders, decode, *more):
+    flags = [*more, *(f"--encoder={pod.address}" for pod in encoders), f"--decode={decode.address}"]
     return Server("gateway", model, *flags)
 
 
@@ -59,7 +61,7 @@ def test_units_spread_over_the_encoders_and_are_computed_once(gateway, pods, tin
 def test_an_encoder_with_other_weights_is_never_used(gateway, pods, tiny_vlm, tmp_path):
     with (
         Server("encoder", tiny_models.smolvlm(tmp_path, seed=1)) as stranger,
-        gateway_for(tiny_vlm, [stranger], pods[2]) as mismatched,
+        gateway_for(tiny_vlm, [stranger], pods[2], "--empty-tier-wait=1") as mismatched,
     ):
         response = mismatched.wait_until_ready().post(QUESTION)
         assert response.status_code == 503
@@ -74,7 +76,7 @@ def start(plan, max_tokens):
 
 def test_a_stream_that_is_not_read_pauses_alone_and_then_ends(gateway, pods):
     call = DecodeServiceStub(pods[2].channel).Generate(iter([start(plan_of(text(3)), 5000)]))
-    assert len([next(call) for _ in range(1024)]) == 1024
+    assert len([next(call) for _ in range(1 + 1024)]) == 1 + 1024
     assert gateway.chat(user("Hello")).text
     with pytest.raises(grpc.RpcError, match="waiting on client") as ending:
         next(call)
@@ -124,7 +126,7 @@ def test_the_units_of_a_lost_encoder_are_computed_elsewhere(gateway, pods, tiny_
 def test_a_decode_pods_refusal_and_its_death_both_reach_the_client(tiny_llama):
     with (
         Server("decode", tiny_llama, "--max-num-seqs=1", "--max-queued-requests=0") as decode,
-        gateway_for(tiny_llama, [], decode) as front,
+        gateway_for(tiny_llama, [], decode, "--empty-tier-wait=1") as front,
     ):
         endless = GenerateRequest(prompt="Hello", sampling={"ignore_eos": True})
         call = front.wait_until_ready().stub.Generate(endless)
@@ -132,7 +134,7 @@ def test_a_decode_pods_refusal_and_its_death_both_reach_the_client(tiny_llama):
         refused = front.post({"role": "user", "content": "Hello"})
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         decode.process.kill()
-        with pytest.raises(grpc.RpcError, match="the decode pod was lost") as ending:
+        with pytest.raises(grpc.RpcError, match="no decode pod is ready") as ending:
             list(call)
         assert ending.value.code() is grpc.StatusCode.UNAVAILABLE
         eventually(lambda: front.status_of("/readyz") == 503)
@@ -140,9 +142,33 @@ def test_a_decode_pods_refusal_and_its_death_both_reach_the_client(tiny_llama):
 
 def test_a_gateway_without_its_pods_is_alive_but_not_ready(tiny_vlm):
     (nobody,) = free_ports(1)
-    with Server("gateway", tiny_vlm, f"--decode=127.0.0.1:{nobody}") as lonely:
+    with Server(
+        "gateway", tiny_vlm, f"--decode=127.0.0.1:{nobody}", "--empty-tier-wait=1"
+    ) as lonely:
         eventually(lambda: lonely.status_of("/v1/models") == 200)
         assert (lonely.status_of("/healthz"), lonely.status_of("/readyz")) == (200, 503)
         response = lonely.post(user("Hello"))
         assert response.status_code == 503
         assert "no decode pod is ready" in response.text
+
+
+def test_an_upload_works_through_another_gateway_until_it_expires(pods, tiny_vlm):
+    data, store = encode(picture(0)), ["--upload-seconds=5", "--upload-store-bytes=20KiB"]
+    with (
+        Server("encoder", tiny_vlm, *store) as encoder,
+        gateway_for(tiny_vlm, [encoder], pods[2]) as first,
+        gateway_for(tiny_vlm, [pods[0], encoder], pods[2]) as second,
+        Client(first.wait_until_ready().address) as client,
+    ):
+        second.wait_until_ready()
+        eventually(lambda: {pod.state for pod in second.status()} == {"ready"})
+        question = user({"type": "image_url", "image_url": {"url": client.upload(data)}})
+        assert second.chat(question).choices == second.chat(user(image_part(data))).choices
+        with pytest.raises(Overloaded, match="--upload-store-bytes"):
+            client.upload(bytes(20_000 - len(data)))
+        with pytest.raises(InvalidRequest, match="30000 bytes, too many for a store of 20480"):
+            client.upload(bytes(30_000))
+        eventually(
+            lambda: "has expired (--upload-seconds)" in second.post(question, max_tokens=1).text
+        )
+        assert encoder.metrics()["tectum_upload_store_bytes"] == 0

@@ -14,6 +14,7 @@ from tests.simulation.fake_model import (
     BREAKS_SAMPLING,
     MEDIA_TOKEN,
     VOCABULARY,
+    answer_alone,
     cross_spans,
 )
 
@@ -28,6 +29,7 @@ class Job:
     plan: Plan
     sampling: Sampling
     priority: int
+    resumed: dict  # Tokens that another pod generated, by choice.
 
     @property
     def poisoned(self):
@@ -97,8 +99,21 @@ def jobs(rng, limits):
             prompt_logprobs=0 if rng.random() < 0.1 else None,
         )
         arrival += rng.choice([0, 0, 0.01, 0.05, 0.3])
-        made.append(Job(arrival, plan, sampling, rng.choice([0, 0, 0, -1, -2, 1])))
+        resumed = _begun_elsewhere(rng, plan, sampling, limits) if rng.random() < 0.2 else {}
+        made.append(Job(arrival, plan, sampling, rng.choice([0, 0, 0, -1, -2, 1]), resumed))
     return made
+
+
+def _begun_elsewhere(rng, plan, sampling, limits):
+    poisoned = plan.token_ids[-1] > MEDIA_TOKEN
+    if sampling.use_beam_search or sampling.prompt_logprobs is not None or poisoned:
+        return {}
+    count, answer = rng.randint(1, 9), answer_alone(plan, sampling, limits)
+    return {
+        c: [t.token.id for t in tokens[:count]]
+        for c, tokens in answer.items()
+        if len(tokens) > count
+    }
 
 
 def _plan(rng, pieces, units, axes):

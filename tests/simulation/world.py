@@ -151,7 +151,9 @@ class World:
 
     def arrive(self, request_id):
         client, job = self.clients[request_id], self.clients[request_id].job
-        self.tell_engine(self.engine.add, request_id, job.plan, job.sampling, job.priority)
+        self.tell_engine(
+            self.engine.add, request_id, job.plan, job.sampling, job.priority, job.resumed
+        )
         client.admitted = client.ending is None
         if job.sampling.grammar:
             compiled_at = self.now + self.rng.uniform(0, 0.3)
@@ -311,6 +313,9 @@ class World:
                 "wrong prompt scores"
             )
         expected = answer_alone(job.plan, job.sampling, self.config.limits)
+        if job.resumed:
+            self.seen["resumed"] += 1
+            expected = {c: expected[c][len(before) :] for c, before in job.resumed.items()}
         assert got.keys() <= expected.keys()
         for choice, tokens in expected.items():
             if error or client.cancelled or choice in client.stopped_choices:

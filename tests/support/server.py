@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tectum.runtime.addresses import free_ports
+from tectum.v1.inference_pb2 import StatusRequest
 from tectum.v1.inference_pb2_grpc import InferenceServiceStub
 
 ROOT = Path(__file__).parents[2]
@@ -88,7 +90,13 @@ class Server:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         ports = [f"--port={self.port}", f"--grpc-port={self.grpc_port}"]
         self.process = subprocess.Popen(
-            [program, command, model, *ports, *flags],
+            [
+                *([program] if isinstance(program, Path) else program),
+                command,
+                model,
+                *ports,
+                *flags,
+            ],
             stdout=self._log,
             stderr=self._log,
             **popen_options,
@@ -98,7 +106,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         try:
             self.process.wait(30)
         finally:
@@ -153,6 +161,9 @@ class Server:
                 futures = [threads.submit(call) for call in calls]
                 eventually(lambda: self.open_calls() == len(calls))
             return [future.result() for future in futures]
+
+    def status(self):
+        return self.stub.Status(StatusRequest()).pods
 
     def open_calls(self):
         return self.metrics()["tectum_gateway_requests"]

@@ -8,6 +8,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.layers.tensor_files import TensorFiles
 from tests.support import tiny_tokenizers
 
 _TEXT = {
@@ -244,3 +246,9 @@ def write_shards(folder, tensors):
 
 def write_json(file, value):
     file.write_text(json.dumps(value))
+
+
+def retrain(folder):
+    """Other weights, in the same files."""
+    tensors = TensorFiles(Checkpoint(folder).weight_files())
+    write_shards(folder, {name: tensor.flip(0) for name, tensor in tensors.items()})

@@ -3,13 +3,16 @@
 import argparse
 import asyncio
 import contextlib
+import ssl
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import httpx
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from tectum.cli import connect
 from tectum.cli.batch_files import Line, Results, read_lines
 from tectum.client.local_server import LocalServer
 from tectum.runtime.addresses import join_address, reachable_host
@@ -32,10 +35,22 @@ def batch(arguments: argparse.Namespace, settings: Settings) -> int:
         except (OSError, UnicodeError) as error:
             raise StartupError(str(error)) from None
         done = sum(id in results.failed_by_id for id in ids)
-        address = join_address(reachable_host(settings.host), settings.port)
+        scheme = "https" if arguments.tls or arguments.ca_cert else "http"
+        url = f"{scheme}://{join_address(reachable_host(settings.host), settings.port)}"
         if arguments.model and done < len(ids):
             server = stack.enter_context(contextlib.closing(LocalServer(arguments.model, {})))
-            address = server.http_address
+            url, settings = (
+                f"http://{server.http_address}",
+                replace(settings, api_key=(server.api_key,)),
+            )
+        http = httpx.AsyncClient(
+            base_url=url,
+            headers=connect.authorization(settings),
+            verify=ssl.create_default_context(cafile=arguments.ca_cert),
+            timeout=None,
+            limits=httpx.Limits(max_connections=arguments.concurrency),
+            trust_env=False,
+        )
 
         progress = Progress(
             *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)
@@ -45,9 +60,7 @@ def batch(arguments: argparse.Namespace, settings: Settings) -> int:
             line for line in read_lines(arguments.input) if line.id not in results.failed_by_id
         )
         asyncio.run(
-            _answer_all(
-                lines, address, arguments.concurrency, results, lambda: progress.advance(task)
-            )
+            _answer_all(lines, http, arguments.concurrency, results, lambda: progress.advance(task))
         )
     failed = sum(results.failed_by_id[id] for id in ids)
     print(
@@ -58,7 +71,7 @@ def batch(arguments: argparse.Namespace, settings: Settings) -> int:
 
 async def _answer_all(
     lines: Iterator[Line],
-    address: str,
+    http: httpx.AsyncClient,
     concurrency: int,
     results: Results,
     advance: Callable[[], None],
@@ -80,16 +93,13 @@ async def _answer_all(
                 )
             advance()
 
-    limits = httpx.Limits(max_connections=concurrency)
-    async with httpx.AsyncClient(
-        base_url=f"http://{address}", timeout=None, limits=limits, trust_env=False
-    ) as http:
+    async with http:
         try:
             await asyncio.gather(*(work() for _ in range(concurrency)))
         except (httpx.TransportError, ValueError) as error:
             raise StartupError(
-                f"the server at {address} did not answer ({error or type(error).__name__}). Start "
-                "`tectum serve`, or pass --model; running this again will resume"
+                f"the server at {http.base_url} did not answer ({error!r}). Start `tectum serve`, "
+                "or pass --model; running this again will resume"
             ) from None
 
 
@@ -100,6 +110,8 @@ async def _post(http: httpx.AsyncClient, line: Line) -> httpx.Response:
         response = await http.post(
             line.url, content=line.body, headers={"content-type": "application/json"}
         )
+        if response.status_code == 401:
+            raise StartupError(response.json()["error"]["message"])
         if response.status_code not in (429, 503):
             return response
         tries += response.status_code == 503

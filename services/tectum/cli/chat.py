@@ -7,7 +7,7 @@ from pathlib import Path
 
 import grpc
 
-from tectum.runtime.addresses import join_address, reachable_host
+from tectum.cli import connect
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import Settings
 from tectum.v1 import inference_pb2 as api
@@ -25,19 +25,17 @@ def chat(arguments: argparse.Namespace, settings: Settings) -> int:
         )
     except ValueError as error:
         raise StartupError(f"the question or --max-tokens cannot be sent: {error}") from None
-    address = join_address(reachable_host(settings.host), settings.grpc_port)
     begun = False
-    with grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)]) as channel:
+    with connect.channel(arguments, settings) as channel:
         try:
-            for response in InferenceServiceStub(channel).Generate(request):
+            for response in InferenceServiceStub(channel).Generate(
+                request, metadata=connect.authorization(settings)
+            ):
                 text = _printable(response.text if begun else response.text.lstrip())
                 begun = begun or bool(text)
                 print(text, end="", flush=True)
         except grpc.RpcError as error:
-            hint = ""
-            if "failed to connect" in (error.details() or ""):
-                hint = f"\nIs `tectum serve` running at {address} (--host, --grpc-port)?"
-            print(f"tectum chat: {error.code().name}: {error.details()}{hint}", file=sys.stderr)
+            print(f"tectum chat: {connect.describe_failure(error, settings)}", file=sys.stderr)
             return 1
         finally:
             if begun:

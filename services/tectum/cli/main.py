@@ -57,7 +57,13 @@ def build_parser() -> argparse.ArgumentParser:
         )
     chat.add_argument("--max-tokens", type=int, metavar="N", help="(default: the context left)")
     chat.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0)")
-    flags.add_flags(chat, ["host", "grpc_port"])
+    _add_connection(chat, "grpc_port")
+
+    help = "show each pod's load, and why each waiting request waits"
+    status = commands.add_parser("status", help=help, description=help, allow_abbrev=False)
+    status.add_argument("--watch", action="store_true", help="refresh every second")
+    status.add_argument("--json", action="store_true", help="print one JSON object a line")
+    _add_connection(status, "grpc_port")
 
     help = "answer a file of requests in OpenAI's batch format; run it again to resume"
     batch = commands.add_parser("batch", help=help, description=help, allow_abbrev=False)
@@ -67,8 +73,16 @@ def build_parser() -> argparse.ArgumentParser:
         "--model", help="serve this model for the run (default: use a running server)"
     )
     batch.add_argument("--concurrency", type=int, default=32, metavar="N", help="(default: 32)")
-    flags.add_flags(batch, ["host", "port"])
+    _add_connection(batch, "port")
     return parser
+
+
+def _add_connection(command: argparse.ArgumentParser, port: str) -> None:
+    flags.add_flags(command, ["host", port, "api_key"], lists=False)
+    command.add_argument("--tls", action="store_true", help="connect over TLS")
+    command.add_argument("--ca-cert", metavar="FILE", help="the same, trusting this authority")
+    if port == "grpc_port":
+        command.add_argument("--server-name", metavar="NAME", help="the name in its certificate")
 
 
 def main() -> NoReturn:
@@ -76,7 +90,7 @@ def main() -> NoReturn:
     try:
         vllm_flags.refuse_unknown(unknown, arguments)
         settings = flags.read_settings(arguments, os.environ)
-        configure_logging(arguments.command, settings.log_level)
+        configure_logging(arguments.command, settings.log_level, settings.log_format)
         sys.exit(_run(arguments, settings))
     except StartupError as error:
         sys.exit(f"tectum {arguments.command}: {error}")
@@ -85,14 +99,9 @@ def main() -> NoReturn:
 
 
 def _run(arguments: argparse.Namespace, settings: Settings) -> int:
-    if arguments.command == "chat":
-        from tectum.cli.chat import chat
-
-        return chat(arguments, settings)
-    if arguments.command == "batch":
-        from tectum.cli.batch import batch
-
-        return batch(arguments, settings)
+    if arguments.command in ("batch", "chat", "status"):
+        module = importlib.import_module(f"tectum.cli.{arguments.command}")
+        return int(vars(module)[arguments.command](arguments, settings))
 
     vllm_flags.report_flags(arguments)
     if arguments.command == "serve" or not arguments.exit_with_stdin:  # `serve` has said it.
@@ -105,7 +114,11 @@ def _run(arguments: argparse.Namespace, settings: Settings) -> int:
         return serve(settings)
     from tectum.runtime.service import run_service
 
-    return run_service(settings, importlib.import_module(f"tectum.{arguments.command}.main").serve)
+    return run_service(
+        settings,
+        _SERVICES[arguments.command][0],
+        importlib.import_module(f"tectum.{arguments.command}.main").serve,
+    )
 
 
 def _exit_when_stdin_closes() -> None:

@@ -1,6 +1,8 @@
 """`tectum serve`: three child processes that live and die together."""
 
+import contextlib
 import logging
+import os
 import queue
 import signal
 import subprocess
@@ -9,7 +11,7 @@ import threading
 import time
 from dataclasses import replace
 
-from tectum.cli.flags import command_line
+from tectum.cli.flags import command_line, secret_variables
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import family_of
 from tectum.runtime.addresses import LOOPBACK, free_ports, join_address, reachable_host
@@ -21,6 +23,8 @@ logger = logging.getLogger(__name__)
 _STOP_SECONDS = 5
 
 Children = dict[str, subprocess.Popen[bytes]]
+# The name of a child that has exited, or a signal.
+Endings = queue.SimpleQueue[str | int]
 
 
 def serve(settings: Settings) -> int:
@@ -29,25 +33,28 @@ def serve(settings: Settings) -> int:
     checkpoint = Checkpoint.of(settings, with_weights=True)
     services = _services(settings, checkpoint)
 
-    # The name of a child that has exited, or None for a signal.
-    endings: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    endings: Endings = queue.SimpleQueue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: endings.put(None))
+        signal.signal(number, lambda received, _: endings.put(received))
     children: Children = {}
     try:
         for role, service_settings in services.items():
             name = str(role.name).lower()
-            children[name] = _start(name, command_line(service_settings, role), endings)
+            children[name] = _start(
+                name, command_line(service_settings, role), secret_variables(settings), endings
+            )
         host = reachable_host(settings.host)
-        http = join_address(host, settings.port)
+        http = f"http{'s' * bool(settings.ssl_certfile)}://{join_address(host, settings.port)}"
         while endings.empty() and not _is_ready(services):
             time.sleep(0.1)
         if endings.empty():
             logger.info(
-                "ready in %.1f s: OpenAI's API at http://%s/v1, gRPC at %s",
+                "ready in %.1f s: OpenAI's API at %s/v1, gRPC at %s",
                 *(time.monotonic() - started, http, join_address(host, settings.grpc_port)),
             )
-        if (ended := endings.get()) is None:
+        if (ended := endings.get()) == signal.SIGTERM:
+            _drain(children, endings, settings.drain_seconds)
+        if isinstance(ended, int):
             return 0
         logger.error("%s exited with status %d; stopping the rest", ended, children[ended].wait())
         return 1
@@ -57,7 +64,7 @@ def serve(settings: Settings) -> int:
 
 def _services(settings: Settings, checkpoint: Checkpoint) -> dict[Role, Settings]:
     # The children get the folder, so they agree on a revision and need no network.
-    names = settings.served_model_name or (settings.model,)
+    names = settings.model_names
     settings = replace(settings, model=str(checkpoint.folder), served_model_name=names)
     roles = [Role.DECODE, Role.ENCODER] if family_of(checkpoint).takes_media else [Role.DECODE]
     ports = iter(free_ports(2 * len(roles)))
@@ -80,17 +87,25 @@ def _services(settings: Settings, checkpoint: Checkpoint) -> dict[Role, Settings
 
 def _is_ready(services: dict[Role, Settings]) -> bool:
     """Asks our own pods first: if the gateway's port is taken, a stranger would answer for it."""
-    addresses = (join_address(reachable_host(s.host), s.port) for s in services.values())
-    return all(http_get(address, "/readyz") for address in addresses)
+    return all(
+        http_get(
+            join_address(reachable_host(s.host), s.port),
+            "/readyz",
+            tls=role is Role.GATEWAY and bool(s.ssl_certfile),
+        )
+        for role, s in services.items()
+    )
 
 
 def _start(
-    name: str, arguments: list[str], endings: queue.SimpleQueue[str | None]
+    name: str, arguments: list[str], variables: dict[str, str], endings: Endings
 ) -> subprocess.Popen[bytes]:
     # -P keeps the working directory off the import path. In its own process group, a child does
     # not hear Ctrl-C, so its exit is never taken for a crash.
     command = [sys.executable, "-P", "-m", "tectum", name, "--exit-with-stdin", *arguments]
-    child = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    child = subprocess.Popen(
+        command, stdin=subprocess.PIPE, env=os.environ | variables, start_new_session=True
+    )
 
     def report_exit() -> None:
         child.wait()
@@ -100,9 +115,17 @@ def _start(
     return child
 
 
+def _drain(children: Children, endings: Endings, seconds: float) -> None:
+    """The gateway goes first, because its running requests need the other two."""
+    children["gateway"].terminate()
+    with contextlib.suppress(queue.Empty):
+        while endings.get(timeout=seconds + _STOP_SECONDS) == signal.SIGTERM:
+            pass
+
+
 def _stop(children: Children) -> None:
     for child in children.values():
-        child.terminate()
+        child.send_signal(signal.SIGINT)
     deadline = time.monotonic() + _STOP_SECONDS
     for child in children.values():
         try:

@@ -16,7 +16,7 @@ _SHORT = {
     "-dp": "--data-parallel-size",
 }
 _ALWAYS_ON = "it is always on"
-_NO_REQUEST_LOGS = "requests are never logged"
+_NO_REQUEST_LOGS = "prompts are never logged; see --log-level"
 _ON_CPU = "the model runs on the CPU"
 _SWITCHES = {
     "--async-scheduling": "scheduling is Tectum's own",
@@ -122,6 +122,8 @@ def report_flags(arguments: argparse.Namespace) -> None:
 
 def report_variables(environment: Mapping[str, str], model: str) -> None:
     for name in sorted(name for name in environment if name.startswith("VLLM_")):
+        if name == "VLLM_API_KEY":  # It is honoured.
+            continue
         remedy = _VARIABLES.get(name, "every flag can be set as TECTUM_<FLAG> instead")
         # The same name on another hub could be another model.
         is_on = environment[name].lower() in ("1", "true")

@@ -11,6 +11,7 @@ from tectum.runtime.errors import (
     Overloaded,
     RequestError,
     StartupError,
+    Unauthenticated,
     Unavailable,
 )
 
@@ -29,6 +30,7 @@ __all__ = [
     "SamplingParams",
     "StartupError",
     "StructuredOutputsParams",
+    "Unauthenticated",
     "Unavailable",
     "Video",
     "fetch_image",

@@ -33,6 +33,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **flags: Any) -> None:
         self._server = LocalServer(os.fspath(model), flags)
         self._address = self._server.grpc_address
+        self._api_key = self._server.api_key
 
     def __enter__(self) -> Self:
         return self
@@ -97,7 +98,10 @@ class LLM:
                     time.sleep(_RETRY_SECONDS)
 
         # The client closes first, which ends the other requests if one has failed.
-        with ThreadPoolExecutor(_MAX_IN_FLIGHT) as threads, Client(self._address) as client:
+        with (
+            ThreadPoolExecutor(_MAX_IN_FLIGHT) as threads,
+            Client(self._address, api_key=self._api_key) as client,
+        ):
             answers = [threads.submit(answer, *job) for job in zip(inputs, sampling, strict=True)]
             console = Console(stderr=True)
             hidden = not (show_progress and console.is_terminal)

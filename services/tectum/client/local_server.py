@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import os
+import secrets
+import signal
 import subprocess
 import sys
 import threading
@@ -25,6 +27,8 @@ class LocalServer:
     def __init__(self, model: str, flags: Mapping[str, object]) -> None:
         port, grpc_port = free_ports(2)
         chosen = {"host": LOOPBACK, "port": port, "grpc_port": grpc_port, **flags}
+        # Other users of this machine can reach a loopback port too.
+        self.api_key = str(chosen.pop("api_key", None) or secrets.token_hex(16))
         self.http_address, self.grpc_address = (
             join_address(reachable_host(str(chosen["host"])), int(str(chosen[name])))
             for name in ("port", "grpc_port")
@@ -34,6 +38,7 @@ class LocalServer:
             [*command, *_arguments(chosen), "--", model],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
+            env=os.environ | {"TECTUM_API_KEY": self.api_key},
             start_new_session=True,
         )
         self.close = weakref.finalize(self, _stop, process, os.getpid())
@@ -77,7 +82,7 @@ def _relay(log: IO[bytes], last_lines: deque[str]) -> None:
 def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
     if os.getpid() != owner:  # A forked worker is exiting, not the program.
         return
-    process.terminate()
+    process.send_signal(signal.SIGINT)  # SIGTERM would wait for running requests.
     try:
         process.wait(_STOP_SECONDS)
     except subprocess.TimeoutExpired:

@@ -9,6 +9,7 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.evictions = 0
         self._references: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         # A stack, so that a lightly used pool keeps to the memory that it has already touched.
@@ -24,12 +25,17 @@ class BlockPool:
     def available(self) -> int:
         return self.size - len(self._references)
 
+    @property
+    def usage(self) -> float:
+        return self.in_use / self.size
+
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
         else:
             block, _ = self._idle.popitem(last=False)
             del self._by_hash[self._hashes.pop(block)]
+            self.evictions += 1
         self._references[block] = 1
         return block
 

@@ -5,7 +5,7 @@ The model, the clock and the receiver of events are arguments, so a simulator ca
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,29 +15,23 @@ from numpy.typing import NDArray
 from tectum.decode.beam_search import BeamSearch
 from tectum.decode.events import Ended, Event, PromptScores, Tokens
 from tectum.decode.kv_cache import KvCache, Move
-from tectum.decode.request import Guide, Request, Wait
+from tectum.decode.request import REMEDIES, Guide, Request
 from tectum.decode.scheduler import Scheduler
 from tectum.decode.step import Chunk, Step
 from tectum.decode.window import Embedding, EmbeddingWindow
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan
 from tectum.protocol.sampling import ChoiceToken, Sampling, Token, finish_after
-from tectum.runtime.errors import Overloaded, RequestError, Unavailable, as_request_error
+from tectum.runtime.errors import (
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    Unavailable,
+    as_request_error,
+)
 
 SECONDS_PER_PRIORITY = 10.0
 ASK_AGAIN_SECONDS = 1.0
-
-_REMEDIES = {
-    Wait.TOKEN_BUDGET: "earlier requests used each step's tokens (--max-num-batched-tokens)",
-    Wait.SEQ_SLOTS: "earlier requests used each step's sequences (--max-num-seqs)",
-    Wait.LORA_SLOTS: "earlier requests used each step's adapters (--max-loras)",
-    Wait.KV_BLOCKS: "earlier requests held the KV cache (--kv-cache-memory-bytes)",
-    Wait.EMBEDDING_WINDOW: "earlier requests held the window (--embedding-window-bytes)",
-    Wait.ENCODER: "no encoder delivered its media",
-    Wait.SHARED_PREFIX: "an earlier request was computing the same prefix",
-    Wait.GRAMMAR: "its schema or pattern was still being compiled",
-    Wait.CLIENT: "the client stopped reading",
-}
 
 
 class Scores(Protocol):
@@ -96,6 +90,9 @@ class Engine:
         self.kv = KvCache(limits.block_size, limits.num_blocks, config.num_swap_blocks)
         self.window = EmbeddingWindow(limits.window_bytes, emit)
         self.scheduler = Scheduler(limits, config.max_loras, self.kv, self.window)
+        self.running: Mapping[Request, list[Chunk]] = {}  # The work of the latest step.
+        self.admitted = 0
+        self.prompt_tokens = {"hit": 0, "miss": 0}
         self._runner = runner
         self._clock = clock
         self._emit = emit
@@ -109,16 +106,37 @@ class Engine:
 
     @property
     def requests(self) -> list[Request]:
-        return [live.request for live in self._live.values()]
+        return [live.request for live in list(self._live.values())]
 
-    def add(self, request_id: int, plan: Plan, sampling: Sampling, priority: int = 0) -> None:
-        """Admit a request, or end it at once with the reason."""
+    def request(self, request_id: int) -> Request | None:
+        live = self._live.get(request_id)
+        return live.request if live else None
+
+    def progress_at(self, request_id: int) -> float | None:
+        live = self._live.get(request_id)
+        return live.progress_at if live else None
+
+    def add(
+        self,
+        request_id: int,
+        plan: Plan,
+        sampling: Sampling,
+        priority: int = 0,
+        resumed: Mapping[int, list[int]] | None = None,
+    ) -> None:
+        """Admit a request, or end it at once with the reason.
+
+        `resumed` has the tokens so far of each unfinished choice, if another pod began it.
+        """
         try:
             self.config.limits.check(plan, sampling)
             self._check_queue(plan)
             now = self._clock()
             order = now + priority * SECONDS_PER_PRIORITY
             request = Request(request_id, plan, sampling, order, self.config.limits)
+            if resumed:
+                _check_resumed(resumed, sampling)
+                request.resume(resumed)
         except Exception as error:
             self._emit(Ended(request_id, as_request_error(error, "admitting the request")))
             return
@@ -126,6 +144,7 @@ class Engine:
         self._live[request_id] = _Live(request, beams, now)
         self._plan_bytes += plan.nbytes + len(sampling.grammar)
         self.scheduler.add(request)
+        self.admitted += 1
 
     def _check_queue(self, plan: Plan) -> None:
         config = self.config
@@ -168,7 +187,10 @@ class Engine:
 
     def set_guide(self, request_id: int, guide: Guide) -> None:
         if live := self._live.get(request_id):
-            live.request.sequences[0].guide = guide
+            for sequence in live.request.sequences:
+                sequence.guide = guide.copy()
+                for token_id in sequence.generated:
+                    sequence.guide.accept(token_id)
             live.request.awaits_grammar = False
             self._note_progress(live.request)
 
@@ -179,11 +201,12 @@ class Engine:
         expiry = next(iter(self._live.values())).progress_at + self.config.max_wait
         return min(expiry, self._ask_again_at) if self.window.awaits_units else expiry
 
-    def step(self, before_running: Callable[[], None] = lambda: None) -> Step:
+    def step(self, before_running: Callable[[Step], None] = lambda _: None) -> Step:
         """Plan and run one step. If it has no work and no failures, wait for an event."""
         self._handle_timers()
         step = self.scheduler.plan()
-        before_running()
+        self.running = step.work
+        before_running(step)
         for move in step.moves:
             try:
                 self._runner.move(move)
@@ -206,7 +229,7 @@ class Engine:
             if now < oldest.progress_at + max_wait:
                 break
             reason = self.scheduler.wait_reason(oldest.request)
-            cause = f", waiting on {reason}: {_REMEDIES[reason]}" if reason else ""
+            cause = f", waiting on {reason}: {REMEDIES[reason]}" if reason else ""
             message = f"the request made no progress for {max_wait:g} s (--max-wait){cause}"
             self._end(oldest.request, Unavailable(message))
         # Eviction, a lost encoder and a failed fetch need no paths of their own: all end here.
@@ -244,6 +267,9 @@ class Engine:
         if not scores:
             return
         live = self._live[request.id]
+        if not request.sequences[0].generated:
+            self.prompt_tokens["hit"] += request.cached_tokens
+            self.prompt_tokens["miss"] += request.prompt_length - request.cached_tokens
         if live.beams:
             tokens = self._extend_beams(request, live.beams, scores)
         else:
@@ -290,7 +316,7 @@ class Engine:
         return [] if survivors else beams.results()
 
     def _count_unread(self, live: _Live, tokens: int) -> None:
-        live.unread_tokens += tokens
+        live.unread_tokens = max(0, live.unread_tokens + tokens)  # Some may be another pod's.
         live.request.paused = live.unread_tokens >= self.config.max_unread_tokens
 
     def _note_progress(self, request: Request) -> None:
@@ -302,3 +328,11 @@ class Engine:
         self._plan_bytes -= request.plan.nbytes + len(request.sampling.grammar)
         self.scheduler.remove(request)
         self._emit(Ended(request.id, error))
+
+
+def _check_resumed(resumed: Mapping[int, list[int]], sampling: Sampling) -> None:
+    unfinished = all(
+        c < sampling.n and 0 < len(ids) < sampling.max_tokens for c, ids in resumed.items()
+    )
+    if sampling.use_beam_search or sampling.prompt_logprobs is not None or not unfinished:
+        raise InvalidRequest("only choices that were begun and not finished can be resumed")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tectum.decode.request import Wait
 from tectum.protocol.sampling import ChoiceToken, Token
 from tectum.runtime.errors import RequestError
 
@@ -39,6 +40,15 @@ class PromptScores:
 
 
 @dataclass(frozen=True, slots=True)
+class Waits:
+    """The request has begun to wait for this reason, or to run if there is none."""
+
+    request_id: int
+    reason: Wait | None
+    since: float
+
+
+@dataclass(frozen=True, slots=True)
 class Ended:
     """The last event of every request."""
 
@@ -46,4 +56,4 @@ class Ended:
     error: RequestError | None
 
 
-Event = Need | Settled | PromptScores | Tokens | Ended
+Event = Need | Settled | PromptScores | Tokens | Waits | Ended

@@ -1,5 +1,6 @@
 """Fetches embeddings straight from the encoder that holds them."""
 
+import asyncio
 import logging
 
 import grpc
@@ -7,35 +8,37 @@ from cachetools import LRUCache
 
 from tectum.protocol.plan import Unit
 from tectum.runtime import rpc
+from tectum.runtime.settings import Settings
 from tectum.v1 import encoder_pb2, encoder_pb2_grpc
 
 logger = logging.getLogger(__name__)
 
-_FETCH_SECONDS = 60
 _MAX_CHANNELS = 256
 
 
 class Fetcher:
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         # An evicted channel closes when its last call lets go of it.
         self._channels: LRUCache[str, grpc.aio.Channel] = LRUCache(_MAX_CHANNELS)
 
     async def fetch(self, address: str, unit: Unit, lease: int) -> bytearray | None:
         """The embedding, or None. A failure needs no handling: the engine asks again."""
         if address not in self._channels:
-            self._channels[address] = rpc.internal_channel(address)
+            self._channels[address] = rpc.internal_channel(address, self._settings)
         stub = encoder_pb2_grpc.EncoderCacheServiceStub(self._channels[address])
-        call = stub.Fetch(
-            encoder_pb2.FetchRequest(key=unit.key, lease=lease), timeout=_FETCH_SECONDS
-        )
-        embedding = bytearray()
+        call = stub.Fetch(encoder_pb2.FetchRequest(key=unit.key, lease=lease))
+        embedding, chunks, seconds = bytearray(), aiter(call), self._settings.pod_timeout
         try:
-            async for chunk in call:
+            while len(embedding) <= unit.nbytes and (
+                chunk := await asyncio.wait_for(anext(chunks, None), seconds)
+            ):
                 embedding += chunk.data
-                if len(embedding) > unit.nbytes:
-                    break
-        except grpc.aio.AioRpcError as error:
-            logger.warning("fetching from %s failed: %s", address, error.details())
+        except (grpc.aio.AioRpcError, TimeoutError, asyncio.CancelledError) as error:
+            if rpc.task_is_cancelled():
+                raise
+            reason = error.details() if isinstance(error, grpc.aio.AioRpcError) else "no answer"
+            logger.warning("fetching from %s failed: %s", address, reason)
             return None
         finally:
             call.cancel()

@@ -6,20 +6,31 @@ import time
 from collections.abc import Callable
 
 from tectum.decode.engine import Engine, EngineConfig, Runner
-from tectum.decode.events import Event
+from tectum.decode.events import Event, Waits
 from tectum.decode.metrics import DecodeMetrics
+from tectum.decode.request import Wait
+from tectum.decode.step import Step
+from tectum.protocol.digest import digest
+from tectum.runtime.errors import RequestError
 from tectum.runtime.metrics import Metrics
+from tectum.runtime.watchdog import Watchdog
 
 Command = Callable[[Engine], None]
 
 
 class EngineLoop:
-    def __init__(self, config: EngineConfig, runner: Runner, metrics: Metrics) -> None:
+    def __init__(
+        self, config: EngineConfig, runner: Runner, metrics: Metrics, watchdog: Watchdog
+    ) -> None:
         # Emptied before every step. Each command comes from a call that is still open.
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._events: list[Event] = []
-        self._engine = Engine(config, runner, time.monotonic, self._events.append)
-        self._metrics = DecodeMetrics(metrics, self._engine)
+        # Other threads may read it for a report, and must change it only through `post`.
+        self.engine = Engine(config, runner, time.monotonic, self._events.append)
+        self._metrics = DecodeMetrics(metrics, self.engine)
+        self._watchdog = watchdog
+        self._reasons: dict[int, Wait | None] = {}
+        self._last_plan: object = None
 
     def post(self, command: Command) -> None:
         self._inbox.put(command)
@@ -30,20 +41,45 @@ class EngineLoop:
                 publish(self._events.copy())
                 self._events.clear()
 
+        def before_running(step: Step) -> None:
+            self._note_waits(step)
+            flush()  # Needs go out before the model runs, so that the encoder works meanwhile.
+
         while True:
-            started = time.monotonic()
-            # Needs and refusals go out before the model runs, so the encoder works meanwhile.
-            step = self._engine.step(before_running=flush)
-            self._metrics.count_step(step)
+            with self._watchdog.step():
+                for _ in range(self._inbox.qsize()):
+                    self._inbox.get()(self.engine)
+                step = self.engine.step(before_running)
+                self._metrics.count_step(step, self._watchdog.step_seconds)
+            self._note_outcome(step)
             flush()
             if not (step.work or step.failures):
                 self._sleep()
-            for _ in range(self._inbox.qsize()):
-                self._inbox.get()(self._engine)
-            self._metrics.count_waits(step.waits, time.monotonic() - started)
+
+    def _note_waits(self, step: Step) -> None:
+        plan = (step.waits, set(step.work), self.engine.admitted)
+        if plan == self._last_plan:  # The usual case, which must not cost a pass over the queue.
+            return
+        self._last_plan, now = plan, time.monotonic()
+        self._metrics.set_waits(step.waits)
+        reasons = {request.id: reason for request, reason in self.engine.scheduler.wait_reasons()}
+        self._events += (
+            Waits(id, reason, now) for id, reason in reasons.items() - self._reasons.items()
+        )
+        self._reasons = reasons
+
+    def _note_outcome(self, step: Step) -> None:
+        for request, error in step.failures:
+            if not isinstance(error, RequestError):
+                keys = (unit.key for unit in request.plan.units)
+                self._watchdog.failed(digest(request.plan.token_ids.tobytes(), *keys), error)
+        # A prefill can succeed on a broken model, whose first token then fails.
+        failed = {request for request, _ in step.failures}
+        if any(chunks[0].samples and r not in failed for r, chunks in step.work.items()):
+            self._watchdog.succeeded()
 
     def _sleep(self) -> None:
-        wake_at = self._engine.wake_at()
+        wake_at = self.engine.wake_at()
         timeout = None if wake_at is None else max(0, wake_at - time.monotonic())
         with contextlib.suppress(queue.Empty):
-            self._inbox.get(timeout=timeout)(self._engine)
+            self._inbox.get(timeout=timeout)(self.engine)

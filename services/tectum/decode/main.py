@@ -11,13 +11,12 @@ from tectum.decode.loop import EngineLoop
 from tectum.decode.servicer import DecodeServicer
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import Model
-from tectum.protocol import wire
 from tectum.runtime.errors import StartupError
 from tectum.runtime.host import usable_memory
 from tectum.runtime.service import Service
 from tectum.runtime.settings import Settings
 from tectum.runtime.threads import in_daemon_thread
-from tectum.v1 import decode_pb2, decode_pb2_grpc
+from tectum.v1 import decode_pb2_grpc
 from tectum.v1.common_pb2 import ModelIdentity
 
 logger = logging.getLogger(__name__)
@@ -27,15 +26,23 @@ async def serve(service: Service) -> None:
     model, identity, config, runner = await in_daemon_thread(
         lambda: _load(service.settings), "load"
     )
-    loop = EngineLoop(config, runner, service.metrics)
-    limits = config.limits
-    description = decode_pb2.DecodeServiceDescribeResponse(
-        model=identity, limits=wire.limits_to_wire(limits), adapters=service.settings.adapters
-    )
+    loop = EngineLoop(config, runner, service.metrics, service.watchdog)
+    limits, engine = config.limits, loop.engine
     grammars = GrammarCompiler(model.checkpoint, model.spec.decoder.vocab_size)
-    servicer = DecodeServicer(loop, model.spec, description, grammars)
+    servicer = DecodeServicer(service, loop, model.spec, identity, grammars)
+    servicer.stalls.export(
+        service.metrics,
+        "tectum_stalled_requests",
+        "Requests that have not advanced for --stall-after.",
+    )
+    service.metrics.vllm_gauges(
+        service.settings.model_names[0],
+        waiting=lambda: max(0, engine.live_count - len(engine.running)),
+        running=lambda: len(engine.running),
+        kv_usage=lambda: engine.kv.pool.usage,
+    )
     decode_pb2_grpc.add_DecodeServiceServicer_to_server(servicer, service.grpc)
-    await service.start("tectum.v1.DecodeService")
+    service.loaded("tectum.v1.DecodeService")
     await service.set_ready(True)
     tokens = limits.num_blocks * limits.block_size
     logger.info("ready: a context of %d tokens, and a KV cache of %d", limits.max_model_len, tokens)
@@ -45,7 +52,9 @@ async def serve(service: Service) -> None:
     def publish(events: list[Event]) -> None:
         event_loop.call_soon_threadsafe(servicer.dispatch, events)
 
-    await in_daemon_thread(lambda: loop.run(publish), "engine")
+    await asyncio.gather(
+        in_daemon_thread(lambda: loop.run(publish), "engine"), servicer.stalls.run()
+    )
 
 
 def _load(settings: Settings) -> tuple[Model, ModelIdentity, EngineConfig, Runner]:

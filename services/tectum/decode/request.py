@@ -1,6 +1,7 @@
 """A live request, as the scheduler sees it: counts and block numbers, never tensors."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -25,6 +26,19 @@ class Wait(enum.StrEnum):
     SHARED_PREFIX = "shared_prefix"
     GRAMMAR = "grammar"
     CLIENT = "client"
+
+
+REMEDIES = {
+    Wait.TOKEN_BUDGET: "raise --max-num-batched-tokens, or add a decode pod",
+    Wait.SEQ_SLOTS: "raise --max-num-seqs, or add a decode pod",
+    Wait.LORA_SLOTS: "raise --max-loras",
+    Wait.KV_BLOCKS: "raise --kv-cache-memory-bytes, or add a decode pod",
+    Wait.EMBEDDING_WINDOW: "raise --embedding-window-bytes, or speed up the encoders",
+    Wait.ENCODER: "check that the encoder pods answer, or add one",
+    Wait.SHARED_PREFIX: "see what the earlier request is waiting for",
+    Wait.GRAMMAR: "simplify the schema or pattern",
+    Wait.CLIENT: "the client must read its stream",
+}
 
 
 class Residence(enum.Enum):
@@ -124,6 +138,15 @@ class Request:
             if sequence.computed < sequence.length - 1:
                 return sequence, sequence.length - 1
         return None
+
+    def resume(self, generated: Mapping[int, list[int]]) -> None:
+        """Take over choices that another pod began, as if this one had dropped their blocks."""
+        prompt, self.sequences = self.sequences[0], []
+        for choice, token_ids in generated.items():
+            self.sequences.append(sequence := prompt.copy(choice))
+            for token_id in token_ids:
+                self.append(sequence, token_id)
+        self.regrouping = len(self.sequences) > 1
 
     def append(self, sequence: Sequence, token_id: int) -> None:
         sequence.generated.append(token_id)

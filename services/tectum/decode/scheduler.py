@@ -55,6 +55,11 @@ class Scheduler:
             return self._closed_by
         return request.wait
 
+    def wait_reasons(self) -> Iterator[tuple[Request, Wait | None]]:
+        yield from ((request, request.wait) for request in self._active)
+        yield from ((request, self._closed_by) for request in self._queued)
+        yield from ((request, Wait.EMBEDDING_WINDOW) for request in self._parked)
+
     def plan(self) -> Step:
         step = Step()
         decodes = sum(len(r.sequences) for r in self._active if r.decoding and not r.paused)

@@ -2,76 +2,121 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
 
-from tectum.decode.events import Ended, Event, Need, PromptScores, Settled, Tokens
+from tectum.decode.diagnosis import Diagnosis
+from tectum.decode.events import Event, Waits
 from tectum.decode.fetcher import Fetcher
 from tectum.decode.grammars import GrammarCompiler
 from tectum.decode.loop import EngineLoop
+from tectum.decode.request import REMEDIES
+from tectum.decode.stream import Stream
 from tectum.models.spec import ModelSpec
 from tectum.protocol import wire
-from tectum.protocol.plan import Plan, Unit
-from tectum.protocol.sampling import ChoiceToken
-from tectum.runtime import rpc
+from tectum.protocol.plan import Plan
+from tectum.runtime import logs, rpc, tracing
 from tectum.runtime.errors import InvalidRequest, NotFound, as_request_error, quoted
-from tectum.v1 import decode_pb2_grpc
-from tectum.v1.decode_pb2 import DecodeServiceDescribeRequest, DecodeServiceDescribeResponse
+from tectum.runtime.service import Service
+from tectum.runtime.stalls import StallWatch, Waiting
+from tectum.v1 import decode_pb2, decode_pb2_grpc
+from tectum.v1.common_pb2 import ModelIdentity
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as Request
-from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as Response
+from tectum.v1.inference_pb2 import PodStatus
+
+# Not one of the scheduler's reasons: the step itself is slow or stuck.
+_STEP = "step"
+_REMEDIES = {
+    **{r.value: remedy for r, remedy in REMEDIES.items()},
+    _STEP: "lower --max-num-batched-tokens, or restart the pod if it is stuck",
+}
 
 
 class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
     def __init__(
         self,
+        service: Service,
         loop: EngineLoop,
         spec: ModelSpec,
-        description: DecodeServiceDescribeResponse,
+        identity: ModelIdentity,
         grammars: GrammarCompiler,
     ) -> None:
+        self.stalls = StallWatch(service.settings.stall_after, _REMEDIES, self._waiting)
+        self._service = service
         self._loop = loop
         self._spec = spec
-        self._description = description
+        self._identity = identity
         self._grammars = grammars
-        self._fetcher = Fetcher()
+        self._fetcher = Fetcher(service.settings)
         self._request_ids = itertools.count()
-        self._streams: dict[int, _Stream] = {}
+        self._streams: dict[int, Stream] = {}
 
     def dispatch(self, events: list[Event]) -> None:
         for event in events:
             if stream := self._streams.get(event.request_id):
-                stream.events.put_nowait(event)
+                if isinstance(event, Waits):  # Not queued: a stream may be stuck in a write.
+                    stream.timeline.change(event.reason, event.since)
+                else:
+                    stream.events.put_nowait(event)
 
     async def Describe(
-        self, request: DecodeServiceDescribeRequest, context: rpc.Context
-    ) -> DecodeServiceDescribeResponse:
-        return self._description
+        self, request: decode_pb2.DecodeServiceDescribeRequest, context: rpc.Context
+    ) -> decode_pb2.DecodeServiceDescribeResponse:
+        engine = self._loop.engine
+        return decode_pb2.DecodeServiceDescribeResponse(
+            model=self._identity,
+            limits=wire.limits_to_wire(engine.config.limits),
+            adapters=self._service.settings.adapters,
+            state=self._service.state_for_gateway(request.may_serve, len(self._streams)),
+            kv_usage=engine.kv.pool.usage,
+        )
+
+    async def Status(
+        self, request: decode_pb2.DecodeServiceStatusRequest, context: rpc.Context
+    ) -> decode_pb2.DecodeServiceStatusResponse:
+        engine = self._loop.engine
+        status = PodStatus(
+            load=len(self._streams),
+            running=len(engine.running),
+            kv_blocks=engine.kv.pool.size,
+            kv_blocks_in_use=engine.kv.pool.in_use,
+            embedding_bytes=engine.window.capacity,
+            embedding_bytes_in_use=engine.window.used,
+            waiting=self.stalls.listing(),
+        )
+        return decode_pb2.DecodeServiceStatusResponse(status=status)
 
     async def Generate(  # type: ignore[override]  # It writes to the context rather than yield.
         self, request_iterator: AsyncIterator[Request], context: rpc.Context
     ) -> None:
         async with rpc.errors_as_status(context):
-            first = await anext(request_iterator, None)
-            if first is None or not first.HasField("start"):
-                raise InvalidRequest("the first message must be a Start")
-            start = first.start
-            plan, sampling = self._read_plan(start), wire.sampling_from_wire(start.sampling)
+            with tracing.serving("generate", rpc.headers(context), internal=True):
+                first = await anext(request_iterator, None)
+                if first is None or not first.HasField("start"):
+                    raise InvalidRequest("the first message must be a Start")
+                await self._generate(first.start, request_iterator, context)
 
-            request_id = next(self._request_ids)
-            stream = self._streams[request_id] = _Stream(
-                request_id, plan, self._loop, self._fetcher
-            )
-            self._loop.post(lambda engine: engine.add(request_id, plan, sampling, start.priority))
-            helpers = [asyncio.create_task(stream.read(request_iterator))]
-            if sampling.grammar:
-                helpers.append(asyncio.create_task(self._compile(request_id, sampling.grammar)))
-            try:
-                await stream.write(context)
-            finally:
-                for helper in helpers:
-                    helper.cancel()
-                stream.cancel_fetches()
-                del self._streams[request_id]
-                self._loop.post(lambda engine: engine.abort(request_id))
+    async def _generate(
+        self, start: Request.Start, replies: AsyncIterator[Request], context: rpc.Context
+    ) -> None:
+        plan, sampling = self._read_plan(start), wire.sampling_from_wire(start.sampling)
+        resumed = {choice.choice: list(choice.token_ids) for choice in start.resumed}
+        request_id = next(self._request_ids)
+        stream = self._streams[request_id] = Stream(request_id, plan, self._loop, self._fetcher)
+        self._loop.post(
+            lambda engine: engine.add(request_id, plan, sampling, start.priority, resumed)
+        )
+        helpers = [asyncio.create_task(stream.read(replies))]
+        if sampling.grammar:
+            helpers.append(asyncio.create_task(self._compile(request_id, sampling.grammar)))
+        try:
+            await stream.write(context)
+        finally:
+            for helper in helpers:
+                helper.cancel()
+            stream.close()
+            del self._streams[request_id]
+            self._loop.post(lambda engine: engine.abort(request_id))
 
     async def _compile(self, request_id: int, grammar: str) -> None:
         try:
@@ -84,76 +129,43 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
 
     def _read_plan(self, start: Request.Start) -> Plan:
         decoder = self._spec.decoder
-        row_bytes = self._spec.embedding_row_bytes(self._description.model.dtype)
+        row_bytes = self._spec.embedding_row_bytes(self._identity.dtype)
         plan = wire.plan_from_wire(
             start.plan, decoder.input_vocab_size, decoder.position_axes, row_bytes
         )
         if plan.spans if decoder.cross_layers else plan.cross_spans:
             raise InvalidRequest("this model does not read units in the way that the plan asks")
-        if plan.adapter and plan.adapter not in self._description.adapters:
+        if plan.adapter and plan.adapter not in self._service.settings.adapters:
             raise NotFound(f"the adapter {quoted(plan.adapter)} is not loaded (--lora-modules)")
         return plan
 
+    def _waiting(self) -> Iterator[Waiting]:
+        engine, step_seconds = self._loop.engine, self._service.watchdog.step_seconds
+        diagnosis = Diagnosis(engine, self._name_of)
+        # While one step takes that long, every reason from its plan is out of date.
+        is_stuck = step_seconds >= self._service.settings.stall_after
 
-class _Stream:
-    def __init__(self, request_id: int, plan: Plan, loop: EngineLoop, fetcher: Fetcher) -> None:
-        # Bounded by the engine, which pauses a request whose tokens go unread, then ends it.
-        self.events: asyncio.Queue[Event] = asyncio.Queue()
-        self._request_id = request_id
-        self._loop = loop
-        self._fetcher = fetcher
-        self._units = {unit.key: unit for unit in plan.units}
-        self._needed: dict[int, Unit] = {}
-        self._fetches: dict[int, asyncio.Task[None]] = {}
+        def about_the_step() -> str:
+            return f"a step of {len(engine.running)} requests has run for {step_seconds:.1f} s"
 
-    async def write(self, context: rpc.Context) -> None:
-        while True:
-            match await self.events.get():
-                case Need(_, ticket, key) if ticket not in self._fetches:
-                    self._needed[ticket] = self._units[key]
-                    await context.write(Response(need=Response.Need(ticket=ticket, key=key)))
-                case Settled(_, ticket):
-                    self._needed.pop(ticket, None)
-                    if fetch := self._fetches.pop(ticket, None):
-                        fetch.cancel()
-                    await context.write(Response(settled=ticket))
-                case PromptScores(_, scores):
-                    scored = (wire.token_to_wire(ChoiceToken(0, token, None)) for token in scores)
-                    await context.write(Response(prompt_scores=Response.Tokens(tokens=scored)))
-                case Tokens(_, tokens, cached):
-                    sent = Response.Tokens(
-                        tokens=map(wire.token_to_wire, tokens), cached_tokens=cached
-                    )
-                    await context.write(Response(tokens=sent))
-                case Ended(_, error):
-                    if error:
-                        raise error
-                    return
+        for request_id, stream in self._streams.items():
+            timeline = stream.timeline
+            advanced_at = engine.progress_at(request_id)
+            if advanced_at is None and timeline.is_scheduled:
+                continue  # It has ended, and its last messages are on their way.
+            advanced_at = advanced_at or timeline.watched.began
+            if is_stuck or not timeline.is_scheduled:
+                yield Waiting(timeline.watched, _STEP, advanced_at, about_the_step)
+            elif reason := timeline.reason:
+                yield Waiting(
+                    timeline.watched,
+                    reason,
+                    advanced_at,
+                    partial(diagnosis.explain, request_id, reason),
+                )
 
-    async def read(self, requests: AsyncIterator[Request]) -> None:
-        async for request in requests:
-            self._handle(request)
-
-    def _handle(self, request: Request) -> None:
-        request_id = self._request_id
-        match request.WhichOneof("step"):
-            case "ready":
-                ticket = request.ready.ticket
-                if ticket in self._needed and ticket not in self._fetches:
-                    fetch = self._fetch(request.ready, self._needed[ticket])
-                    self._fetches[ticket] = asyncio.create_task(fetch)
-            case "stop_choice":
-                self._loop.post(lambda engine: engine.stop_choice(request_id, request.stop_choice))
-            case "tokens_read":
-                self._loop.post(lambda engine: engine.mark_read(request_id, request.tokens_read))
-
-    async def _fetch(self, ready: Request.Ready, unit: Unit) -> None:
-        embedding = await self._fetcher.fetch(ready.encoder_address, unit, ready.lease)
-        if embedding is None:
-            del self._fetches[ready.ticket]
-        else:
-            self._loop.post(lambda engine: engine.deliver(ready.ticket, embedding))
-
-    def cancel_fetches(self) -> None:
-        for fetch in self._fetches.values():
-            fetch.cancel()
+    def _name_of(self, request_id: int) -> str:
+        stream = self._streams.get(request_id)
+        return (
+            stream.timeline.watched.context[logs.request_id][:8] if stream else "an ended request"
+        )

@@ -43,6 +43,12 @@ class EmbeddingWindow:
     def holds(self, request: Request) -> bool:
         return request in self._slots
 
+    def held_by(self, request: Request) -> int:
+        return sum(slot.span.unit.nbytes for slot in self._slots.get(request, ()))
+
+    def awaited_by(self, request: Request) -> int:
+        return sum(slot.embedding is None for slot in self._slots.get(request, ()))
+
     def next_unreserved(self, request: Request) -> Span | None:
         slots = self._slots.get(request)
         row = slots[-1].span.end if slots else request.cursor

@@ -4,18 +4,30 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
+from prometheus_client import Histogram
+
 from tectum.encoder.cache import EncoderCache
 from tectum.protocol.plan import Pixels, Unit
 from tectum.runtime.errors import as_request_error
+from tectum.runtime.watchdog import Watchdog
 
 Encode = Callable[[Sequence[Pixels]], Sequence[bytes]]
 
 
 class Batcher:
-    def __init__(self, cache: EncoderCache, encode: Encode, batch_rows: int) -> None:
+    def __init__(
+        self,
+        cache: EncoderCache,
+        encode: Encode,
+        batch_rows: int,
+        watchdog: Watchdog,
+        seconds: Histogram,
+    ) -> None:
         self._cache = cache
         self._encode = encode
         self._batch_rows = batch_rows
+        self._watchdog = watchdog
+        self._seconds = seconds
         self._supplied = asyncio.Event()
 
     def supply(self, lease: int, pixels: Pixels) -> None:
@@ -33,14 +45,17 @@ class Batcher:
 
     async def _run(self, batch: list[tuple[Unit, Pixels]]) -> None:
         try:
-            embeddings = await asyncio.to_thread(self._encode, [pixels for _, pixels in batch])
+            with self._watchdog.step(), self._seconds.time():
+                embeddings = await asyncio.to_thread(self._encode, [pixels for _, pixels in batch])
         except Exception as error:
             if len(batch) == 1:
+                self._watchdog.failed(batch[0][0].key, error)
                 self._cache.fail(batch[0][0].key, as_request_error(error, "encoding"))
             else:
                 for alone in batch:
                     await self._run([alone])
             return
+        self._watchdog.succeeded()
         for (unit, _), embedding in zip(batch, embeddings, strict=True):
             self._cache.store(unit.key, embedding)
 

@@ -50,6 +50,7 @@ class EncoderCache:
         self.peak = 0
         self.hits = 0
         self.misses = 0
+        self.evictions = 0
         self._clock = clock
         self._notify = notify
         self._lease_ids = itertools.count(1)
@@ -69,6 +70,27 @@ class EncoderCache:
     @property
     def pinned_bytes(self) -> int:
         return self.used - self._unpinned_bytes
+
+    @property
+    def cached_units(self) -> int:
+        return len(self._entries) - self.queued_units
+
+    @property
+    def units_in_progress(self) -> int:
+        return len(self._in_progress)
+
+    @property
+    def queued_units(self) -> int:
+        return len(self._without_room) + len(self._in_progress)
+
+    def wait_reason(self, lease: int) -> str | None:
+        """Why the lease's unit is not ready."""
+        entry = self._leases.get(lease)
+        if entry is None or entry.embedding is not None:
+            return None
+        if entry in self._without_room and len(self._in_progress) < self.config.max_in_progress:
+            return "cache_room"
+        return "tower" if entry.supplier is None else "pixels"
 
     def acquire(self, unit: Unit) -> int:
         """Take a lease on a unit. Its first notice may come before this returns."""
@@ -172,6 +194,7 @@ class EncoderCache:
                 oldest = next(iter(self._unpinned))
                 self._take_unpinned(oldest)
                 self._forget(oldest)
+                self.evictions += 1
             del self._without_room[entry]
             self._in_progress.add(entry)
             self.used += entry.unit.nbytes

@@ -1,5 +1,6 @@
 """`tectum encoder`"""
 
+import asyncio
 import logging
 from collections.abc import Sequence
 
@@ -13,7 +14,6 @@ from tectum.runtime.errors import StartupError
 from tectum.runtime.flag_types import format_bytes
 from tectum.runtime.metrics import Metrics
 from tectum.runtime.service import Service
-from tectum.runtime.settings import Settings
 from tectum.runtime.threads import in_daemon_thread
 from tectum.v1 import encoder_pb2_grpc
 
@@ -23,7 +23,11 @@ _DEFAULT_CACHE_BYTES = 512 * 2**20
 
 
 async def serve(service: Service) -> None:
-    servicer = await in_daemon_thread(lambda: _load(service.settings), "load")
+    servicer = await in_daemon_thread(lambda: _load(service), "load")
+    service.is_needed = servicer.was_used_lately
+    servicer.stalls.export(
+        service.metrics, "tectum_encoder_stalled_units", "Units that have waited for --stall-after."
+    )
     _export(service.metrics, servicer.cache)
     encoder_pb2_grpc.add_EncoderServiceServicer_to_server(servicer, service.grpc)
     encoder_pb2_grpc.add_EncoderCacheServiceServicer_to_server(servicer, service.grpc)
@@ -32,15 +36,14 @@ async def serve(service: Service) -> None:
     service.metrics.gauge(
         "tectum_upload_store_bytes", "Room that uploads take.", lambda: uploads.used
     )
-    await service.start(
-        *(f"tectum.v1.{name}Service" for name in ("Encoder", "EncoderCache", "Upload"))
-    )
+    service.loaded(*(f"tectum.v1.{name}Service" for name in ("Encoder", "EncoderCache", "Upload")))
     await service.set_ready(True)
     logger.info("ready: a cache of %s", format_bytes(servicer.cache.config.capacity))
-    await servicer.batcher.run()
+    await asyncio.gather(servicer.batcher.run(), servicer.stalls.run())
 
 
-def _load(settings: Settings) -> EncoderServicer:
+def _load(service: Service) -> EncoderServicer:
+    settings = service.settings
     logger.info("loading the vision tower")
     model = Model(Checkpoint.of(settings, with_weights=True))
     if not model.family.takes_media:
@@ -68,10 +71,10 @@ def _load(settings: Settings) -> EncoderServicer:
         "--encoder-cache-bytes",
     )
     return EncoderServicer(
+        service,
         identity,
         CacheConfig(capacity),
         row_bytes=model.spec.embedding_row_bytes(identity.dtype),
-        batch_rows=settings.encoder_batch_tokens,
         rows_for=tower.rows_for,
         encode=encode,
     )
@@ -87,3 +90,15 @@ def _export(metrics: Metrics, cache: EncoderCache) -> None:
     metrics.gauge("tectum_encoder_cache_bytes", "Room cached or reserved.", lambda: cache.used)
     metrics.gauge("tectum_encoder_cache_peak_bytes", "The most ever used.", lambda: cache.peak)
     metrics.gauge("tectum_encoder_leases", "Units awaited or pinned.", lambda: cache.lease_count)
+    metrics.gauge(
+        "tectum_encoder_cache_capacity_bytes", "The cache's size.", lambda: cache.config.capacity
+    )
+    metrics.gauge(
+        "tectum_encoder_queued_units",
+        "Units that are not yet computed.",
+        lambda: cache.queued_units,
+    )
+    metrics.counter(
+        "tectum_encoder_evictions_total", "Embeddings dropped for room.", lambda: cache.evictions
+    )
+    metrics.gauge("tectum_encoder_cached_units", "Embeddings held.", lambda: cache.cached_units)

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -10,13 +11,23 @@ from tectum.encoder.batcher import Batcher, Encode
 from tectum.encoder.cache import CacheConfig, EncoderCache, Notice
 from tectum.protocol import wire
 from tectum.protocol.plan import Pixels, Unit
-from tectum.runtime import rpc
+from tectum.runtime import rpc, tracing
 from tectum.runtime.errors import InvalidRequest, NotFound, RequestError
+from tectum.runtime.metrics import SECONDS
+from tectum.runtime.service import Service
+from tectum.runtime.stalls import StallWatch, Waiting, Watched
 from tectum.v1 import encoder_pb2, encoder_pb2_grpc
 from tectum.v1.common_pb2 import ModelIdentity
 from tectum.v1.encoder_pb2 import EncodeRequest, EncodeResponse
+from tectum.v1.inference_pb2 import PodStatus
 
 Notices = asyncio.Queue[Notice | RequestError]
+
+_REMEDIES = {
+    "cache_room": "raise --encoder-cache-bytes, or check that decode pods can reach this one",
+    "pixels": "check the gateway, which has been asked for the pixels",
+    "tower": "add an encoder pod, or send smaller media",
+}
 
 
 class EncoderServicer(
@@ -24,16 +35,27 @@ class EncoderServicer(
 ):
     def __init__(
         self,
+        service: Service,
         identity: ModelIdentity,
         config: CacheConfig,
         *,
         row_bytes: int,
-        batch_rows: int,
         rows_for: Callable[[tuple[int, int, int], tuple[int, ...]], int | None],
         encode: Encode,
     ) -> None:
         self.cache = EncoderCache(config, time.monotonic, self._notify)
-        self.batcher = Batcher(self.cache, encode, batch_rows)
+        seconds = service.metrics.histogram(
+            "tectum_encoder_batch_duration_seconds",
+            "The time that the tower took for a batch.",
+            SECONDS,
+        )
+        self.batcher = Batcher(
+            self.cache, encode, service.settings.encoder_batch_tokens, service.watchdog, seconds
+        )
+        self.stalls = StallWatch(service.settings.stall_after, _REMEDIES, self._waiting)
+        self._service = service
+        self._watched: dict[int, tuple[Watched, Unit]] = {}
+        self._last_used = 0.0
         self._identity = identity
         self._row_bytes = row_bytes
         self._rows_for = rows_for
@@ -45,35 +67,80 @@ class EncoderServicer(
     def _notify(self, lease: int, notice: Notice | RequestError) -> None:
         self._notices_of(lease).put_nowait(notice)
 
+    def was_used_lately(self) -> bool:
+        """A draining encoder may be the last with the weights that a running request needs."""
+        quiet = time.monotonic() - self._last_used
+        return bool(self._watched) or quiet < self._service.settings.drain_delay
+
     async def Describe(
         self, request: encoder_pb2.EncoderServiceDescribeRequest, context: rpc.Context
     ) -> encoder_pb2.EncoderServiceDescribeResponse:
+        state = self._service.state_for_gateway(request.may_serve, self.cache.lease_count)
         return encoder_pb2.EncoderServiceDescribeResponse(
-            model=self._identity, cache_bytes=self.cache.config.capacity
+            model=self._identity, cache_bytes=self.cache.config.capacity, state=state
         )
+
+    async def Status(
+        self, request: encoder_pb2.EncoderServiceStatusRequest, context: rpc.Context
+    ) -> encoder_pb2.EncoderServiceStatusResponse:
+        status = PodStatus(
+            load=self.cache.lease_count,
+            running=self.cache.units_in_progress,
+            embedding_bytes=self.cache.config.capacity,
+            embedding_bytes_in_use=self.cache.used,
+            waiting=self.stalls.listing(),
+        )
+        return encoder_pb2.EncoderServiceStatusResponse(status=status)
 
     async def Encode(  # type: ignore[override]  # It writes to the context rather than yield.
         self, request_iterator: AsyncIterator[EncodeRequest], context: rpc.Context
     ) -> None:
         async with rpc.errors_as_status(context):
-            first = await anext(request_iterator, None)
-            if first is None or not first.HasField("unit"):
-                raise InvalidRequest("the first message must name a unit")
-            unit = wire.unit_from_wire(first.unit, self._row_bytes)
-            lease = self.cache.acquire(unit)
-            notices = self._notices_of(lease)
-            try:
-                while (notice := await notices.get()) is not Notice.ENDED:
-                    if isinstance(notice, RequestError):
-                        raise notice
-                    if notice is Notice.READY:
-                        await context.write(EncodeResponse(lease=lease))
-                    else:
-                        await context.write(EncodeResponse(send_pixels=EncodeResponse.SendPixels()))
-                        await self._receive_pixels(request_iterator, unit, lease)
-            finally:
-                self.cache.release(lease)
-                del self._notices[lease]
+            with tracing.serving("encode", rpc.headers(context), internal=True) as span:
+                first = await anext(request_iterator, None)
+                if first is None or not first.HasField("unit"):
+                    raise InvalidRequest("the first message must name a unit")
+                unit = wire.unit_from_wire(first.unit, self._row_bytes)
+                lease = self.cache.acquire(unit)
+                span.set_attributes(
+                    {
+                        "tectum.unit.rows": unit.rows,
+                        "tectum.unit.cached": not self.cache.wait_reason(lease),
+                    }
+                )
+                self._watched[lease] = Watched(), unit
+                try:
+                    await self._hold(lease, unit, request_iterator, context)
+                finally:
+                    self.cache.release(lease)
+                    del self._notices[lease], self._watched[lease]
+                    self._last_used = time.monotonic()
+
+    async def _hold(
+        self, lease: int, unit: Unit, requests: AsyncIterator[EncodeRequest], context: rpc.Context
+    ) -> None:
+        notices = self._notices_of(lease)
+        while (notice := await notices.get()) is not Notice.ENDED:
+            if isinstance(notice, RequestError):
+                raise notice
+            if notice is Notice.READY:
+                await context.write(EncodeResponse(lease=lease))
+            else:
+                await context.write(EncodeResponse(send_pixels=EncodeResponse.SendPixels()))
+                await self._receive_pixels(requests, unit, lease)
+
+    def _waiting(self) -> Iterator[Waiting]:
+        for lease, (watched, unit) in self._watched.items():
+            if reason := self.cache.wait_reason(lease):
+                yield Waiting(watched, reason, watched.began, partial(self._explain, unit))
+
+    def _explain(self, unit: Unit) -> str:
+        cache, capacity = self.cache, self.cache.config.capacity
+        free, seconds = capacity - cache.pinned_bytes, self._service.watchdog.step_seconds
+        return (
+            f"a unit needs {unit.nbytes} bytes, {free} of {capacity} are free or evictable, "
+            f"{cache.queued_units} units are queued, and a batch has run for {seconds:.1f} s"
+        )
 
     async def _receive_pixels(
         self, requests: AsyncIterator[EncodeRequest], unit: Unit, lease: int

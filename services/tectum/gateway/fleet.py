@@ -1,152 +1,172 @@
-"""The pods behind this gateway: which are up, what they advertise, and which gets what."""
+"""The pods behind this gateway, kept up to date by asking each of them in turn."""
 
 import asyncio
+import contextlib
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, Generic, TypeVar
+import time
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
 
 import grpc
 
-from tectum.protocol import wire
-from tectum.protocol.digest import digest
-from tectum.protocol.limits import DecodeLimits
-from tectum.protocol.plan import Plan
-from tectum.runtime import rpc
+from tectum.gateway.pods import UNHEALTHY, DecodePod, EncoderPod, Pod
 from tectum.runtime.errors import Unavailable
 from tectum.runtime.settings import Settings
-from tectum.v1 import decode_pb2, decode_pb2_grpc, encoder_pb2, encoder_pb2_grpc
 from tectum.v1.common_pb2 import ModelIdentity
 
 logger = logging.getLogger(__name__)
 
-EMPTY_TIER_SECONDS = 30.0
-_POLL_UP_SECONDS, _POLL_DOWN_SECONDS, _DESCRIBE_SECONDS = 3.0, 0.25, 5.0
-# A prompt leaves the pod that has its prefix once another has this many fewer requests.
-_AFFINITY_SLACK = 8
-_AFFINITY_TOKENS = 64
-
-
-class Pod(ABC):
-    def __init__(self, address: str) -> None:
-        self.address = address
-        self.channel = rpc.internal_channel(address)
-        self.up = False
-        self.identity = ModelIdentity()
-
-    @abstractmethod
-    async def describe(self) -> ModelIdentity:
-        """Ask the pod what it serves, and note its limits."""
-
-
-class DecodePod(Pod):
-    limits: DecodeLimits
-
-    def __init__(self, address: str) -> None:
-        super().__init__(address)
-        self.stub = decode_pb2_grpc.DecodeServiceStub(self.channel)
-        self.requests = 0
-        self.adapters: Sequence[str] = ()
-
-    async def describe(self) -> ModelIdentity:
-        request = decode_pb2.DecodeServiceDescribeRequest()
-        description = await self.stub.Describe(request, timeout=_DESCRIBE_SECONDS)
-        self.limits = wire.limits_from_wire(description.limits)
-        self.adapters = tuple(description.adapters)
-        return description.model
-
-
-class EncoderPod(Pod):
-    cache_bytes: int
-
-    def __init__(self, address: str) -> None:
-        super().__init__(address)
-        self.stub = encoder_pb2_grpc.EncoderServiceStub(self.channel)
-        self.uploads = encoder_pb2_grpc.UploadServiceStub(self.channel)
-
-    async def describe(self) -> ModelIdentity:
-        request = encoder_pb2.EncoderServiceDescribeRequest()
-        description = await self.stub.Describe(request, timeout=_DESCRIBE_SECONDS)
-        self.cache_bytes = description.cache_bytes
-        return description.model
-
+_POLL_IDLE_SECONDS, _POLL_BUSY_SECONDS, _POLL_DOWN_SECONDS, _WAIT_SECONDS = 3.0, 0.5, 0.25, 0.05
 
 P = TypeVar("P", bound=Pod)
 
 
 class Tier(Generic[P]):
-    def __init__(self, name: str, pods: Sequence[P], patience: float) -> None:
+    def __init__(self, name: str, new_pod: Callable[[str], P], config_digest: bytes) -> None:
         self.name = name
-        self.pods = pods
-        self._patience = patience
+        self.pods: dict[str, P] = {}
+        self.new_pod = new_pod
+        self._config_digest = config_digest
 
-    @property
-    def seen(self) -> bool:
-        """Whether any pod has ever been up."""
-        return any(pod.identity.dtype for pod in self.pods)
+    def loaded(self, identity: ModelIdentity | None = None) -> list[P]:
+        """Those that are up with this gateway's model, whether or not they may get work."""
+        ours = (
+            p
+            for p in self.pods.values()
+            if p.up and p.identity.config_digest == self._config_digest
+        )
+        return [pod for pod in ours if identity is None or pod.identity == identity]
 
-    def up(self, identity: ModelIdentity | None = None) -> list[P]:
-        return [p for p in self.pods if p.up and (identity is None or p.identity == identity)]
-
-    async def wait_for_up(self, identity: ModelIdentity | None = None) -> list[P]:
-        """A pod that is restarting is waited for; one that has never been seen is not."""
-        give_up_at = asyncio.get_running_loop().time() + (self._patience if self.seen else 0)
-        while not (pods := self.up(identity)):
-            if self.up():
-                raise Unavailable(
-                    f"no {self.name} pod has the same weights and --dtype as the decode pod"
-                )
-            if asyncio.get_running_loop().time() >= give_up_at:
-                raise Unavailable(f"no {self.name} pod is ready (--{self.name})")
-            await asyncio.sleep(_POLL_DOWN_SECONDS)
-        return pods
+    def available(self, identity: ModelIdentity | None = None) -> list[P]:
+        """A silent pod may only be slow, so it is used when there is no other."""
+        pods = [pod for pod in self.loaded(identity) if pod.listed_ready and not pod.draining]
+        return [pod for pod in pods if not pod.problem] or pods
 
 
 class Fleet:
     def __init__(self, settings: Settings, config_digest: bytes) -> None:
-        patience = min(EMPTY_TIER_SECONDS, settings.max_wait)
-        self.decoders = Tier("decode", [DecodePod(a) for a in settings.decode], patience)
-        self.encoders = Tier("encoder", [EncoderPod(a) for a in settings.encoder], patience)
+        self.decoders = Tier("decode", lambda a: DecodePod(a, settings), config_digest)
+        self.encoders = Tier("encoder", lambda a: EncoderPod(a, settings), config_digest)
+        self.changed = asyncio.Event()
+        self.max_failovers = settings.max_failovers
+        self._settings = settings
         self._config_digest = config_digest
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._could_decode_since: float | None = None
+        self._saw_an_encoder = False
 
     @property
     def ready(self) -> bool:
-        """Losing every encoder leaves the gateway ready, because text is still served."""
-        return bool(self.decoders.up()) and (self.encoders.seen or not self.encoders.pods)
+        """A new gateway waits a while for an encoder. Without one it still serves text."""
+        if not self.decoders.available():
+            return False
+        self._could_decode_since = self._could_decode_since or time.monotonic()
+        self._saw_an_encoder |= bool(self.encoders.available())
+        has_waited = time.monotonic() > self._could_decode_since + self._settings.empty_tier_wait
+        return self._saw_an_encoder or has_waited or not self.encoders.pods
 
-    async def watch(self, on_change: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        pods: list[Pod] = [*self.decoders.pods, *self.encoders.pods]
-        await asyncio.gather(*(self._watch(pod, on_change) for pod in pods))
+    def reported_problem(self) -> str:
+        """What a pod has said is wrong with it. Silence does not count: it may only be busy."""
+        pods: list[Pod] = [*self.decoders.loaded(), *self.encoders.loaded()]
+        return next((pod.problem for pod in pods if pod.problem.startswith(UNHEALTHY)), "")
 
-    async def _watch(self, pod: Pod, on_change: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        reported = None
-        while True:
-            try:
-                identity = await pod.describe()
-            except grpc.aio.AioRpcError as error:
-                # A slow answer is not an absence. Keepalive pings find a pod that is silent.
-                if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
-                    if pod.up:
-                        logger.warning("lost %s: %s", pod.address, error.details())
-                    pod.up = False
+    def update(self, tier: Tier[P], ready_by_address: Mapping[str, bool]) -> None:
+        """Pods that have left get no new work, and keep their calls until those end."""
+        for address in tier.pods.keys() - ready_by_address.keys():
+            del tier.pods[address]
+        for address, ready in ready_by_address.items():
+            if address not in tier.pods:
+                tier.pods[address] = tier.new_pod(address)
+                watcher = asyncio.create_task(self._watch(tier, tier.pods[address]))
+                self._watchers.add(watcher)
+                watcher.add_done_callback(self._watchers.discard)
+            tier.pods[address].listed_ready = ready
+        self.changed.set()
+
+    async def wait_for(
+        self, tier: Tier[P], find: Callable[[], list[P]], lack: Callable[[], str] = lambda: ""
+    ) -> list[P]:
+        """A tier may be restarting, so it is waited for, unless it was given no pods at all."""
+        patience = min(self._settings.empty_tier_wait, self._settings.max_wait)
+        give_up_at = time.monotonic() + patience * bool(tier.pods or self._settings.discovery)
+        while not (pods := find()):
+            if time.monotonic() >= give_up_at:
+                raise Unavailable(
+                    f"{lack() or f'no {tier.name} pod is ready'} (--{tier.name}, --empty-tier-wait)"
+                )
+            await asyncio.sleep(_WAIT_SECONDS)
+        return pods
+
+    async def decoders_for(self, adapter: str, *, with_encoder: bool) -> list[DecodePod]:
+        """Those that can serve a request now: a pod is of use for media only beside an encoder."""
+
+        def with_adapter() -> list[DecodePod]:
+            return [p for p in self.decoders.available() if not adapter or adapter in p.adapters]
+
+        def paired() -> list[DecodePod]:
+            identities = {pod.identity.SerializeToString() for pod in self.encoders.available()}
+            return [pod for pod in with_adapter() if pod.identity.SerializeToString() in identities]
+
+        def lack() -> str:
+            if not with_adapter():
+                unloaded = f"no decode pod has loaded the adapter {adapter!r}"
+                return unloaded if self.decoders.available() else "no decode pod is ready"
+            if self.encoders.available():
+                return "no encoder pod has the same weights and --dtype as a decode pod"
+            return "no encoder pod is ready"
+
+        if with_encoder and not self.encoders.pods:
+            await self.wait_for(self.encoders, self.encoders.available)
+        return await self.wait_for(self.decoders, paired if with_encoder else with_adapter, lack)
+
+    async def encoders_for(self, identity: ModelIdentity) -> list[EncoderPod]:
+        """For a running request, which may still need the last encoder with its weights."""
+        tier = self.encoders
+        return await self.wait_for(tier, lambda: tier.available(identity) or tier.loaded(identity))
+
+    async def _watch(self, tier: Tier[P], pod: P) -> None:
+        while tier.pods.get(pod.address) is pod or pod.is_in_use:
+            pod.recheck.clear()
+            before = (pod.state, pod.identity)
+            await self._probe(tier, pod)
+            if (pod.state, pod.identity) != before:
+                self._log_change(tier, pod)
+            if pod.problem and any(not other.problem for other in tier.available(pod.identity)):
+                pod.abandon_calls()
+            self.changed.set()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(pod.recheck.wait(), self._poll_seconds(pod))
+        await pod.channel.close()
+
+    def _poll_seconds(self, pod: Pod) -> float:
+        if pod.state != "ready":
+            return _POLL_DOWN_SECONDS
+        return _POLL_BUSY_SECONDS if pod.load else _POLL_IDLE_SECONDS
+
+    async def _probe(self, tier: Tier[P], pod: P) -> None:
+        try:
+            await pod.describe(self._may_serve(tier, pod), self._settings.pod_timeout)
+        except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+                pod.problem = f"silent for {self._settings.pod_timeout:g} s (--pod-timeout)"
             else:
-                pod.up = identity.config_digest == self._config_digest
-                if pod.up:
-                    pod.identity = identity
-                elif identity != reported:
-                    logger.error("%s serves another model, so it gets no work", pod.address)
-                reported = identity
-            await on_change()
-            await asyncio.sleep(_POLL_UP_SECONDS if pod.up else _POLL_DOWN_SECONDS)
+                pod.up, pod.problem = False, ""
+        pod.was_asked = True
 
+    def _may_serve(self, tier: Tier[P], pod: P) -> bool:
+        """A pod with new weights stays unready until the other tier has a pod with them too.
 
-def by_preference(pods: Sequence[P], key: bytes) -> list[P]:
-    """Rendezvous hashing: gateways agree without talking, and a new pod moves only its share."""
-    return sorted(pods, key=lambda pod: digest(pod.address.encode(), key))
+        Kubernetes then removes no old pod before a whole new pair is serving.
+        """
+        if pod not in tier.loaded() or not all(p.was_asked for p in tier.pods.values()):
+            return False
+        other = self.encoders if tier is self.decoders else self.decoders
+        replaces = any(p.up and p.identity != pod.identity for p in tier.pods.values())
+        return not replaces or not other.pods or bool(other.loaded(pod.identity))
 
-
-def pick_decoder(pods: Sequence[DecodePod], plan: Plan) -> DecodePod:
-    first_unit = [unit.key for unit in plan.units[:1]]
-    prefix = digest(plan.cache_salt, plan.token_ids[:_AFFINITY_TOKENS].tobytes(), *first_unit)
-    busiest_allowed = min(pod.requests for pod in pods) + _AFFINITY_SLACK
-    return next(pod for pod in by_preference(pods, prefix) if pod.requests < busiest_allowed)
+    def _log_change(self, tier: Tier[P], pod: P) -> None:
+        if pod.up and pod.identity.config_digest != self._config_digest:
+            logger.error("%s serves another model, so it gets no work", pod.address)
+        else:
+            level = logging.WARNING if pod.problem or pod.state == "down" else logging.INFO
+            logger.log(level, "%s %s is %s", tier.name, pod.address, pod.state)

@@ -1,32 +1,37 @@
 """What both APIs call: turns a validated request into a generation, or refuses it."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
-from tectum.gateway.admission import Admission
+from tectum.gateway import routing
+from tectum.gateway.calls import Call, Calls
 from tectum.gateway.choices import ChoiceReader
 from tectum.gateway.detokenizer import Speller
-from tectum.gateway.fleet import DecodePod, Fleet, pick_decoder
-from tectum.gateway.generation import Generation
+from tectum.gateway.fleet import Fleet
+from tectum.gateway.generation import Generation, Job
 from tectum.gateway.grammar import build_grammar
-from tectum.gateway.media.sources import CountBytes, SourceFetcher
+from tectum.gateway.media.sources import SourceFetcher
+from tectum.gateway.pods import DecodePod
 from tectum.gateway.prompts import Prompt, Prompter
 from tectum.gateway.request import Conversation, GenerationRequest, ToolUse
 from tectum.gateway.sampling import SamplingPolicy
+from tectum.gateway.status import gather_status
 from tectum.gateway.tools.formats import pick_format
 from tectum.gateway.uploads import Uploads
-from tectum.protocol.limits import check_unit_fits
+from tectum.protocol.limits import DecodeLimits, check_unit_fits
 from tectum.protocol.plan import Plan
 from tectum.protocol.sampling import Sampling
-from tectum.runtime.errors import InvalidRequest, NotFound, RequestError, Unavailable, quoted
+from tectum.runtime import tracing
+from tectum.runtime.addresses import join_address
+from tectum.runtime.errors import InvalidRequest, NotFound, quoted
 from tectum.runtime.settings import Settings
+from tectum.v1.common_pb2 import ModelIdentity
+from tectum.v1.inference_pb2 import PodStatus
 
-T = TypeVar("T")
+_LONGEST_TOKENIZED = 2**16  # Unless the context is longer.
 
 
 @dataclass(frozen=True)
@@ -38,16 +43,18 @@ class ServedModel:
 
 class Gateway:
     def __init__(
-        self, settings: Settings, prompter: Prompter, policy: SamplingPolicy, fleet: Fleet
+        self,
+        settings: Settings,
+        prompter: Prompter,
+        policy: SamplingPolicy,
+        fleet: Fleet,
+        calls: Calls,
     ) -> None:
-        self.model_names = settings.served_model_name or (settings.model,)
+        self.model_names = settings.model_names
         self.tokenizer = prompter.tokenizer.raw
         self.speller = Speller(self.tokenizer)
-        self.admission = Admission(
-            settings, lambda: sum(pod.limits.seq_slots for pod in fleet.decoders.up())
-        )
-        self.uploads = Uploads(fleet.encoders)
-        self.endings: Counter[str] = Counter()
+        self.calls = calls
+        self.uploads = Uploads(fleet)
         self._settings = settings
         self._prompter = prompter
         self._policy = policy
@@ -59,7 +66,7 @@ class Gateway:
 
     @property
     def models(self) -> list[ServedModel]:
-        pods = self._fleet.decoders.up()
+        pods = self._fleet.decoders.loaded()
         length = max((pod.limits.max_model_len for pod in pods), default=0)
         loaded = (name for pod in pods for name in pod.adapters)
         adapters = dict.fromkeys([*self._settings.adapters, *loaded])
@@ -76,42 +83,19 @@ class Gateway:
         names = ", ".join(repr(model.name) for model in models)
         raise NotFound(f"the model {quoted(name)} is not served here; these are: {names}")
 
-    @contextmanager
-    def call(self) -> Iterator[CountBytes]:
-        """Admit one API call, and count how it ends. The function counts its bytes."""
-        ending = "OK"
-        try:
-            with self.admission.hold() as count_bytes:
-                yield count_bytes
-        except BaseException as error:
-            ending = "CANCELLED" if isinstance(error, asyncio.CancelledError) else "INTERNAL"
-            ending = error.code if isinstance(error, RequestError) else ending
-            raise
-        finally:
-            self.endings[ending] += 1
+    async def status(self) -> list[PodStatus]:
+        address = join_address(self._settings.host, self._settings.grpc_port)
+        return await gather_status(address, self.calls, self._fleet)
 
-    async def with_client(self, exchange: Awaitable[T]) -> T:
-        """Read from the client or write to it, waiting no longer than for anything else."""
-        max_wait = self._settings.max_wait
-        try:
-            async with asyncio.timeout(max_wait):
-                return await exchange
-        except TimeoutError:
-            raise Unavailable(
-                f"the request made no progress for {max_wait:g} s (--max-wait), waiting on "
-                "client: the client stopped sending or reading"
-            ) from None
-
-    async def tokenize(self, request: GenerationRequest, count_bytes: CountBytes) -> list[int]:
+    async def tokenize(self, request: GenerationRequest, call: Call) -> list[int]:
         """Also for a prompt that is too long to answer, which is what callers want to find out."""
-        pod = max(await self._decoders_for(request.options.model), key=_capacity)
+        pod = await self._roomiest(await self._adapter(request), call, with_encoder=False)
         limits = pod.limits
         if not request.prompt.media:  # Videos are fitted to the real context.
-            limits = replace(limits, max_model_len=max(limits.max_model_len, 2**16))
-        prompt = await self._prompter.prompt(
-            request, limits, pod.identity, self._fetcher, count_bytes
+            limits = replace(limits, max_model_len=max(limits.max_model_len, _LONGEST_TOKENIZED))
+        return list(
+            (await self._prompt(request, limits, pod.identity, call)).plan.token_ids.tolist()
         )
-        return list(prompt.plan.token_ids.tolist())
 
     async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
         self.model_named(model)
@@ -121,31 +105,36 @@ class Gateway:
         decode = partial(self.tokenizer.decode_batch, [list(token_ids)], skip_special_tokens=False)
         return str((await asyncio.to_thread(decode))[0])
 
-    async def prepare(self, request: GenerationRequest, count_bytes: CountBytes) -> Generation:
-        options, chat = (
-            request.options,
-            request.prompt if isinstance(request.prompt, Conversation) else None,
-        )
+    async def prepare(self, request: GenerationRequest, call: Call) -> Generation:
+        options = request.options
+        chat = request.prompt if isinstance(request.prompt, Conversation) else None
+        adapter = await self._adapter(request)
+        call.describe("chat" if chat else "text_completion", adapter or self.model_names[0])
         tool_use = chat.tool_use if chat else ToolUse()
         grammar = build_grammar(
             options.structured_outputs, tool_use, self._tool_format, self.tokenizer
         )
         self._policy.check(options, grammar)
+        self._prompter.check(request)
 
-        roomiest = max(await self._decoders_for(options.model), key=_capacity)
-        identity, limits = roomiest.identity, roomiest.limits
-        prompt = await self._prompter.prompt(request, limits, identity, self._fetcher, count_bytes)
-        prompt = self._with_adapter(prompt, options.model)
-        plan = prompt.plan
+        pod = await self._roomiest(adapter, call, with_encoder=bool(request.prompt.media))
+        identity, limits, began = pod.identity, pod.limits, time.monotonic()
+        prompt = await self._prompt(request, limits, identity, call)
+        media_seconds = time.monotonic() - began
+        plan = replace(prompt.plan, adapter=adapter)
         sampling = self._policy.sampling(options, grammar, plan, limits)
+        call.describe_sampling(sampling)
         limits.check(plan, sampling)
         if plan.units:
-            smallest = min(p.cache_bytes for p in await self._fleet.encoders.wait_for_up(identity))
+            smallest = min(
+                encoder.cache_bytes for encoder in await self._fleet.encoders_for(identity)
+            )
             for unit in plan.units:
                 check_unit_fits(unit, smallest, "--encoder-cache-bytes")
 
-        able = [pod for pod in self._fleet.decoders.up(identity) if _admits(pod, plan, sampling)]
-        pod = pick_decoder(able or [roomiest], plan)
+        key = routing.affinity_key(request.prompt, plan)
+        place = partial(self._place, _Placement(plan, sampling, identity, key), call)
+        job = Job(replace(prompt, plan=plan), sampling, options.priority, media_seconds, place)
         continues = not chat or chat.continue_final_message
         readers = [
             ChoiceReader(
@@ -153,29 +142,57 @@ class Gateway:
             )
             for _ in range(sampling.n)
         ]
-        return Generation(prompt, sampling, options.priority, readers, pod, self._fleet.encoders)
+        return Generation(job, readers, call, self._fleet, self._settings)
 
-    async def _decoders_for(self, name: str) -> list[DecodePod]:
+    async def _adapter(self, request: GenerationRequest) -> str:
+        name, decoders = request.options.model, self._fleet.decoders
         if name and name not in self.model_names:  # Only pods know all the adapters.
-            await self._fleet.decoders.wait_for_up()
-        model = self.model_named(name)
-        pods = await self._fleet.decoders.wait_for_up()
-        if not (able := [pod for pod in pods if not model.parent or name in pod.adapters]):
-            raise Unavailable(f"no decode pod has loaded the adapter {name!r} (--lora-modules)")
-        return able
+            await self._fleet.wait_for(decoders, decoders.loaded)
+        return name if self.model_named(name).parent else ""
 
-    def _with_adapter(self, prompt: Prompt, name: str) -> Prompt:
-        adapter = "" if name in self.model_names else name
-        return replace(prompt, plan=replace(prompt.plan, adapter=adapter))
+    async def _roomiest(self, adapter: str, call: Call, *, with_encoder: bool) -> DecodePod:
+        with call.waiting("pod"):
+            pods = await self._fleet.decoders_for(adapter, with_encoder=with_encoder)
+        # While weights are being changed, old and new pods tie, and then load decides.
+        return max(
+            pods,
+            key=lambda p: (
+                p.limits.max_model_len,
+                p.limits.num_blocks * p.limits.block_size,
+                -p.load,
+            ),
+        )
+
+    async def _prompt(
+        self, request: GenerationRequest, limits: DecodeLimits, identity: ModelIdentity, call: Call
+    ) -> Prompt:
+        with call.waiting("media"), tracing.span("media" if request.prompt.media else "tokenize"):
+            return await self._prompter.prompt(
+                request, limits, identity, self._fetcher, call.count_bytes
+            )
+
+    async def _place(
+        self, placement: "_Placement", call: Call, full: Collection[DecodePod]
+    ) -> DecodePod | None:
+        decoders = self._fleet.decoders
+        with call.waiting("pod"):
+            able = await self._fleet.wait_for(
+                decoders, lambda: [*filter(placement.suits, decoders.available(placement.identity))]
+            )
+        with_room = [pod for pod in able if pod not in full]
+        return routing.pick(with_room, placement.key, routing.REQUEST_SLACK) if with_room else None
 
 
-def _capacity(pod: DecodePod) -> tuple[int, int]:
-    return pod.limits.max_model_len, pod.limits.num_blocks * pod.limits.block_size
+@dataclass(frozen=True)
+class _Placement:
+    plan: Plan
+    sampling: Sampling
+    identity: ModelIdentity
+    key: bytes
 
-
-def _admits(pod: DecodePod, plan: Plan, sampling: Sampling) -> bool:
-    try:
-        pod.limits.check(plan, sampling)
-    except InvalidRequest:
-        return False
-    return not plan.adapter or plan.adapter in pod.adapters
+    def suits(self, pod: DecodePod) -> bool:
+        try:
+            pod.limits.check(self.plan, self.sampling)
+        except InvalidRequest:
+            return False
+        return not self.plan.adapter or self.plan.adapter in pod.adapters

@@ -1,22 +1,26 @@
-"""One request's stream with a decode pod: tokens in, text out, and Needs answered on the side."""
+"""One request's answer: tokens in and deltas out, carried on at another pod if its own is lost."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
-from types import TracebackType
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
-import grpc
-
+from tectum.gateway.calls import Call
 from tectum.gateway.choices import ChoiceReader, Delta
-from tectum.gateway.fleet import DecodePod, EncoderPod, Tier
+from tectum.gateway.decode_stream import DecodeStream
+from tectum.gateway.fleet import Fleet
+from tectum.gateway.pods import DecodePod
 from tectum.gateway.prompts import Prompt
-from tectum.gateway.units import UnitSupplier
 from tectum.protocol import wire
 from tectum.protocol.sampling import ChoiceToken, Sampling, Token
-from tectum.runtime import rpc
-from tectum.runtime.errors import RequestError, Unavailable
+from tectum.runtime.errors import Overloaded, PodLost, RequestError, Unavailable
+from tectum.runtime.settings import Settings
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
+from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
+
+logger = logging.getLogger(__name__)
 
 # Far below the number of unread tokens at which decode pauses a request.
 _ACKNOWLEDGE_EVERY = 128
@@ -30,85 +34,55 @@ class Usage:
     cached_tokens: int = 0
 
 
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    sampling: Sampling
+    priority: int
+    media_seconds: float
+    # A pod for it, other than those that were full, or None if there is no other.
+    place: Callable[[Collection[DecodePod]], Awaitable[DecodePod | None]]
+
+
 class Generation:
     """Enter it to start, and iterate for deltas. Leaving it, however early, frees everything."""
 
     def __init__(
         self,
-        prompt: Prompt,
-        sampling: Sampling,
-        priority: int,
+        job: Job,
         readers: Sequence[ChoiceReader],
-        pod: DecodePod,
-        encoders: Tier[EncoderPod],
+        call: Call,
+        fleet: Fleet,
+        settings: Settings,
     ) -> None:
-        self.prompt_token_ids: list[int] = prompt.plan.token_ids.tolist()
-        self.prompt_text = prompt.text
+        self.prompt_token_ids: list[int] = job.prompt.plan.token_ids.tolist()
+        self.prompt_text = job.prompt.text
         # Of every prompt token but the first, if asked for. Complete before the first delta.
         self.prompt_scores: list[Token] = []
-        self.usage = Usage(len(self.prompt_token_ids), prompt.video_frames)
-        self._pod = pod
-        self._outbox: rpc.Outbox[ToDecode] = rpc.Outbox()
+        self.usage = Usage(len(self.prompt_token_ids), job.prompt.video_frames)
+        self._job, self._call, self._fleet, self._settings = job, call, fleet, settings
+        self._open = dict(enumerate(readers))
+        # What each choice that decode has not finished has so far, read by the client or not.
+        self._unfinished: dict[int, list[int]] = {choice: [] for choice in self._open}
         # Bounded by decode, which pauses a request whose tokens are not acknowledged.
         self._received: asyncio.Queue[list[ChoiceToken] | Exception] = asyncio.Queue()
-        self._supplier = UnitSupplier(
-            prompt,
-            encoders,
-            pod.identity,
-            lambda ready: self._outbox.send(ToDecode(ready=ready)),
-            self._received.put_nowait,
-        )
-        self._open = dict(enumerate(readers))
-        start = ToDecode.Start(
-            plan=wire.plan_to_wire(prompt.plan),
-            sampling=wire.sampling_to_wire(sampling),
-            priority=priority,
-        )
-        self._outbox.send(ToDecode(start=start))
+        self._stream: DecodeStream | None = None
+        self._tokens_at: float | None = None
+        self._finishes: list[str] = []
 
     @property
     def finished(self) -> bool:
         return not self._open
 
     async def __aenter__(self) -> Self:
-        self._pod.requests += 1
-        self._reader = asyncio.create_task(self._read())
+        self._receiver = asyncio.create_task(self._receive_all())
         return self
 
-    async def __aexit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self._pod.requests -= 1
-        self._reader.cancel()
-        self._supplier.close()
-
-    async def _read(self) -> None:
-        call = self._pod.stub.Generate(self._outbox.messages())
-        ending: Exception = RequestError("decode ended the stream before every choice had finished")
-        try:
-            async for response in call:
-                match response.WhichOneof("step"):
-                    case "need":
-                        self._supplier.need(response.need.ticket, response.need.key)
-                    case "settled":
-                        self._supplier.settle(response.settled)
-                    case "prompt_scores":
-                        scores = map(wire.token_from_wire, response.prompt_scores.tokens)
-                        self.prompt_scores += (scored.token for scored in scores)
-                    case "tokens":
-                        self.usage.cached_tokens = response.tokens.cached_tokens
-                        self._received.put_nowait(
-                            [*map(wire.token_from_wire, response.tokens.tokens)]
-                        )
-        except grpc.aio.AioRpcError as status:
-            ending = rpc.error_from_status(status, "decode")
-        except asyncio.CancelledError:
-            ending = Unavailable("the decode pod shut down")  # Unread if it was we who cancelled.
-        except Exception as error:
-            ending = error
-        call.cancel()
-        self._outbox.close()
-        self._received.put_nowait(ending)
+    async def __aexit__(self, *_: object) -> None:
+        self._receiver.cancel()
+        self._call.count_answer(
+            self.usage.prompt_tokens, self.usage.completion_tokens, self._finishes
+        )
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
         unacknowledged = 0
@@ -121,14 +95,108 @@ class Generation:
                     yield self._delta(chosen)
             unacknowledged += len(tokens)
             if unacknowledged >= _ACKNOWLEDGE_EVERY:
-                self._outbox.send(ToDecode(tokens_read=unacknowledged))
+                self._send(ToDecode(tokens_read=unacknowledged))
                 unacknowledged = 0
+        self._call.metrics.duration.observe(time.monotonic() - self._call.watched.began)
 
     def _delta(self, chosen: ChoiceToken) -> Delta:
         delta = self._open[chosen.choice].read(chosen)
         if delta.finish:
             del self._open[chosen.choice]
-            if not chosen.finish:
-                self._outbox.send(ToDecode(stop_choice=chosen.choice))
+            self._finishes.append(delta.finish.value)
+            if self._unfinished.pop(chosen.choice, None) is not None:
+                self._send(ToDecode(stop_choice=chosen.choice))
         self.usage.completion_tokens += bool(delta.token)
+        self._call.metrics.tokens["completion"] += bool(delta.token)
         return delta
+
+    def _send(self, message: ToDecode) -> None:
+        if self._stream:
+            self._stream.send(message)
+
+    async def _receive_all(self) -> None:
+        try:
+            await self._run_until_finished()
+            raise RequestError("decode ended the stream before every choice had finished")
+        except Exception as error:  # It is read only if some choice is still open.
+            self._received.put_nowait(error)
+
+    async def _run_until_finished(self) -> None:
+        full: dict[DecodePod, Overloaded] = {}
+        losses, progress_at = 0, time.monotonic()
+        while self._unfinished:
+            if (pod := await self._job.place(full)) is None:
+                raise next(iter(full.values()))
+            if not self._unfinished:
+                return
+            self._stream = DecodeStream(pod, self._start(), self._job.prompt, self._fleet)
+            try:
+                await self._stream.run(self._receive)
+                return
+            except Overloaded as refusal:
+                full[pod] = refusal
+            except PodLost as loss:
+                if (self._tokens_at or 0) > progress_at:
+                    losses, progress_at = 0, time.monotonic()
+                # A pod that never saw the request, or that is leaving anyway, is not its fault.
+                losses += self._stream.was_accepted and not pod.draining
+                self._call.metrics.failovers += self._stream.was_accepted
+                self._check_retry(loss, losses, progress_at)
+                logger.info("%s at %s; moving to another", loss, pod.address)
+
+    def _check_retry(self, loss: PodLost, losses: int, progress_at: float) -> None:
+        """A request that kills pods must not be offered to all of them."""
+        settings = self._settings
+        if losses > settings.max_failovers:
+            raise Unavailable(
+                f"{loss}; the request has lost {losses} pods with no new token, over the limit of "
+                f"{settings.max_failovers} (--max-failovers)"
+            )
+        if time.monotonic() > progress_at + settings.max_wait:
+            raise Unavailable(f"{loss}, with no progress for {settings.max_wait:g} s (--max-wait)")
+
+    def _start(self) -> ToDecode.Start:
+        """Draws depend only on seed, choice and position, so another pod draws the same tokens."""
+        sampling, resumed = self._job.sampling, []
+        if self._tokens_at is None:  # Beam search sends nothing until it ends, so it starts again.
+            self.prompt_scores.clear()
+        else:
+            sampling = replace(sampling, prompt_logprobs=None)
+            resumed = [
+                ToDecode.Resumed(choice=c, token_ids=ids) for c, ids in self._unfinished.items()
+            ]
+        return ToDecode.Start(
+            plan=wire.plan_to_wire(self._job.prompt.plan),
+            sampling=wire.sampling_to_wire(sampling),
+            priority=self._job.priority,
+            resumed=resumed,
+        )
+
+    def _receive(self, response: FromDecode) -> None:
+        self.prompt_scores += (wire.token_from_wire(t).token for t in response.prompt_scores.tokens)
+        if not (tokens := [*map(wire.token_from_wire, response.tokens.tokens)]):
+            return
+        for chosen in tokens:
+            if chosen.finish:
+                self._unfinished.pop(chosen.choice, None)
+            elif chosen.choice in self._unfinished:
+                self._unfinished[chosen.choice].append(chosen.token.id)
+        self._received.put_nowait(tokens)
+
+        now, metrics = time.monotonic(), self._call.metrics
+        if self._tokens_at is None:
+            self.usage.cached_tokens, self._call.is_running = response.tokens.cached_tokens, True
+            metrics.tokens["prompt"] += self.usage.prompt_tokens
+            spent = response.tokens.phases
+            phases = {
+                "encode": spent.encode,
+                "fetch": spent.fetch,
+                "queue": spent.queue,
+                "prefill": spent.prefill,
+            }
+            metrics.count_first_token(
+                now - self._call.watched.began, phases | {"media": self._job.media_seconds}
+            )
+        else:
+            metrics.between_tokens.observe(now - self._tokens_at)
+        self._tokens_at = now

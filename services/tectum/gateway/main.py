@@ -1,17 +1,23 @@
 """`tectum gateway`"""
 
+import asyncio
 import logging
+import statistics
+from collections.abc import Mapping
+from typing import Any
 
-from tectum.gateway.fleet import Fleet
+from tectum.gateway.admission import Admission
+from tectum.gateway.calls import Calls
+from tectum.gateway.fleet import Fleet, Tier
 from tectum.gateway.gateway import Gateway
 from tectum.gateway.grpc_api.servicer import SERVICE_NAME, InferenceServicer
+from tectum.gateway.metrics import GatewayMetrics
 from tectum.gateway.openai.routes import add_routes
 from tectum.gateway.prompts import Prompter
 from tectum.gateway.sampling import SamplingPolicy
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
-from tectum.runtime.metrics import Metrics
 from tectum.runtime.service import Service
 from tectum.runtime.settings import Settings
 from tectum.runtime.threads import in_daemon_thread
@@ -21,23 +27,31 @@ logger = logging.getLogger(__name__)
 
 async def serve(service: Service) -> None:
     settings = service.settings
-    if not settings.decode:
-        raise StartupError("a gateway needs at least one --decode HOST:PORT")
+    if bool(settings.discovery) == bool(settings.decode):
+        raise StartupError("a gateway needs either --decode HOST:PORT or --discovery kubernetes")
     model, prompter = await in_daemon_thread(lambda: _load(settings), "load")
-    if model.family.takes_media and not settings.encoder:
+    if model.family.takes_media and not (settings.encoder or settings.discovery):
         logger.warning("there is no --encoder, so only text will be served")
-
-    fleet = Fleet(settings, model.checkpoint.config_digest())
     policy = SamplingPolicy(model.checkpoint, prompter, settings)
     if policy.defaults:
         logger.info("sampling defaults (--generation-config): %s", policy.defaults)
-    gateway = Gateway(settings, prompter, policy, fleet)
-    _export(service.metrics, gateway)
+
+    fleet = Fleet(settings, model.checkpoint.config_digest())
+    admission = Admission(
+        settings, lambda: sum(pod.limits.seq_slots for pod in fleet.decoders.loaded())
+    )
+    calls = Calls(settings, admission, GatewayMetrics(service.metrics))
+    _export(service, calls, fleet, model.family.takes_media)
+    gateway = Gateway(settings, prompter, policy, fleet, calls)
     add_routes(service.http, gateway)
     InferenceServicer(gateway).add_to(service.grpc)
-    await service.start(SERVICE_NAME)
+    if settings.include_metrics:  # Under `serve`, restarting the gateway restarts them all.
+        service.problem = fleet.reported_problem
+    service.loaded(SERVICE_NAME)
     logger.info("listening; ready as soon as its pods are")
-    await fleet.watch(lambda: service.set_ready(fleet.ready))
+    await asyncio.gather(
+        _find_pods(settings, fleet), _follow_fleet(service, fleet), calls.stalls.run()
+    )
 
 
 def _load(settings: Settings) -> tuple[Model, Prompter]:
@@ -46,13 +60,54 @@ def _load(settings: Settings) -> tuple[Model, Prompter]:
     return model, Prompter(model, settings)
 
 
-def _export(metrics: Metrics, gateway: Gateway) -> None:
-    admission = gateway.admission
+async def _find_pods(settings: Settings, fleet: Fleet) -> None:
+    def update(listing: Mapping[str, Mapping[str, bool]]) -> None:
+        fleet.update(fleet.encoders, listing["encoder"])
+        fleet.update(fleet.decoders, listing["decode"])
+
+    def discover() -> None:
+        from tectum.gateway.discovery import Discovery  # The kubernetes client is slow to import.
+
+        Discovery(settings, lambda listing: loop.call_soon_threadsafe(update, listing)).run()
+
+    loop = asyncio.get_running_loop()
+    if settings.discovery:
+        await in_daemon_thread(discover, "discovery")
+    update(
+        {
+            "encoder": dict.fromkeys(settings.encoder, True),
+            "decode": dict.fromkeys(settings.decode, True),
+        }
+    )
+
+
+async def _follow_fleet(service: Service, fleet: Fleet) -> None:
+    while await fleet.changed.wait():
+        fleet.changed.clear()
+        await service.set_ready(fleet.ready)
+
+
+def _export(service: Service, calls: Calls, fleet: Fleet, takes_media: bool) -> None:
+    metrics, admission = service.metrics, calls.admission
     metrics.gauge("tectum_gateway_requests", "Open API calls.", lambda: admission.requests)
     metrics.gauge("tectum_gateway_request_bytes", "Their size together.", lambda: admission.bytes)
-    metrics.counters(
-        "tectum_requests_ended_total",
-        "API calls that have ended, by gRPC status code.",
-        "code",
-        lambda: gateway.endings,
+    calls.stalls.export(
+        metrics, "tectum_gateway_stalled_requests", "Calls that are stalled before decode."
     )
+    # A text-only model has no encoder tier to be empty.
+    tiers: list[Tier[Any]] = [fleet.decoders, *[fleet.encoders] * takes_media]
+    metrics.gauges(
+        "tectum_pods_ready",
+        "Pods that this gateway can give work to.",
+        "tier",
+        lambda: {tier.name: sum(not pod.problem for pod in tier.available()) for tier in tiers},
+    )
+    if not service.settings.include_metrics:  # Or decode's own are on the same page.
+        metrics.vllm_gauges(
+            service.settings.model_names[0],
+            waiting=lambda: admission.requests - calls.running,
+            running=lambda: calls.running,
+            kv_usage=lambda: statistics.fmean(
+                [p.kv_usage for p in fleet.decoders.available()] or [0]
+            ),
+        )

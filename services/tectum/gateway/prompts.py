@@ -50,6 +50,15 @@ class Prompter:
             if not self.tokenizer.is_control(token):
                 raise StartupError(f"the tokenizer has no token {token}, which the model needs")
 
+    def check(self, request: GenerationRequest) -> None:
+        """Refuse the media that can be refused without looking at them."""
+        if self._cutter:
+            self._cutter.check(request)
+        elif parts := request.prompt.media:
+            raise InvalidRequest(
+                f"this model takes only text, and the request holds a {parts[0].kind} part"
+            )
+
     async def prompt(
         self,
         request: GenerationRequest,
@@ -59,12 +68,7 @@ class Prompter:
         count_bytes: CountBytes,
     ) -> Prompt:
         parts, cutter = request.prompt.media, self._cutter
-        if cutter:
-            cutter.check(request)
-        elif parts:
-            raise InvalidRequest(
-                f"this model takes only text, and the request holds a {parts[0].kind} part"
-            )
+        self.check(request)
         skeleton = await asyncio.to_thread(self._skeleton, request.prompt, limits)
         is_chat = isinstance(request.prompt, Conversation)
         order = skeleton.match(parts, "the chat template's prompt" if is_chat else "the prompt")

@@ -1,16 +1,19 @@
 """Answers one request's Needs: gets each unit encoded, and says where it can be fetched."""
 
 import asyncio
+import contextlib
+from collections import Counter
 from collections.abc import Callable
 
 import grpc
 
-from tectum.gateway.fleet import EncoderPod, Tier, by_preference
+from tectum.gateway import routing
+from tectum.gateway.fleet import Fleet
 from tectum.gateway.prompts import Prompt
 from tectum.protocol import wire
 from tectum.protocol.plan import Unit
-from tectum.runtime import rpc
-from tectum.runtime.errors import Overloaded, Unavailable
+from tectum.runtime import rpc, tracing
+from tectum.runtime.errors import Overloaded, PodLost, Unavailable
 from tectum.v1.common_pb2 import ModelIdentity
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest
 from tectum.v1.encoder_pb2 import EncodeRequest
@@ -25,21 +28,23 @@ class UnitSupplier:
     def __init__(
         self,
         prompt: Prompt,
-        encoders: Tier[EncoderPod],
+        fleet: Fleet,
         identity: ModelIdentity,
         send: Callable[[Ready], None],
         fail: Callable[[Exception], None],
     ) -> None:
         self._prompt = prompt
         self._units = {unit.key: unit for unit in prompt.plan.units}
-        self._encoders = encoders
+        self._fleet = fleet
         self._identity = identity
         self._send = send
         self._fail = fail
-        self._turns = asyncio.Semaphore(_UNITS_PER_ENCODER * max(1, len(encoders.pods)))
+        self._turns = asyncio.Semaphore(_UNITS_PER_ENCODER * max(1, len(fleet.encoders.pods)))
         self._one_decoding = asyncio.Lock()  # The first to miss the pixel cache fills it for all.
         self._calls: dict[int, asyncio.Task[None]] = {}
         self._ready: dict[int, Ready] = {}
+        self._sent: set[bytes] = set()
+        self._losses: Counter[bytes] = Counter()
 
     def need(self, ticket: int, key: bytes) -> None:
         if ticket in self._ready:
@@ -56,13 +61,11 @@ class UnitSupplier:
             self.settle(ticket)
 
     async def _supply(self, ticket: int, unit: Unit) -> None:
+        """A lost, silent or full encoder is left to decode's next Need for this ticket."""
         try:
             await self._hold_lease(ticket, unit)
-        except grpc.aio.AioRpcError as status:
-            error = rpc.error_from_status(status, "encoder")
-            # A lost or full encoder is left to decode's next Need for this ticket.
-            if not isinstance(error, Unavailable | Overloaded):
-                self._fail(error)
+        except (PodLost, Overloaded):
+            pass
         except Exception as error:
             self._fail(error)
         finally:
@@ -72,24 +75,44 @@ class UnitSupplier:
     async def _hold_lease(self, ticket: int, unit: Unit) -> None:
         outbox: rpc.Outbox[EncodeRequest] = rpc.Outbox()
         outbox.send(EncodeRequest(unit=wire.unit_to_wire(unit)))
-        call = None
-        try:
-            async with self._turns:
-                pod = by_preference(await self._encoders.wait_for_up(self._identity), unit.key)[0]
-                call = pod.stub.Encode(outbox.messages())
-                responses = aiter(call)
-                while (response := await anext(responses, None)) and not response.lease:
-                    async with self._one_decoding:
-                        pixels = await self._prompt.pixels[unit.key]()
-                    for chunk in wire.pixel_chunks(pixels):
-                        outbox.send(EncodeRequest(pixels=chunk))
-                    del pixels
-            if response:
-                ready = Ready(ticket=ticket, encoder_address=pod.address, lease=response.lease)
-                self._ready[ticket] = ready
-                self._send(ready)
-                await anext(responses, None)  # The stream ends with the lease.
-        finally:
-            if call:
-                call.cancel()
-            outbox.close()
+        with contextlib.ExitStack() as stack:
+            stack.callback(outbox.close)
+            try:
+                async with self._turns:
+                    pod = routing.pick(
+                        await self._fleet.encoders_for(self._identity), unit.key, routing.UNIT_SLACK
+                    )
+                    call = pod.stub.Encode(outbox.messages(), metadata=tracing.metadata())
+                    stack.callback(call.cancel)
+                    stack.enter_context(pod.serving(call.cancel))
+                    responses = aiter(call)
+                    while (response := await anext(responses, None)) and not response.lease:
+                        await self._send_pixels(unit, outbox)
+                if response:
+                    ready = Ready(ticket=ticket, encoder_address=pod.address, lease=response.lease)
+                    self._ready[ticket] = ready
+                    self._send(ready)
+                    await anext(responses, None)  # The stream ends with the lease.
+            except grpc.aio.AioRpcError as status:
+                if isinstance(error := rpc.error_from_status(status, "encoder"), PodLost):
+                    pod.lost()
+                    self._count_loss(unit, error)
+                raise error from None
+
+    async def _send_pixels(self, unit: Unit, outbox: rpc.Outbox[EncodeRequest]) -> None:
+        async with self._one_decoding:
+            pixels = await self._prompt.pixels[unit.key]()
+        self._sent.add(unit.key)
+        for chunk in wire.pixel_chunks(pixels):
+            outbox.send(EncodeRequest(pixels=chunk))
+
+    def _count_loss(self, unit: Unit, loss: PodLost) -> None:
+        """A unit whose pixels kill encoders must not be offered to all of them."""
+        if unit.key in self._sent:
+            self._sent.remove(unit.key)
+            self._losses[unit.key] += 1
+            if self._losses[unit.key] > self._fleet.max_failovers:
+                raise Unavailable(
+                    f"{loss}; one image or frame has lost {self._losses[unit.key]} encoders, over "
+                    f"the limit of {self._fleet.max_failovers} (--max-failovers)"
+                )

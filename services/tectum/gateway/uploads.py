@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from tectum.gateway.fleet import EncoderPod, Tier, by_preference
+from tectum.gateway.fleet import Fleet
 from tectum.gateway.media.sources import UPLOAD_SCHEME, CountBytes
+from tectum.gateway.routing import by_preference
 from tectum.protocol import wire
 from tectum.runtime import rpc
 from tectum.runtime.errors import InvalidRequest, NotFound, RequestError, quoted
@@ -16,8 +17,9 @@ _TRANSFER_SECONDS = 60
 
 
 class Uploads:
-    def __init__(self, encoders: Tier[EncoderPod]) -> None:
-        self._encoders = encoders
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._tier = fleet.encoders
 
     async def put(self, data: bytes) -> tuple[str, float]:
         """A URL for the file, and the seconds for which it is kept."""
@@ -29,7 +31,9 @@ class Uploads:
             for chunk in wire.chunks(data):
                 yield PutUploadRequest(name=name, size=len(data), data=chunk)
 
-        pod = by_preference(await self._encoders.wait_for_up(), name.encode())[0]
+        pod = by_preference(
+            await self._fleet.wait_for(self._tier, self._tier.available), name.encode()
+        )[0]
         try:
             stored = await pod.uploads.PutUpload(chunks(), timeout=_TRANSFER_SECONDS)
         except grpc.aio.AioRpcError as status:
@@ -41,7 +45,9 @@ class Uploads:
             f"the upload {quoted(name)} is unknown, or has expired (--upload-seconds)"
         )
         # Its owner comes first, unless pods have been added since.
-        for pod in by_preference(await self._encoders.wait_for_up(), name.encode()):
+        for pod in by_preference(
+            await self._fleet.wait_for(self._tier, self._tier.loaded), name.encode()
+        ):
             call, chunks = (
                 pod.uploads.GetUpload(GetUploadRequest(name=name[:64]), timeout=_TRANSFER_SECONDS),
                 [],

@@ -34,9 +34,20 @@ class Unavailable(RequestError):
     code, http_status = "UNAVAILABLE", 503
 
 
+class PodLost(Unavailable):
+    """It was the connection that failed, not the request, so another pod may do the work."""
+
+
+class Unauthenticated(RequestError):
+    code, http_status = "UNAUTHENTICATED", 401
+
+
 def error_for_code(code: str, message: str) -> RequestError:
     """Rebuild the error that another service sent."""
-    kinds = {kind.code: kind for kind in (InvalidRequest, NotFound, Overloaded, Unavailable)}
+    kinds = {
+        kind.code: kind
+        for kind in (InvalidRequest, NotFound, Overloaded, Unavailable, Unauthenticated)
+    }
     return kinds.get(code, RequestError)(message)
 
 
@@ -51,7 +62,7 @@ def as_request_error(error: Exception, doing: str) -> RequestError:
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, object]:
     """An HTTP error in OpenAI's shape."""
-    kinds = {404: "not_found_error", 429: "rate_limit_error"}
+    kinds = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
     kind = kinds.get(status, "invalid_request_error" if status < 500 else "server_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 

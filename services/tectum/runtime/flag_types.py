@@ -67,9 +67,19 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def boolean(text: str) -> bool:
+    return one_of("true", "false")(text.lower()) == "true"
+
+
 def address(text: str) -> str:
     if not re.fullmatch(r"\S+:\d{1,5}", text):
         raise ValueError("expected HOST:PORT")
+    return text
+
+
+def api_key(text: str) -> str:
+    if not re.fullmatch(r"[!-+\--~]+", text):
+        raise ValueError("expected printable ASCII with no spaces or commas")
     return text
 
 

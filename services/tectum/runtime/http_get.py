@@ -1,13 +1,18 @@
 """A plain GET from one of our own services: no proxy, no redirect, no heavy import."""
 
 import http.client
+import ssl
 
 _TIMEOUT_SECONDS = 2
 
 
-def http_get(address: str, path: str) -> bytes | None:
+def http_get(address: str, path: str, *, tls: bool = False) -> bytes | None:
     """The body of a 200 answer, else None."""
     connection = http.client.HTTPConnection(address, timeout=_TIMEOUT_SECONDS)
+    if tls:  # Only to ask our own gateway if it is ready, by an address that its certificate lacks.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(address, timeout=_TIMEOUT_SECONDS, context=context)
     try:
         connection.request("GET", path)
         response = connection.getresponse()

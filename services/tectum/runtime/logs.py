@@ -1,10 +1,42 @@
-"""Log lines that say which process wrote them, since `serve` shows three in one terminal."""
+"""Log lines, for a terminal or as JSON. They name the service and the request, never its prompt."""
 
+import json
 import logging
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+request_id: ContextVar[str] = ContextVar("request_id", default="")
+trace_id: ContextVar[str] = ContextVar("trace_id", default="")
 
 
-def configure_logging(name: str, level: str) -> None:
-    logging.basicConfig(
-        format=f"%(asctime)s %(levelname)-7s {name:8}%(message)s", datefmt="%H:%M:%S", force=True
-    )
+def _ids() -> dict[str, str]:
+    return {variable.name: variable.get() for variable in (request_id, trace_id) if variable.get()}
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        ids = "".join(f" {name}={value}" for name, value in _ids().items())
+        return super().formatMessage(record) + ids
+
+
+class _Json(logging.Formatter):
+    def __init__(self, service: str) -> None:
+        super().__init__()
+        self._service = service
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": time, "level": record.levelname.lower(), "service": self._service}
+        line |= {"message": record.getMessage(), **_ids()}
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def configure_logging(name: str, level: str, format: str) -> None:
+    handler = logging.StreamHandler()
+    text = _Text(f"%(asctime)s %(levelname)-7s {name:8}%(message)s", "%H:%M:%S")
+    handler.setFormatter(_Json(name) if format == "json" else text)
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
     logging.getLogger("tectum").setLevel(level.upper())

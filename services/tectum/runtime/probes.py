@@ -14,13 +14,17 @@ logger = logging.getLogger(__name__)
 
 
 def probe_routes(
-    is_ready: Callable[[], bool], registry: CollectorRegistry, included: Sequence[str]
+    problem: Callable[[], str],
+    is_ready: Callable[[], bool],
+    registry: CollectorRegistry,
+    included: Sequence[str],
 ) -> APIRouter:
     router = APIRouter()
 
     @router.get("/healthz")
     async def healthz() -> Response:
-        return PlainTextResponse("ok\n")
+        found = problem()
+        return PlainTextResponse(f"{found or 'ok'}\n", 503 if found else 200)
 
     @router.get("/readyz")
     @router.get("/health")  # vLLM's name for it.

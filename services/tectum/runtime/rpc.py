@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import grpc
 
-from tectum.runtime.errors import RequestError, Unavailable, as_request_error, error_for_code
+from tectum.runtime import tls, tracing
+from tectum.runtime.errors import PodLost, RequestError, as_request_error, error_for_code
+from tectum.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -40,30 +42,56 @@ class Outbox(Generic[M]):
             yield message
 
 
-def internal_channel(address: str) -> grpc.aio.Channel:
-    options = {
+def internal_channel(address: str, settings: Settings) -> grpc.aio.Channel:
+    options: dict[str, int | str] = {
         "grpc.max_receive_message_length": _INTERNAL_MESSAGE_BYTES,
         "grpc.enable_http_proxy": 0,
         "grpc.initial_reconnect_backoff_ms": 100,
         "grpc.max_reconnect_backoff_ms": 500,
         # Pings end the calls to a pod that has gone silent, which would otherwise never end.
-        "grpc.keepalive_time_ms": 10_000,
-        "grpc.keepalive_timeout_ms": 20_000,
-        "grpc.http2.ping_timeout_ms": 20_000,
-        "grpc.http2.max_pings_without_data": 0,
+        **_pings(10),
     }
-    return grpc.aio.insecure_channel(address, options=list(options.items()))
+    if credentials := tls.internal_client_credentials(settings):
+        options["grpc.ssl_target_name_override"] = tls.INTERNAL_NAME
+        return grpc.aio.secure_channel(address, credentials, list(options.items()))
+    return grpc.aio.insecure_channel(address, list(options.items()))
 
 
-def new_server(max_message_bytes: int) -> grpc.aio.Server:
+def new_server(
+    settings: Settings, interceptors: Sequence[grpc.aio.ServerInterceptor], *, is_public: bool
+) -> grpc.aio.Server:
     options = {
         # A message somewhat over the limit gets through, to be refused with the flag's name.
-        "grpc.max_receive_message_length": min(2 * max_message_bytes, 2**31 - 1),
+        "grpc.max_receive_message_length": min(2 * settings.max_request_bytes, 2**31 - 1),
         # With reuse, a second server on a taken port would silently get half of its calls.
         "grpc.so_reuseport": 0,
+        # Clients may ping, so that a long, silent call lives. So do we, to find dead clients.
         "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+        "grpc.http2.max_ping_strikes": 0,
+        **_pings(30),
     }
-    return grpc.aio.server(options=list(options.items()))
+    if is_public:  # Running calls finish on the old connection, however long they take.
+        options["grpc.max_connection_age_ms"] = int(1000 * settings.max_connection_age)
+    return grpc.aio.server(interceptors=interceptors, options=list(options.items()))
+
+
+def _pings(seconds: int) -> dict[str, int]:
+    return {
+        "grpc.keepalive_time_ms": 1000 * seconds,
+        "grpc.keepalive_timeout_ms": 2000 * seconds,
+        "grpc.http2.ping_timeout_ms": 2000 * seconds,
+        "grpc.http2.max_pings_without_data": 0,
+    }
+
+
+def headers(context: Context) -> dict[str, str]:
+    return tracing.headers_of(context.invocation_metadata())
+
+
+def task_is_cancelled() -> bool:
+    """gRPC raises CancelledError for a cancelled call, too. This tells the two apart."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
 
 
 @contextlib.asynccontextmanager
@@ -88,7 +116,7 @@ def report(cause: Exception) -> RequestError:
 
 
 def error_from_status(status: grpc.aio.AioRpcError, peer: str) -> RequestError:
-    """The error that a pod sent, or Unavailable if it was the connection that failed."""
+    """The error that a pod sent, or PodLost if it was the connection that failed."""
     if _OURS in (status.trailing_metadata() or ()):
         return error_for_code(status.code().name, status.details() or "")
-    return Unavailable(f"the connection to the {peer} pod was lost: {status.details()}")
+    return PodLost(f"the connection to the {peer} pod was lost: {status.details()}")

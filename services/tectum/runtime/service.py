@@ -1,16 +1,15 @@
-"""The shell around each service: its two ports, health, reflection, signals and exit."""
+"""The shell around each service: its two ports, health, readiness, draining and exit."""
 
 import asyncio
 import contextlib
 import logging
 import os
 import signal
-import socket
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
-import uvicorn
+import grpc
 import uvloop
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -18,116 +17,182 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from starlette.exceptions import HTTPException
 
-from tectum.runtime import rpc
+from tectum.runtime import rpc, tls, tracing
+from tectum.runtime.access import GrpcAccess, HttpAccess
 from tectum.runtime.addresses import join_address
 from tectum.runtime.errors import StartupError, error_body, quoted
+from tectum.runtime.http_server import HttpServer, listen
 from tectum.runtime.metrics import Metrics
 from tectum.runtime.probes import probe_routes
-from tectum.runtime.settings import Settings
+from tectum.runtime.settings import Role, Settings
+from tectum.runtime.threads import in_daemon_thread
+from tectum.runtime.watchdog import Watchdog
+from tectum.v1.common_pb2 import PodState
 
 logger = logging.getLogger(__name__)
 
-_STOP_GRACE_SECONDS = 1
+_LOADING = "the service is still loading"
+_HEALTH_SECONDS = _FLUSH_SECONDS = 1
+_DRAIN_POLL_SECONDS = 0.05
 
 
 class Service:
-    """Both ports are taken first, so that a clash is reported before a long load, not after."""
+    """Both ports are taken first, so that a clash is reported before a long load, not after.
 
-    def __init__(self, settings: Settings) -> None:
+    In gRPC's health service, the empty name is liveness, and a service's own name is readiness.
+    """
+
+    def __init__(self, settings: Settings, role: Role) -> None:
         self.settings = settings
         self.metrics = Metrics()
-        self._ready = False
-        self._started = False
+        self.watchdog = Watchdog(settings.step_timeout)
+        self.problem: Callable[[], str] = self.watchdog.problem
+        # While this holds, a draining service keeps taking calls.
+        self.is_needed: Callable[[], bool] = lambda: False
+        self._is_public = role is Role.GATEWAY
+        self._can_serve = False
+        self._held_back = settings.await_gateway
         self._names: list[str] = []
         self._health = health.aio.HealthServicer()
+        self._published: dict[str, bool] = {}
 
+        credentials = (
+            tls.public_credentials if self._is_public else tls.internal_server_credentials
+        )(settings)
         self.http = FastAPI(openapi_url=None, exception_handlers={HTTPException: self._no_route})
-        routes = probe_routes(lambda: self._ready, self.metrics.registry, settings.include_metrics)
-        self.http.include_router(routes)
-        self._socket = _listen(settings.host, settings.port, "--port")
+        self.http.include_router(
+            probe_routes(
+                lambda: self.problem(),
+                lambda: self.ready,
+                self.metrics.registry,
+                settings.include_metrics,
+            )
+        )
+        keys = settings.api_key
+        self._socket = listen(settings.host, settings.port, "--port")
+        self._http_server = HttpServer(HttpAccess(self.http, keys) if keys else self.http, settings)
 
-        self.grpc = rpc.new_server(settings.max_request_bytes)
-        # gRPC does not say why a port cannot be had, so find out with a plain socket.
-        _listen(settings.host, settings.grpc_port, "--grpc-port").close()
-        self.grpc.add_insecure_port(join_address(settings.host, settings.grpc_port))
-
-    async def start(self, *service_names: str) -> None:
-        """Start answering gRPC calls, once the named services have been added."""
-        self._names = ["", *service_names]
+        self.grpc = rpc.new_server(
+            settings, [GrpcAccess(keys)] if keys else [], is_public=self._is_public
+        )
+        self.grpc.add_generic_rpc_handlers([_WhileLoading(lambda: not self._names)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        # gRPC does not say why a port cannot be had, so find out with a plain socket.
+        listen(settings.host, settings.grpc_port, "--grpc-port").close()
+        address = join_address(settings.host, settings.grpc_port)
+        if credentials:
+            self.grpc.add_secure_port(address, credentials)
+        else:
+            self.grpc.add_insecure_port(address)
+
+    @property
+    def ready(self) -> bool:
+        return self._can_serve and not self._held_back and not self._http_server.is_draining
+
+    def loaded(self, *service_names: str) -> None:
+        """Call it once the named gRPC services have been added."""
+        self._names = list(service_names)
         names = [*service_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.grpc)
-        await self.set_ready(False)
-        await self.grpc.start()
-        self._started = True
 
-    async def set_ready(self, ready: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        for name in self._names:
-            await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
-        self._ready = ready
+    async def set_ready(self, can_serve: bool) -> None:
+        self._can_serve = can_serve
+        await self._publish_health()
+
+    def state_for_gateway(self, may_serve: bool, load: int) -> PodState:
+        self._held_back &= not may_serve
+        return PodState(
+            draining=self._http_server.is_draining, problem=self.watchdog.problem(), load=load
+        )
 
     async def run(self, work: Coroutine[Any, Any, None]) -> None:
-        """Serve until a signal comes, or raise what `work` raises."""
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        config = uvicorn.Config(
-            self.http, lifespan="off", log_config=None, access_log=False, timeout_keep_alive=75
-        )
-        jobs = [work, stop.wait(), _HttpServer(config).serve([self._socket])]
+        """Serve until SIGINT, or until drained after SIGTERM, or raise what `work` raises."""
+        interrupted, terminated = asyncio.Event(), asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupted.set)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+        await self.grpc.start()
+        jobs = [
+            work,
+            interrupted.wait(),
+            self._drain(terminated),
+            self._watch_health(),
+            self._http_server.serve([self._socket]),
+        ]
         done, _ = await asyncio.wait(map(asyncio.create_task, jobs), return_when="FIRST_COMPLETED")
-        await self.set_ready(False)
-        if self._started:
-            await self.grpc.stop(_STOP_GRACE_SECONDS)
         for job in done:
             job.result()
 
+    async def _drain(self, terminated: asyncio.Event) -> None:
+        await terminated.wait()
+        self._http_server.is_draining = True
+        await self._publish_health()
+        if not self._names:
+            return
+        seconds = self.settings.drain_seconds
+        logger.info("draining, for at most %g s (--drain-seconds)", seconds)
+        try:
+            async with asyncio.timeout(seconds):
+                await asyncio.sleep(self.settings.drain_delay)
+                while self.is_needed():  # noqa: ASYNC110
+                    await asyncio.sleep(_DRAIN_POLL_SECONDS)
+                # Both refuse new calls, and wait for those that are running.
+                closing = [self._http_server.shutdown([self._socket])] if self._is_public else []
+                await asyncio.gather(self.grpc.stop(2 * seconds), *closing)
+        except TimeoutError:
+            fate = "cut off" if self._is_public else "left for other pods to take over"
+            logger.warning("the calls that are still running are %s", fate)
+
+    async def _watch_health(self) -> None:
+        while True:
+            await self._publish_health()
+            await asyncio.sleep(_HEALTH_SECONDS)
+
+    async def _publish_health(self) -> None:
+        statuses, alive = health_pb2.HealthCheckResponse, not self.problem()
+        for name, holds in {"": alive, **dict.fromkeys(self._names, alive and self.ready)}.items():
+            if self._published.get(name) != holds:  # Each setting is sent to every watcher.
+                self._published[name] = holds
+                await self._health.set(name, statuses.SERVING if holds else statuses.NOT_SERVING)
+
     async def _no_route(self, request: Request, error: HTTPException) -> Response:
         status, message = error.status_code, f"{error.detail}: {quoted(request.url.path)}"
-        if not self._started:
-            status, message = 503, "the service is still loading"
+        if not self._names:
+            status, message = 503, _LOADING
         return JSONResponse(error_body(status, message), status, error.headers)
 
 
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # Signals stop both servers, so they are the Service's to handle.
+class _WhileLoading(grpc.GenericRpcHandler):
+    def __init__(self, is_loading: Callable[[], bool]) -> None:
+        self._is_loading = is_loading
 
-    async def main_loop(self) -> None:
-        # uvicorn wakes ten times a second to look for signals. The Date header needs only one.
-        while not await self.on_tick(0):  # noqa: ASYNC110
-            await asyncio.sleep(1)
+    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
+        async def refuse(requests: object, context: rpc.Context) -> None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, _LOADING)
+
+        if self._is_loading() and details.method.startswith("/tectum."):
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return None
 
 
 def run_service(
-    settings: Settings,
-    serve: Callable[[Service], Coroutine[Any, Any, None]],
+    settings: Settings, role: Role, serve: Callable[[Service], Coroutine[Any, Any, None]]
 ) -> NoReturn:
     async def main() -> None:
         status = 1
         try:
-            service = Service(settings)
+            tracing.configure_tracing(str(role.name).lower(), settings.otlp_traces_endpoint)
+            service = Service(settings, role)
             await service.run(serve(service))
             status = 0
         except StartupError as error:
             logger.error("%s", error)
         except Exception:
             logger.exception("the service failed")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(in_daemon_thread(tracing.flush, "flush"), _FLUSH_SECONDS)
         # A thread may be deep in a step or a load. Finalizing Python under it can crash or hang.
         sys.stderr.flush()
         os._exit(status)
 
     uvloop.run(main())
     raise AssertionError("unreachable")
-
-
-def _listen(host: str, port: int, flag: str) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        address = join_address(host, port)
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise StartupError(f"cannot listen on {address}: {reason} (--host, {flag})") from None

@@ -8,6 +8,8 @@ from typing import Any
 from tectum.runtime.errors import StartupError
 from tectum.runtime.flag_types import (
     address,
+    api_key,
+    boolean,
     byte_count,
     folder,
     integer,
@@ -30,6 +32,7 @@ class Role(enum.Flag):
 
 _GATEWAY, _ENCODER, _DECODE = Role
 _ALL = _GATEWAY | _ENCODER | _DECODE
+_SECONDS = number(0.01, 10**6)
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,15 @@ class Flag:
     repeatable: bool = False
     takes_several: bool = False  # After one mention, as in vLLM: --flag a b
     set_by_serve: bool = False
+    secret: bool = False  # Kept out of messages, and off the command lines of child processes.
 
 
 def _flag(default: object, *details: Any, **options: Any) -> Any:
     return field(default=default, metadata={"flag": Flag(*details, **options)})
 
 
-def _several(*details: Any) -> Any:
-    return _flag((), *details, repeatable=True, takes_several=True)
+def _several(*details: Any, **options: Any) -> Any:
+    return _flag((), *details, repeatable=True, takes_several=True, **options)
 
 
 def _addresses(help: str) -> Any:
@@ -66,6 +70,57 @@ class Settings:
         "info", _ALL, one_of("debug", "info", "warning", "error"), "LEVEL", "the least to log"
     )
 
+    log_format: str = _flag(
+        "text", _ALL, one_of("text", "json"), "FORMAT", "text, or json for one object a line"
+    )
+    otlp_traces_endpoint: str | None = _flag(
+        None,
+        _ALL,
+        str,
+        "URL",
+        "an OTLP collector: over gRPC, or over HTTP if the URL ends in /v1/traces",
+    )
+    stall_after: float = _flag(
+        10.0, _ALL, _SECONDS, "SECONDS", "report work that has not advanced for this long"
+    )
+    step_timeout: float = _flag(
+        300.0,
+        _ENCODER | _DECODE,
+        _SECONDS,
+        "SECONDS",
+        "fail /healthz when one step has run for this long",
+    )
+    drain_seconds: float = _flag(
+        30.0,
+        _ALL,
+        number(0, 10**6),
+        "SECONDS",
+        "after SIGTERM, the longest to wait for running calls",
+    )
+    drain_delay: float = _flag(
+        0.0,
+        _ALL,
+        number(0, 10**6),
+        "SECONDS",
+        "after SIGTERM, keep taking calls for this long, while routers catch up",
+    )
+    api_key: tuple[str, ...] = _several(
+        _GATEWAY, api_key, "KEY", "clients must send one of these as a bearer token", secret=True
+    )
+    ssl_certfile: str | None = _flag(
+        None, _GATEWAY, str, "FILE", "serve both APIs over TLS with this certificate"
+    )
+    ssl_keyfile: str | None = _flag(None, _GATEWAY, str, "FILE", "the certificate's private key")
+    internal_tls_dir: str | None = _flag(
+        None,
+        _ALL,
+        folder,
+        "FOLDER",
+        "mutual TLS between the services, from tls.crt, tls.key and ca.crt",
+    )
+    max_connection_age: float = _flag(
+        300.0, _GATEWAY, _SECONDS, "SECONDS", "ask a client to reconnect after this long"
+    )
     revision: str | None = _flag(
         None, _ALL, str, "REVISION", "the model's branch, tag or commit on the hub"
     )
@@ -75,11 +130,60 @@ class Settings:
 
     encoder: tuple[str, ...] = _addresses("an encoder's gRPC address; repeatable")
     decode: tuple[str, ...] = _addresses("a decode service's gRPC address; repeatable")
+    discovery: str | None = _flag(
+        None,
+        _GATEWAY,
+        one_of("kubernetes"),
+        "SOURCE",
+        "kubernetes: find encoders and decode pods through its API",
+        set_by_serve=True,
+    )
+    discovery_selector: str = _flag(
+        "app.kubernetes.io/name=tectum",
+        _GATEWAY,
+        str,
+        "LABELS",
+        "the labels of those pods",
+        set_by_serve=True,
+    )
+    discovery_namespace: str | None = _flag(
+        None,
+        _GATEWAY,
+        str,
+        "NAME",
+        "their namespace (default: the gateway's own)",
+        set_by_serve=True,
+    )
+    await_gateway: bool = _flag(
+        False,
+        _ENCODER | _DECODE,
+        boolean,
+        "BOOL",
+        "stay unready until a gateway has found this pod a partner with its weights",
+        set_by_serve=True,
+    )
+    pod_timeout: float = _flag(
+        5.0,
+        _GATEWAY | _DECODE,
+        _SECONDS,
+        "SECONDS",
+        "route around a pod that has been silent for this long",
+    )
+    empty_tier_wait: float = _flag(
+        30.0,
+        _GATEWAY,
+        number(0, 10**6),
+        "SECONDS",
+        "how long a request waits when no pod can take it",
+    )
+    max_failovers: int = _flag(
+        2, _GATEWAY, integer(0), "N", "pods that a request may lose without advancing"
+    )
     include_metrics: tuple[str, ...] = _addresses(
         "the HTTP address of a service whose metrics /metrics should include; repeatable"
     )
     served_model_name: tuple[str, ...] = _several(
-        _GATEWAY, str, "NAME", "the model's names in the APIs (default: MODEL)"
+        _GATEWAY | _DECODE, str, "NAME", "the model's names in the APIs (default: MODEL)"
     )
     chat_template: str | None = _flag(
         None, _GATEWAY, str, "FILE", "a chat template, or its file (default: the model's)"
@@ -136,7 +240,7 @@ class Settings:
         "the only hosts that media is fetched from, public or not (default: any public host)",
     )
     media_fetch_timeout: float = _flag(
-        30.0, _GATEWAY, number(0.01, 10**6), "SECONDS", "the longest that one download may take"
+        30.0, _GATEWAY, _SECONDS, "SECONDS", "the longest that one download may take"
     )
     max_video_seconds: float = _flag(
         6 * 3600.0, _GATEWAY, number(0.01, 10**7), "SECONDS", "the longest video"
@@ -160,7 +264,7 @@ class Settings:
     max_wait: float = _flag(
         300.0,
         _GATEWAY | _DECODE,
-        number(0.01, 10**6),
+        _SECONDS,
         "SECONDS",
         "end a request that makes no progress for this long",
     )
@@ -246,11 +350,15 @@ class Settings:
 
     def __post_init__(self) -> None:
         names = [
-            *(self.served_model_name or [self.model]),
+            *self.model_names,
             *(m.partition("=")[0] for m in self.lora_modules),
         ]
         for name in (name for name in self.adapters if names.count(name) > 1):
             raise StartupError(f"--lora-modules gives the name {name!r}, which is already taken")
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
 
     @property
     def adapters(self) -> dict[str, str]:

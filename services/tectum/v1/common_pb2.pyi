@@ -70,3 +70,31 @@ class Unit(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Unit: _TypeAlias = Unit  # noqa: Y015
+
+@_typing.final
+class PodState(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRAINING_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
+    draining: _builtins.bool
+    """It has had SIGTERM. It finishes what it has, and wants no more."""
+    problem: _builtins.str
+    """Why /healthz fails, or empty."""
+    load: _builtins.int
+    """Live requests, or leases on units."""
+    def __init__(
+        self,
+        *,
+        draining: _builtins.bool = ...,
+        problem: _builtins.str = ...,
+        load: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "load", b"load", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PodState: _TypeAlias = PodState  # noqa: Y015

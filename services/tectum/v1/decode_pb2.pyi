@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from tectum.v1 import common_pb2 as _common_pb2
+from tectum.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -21,7 +22,7 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class DecodeServiceDescribeRequest(_message.Message):
+class DecodeServiceStatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -30,6 +31,46 @@ class DecodeServiceDescribeRequest(_message.Message):
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodeServiceStatusRequest: _TypeAlias = DecodeServiceStatusRequest  # noqa: Y015
+
+@_typing.final
+class DecodeServiceStatusResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def status(self) -> _inference_pb2.PodStatus: ...
+    def __init__(
+        self,
+        *,
+        status: _inference_pb2.PodStatus | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodeServiceStatusResponse: _TypeAlias = DecodeServiceStatusResponse  # noqa: Y015
+
+@_typing.final
+class DecodeServiceDescribeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAY_SERVE_FIELD_NUMBER: _builtins.int
+    may_serve: _builtins.bool
+    """Releases a pod that was started with --await-gateway."""
+    def __init__(
+        self,
+        *,
+        may_serve: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["may_serve", b"may_serve"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -42,6 +83,10 @@ class DecodeServiceDescribeResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    KV_USAGE_FIELD_NUMBER: _builtins.int
+    kv_usage: _builtins.float
+    """From 0 to 1."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelIdentity: ...
     @_builtins.property
@@ -50,16 +95,20 @@ class DecodeServiceDescribeResponse(_message.Message):
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the LoRA adapters that are loaded."""
 
+    @_builtins.property
+    def state(self) -> _common_pb2.PodState: ...
     def __init__(
         self,
         *,
         model: _common_pb2.ModelIdentity | None = ...,
         limits: Global___DecodeLimits | None = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
+        state: _common_pb2.PodState | None = ...,
+        kv_usage: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "model", b"model", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "limits", b"limits", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "kv_usage", b"kv_usage", "limits", b"limits", "model", b"model", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -118,21 +167,48 @@ class DecodeServiceGenerateRequest(_message.Message):
         PLAN_FIELD_NUMBER: _builtins.int
         SAMPLING_FIELD_NUMBER: _builtins.int
         PRIORITY_FIELD_NUMBER: _builtins.int
+        RESUMED_FIELD_NUMBER: _builtins.int
         priority: _builtins.int
         @_builtins.property
         def plan(self) -> Global___Plan: ...
         @_builtins.property
         def sampling(self) -> Global___EngineSampling: ...
+        @_builtins.property
+        def resumed(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeServiceGenerateRequest.Resumed]:
+            """If another pod began the request: each choice that it did not finish."""
+
         def __init__(
             self,
             *,
             plan: Global___Plan | None = ...,
             sampling: Global___EngineSampling | None = ...,
             priority: _builtins.int = ...,
+            resumed: _abc.Iterable[Global___DecodeServiceGenerateRequest.Resumed] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "sampling", b"sampling"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "priority", b"priority", "sampling", b"sampling"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "priority", b"priority", "resumed", b"resumed", "sampling", b"sampling"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Resumed(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        CHOICE_FIELD_NUMBER: _builtins.int
+        TOKEN_IDS_FIELD_NUMBER: _builtins.int
+        choice: _builtins.int
+        @_builtins.property
+        def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            choice: _builtins.int = ...,
+            token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "token_ids", b"token_ids"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -414,18 +490,24 @@ class DecodeServiceGenerateResponse(_message.Message):
 
         TOKENS_FIELD_NUMBER: _builtins.int
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+        PHASES_FIELD_NUMBER: _builtins.int
         cached_tokens: _builtins.int
         @_builtins.property
         def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___EngineToken]: ...
+        @_builtins.property
+        def phases(self) -> Global___Phases:
+            """With the first tokens."""
+
         def __init__(
             self,
             *,
             tokens: _abc.Iterable[Global___EngineToken] | None = ...,
             cached_tokens: _builtins.int = ...,
+            phases: Global___Phases | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["phases", b"phases"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "tokens", b"tokens"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "phases", b"phases", "tokens", b"tokens"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -433,8 +515,11 @@ class DecodeServiceGenerateResponse(_message.Message):
     SETTLED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
     settled: _builtins.int
     """This ticket's unit arrived, or its room was revoked."""
+    accepted: _builtins.bool
+    """The first message. A pod that dies before it never saw the request."""
     @_builtins.property
     def need(self) -> Global___DecodeServiceGenerateResponse.Need: ...
     @_builtins.property
@@ -450,16 +535,47 @@ class DecodeServiceGenerateResponse(_message.Message):
         settled: _builtins.int = ...,
         tokens: Global___DecodeServiceGenerateResponse.Tokens | None = ...,
         prompt_scores: Global___DecodeServiceGenerateResponse.Tokens | None = ...,
+        accepted: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["need", b"need", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "need", b"need", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["need", b"need", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "need", b"need", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["need", "settled", "tokens", "prompt_scores"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["need", "settled", "tokens", "prompt_scores", "accepted"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
 Global___DecodeServiceGenerateResponse: _TypeAlias = DecodeServiceGenerateResponse  # noqa: Y015
+
+@_typing.final
+class Phases(_message.Message):
+    """Seconds spent before the first token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENCODE_FIELD_NUMBER: _builtins.int
+    FETCH_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    encode: _builtins.float
+    fetch: _builtins.float
+    queue: _builtins.float
+    prefill: _builtins.float
+    def __init__(
+        self,
+        *,
+        encode: _builtins.float = ...,
+        fetch: _builtins.float = ...,
+        queue: _builtins.float = ...,
+        prefill: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encode", b"encode", "fetch", b"fetch", "prefill", b"prefill", "queue", b"queue"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Phases: _TypeAlias = Phases  # noqa: Y015
 
 @_typing.final
 class EngineToken(_message.Message):

@@ -40,6 +40,11 @@ class DecodeServiceStub:
                 request_serializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceDescribeRequest.SerializeToString,
                 response_deserializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceDescribeResponse.FromString,
                 _registered_method=True)
+        self.Status = channel.unary_unary(
+                '/tectum.v1.DecodeService/Status',
+                request_serializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceStatusRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceStatusResponse.FromString,
+                _registered_method=True)
         self.Generate = channel.stream_stream(
                 '/tectum.v1.DecodeService/Generate',
                 request_serializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceGenerateRequest.SerializeToString,
@@ -52,6 +57,12 @@ class DecodeServiceServicer:
     """
 
     def Describe(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -71,6 +82,11 @@ def add_DecodeServiceServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceDescribeRequest.FromString,
                     response_serializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceDescribeResponse.SerializeToString,
+            ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceStatusRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceStatusResponse.SerializeToString,
             ),
             'Generate': grpc.stream_stream_rpc_method_handler(
                     servicer.Generate,
@@ -106,6 +122,33 @@ class DecodeService:
             '/tectum.v1.DecodeService/Describe',
             tectum_dot_v1_dot_decode__pb2.DecodeServiceDescribeRequest.SerializeToString,
             tectum_dot_v1_dot_decode__pb2.DecodeServiceDescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tectum.v1.DecodeService/Status',
+            tectum_dot_v1_dot_decode__pb2.DecodeServiceStatusRequest.SerializeToString,
+            tectum_dot_v1_dot_decode__pb2.DecodeServiceStatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

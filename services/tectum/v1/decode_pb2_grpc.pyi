@@ -34,6 +34,7 @@ class DecodeServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DecodeServiceAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_decode_pb2.DecodeServiceDescribeRequest, _decode_pb2.DecodeServiceDescribeResponse]
+    Status: _grpc.UnaryUnaryMultiCallable[_decode_pb2.DecodeServiceStatusRequest, _decode_pb2.DecodeServiceStatusResponse]
     Generate: _grpc.StreamStreamMultiCallable[_decode_pb2.DecodeServiceGenerateRequest, _decode_pb2.DecodeServiceGenerateResponse]
     """One request, from Start until every choice has ended. Cancelling frees all that it holds."""
 
@@ -43,6 +44,7 @@ class DecodeServiceAsyncStub(DecodeServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_decode_pb2.DecodeServiceDescribeRequest, _decode_pb2.DecodeServiceDescribeResponse]  # type: ignore[assignment]
+    Status: _aio.UnaryUnaryMultiCallable[_decode_pb2.DecodeServiceStatusRequest, _decode_pb2.DecodeServiceStatusResponse]  # type: ignore[assignment]
     Generate: _aio.StreamStreamMultiCallable[_decode_pb2.DecodeServiceGenerateRequest, _decode_pb2.DecodeServiceGenerateResponse]  # type: ignore[assignment]
     """One request, from Start until every choice has ended. Cancelling frees all that it holds."""
 
@@ -55,6 +57,13 @@ class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _decode_pb2.DecodeServiceDescribeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_decode_pb2.DecodeServiceDescribeResponse, _abc.Awaitable[_decode_pb2.DecodeServiceDescribeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Status(
+        self,
+        request: _decode_pb2.DecodeServiceStatusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_decode_pb2.DecodeServiceStatusResponse, _abc.Awaitable[_decode_pb2.DecodeServiceStatusResponse]]: ...
 
     @_abc_1.abstractmethod
     def Generate(

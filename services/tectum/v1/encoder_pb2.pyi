@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from tectum.v1 import common_pb2 as _common_pb2
+from tectum.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -20,7 +21,7 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class EncoderServiceDescribeRequest(_message.Message):
+class EncoderServiceStatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -32,6 +33,46 @@ class EncoderServiceDescribeRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+Global___EncoderServiceStatusRequest: _TypeAlias = EncoderServiceStatusRequest  # noqa: Y015
+
+@_typing.final
+class EncoderServiceStatusResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def status(self) -> _inference_pb2.PodStatus: ...
+    def __init__(
+        self,
+        *,
+        status: _inference_pb2.PodStatus | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncoderServiceStatusResponse: _TypeAlias = EncoderServiceStatusResponse  # noqa: Y015
+
+@_typing.final
+class EncoderServiceDescribeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAY_SERVE_FIELD_NUMBER: _builtins.int
+    may_serve: _builtins.bool
+    """Releases a pod that was started with --await-gateway."""
+    def __init__(
+        self,
+        *,
+        may_serve: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["may_serve", b"may_serve"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
 Global___EncoderServiceDescribeRequest: _TypeAlias = EncoderServiceDescribeRequest  # noqa: Y015
 
 @_typing.final
@@ -40,18 +81,22 @@ class EncoderServiceDescribeResponse(_message.Message):
 
     MODEL_FIELD_NUMBER: _builtins.int
     CACHE_BYTES_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     cache_bytes: _builtins.int
     @_builtins.property
     def model(self) -> _common_pb2.ModelIdentity: ...
+    @_builtins.property
+    def state(self) -> _common_pb2.PodState: ...
     def __init__(
         self,
         *,
         model: _common_pb2.ModelIdentity | None = ...,
         cache_bytes: _builtins.int = ...,
+        state: _common_pb2.PodState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes", b"cache_bytes", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes", b"cache_bytes", "model", b"model", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,11 @@ class EncoderServiceStub:
                 request_serializer=tectum_dot_v1_dot_encoder__pb2.EncoderServiceDescribeRequest.SerializeToString,
                 response_deserializer=tectum_dot_v1_dot_encoder__pb2.EncoderServiceDescribeResponse.FromString,
                 _registered_method=True)
+        self.Status = channel.unary_unary(
+                '/tectum.v1.EncoderService/Status',
+                request_serializer=tectum_dot_v1_dot_encoder__pb2.EncoderServiceStatusRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_encoder__pb2.EncoderServiceStatusResponse.FromString,
+                _registered_method=True)
         self.Encode = channel.stream_stream(
                 '/tectum.v1.EncoderService/Encode',
                 request_serializer=tectum_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
@@ -52,6 +57,12 @@ class EncoderServiceServicer:
     """
 
     def Describe(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,6 +83,11 @@ def add_EncoderServiceServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=tectum_dot_v1_dot_encoder__pb2.EncoderServiceDescribeRequest.FromString,
                     response_serializer=tectum_dot_v1_dot_encoder__pb2.EncoderServiceDescribeResponse.SerializeToString,
+            ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=tectum_dot_v1_dot_encoder__pb2.EncoderServiceStatusRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_encoder__pb2.EncoderServiceStatusResponse.SerializeToString,
             ),
             'Encode': grpc.stream_stream_rpc_method_handler(
                     servicer.Encode,
@@ -107,6 +123,33 @@ class EncoderService:
             '/tectum.v1.EncoderService/Describe',
             tectum_dot_v1_dot_encoder__pb2.EncoderServiceDescribeRequest.SerializeToString,
             tectum_dot_v1_dot_encoder__pb2.EncoderServiceDescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tectum.v1.EncoderService/Status',
+            tectum_dot_v1_dot_encoder__pb2.EncoderServiceStatusRequest.SerializeToString,
+            tectum_dot_v1_dot_encoder__pb2.EncoderServiceStatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

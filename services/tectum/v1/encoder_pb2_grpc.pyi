@@ -34,6 +34,7 @@ class EncoderServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> EncoderServiceAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceDescribeRequest, _encoder_pb2.EncoderServiceDescribeResponse]
+    Status: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceStatusRequest, _encoder_pb2.EncoderServiceStatusResponse]
     Encode: _grpc.StreamStreamMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]
     """Holds a lease on one unit. The stream ends when the unit is fetched or the lease expires, and
     cancelling it gives the lease up. Pixels are sent only when the encoder asks for them.
@@ -45,6 +46,7 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceDescribeRequest, _encoder_pb2.EncoderServiceDescribeResponse]  # type: ignore[assignment]
+    Status: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceStatusRequest, _encoder_pb2.EncoderServiceStatusResponse]  # type: ignore[assignment]
     Encode: _aio.StreamStreamMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]  # type: ignore[assignment]
     """Holds a lease on one unit. The stream ends when the unit is fetched or the lease expires, and
     cancelling it gives the lease up. Pixels are sent only when the encoder asks for them.
@@ -59,6 +61,13 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _encoder_pb2.EncoderServiceDescribeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_encoder_pb2.EncoderServiceDescribeResponse, _abc.Awaitable[_encoder_pb2.EncoderServiceDescribeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Status(
+        self,
+        request: _encoder_pb2.EncoderServiceStatusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_encoder_pb2.EncoderServiceStatusResponse, _abc.Awaitable[_encoder_pb2.EncoderServiceStatusResponse]]: ...
 
     @_abc_1.abstractmethod
     def Encode(

@@ -961,3 +961,134 @@ class UploadResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UploadResponse: _TypeAlias = UploadResponse  # noqa: Y015
+
+@_typing.final
+class StatusRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StatusRequest: _TypeAlias = StatusRequest  # noqa: Y015
+
+@_typing.final
+class StatusResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PODS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def pods(self) -> _containers.RepeatedCompositeFieldContainer[Global___PodStatus]: ...
+    def __init__(
+        self,
+        *,
+        pods: _abc.Iterable[Global___PodStatus] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pods", b"pods"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StatusResponse: _TypeAlias = StatusResponse  # noqa: Y015
+
+@_typing.final
+class PodStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_IN_USE_FIELD_NUMBER: _builtins.int
+    EMBEDDING_BYTES_FIELD_NUMBER: _builtins.int
+    EMBEDDING_BYTES_IN_USE_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    role: _builtins.str
+    """"gateway", "encoder" or "decode"."""
+    address: _builtins.str
+    state: _builtins.str
+    """"ready", or what is wrong."""
+    load: _builtins.int
+    """Live requests, or on an encoder, units."""
+    running: _builtins.int
+    kv_blocks: _builtins.int
+    kv_blocks_in_use: _builtins.int
+    embedding_bytes: _builtins.int
+    """An encoder's cache, or a decode pod's window."""
+    embedding_bytes_in_use: _builtins.int
+    @_builtins.property
+    def waiting(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingRequest]:
+        """The 200 that have gone longest without advancing."""
+
+    def __init__(
+        self,
+        *,
+        role: _builtins.str = ...,
+        address: _builtins.str = ...,
+        state: _builtins.str = ...,
+        load: _builtins.int = ...,
+        running: _builtins.int = ...,
+        kv_blocks: _builtins.int = ...,
+        kv_blocks_in_use: _builtins.int = ...,
+        embedding_bytes: _builtins.int = ...,
+        embedding_bytes_in_use: _builtins.int = ...,
+        waiting: _abc.Iterable[Global___WaitingRequest] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "embedding_bytes", b"embedding_bytes", "embedding_bytes_in_use", b"embedding_bytes_in_use", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "load", b"load", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PodStatus: _TypeAlias = PodStatus  # noqa: Y015
+
+@_typing.final
+class WaitingRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TRACE_ID_FIELD_NUMBER: _builtins.int
+    AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    SECONDS_WITHOUT_PROGRESS_FIELD_NUMBER: _builtins.int
+    STALLED_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    REMEDY_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """As in logs, and in the id of an HTTP response."""
+    trace_id: _builtins.str
+    age_seconds: _builtins.float
+    seconds_without_progress: _builtins.float
+    stalled: _builtins.bool
+    """For longer than --stall-after."""
+    reason: _builtins.str
+    detail: _builtins.str
+    """What it needs, what is free, and who holds the rest."""
+    remedy: _builtins.str
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        trace_id: _builtins.str = ...,
+        age_seconds: _builtins.float = ...,
+        seconds_without_progress: _builtins.float = ...,
+        stalled: _builtins.bool = ...,
+        reason: _builtins.str = ...,
+        detail: _builtins.str = ...,
+        remedy: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "detail", b"detail", "reason", b"reason", "remedy", b"remedy", "request_id", b"request_id", "seconds_without_progress", b"seconds_without_progress", "stalled", b"stalled", "trace_id", b"trace_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitingRequest: _TypeAlias = WaitingRequest  # noqa: Y015

@@ -59,6 +59,11 @@ class InferenceServiceStub:
                 request_serializer=tectum_dot_v1_dot_inference__pb2.UploadRequest.SerializeToString,
                 response_deserializer=tectum_dot_v1_dot_inference__pb2.UploadResponse.FromString,
                 _registered_method=True)
+        self.Status = channel.unary_unary(
+                '/tectum.v1.InferenceService/Status',
+                request_serializer=tectum_dot_v1_dot_inference__pb2.StatusRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_inference__pb2.StatusResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -100,6 +105,13 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Status(self, request, context):
+        """The gateway and each of its pods, with the work that waits in them. It holds no prompt text.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -127,6 +139,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Upload,
                     request_deserializer=tectum_dot_v1_dot_inference__pb2.UploadRequest.FromString,
                     response_serializer=tectum_dot_v1_dot_inference__pb2.UploadResponse.SerializeToString,
+            ),
+            'Status': grpc.unary_unary_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=tectum_dot_v1_dot_inference__pb2.StatusRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_inference__pb2.StatusResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -264,6 +281,33 @@ class InferenceService:
             '/tectum.v1.InferenceService/Upload',
             tectum_dot_v1_dot_inference__pb2.UploadRequest.SerializeToString,
             tectum_dot_v1_dot_inference__pb2.UploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tectum.v1.InferenceService/Status',
+            tectum_dot_v1_dot_inference__pb2.StatusRequest.SerializeToString,
+            tectum_dot_v1_dot_inference__pb2.StatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

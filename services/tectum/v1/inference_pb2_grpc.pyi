@@ -43,6 +43,8 @@ class InferenceServiceStub:
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     Upload: _grpc.StreamUnaryMultiCallable[_inference_pb2.UploadRequest, _inference_pb2.UploadResponse]
     """Stores a file for a while, and returns a URL that stands for it in any request to any gateway."""
+    Status: _grpc.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.StatusResponse]
+    """The gateway and each of its pods, with the work that waits in them. It holds no prompt text."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -59,6 +61,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     Upload: _aio.StreamUnaryMultiCallable[_inference_pb2.UploadRequest, _inference_pb2.UploadResponse]  # type: ignore[assignment]
     """Stores a file for a while, and returns a URL that stands for it in any request to any gateway."""
+    Status: _aio.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.StatusResponse]  # type: ignore[assignment]
+    """The gateway and each of its pods, with the work that waits in them. It holds no prompt text."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -102,5 +106,13 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.UploadResponse, _abc.Awaitable[_inference_pb2.UploadResponse]]:
         """Stores a file for a while, and returns a URL that stands for it in any request to any gateway."""
+
+    @_abc_1.abstractmethod
+    def Status(
+        self,
+        request: _inference_pb2.StatusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.StatusResponse, _abc.Awaitable[_inference_pb2.StatusResponse]]:
+        """The gateway and each of its pods, with the work that waits in them. It holds no prompt text."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,11 +7,11 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError, Message
 
+from tectum.gateway.calls import Call, with_client
 from tectum.gateway.choices import Delta
 from tectum.gateway.gateway import Gateway
 from tectum.gateway.generation import Generation
 from tectum.gateway.grpc_api.requests import generation_request
-from tectum.gateway.media.sources import CountBytes
 from tectum.protocol.sampling import Finish, Token
 from tectum.runtime import rpc
 from tectum.runtime.errors import InvalidRequest
@@ -26,12 +26,13 @@ _FINISH_REASONS = {
     Finish.TOOL_CALLS: api.FINISH_REASON_TOOL_CALLS,
 }
 
-Method = Callable[[Any, rpc.Context, CountBytes], Awaitable[Message | None]]
+Method = Callable[[Any, rpc.Context, Call], Awaitable[Message | None]]
 
 
 class InferenceServicer:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        self._max_wait = gateway.calls.max_wait
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """By hand: the generated code answers a message that it cannot parse with INTERNAL."""
@@ -42,19 +43,22 @@ class InferenceServicer:
             "Detokenize": unary(self._admitted(self._detokenize, api.DetokenizeRequest)),
             "Upload": grpc.stream_unary_rpc_method_handler(self._admitted(self._upload, None)),
             "ListModels": unary(self._list_models),
+            "Status": unary(self._status),  # Not admitted: it must answer when the queue is full.
         }
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
         )
 
     def _admitted(self, method: Method, request_type: type[Message] | None) -> Any:
+        name = method.__name__.removeprefix("_")
+
         async def handle(request: Any, context: rpc.Context) -> bytes | None:
             response = None
             async with rpc.errors_as_status(context):
-                with self._gateway.call() as count_bytes:
+                with self._gateway.calls.open(name, rpc.headers(context)) as call:
                     if request_type:
-                        request = _parse(request_type, request, count_bytes)
-                    response = await method(request, context, count_bytes)
+                        request = _parse(request_type, request, call)
+                    response = await method(request, context, call)
             return None if response is None else response.SerializeToString()
 
         return handle
@@ -66,10 +70,11 @@ class InferenceServicer:
         )
         return api.ListModelsResponse(models=models, version=version("tectum")).SerializeToString()
 
-    async def _tokenize(
-        self, message: api.TokenizeRequest, _: rpc.Context, count_bytes: CountBytes
-    ) -> Message:
-        token_ids = await self._gateway.tokenize(generation_request(message.request), count_bytes)
+    async def _status(self, request: bytes, context: rpc.Context) -> bytes:
+        return api.StatusResponse(pods=await self._gateway.status()).SerializeToString()
+
+    async def _tokenize(self, message: api.TokenizeRequest, _: rpc.Context, call: Call) -> Message:
+        token_ids = await self._gateway.tokenize(generation_request(message.request), call)
         return api.TokenizeResponse(token_ids=token_ids)
 
     async def _detokenize(self, message: api.DetokenizeRequest, *_: object) -> Message:
@@ -77,20 +82,18 @@ class InferenceServicer:
             text=await self._gateway.detokenize(message.model, message.token_ids)
         )
 
-    async def _upload(
-        self, chunks: AsyncIterator[bytes], _: rpc.Context, count_bytes: CountBytes
-    ) -> Message:
+    async def _upload(self, chunks: AsyncIterator[bytes], _: rpc.Context, call: Call) -> Message:
         pieces = []
-        while (chunk := await self._gateway.with_client(anext(chunks, None))) is not None:
-            pieces.append(_parse(api.UploadRequest, chunk, count_bytes).data)
+        while (chunk := await with_client(self._max_wait, anext(chunks, None))) is not None:
+            pieces.append(_parse(api.UploadRequest, chunk, call).data)
         url, seconds = await self._gateway.uploads.put(b"".join(pieces))
         return api.UploadResponse(url=url, seconds_kept=seconds)
 
     async def _generate(
-        self, message: api.GenerateRequest, context: rpc.Context, count_bytes: CountBytes
+        self, message: api.GenerateRequest, context: rpc.Context, call: Call
     ) -> None:
         request, first = generation_request(message), True
-        async with await self._gateway.prepare(request, count_bytes) as generation:
+        async with await self._gateway.prepare(request, call) as generation:
             async for delta in generation:
                 response = self._response(delta, with_logprobs=request.options.logprobs is not None)
                 if first:
@@ -98,7 +101,7 @@ class InferenceServicer:
                     first = False
                 if generation.finished:
                     response.usage.CopyFrom(api.Usage(**vars(generation.usage)))
-                await self._gateway.with_client(context.write(response.SerializeToString()))
+                await with_client(self._max_wait, context.write(response.SerializeToString()))
 
     def _response(self, delta: Delta, *, with_logprobs: bool) -> api.GenerateResponse:
         tokens = [delta.token] if delta.token else []
@@ -134,8 +137,8 @@ class InferenceServicer:
         return api.Logprob(token_id=token_id, token=text, token_bytes=exact, logprob=logprob)
 
 
-def _parse(message_type: type[Message], data: bytes, count_bytes: CountBytes) -> Any:
-    count_bytes(len(data))
+def _parse(message_type: type[Message], data: bytes, call: Call) -> Any:
+    call.count_bytes(len(data))
     try:
         return message_type.FromString(data)
     except DecodeError as error:

@@ -2,13 +2,13 @@
 
 import codecs
 import json
-from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from tectum.gateway.gateway import Gateway
+from tectum.gateway.admission import Admission
+from tectum.gateway.calls import Call, with_client
 from tectum.gateway.request import Json
 from tectum.runtime.errors import Overloaded, RequestError, error_body
 
@@ -23,20 +23,21 @@ class Disconnected(RequestError):
 
 
 class Connection:
-    def __init__(self, gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
-        self._gateway = gateway
+    def __init__(self, scope: Scope, receive: Receive, send: Send, max_wait: float) -> None:
+        self.headers = Headers(scope=scope)
         self._scope, self._receive, self._send = scope, receive, send
+        self._max_wait = max_wait
         self._streaming = False
 
-    async def read_body(self, count_bytes: Callable[[int], None]) -> bytearray:
-        declared = Headers(scope=self._scope).get("content-length", "")
-        self._gateway.admission.check_size(int(declared) if declared.isdecimal() else 0)
+    async def read_body(self, call: Call, admission: Admission) -> bytearray:
+        declared = self.headers.get("content-length", "")
+        admission.check_size(int(declared) if declared.isdecimal() else 0)
         body = bytearray()
         while True:
-            message = await self._gateway.with_client(self._receive())
+            message = await with_client(self._max_wait, self._receive())
             if message["type"] == "http.disconnect":
                 raise Disconnected
-            count_bytes(len(message["body"]))
+            call.count_bytes(len(message["body"]))
             body += message["body"]
             if not message.get("more_body"):
                 return body.removeprefix(codecs.BOM_UTF8)  # Windows editors save JSON with one.
@@ -48,7 +49,7 @@ class Connection:
 
     async def send_json(self, body: Json, status: int = 200, **headers: str) -> None:
         response = JSONResponse(body, status, {k.replace("_", "-"): v for k, v in headers.items()})
-        await self._gateway.with_client(response(self._scope, self._receive, self._send))
+        await with_client(self._max_wait, response(self._scope, self._receive, self._send))
 
     async def send_event(self, data: Json | None) -> None:
         """Send a server-sent event. None ends the stream."""
@@ -60,7 +61,7 @@ class Connection:
         # ASCII only: some clients also split lines at Unicode's separators.
         text = "[DONE]" if data is None else json.dumps(data, separators=(",", ":"))
         message = {"body": f"data: {text}\n\n".encode(), "more_body": data is not None}
-        await self._gateway.with_client(self._send({"type": "http.response.body", **message}))
+        await with_client(self._max_wait, self._send({"type": "http.response.body", **message}))
 
     async def send_error(self, error: RequestError) -> None:
         body = error_body(error.http_status, str(error), error.param)

@@ -1,6 +1,5 @@
 """Response bodies for chat and for completions, whole or as the chunks of a stream."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -29,10 +28,17 @@ class Format(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(
-        self, model: str, speller: Speller, *, logprobs: bool, token_ids: bool, echo: bool
+        self,
+        request_id: str,
+        model: str,
+        speller: Speller,
+        *,
+        logprobs: bool,
+        token_ids: bool,
+        echo: bool,
     ) -> None:
         self._head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "id": f"{self.id_prefix}-{request_id}",
             "created": int(time.time()),
             "model": model,
         }

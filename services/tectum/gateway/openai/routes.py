@@ -16,10 +16,10 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from tectum.gateway.calls import Call
 from tectum.gateway.choices import Delta
 from tectum.gateway.gateway import Gateway, ServedModel
 from tectum.gateway.generation import Generation
-from tectum.gateway.media.sources import CountBytes
 from tectum.gateway.openai.connection import Connection, Disconnected
 from tectum.gateway.openai.requests import (
     Body,
@@ -33,7 +33,7 @@ from tectum.gateway.request import Json, validating
 from tectum.runtime import rpc
 from tectum.runtime.errors import NotFound, RequestError, error_body
 
-Handler = Callable[[Gateway, Any, Connection, CountBytes], Coroutine[Any, Any, None]]
+Handler = Callable[[Gateway, Any, Connection, Call], Coroutine[Any, Any, None]]
 
 
 def add_routes(app: FastAPI, gateway: Gateway) -> None:
@@ -79,14 +79,15 @@ class _Endpoint:
     handle: Handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection = Connection(self.gateway, scope, receive, send)
+        calls = self.gateway.calls
+        connection = Connection(scope, receive, send, calls.max_wait)
         try:
-            with self.gateway.call() as count_bytes:
+            with calls.open(f"POST {scope['path']}", connection.headers) as call:
                 with validating():
                     body = self.body_type.model_validate_json(
-                        await connection.read_body(count_bytes)
+                        await connection.read_body(call, calls.admission)
                     )
-                answer = self.handle(self.gateway, body, connection, count_bytes)
+                answer = self.handle(self.gateway, body, connection, call)
                 await _run_together([answer, connection.raise_on_disconnect()], until_first=True)
         except Disconnected:
             pass
@@ -96,11 +97,11 @@ class _Endpoint:
 
 
 async def _tokenize(
-    gateway: Gateway, body: TokenizeBody, connection: Connection, count_bytes: CountBytes
+    gateway: Gateway, body: TokenizeBody, connection: Connection, call: Call
 ) -> None:
     with validating():
         request = body.generation_request()
-    tokens = await gateway.tokenize(request, count_bytes)
+    tokens = await gateway.tokenize(request, call)
     spelled = [*map(gateway.tokenizer.id_to_token, tokens)] if body.return_token_strs else None
     length = gateway.model_named(request.options.model).max_model_len
     await connection.send_json(
@@ -109,7 +110,7 @@ async def _tokenize(
 
 
 async def _detokenize(
-    gateway: Gateway, body: DetokenizeBody, connection: Connection, _: CountBytes
+    gateway: Gateway, body: DetokenizeBody, connection: Connection, _: Call
 ) -> None:
     await connection.send_json({"prompt": await gateway.detokenize(body.model or "", body.tokens)})
 
@@ -119,13 +120,14 @@ async def _answer(
     gateway: Gateway,
     body: Body,
     connection: Connection,
-    count_bytes: CountBytes,
+    call: Call,
 ) -> None:
     with validating():
         requests = body.generation_requests()
-    generations = [await gateway.prepare(request, count_bytes) for request in requests]
+    generations = [await gateway.prepare(request, call) for request in requests]
     options, usages = requests[0].options, [generation.usage for generation in generations]
     format = format_type(
+        call.id,
         options.model or gateway.model_names[0],
         gateway.speller,
         logprobs=options.logprobs is not None,

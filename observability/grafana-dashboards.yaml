@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: tectum, type: file, options: {path: /dashboards}}

@@ -1,0 +1,47 @@
+"""Prints the chart's schema. Its keys and types follow values.yaml, and no other key passes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+VALUES = Path(__file__).parents[1] / "helm/tectum/values.yaml"
+_TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
+_STRINGS = {"type": "array", "items": {"type": "string"}}
+_SOME = {"type": ["integer", "string"]}
+_QUANTITIES = {"type": "object", "additionalProperties": {"type": ["number", "string"]}}
+# By the last part of a value's path.
+_RULES: dict[str, Any] = {
+    "mode": {"enum": ["separate", "colocated"]},
+    "kind": {"enum": ["none", "hpa", "keda"]},
+    "logFormat": {"enum": ["text", "json"]},
+    "dtype": {"enum": ["auto", "bfloat16", "float32", "float", "float16", "half"]},
+    "pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
+    "type": {"enum": ["ClusterIP", "NodePort", "LoadBalancer"]},
+    "name": {"type": "string", "minLength": 1},
+    "minReplicas": {"type": "integer", "minimum": 1},
+    **dict.fromkeys(["extraArgs", "httpHostnames", "grpcHostnames"], _STRINGS),
+    **dict.fromkeys(["maxSurge", "maxUnavailable"], _SOME),
+    **dict.fromkeys(["requests", "limits"], _QUANTITIES),
+}
+
+
+def schema_of(key: str, value: Any) -> Any:
+    if key in _RULES:
+        return _RULES[key]
+    schema: dict[str, Any] = {"type": _TYPES[type(value)]}
+    if type(value) is int:
+        schema["minimum"] = 0
+    elif isinstance(value, list):
+        schema["items"] = {"type": "object"}
+    elif isinstance(value, dict) and value:  # An empty one is Kubernetes' own, and is free.
+        properties = {name: schema_of(name, item) for name, item in value.items()}
+        schema |= {"additionalProperties": False, "properties": properties}
+    return schema
+
+
+if __name__ == "__main__":
+    values = yaml.safe_load(VALUES.read_text()) | {"global": {}}  # Helm adds this to a subchart.
+    head = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    print(json.dumps(head | schema_of("", values), indent=1, sort_keys=True))

@@ -1,0 +1,39 @@
+"""How the commands that call a running server reach it."""
+
+import argparse
+from pathlib import Path
+
+import grpc
+
+from tectum.runtime.addresses import join_address, reachable_host
+from tectum.runtime.errors import StartupError
+from tectum.runtime.settings import Settings
+
+_OPTIONS: list[tuple[str, object]] = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+]
+
+
+def channel(arguments: argparse.Namespace, settings: Settings) -> grpc.Channel:
+    address = join_address(reachable_host(settings.host), settings.grpc_port)
+    if not (arguments.tls or arguments.ca_cert):
+        return grpc.insecure_channel(address, _OPTIONS)
+    try:
+        authority = Path(arguments.ca_cert).read_bytes() if arguments.ca_cert else None
+    except OSError as error:
+        raise StartupError(f"{error} (--ca-cert)") from None
+    name = [("grpc.ssl_target_name_override", arguments.server_name)] * bool(arguments.server_name)
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(authority), _OPTIONS + name)
+
+
+def authorization(settings: Settings) -> tuple[tuple[str, str], ...]:
+    return tuple(("authorization", f"Bearer {key}") for key in settings.api_key[:1])
+
+
+def describe_failure(error: grpc.RpcError, settings: Settings) -> str:
+    hint = ""
+    if "failed to connect" in (error.details() or ""):
+        address = join_address(reachable_host(settings.host), settings.grpc_port)
+        hint = f"\nIs `tectum serve` running at {address} (--host, --grpc-port, --tls)?"
+    return f"{error.code().name}: {error.details()}{hint}"

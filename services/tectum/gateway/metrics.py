@@ -1,0 +1,61 @@
+"""The gateway's metrics: what clients see."""
+
+from collections.abc import Mapping
+
+from tectum.runtime.metrics import SECONDS, Metrics
+
+_CODES = (
+    "OK",
+    "CANCELLED",
+    "INVALID_ARGUMENT",
+    "NOT_FOUND",
+    "RESOURCE_EXHAUSTED",
+    "UNAVAILABLE",
+    "INTERNAL",
+)
+
+
+class GatewayMetrics:
+    def __init__(self, metrics: Metrics) -> None:
+        # Every series exists from the start, or a rate would miss its first event.
+        self.endings = dict.fromkeys(_CODES, 0)
+        self.finishes = dict.fromkeys(("stop", "length", "tool_calls"), 0)
+        self.tokens = dict.fromkeys(("prompt", "completion"), 0)
+        self.failovers = 0
+        metrics.counters(
+            "tectum_requests_ended_total",
+            "API calls that have ended, by gRPC status code.",
+            "code",
+            lambda: self.endings,
+        )
+        metrics.counters(
+            "tectum_choices_finished_total",
+            "Choices that have finished.",
+            "reason",
+            lambda: self.finishes,
+        )
+        metrics.counters(
+            "tectum_tokens_total", "Tokens read and written.", "kind", lambda: self.tokens
+        )
+        metrics.counter(
+            "tectum_failovers_total", "Streams that lost their decode pod.", lambda: self.failovers
+        )
+        self.duration = metrics.histogram(
+            "tectum_request_duration_seconds", "From a call's start to its last token.", SECONDS
+        )
+        self.between_tokens = metrics.histogram(
+            "tectum_time_between_tokens_seconds", "Between the steps of one request.", SECONDS
+        )
+        self._first_token = metrics.histogram(
+            "tectum_time_to_first_token_seconds", "From a call's start to its first token.", SECONDS
+        )
+        self._phases = metrics.histogram(
+            "tectum_first_token_phase_seconds", "The same time, split by phase.", SECONDS, "phase"
+        )
+        for phase in ("media", "encode", "fetch", "queue", "prefill"):
+            self._phases.labels(phase)
+
+    def count_first_token(self, seconds: float, phases: Mapping[str, float]) -> None:
+        self._first_token.observe(seconds)
+        for phase, spent in phases.items():
+            self._phases.labels(phase).observe(spent)

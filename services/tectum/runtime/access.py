@@ -1,0 +1,57 @@
+"""API keys, checked before anything else of a request is read."""
+
+import hmac
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import grpc
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tectum.runtime import rpc, tracing
+from tectum.runtime.errors import Unauthenticated, error_body
+
+# The kubelet and Prometheus have no key.
+OPEN_PATHS = ("/health", "/healthz", "/readyz", "/metrics")
+_OPEN_SERVICE = "/grpc.health.v1.Health/"
+_REFUSAL = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' (--api-key)"
+
+
+def _is_allowed(authorization: str, keys: Sequence[str]) -> bool:
+    scheme, _, token = authorization.partition(" ")
+    matches = [hmac.compare_digest(token.strip().encode(), key.encode()) for key in keys]
+    return scheme.lower() == "bearer" and any(matches)
+
+
+class HttpAccess:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        self._keys = keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["path"] not in OPEN_PATHS and not _is_allowed(
+            Headers(scope=scope).get("authorization", ""), self._keys
+        ):
+            status = Unauthenticated.http_status
+            app = JSONResponse(error_body(status, _REFUSAL), status, {"www-authenticate": "Bearer"})
+        await app(scope, receive, send)
+
+
+class GrpcAccess(grpc.aio.ServerInterceptor):
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = keys
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        async def refuse(requests: object, context: rpc.Context) -> None:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, _REFUSAL)
+
+        authorization = tracing.headers_of(details.invocation_metadata).get("authorization", "")
+        if details.method.startswith(_OPEN_SERVICE) or _is_allowed(authorization, self._keys):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(refuse)

@@ -1,0 +1,80 @@
+"""uvicorn, under the service's control, with connections that age out."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+
+import uvicorn
+from cachetools import LRUCache
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tectum.runtime.addresses import join_address
+from tectum.runtime.errors import StartupError
+from tectum.runtime.settings import Settings
+
+_REMEMBERED_CONNECTIONS = 2**16
+_KEEPALIVE_SECONDS = 60
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self.is_draining = False
+        self._app = app
+        self._max_age = settings.max_connection_age
+        self._first_seen: LRUCache[object, float] = LRUCache(_REMEMBERED_CONNECTIONS)
+        config = uvicorn.Config(
+            self._serve_call,
+            interface="asgi3",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=75,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+        )
+        super().__init__(config)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Signals stop both servers, so they are the Service's to handle.
+
+    async def main_loop(self) -> None:
+        # uvicorn wakes ten times a second to look for signals. The Date header needs only one.
+        while not await self.on_tick(0):  # noqa: ASYNC110
+            await asyncio.sleep(1)
+
+    async def _serve_call(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_or_close(message: Message) -> None:
+            if message["type"] == "http.response.start" and self._is_due(scope["client"]):
+                message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
+            await send(message)
+
+        await self._app(scope, receive, send_or_close)
+
+    def _is_due(self, client: object) -> bool:
+        """A client that reconnects is balanced again, which is how a new gateway gets traffic."""
+        now = time.monotonic()
+        if is_old := now - self._first_seen.setdefault(client, now) > self._max_age:
+            del self._first_seen[client]
+        return is_old or self.is_draining
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise StartupError(
+            f"cannot listen on {join_address(host, port)}: {reason} (--host, {flag})"
+        ) from None
+    # Connections inherit this. It keeps a long, silent call in the tables of NATs on its way.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
+    return listener

@@ -1,0 +1,138 @@
+"""OpenTelemetry, and carrying a request's ids from one service to the next."""
+
+import asyncio
+import logging
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Any
+
+from opentelemetry import context, propagate, trace
+from opentelemetry.trace import Span, SpanKind, StatusCode
+
+from tectum.runtime import logs
+from tectum.runtime.errors import RequestError
+
+tracer = trace.get_tracer("tectum")
+
+_REQUEST_ID_HEADER = "tectum-request-id"
+_REQUEST_ID = re.compile("[0-9a-f]{32}")
+_FLUSH_MILLISECONDS = 1000
+_SECONDS_BETWEEN_COMPLAINTS = 60
+
+
+def configure_tracing(service: str, endpoint: str | None) -> None:
+    """Spans are exported from a thread, and dropped when its bounded queue is full."""
+    variables = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+    if (
+        not (endpoint or any(map(os.getenv, variables)))
+        or os.getenv("OTEL_TRACES_EXPORTER") == "none"
+    ):
+        return
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    ours = {"service.name": f"tectum-{service}", "service.version": version("tectum")}
+    provider = TracerProvider(
+        resource=Resource.create(ours).merge(OTELResourceDetector().detect()),
+        shutdown_on_exit=False,
+    )
+    provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+    trace.set_tracer_provider(provider)
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_FewComplaints())
+
+
+def _exporter(endpoint: str | None) -> Any:
+    protocol = os.getenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.getenv(
+        "OTEL_EXPORTER_OTLP_PROTOCOL"
+    )
+    if protocol == "http/protobuf" or (endpoint or "").endswith("/v1/traces"):
+        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+        return over_http.OTLPSpanExporter(endpoint)
+    from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+    return over_grpc.OTLPSpanExporter(endpoint and endpoint.replace("grpc://", "http://", 1))
+
+
+class _FewComplaints(logging.Filter):
+    """A dead collector would otherwise fill the log."""
+
+    _next_at = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith("opentelemetry"):
+            return True
+        if is_due := time.monotonic() >= self._next_at:
+            self._next_at = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
+        return is_due
+
+
+def flush() -> None:
+    """It can outlast its timeout if the collector is dead, so call it from a daemon thread."""
+    provider: Any = trace.get_tracer_provider()
+    if not isinstance(provider, trace.ProxyTracerProvider):
+        provider.force_flush(_FLUSH_MILLISECONDS)
+
+
+@contextmanager
+def serving(name: str, headers: Mapping[str, str], *, internal: bool = False) -> Iterator[Span]:
+    """A span for one call, in the caller's trace. Log lines inside it carry its ids."""
+    given = headers.get(_REQUEST_ID_HEADER, "") if internal else ""
+    parent = context.attach(propagate.extract(headers))
+    try:
+        with span(name, SpanKind.SERVER) as own:
+            ids = own.get_span_context()
+            # Each call runs in a task of its own, so these end with it.
+            logs.request_id.set(given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16))
+            logs.trace_id.set(trace.format_trace_id(ids.trace_id) if ids.is_valid else "")
+            own.set_attribute("tectum.request.id", logs.request_id.get())
+            yield own
+    finally:
+        context.detach(parent)
+
+
+@contextmanager
+def span(name: str, kind: SpanKind = SpanKind.INTERNAL) -> Iterator[Span]:
+    """An error is recorded by its code alone, because its message may quote the request."""
+    with tracer.start_as_current_span(
+        name, kind=kind, record_exception=False, set_status_on_exception=False
+    ) as own:
+        try:
+            yield own
+        except Exception as error:
+            own.set_attribute("error.type", code_of(error))
+            own.set_status(StatusCode.ERROR)
+            raise
+
+
+def code_of(error: BaseException) -> str:
+    if isinstance(error, RequestError):
+        return error.code
+    return "CANCELLED" if isinstance(error, asyncio.CancelledError) else "INTERNAL"
+
+
+def metadata() -> tuple[tuple[str, str], ...]:
+    """For a call to another of our services."""
+    carrier = {_REQUEST_ID_HEADER: logs.request_id.get()}
+    propagate.inject(carrier)
+    # The client's baggage is not passed on: gRPC refuses metadata that is large or not ASCII.
+    return tuple(
+        (k, v)
+        for k, v in carrier.items()
+        if k != "baggage" and v.isascii() and v.isprintable() and len(v) < 1024
+    )
+
+
+def headers_of(pairs: Iterable[tuple[str, str | bytes]] | None) -> dict[str, str]:
+    return {key: value for key, value in pairs or () if isinstance(value, str)}
+
+
+def epoch_nanoseconds(monotonic: float) -> int:
+    return time.time_ns() - int((time.monotonic() - monotonic) * 1e9)

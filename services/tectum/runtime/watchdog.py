@@ -1,0 +1,69 @@
+"""Health that follows the work: idle, loading and busy are healthy; stuck and failing are not."""
+
+import logging
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+logger = logging.getLogger(__name__)
+
+# One bad input can be sent any number of times, so only different ones are counted.
+UNRELATED_FAILURES = 5
+_DEVICE_FAULTS = ("CUDA error", "NCCL error")
+
+
+class Watchdog:
+    """The worker's thread reports to it, and any other thread may ask it."""
+
+    def __init__(self, step_timeout: float) -> None:
+        self._step_timeout = step_timeout
+        self._step_began: float | None = None
+        self._failing: set[Hashable] = set()
+        self._fault = ""
+        self._logged = ""
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the current step has run, or 0 between steps."""
+        began = self._step_began
+        return 0 if began is None else time.monotonic() - began
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self._step_began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._step_began = None
+
+    def succeeded(self) -> None:
+        self._failing.clear()
+
+    def failed(self, work: Hashable, error: Exception) -> None:
+        if len(self._failing) < UNRELATED_FAILURES:
+            self._failing.add(work)
+        if any(fault in str(error) for fault in _DEVICE_FAULTS):  # Only a restart clears these.
+            self._fault = f"the device has faulted: {str(error).splitlines()[0]}"
+
+    def problem(self) -> str:
+        """Empty while healthy. A new problem is logged once."""
+        problem, stuck = self._fault, self.step_seconds > self._step_timeout
+        if stuck:
+            problem = f"a step has run for over {self._step_timeout:g} s (--step-timeout)"
+        elif len(self._failing) >= UNRELATED_FAILURES:
+            problem = problem or f"{UNRELATED_FAILURES} different requests in a row have failed"
+        if problem and problem != self._logged:
+            logger.error("unhealthy: %s%s", problem, _stacks() if stuck else "")
+        self._logged = problem
+        return problem
+
+
+def _stacks() -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return "".join(
+        f"\nthread {names.get(ident)}:\n{''.join(traceback.format_stack(frame))}"
+        for ident, frame in sys._current_frames().items()
+    )

@@ -1,0 +1,117 @@
+"""Three services with faults to hand, an OTLP receiver, and a real Prometheus that scrapes them."""
+
+import contextlib
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import grpc
+import httpx
+import pytest
+import yaml
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+
+from tectum.runtime.addresses import free_ports
+from tests.support import faulty
+from tests.support.fine_tunes import adapter
+from tests.support.reference import Reference
+from tests.support.server import Server
+from tests.support.tools import tool
+
+UNIT_BYTES = 6 * 64 * 2  # The tests' usual picture.
+
+
+class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
+    def __init__(self):
+        self.spans = []
+
+    def Export(self, request, context):
+        for batch in request.resource_spans:
+            service = attributes(batch.resource)["service.name"]
+            self.spans += [(service, span) for scope in batch.scope_spans for span in scope.spans]
+        return trace_service_pb2.ExportTraceServiceResponse()
+
+    def of(self, trace_id):
+        return [
+            (service, span) for service, span in list(self.spans) if span.trace_id.hex() == trace_id
+        ]
+
+
+def attributes(holder):
+    return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in holder.attributes}
+
+
+@pytest.fixture(scope="package")
+def stack(tiny, tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("observed"), tiny("qwen2_vl")
+    receiver, collector = Receiver(), grpc.server(ThreadPoolExecutor(1))
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(receiver, collector)
+    port = collector.add_insecure_port("127.0.0.1:0")
+    collector.start()
+    adapter(Reference(model).model(), folder / "adapter")
+    shared = [
+        "--stall-after=1",
+        "--log-format=json",
+        f"--otlp-traces-endpoint=grpc://127.0.0.1:{port}",
+    ]
+    limits = [
+        "--max-model-len=2048",
+        f"--kv-cache-memory-bytes={2048 * 3 * 2 * 2 * 16 * 2}",
+        "--max-num-seqs=4",
+        "--max-num-batched-tokens=64",
+        "--max-loras=1",
+        f"--embedding-window-bytes={UNIT_BYTES}",
+        *(f"--lora-modules={name}={folder / 'adapter'}" for name in "ab"),
+    ]
+    environment = os.environ | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
+    with contextlib.ExitStack() as running:
+        pods = {}
+        for role, flags in {"encoder": [], "decode": limits}.items():
+            (fault := folder / role).write_text("")
+            options = {"program": faulty.PROGRAM, "env": environment | {"FAULT": str(fault)}}
+            pods[role] = running.enter_context(
+                Server(role, model, *shared, "--step-timeout=3", *flags, **options)
+            )
+            pods[role].fault = fault
+        links = [f"--{role}={pod.address}" for role, pod in pods.items()]
+        pods["gateway"] = running.enter_context(
+            Server("gateway", model, *shared, *links, env=environment)
+        )
+        for pod in pods.values():
+            pod.wait_until_ready()
+        yield SimpleNamespace(**pods, traces=receiver, folder=folder)
+    collector.stop(0)
+
+
+@pytest.fixture
+def query(stack, tmp_path):
+    """Runs PromQL in a Prometheus that scrapes the three services."""
+    targets = [f"127.0.0.1:{pod.port}" for pod in (stack.gateway, stack.encoder, stack.decode)]
+    job = {
+        "job_name": "tectum",
+        "scrape_interval": "250ms",
+        "static_configs": [{"targets": targets}],
+    }
+    (tmp_path / "prometheus.yml").write_text(yaml.dump({"scrape_configs": [job]}))
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+
+    def ask(expression):
+        try:
+            answer = httpx.get(
+                f"http://{address}/api/v1/query", params={"query": expression}, trust_env=False
+            )
+        except httpx.TransportError:
+            return []
+        assert answer.status_code in (200, 503), answer.text
+        return (
+            [float(s["value"][1]) for s in answer.json()["data"]["result"]]
+            if answer.is_success
+            else []
+        )
+
+    with subprocess.Popen(
+        [tool("prometheus"), f"--web.listen-address={address}"], cwd=tmp_path
+    ) as prometheus:
+        yield ask
+        prometheus.terminate()

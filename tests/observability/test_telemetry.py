@@ -1,0 +1,198 @@
+"""Traces, metrics, dashboards and alerts."""
+
+import json
+import math
+import os
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from tectum.decode.request import Wait
+from tectum.runtime.watchdog import Watchdog
+from tests.observability.conftest import attributes
+from tests.support.media import image_part, picture, user
+from tests.support.server import ROOT, eventually, serving, together
+from tests.support.tools import run
+
+CHART = ROOT / "helm/tectum"
+DASHBOARDS = {
+    file.name: json.loads(file.read_text()) for file in (CHART / "dashboards").glob("*.json")
+}
+ALERTS = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"][0]["rules"]
+QUESTION = user(image_part(picture(0)), "What is it?")
+
+
+def pages(stack):
+    return [pod.http.get("/metrics").text for pod in (stack.gateway, stack.encoder, stack.decode)]
+
+
+def test_one_connected_trace_spans_the_three_processes(stack):
+    trace_id, caller = secrets.token_hex(16), secrets.token_hex(8)
+    headers = {"traceparent": f"00-{trace_id}-{caller}-01", "baggage": "a=" + "b" * 8000}
+    body = {"messages": [QUESTION], "max_tokens": 3, "ignore_eos": True, "cache_salt": trace_id}
+    answer = stack.gateway.http.post("/v1/chat/completions", json=body, headers=headers).json()
+    expected = {
+        ("tectum-gateway", f"chat {answer['model']}"),
+        ("tectum-gateway", "media"),
+        ("tectum-encoder", "encode"),
+        *(
+            ("tectum-decode", name)
+            for name in ("generate", "wait encoder", "fetch", "prefill", "decode")
+        ),
+    }
+    eventually(
+        lambda: {(service, s.name) for service, s in stack.traces.of(trace_id)} == expected, 20
+    )
+
+    spans = {span.span_id.hex(): span for _, span in stack.traces.of(trace_id)}
+    (root,) = [span for span in spans.values() if span.parent_span_id.hex() not in spans]
+    facts = attributes(root)
+    assert (root.parent_span_id.hex(), answer["id"]) == (
+        caller,
+        f"chatcmpl-{facts['gen_ai.response.id']}",
+    )
+    assert (facts["gen_ai.operation.name"], facts["gen_ai.usage.output_tokens"]) == ("chat", 3)
+    assert facts["gen_ai.usage.input_tokens"] == answer["usage"]["prompt_tokens"]
+
+
+def test_a_collector_that_never_answers_holds_nothing_up(tiny_llama):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}/v1/traces"
+        variables = {
+            "OTEL_BSP_SCHEDULE_DELAY": "1",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "9999",
+            "OTEL_BSP_MAX_QUEUE_SIZE": "4",
+            "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "1",
+        }
+        with serving(
+            tiny_llama, f"--otlp-traces-endpoint={url}", env=os.environ | variables
+        ) as server:
+            assert all(server.chat(user("Hello")).token_ids for _ in range(20))
+            assert silent.accept()[0].recv(15) == b"POST /v1/traces"
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+
+
+def test_the_phases_add_up_to_the_time_to_first_token(stack):
+    with stack.gateway.counting() as rise:
+        usage = stack.gateway.chat(QUESTION).body["usage"]
+    phases = {
+        k.rpartition(":")[2]: v for k, v in rise.items() if "first_token_phase_seconds_sum" in k
+    }
+    assert phases.keys() == {"media", "encode", "fetch", "queue", "prefill"}
+    assert min(phases.values()) > 0
+    assert sum(phases.values()) <= rise["tectum_time_to_first_token_seconds_sum"]
+    assert (rise["tectum_tokens_total:prompt"], rise["tectum_tokens_total:completion"]) == (
+        usage["prompt_tokens"],
+        8,
+    )
+    assert rise["tectum_time_between_tokens_seconds_count"] == 7
+
+
+def test_every_query_of_every_panel_returns_data_from_a_loaded_server(stack, query):
+    eventually(lambda: query("up") == [1, 1, 1])
+    together([partial(stack.gateway.chat, QUESTION, cache_salt="panels")] * 8)
+    scraped = query("count_over_time(up[1h])")
+    eventually(lambda: min(query("count_over_time(up[1h])")) > max(scraped) + 1)
+    assert len(DASHBOARDS) == 3
+    for board in DASHBOARDS.values():
+        assert [variable["type"] for variable in board["templating"]["list"]] == [
+            "datasource",
+            "query",
+        ]
+        for panel in board["panels"]:
+            assert (panel["datasource"]["uid"], bool(panel["fieldConfig"]["defaults"]["unit"])) == (
+                "${datasource}",
+                True,
+            )
+            for target in panel["targets"]:
+                values = query(
+                    target["expr"].replace("$job", ".+").replace("$__rate_interval", "5m")
+                )
+                assert values and not any(map(math.isnan, values)), target["expr"]  # noqa: PT018
+    assert len(query("{__name__=~'vllm:.+'}")) == 6
+
+
+def test_promtool_passes_the_metrics(stack):
+    for page in pages(stack):  # vLLM's names have a colon, which is the one rule that they break.
+        run("promtool", "check", "metrics", input=page.replace("vllm:", "vllm_"))
+
+
+def test_each_alert_fires_in_its_unit_test_and_has_a_runbook_entry(stack):
+    tests = ROOT / "tests/observability/alerts.test.yaml"
+    run("promtool", "check", "rules", CHART / "files/alerts.yaml")
+    run("promtool", "test", "rules", tests)
+    cases = [
+        case
+        for test in yaml.safe_load(tests.read_text())["tests"]
+        for case in test["alert_rule_test"]
+    ]
+    runbook, exported = (ROOT / "docs/runbook.md").read_text(), "".join(pages(stack))
+    for rule in ALERTS:
+        assert {bool(c.get("exp_alerts")) for c in cases if c["alertname"] == rule["alert"]} == {
+            True,
+            False,
+        }
+        assert rule["annotations"]["runbook_url"].endswith("#" + rule["alert"].lower())
+        assert f"### {rule['alert']}\n" in runbook
+        assert all(f"\n{name}" in exported for name in re.findall(r"tectum_\w+", rule["expr"]))
+
+
+def test_the_docs_list_every_metric_and_every_reason(stack):
+    exported = {name for page in pages(stack) for name in re.findall(r"# TYPE (\S+)", page)}
+    assert (
+        set(re.findall(r"`((?:tectum_|vllm:)\w+)", (ROOT / "docs/observability.md").read_text()))
+        == exported
+    )
+    families = (family for page in pages(stack) for family in text_string_to_metric_families(page))
+    reasons = {
+        s.labels["reason"]
+        for family in families
+        if "stalled" in family.name
+        for s in family.samples
+    }
+    assert (
+        set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/runbook.md").read_text(), re.M))
+        == reasons
+        >= set(Wait)
+    )
+
+
+def test_the_committed_dashboards_are_what_the_script_writes(tmp_path):
+    subprocess.run([sys.executable, ROOT / "scripts/dashboards.py", tmp_path], check=True)
+    assert {file.name: json.loads(file.read_text()) for file in tmp_path.iterdir()} == DASHBOARDS
+
+
+def test_the_compose_file_is_valid_and_its_files_exist(tmp_path):
+    config = json.loads(
+        run(
+            "docker-compose",
+            "--file",
+            ROOT / "observability/compose.yaml",
+            "config",
+            "--format=json",
+        )
+    )
+    assert config["services"].keys() == {"prometheus", "grafana", "jaeger"}
+    for volume in (
+        volume for service in config["services"].values() for volume in service.get("volumes", ())
+    ):
+        assert Path(volume["source"]).exists()
+    for file in (ROOT / "observability/prometheus.yaml", CHART / "files/alerts.yaml"):
+        shutil.copy(file, tmp_path)
+    run("promtool", "check", "config", tmp_path / "prometheus.yaml")
+
+
+def test_a_device_fault_fails_health_for_good():
+    watchdog = Watchdog(60)
+    watchdog.failed("request", RuntimeError("CUDA error: an illegal memory access\nMore."))
+    watchdog.succeeded()
+    assert watchdog.problem() == "the device has faulted: CUDA error: an illegal memory access"
