@@ -46,7 +46,8 @@ def loading(folder: Path) -> None:
     for name, model in [("bfloat16", source), ("AWQ", fine_tunes.awq(source, folder, 128)[0])]:
         size = sum(file.stat().st_size for file in model.glob("*.safetensors")) / MIB
         print(
-            f"loading {size:.0f} MiB of {name}: a peak of {(peak_after_loading(model) - empty) / size:.2f} times that"
+            f"loading {size:.0f} MiB of {name}: "
+            f"a peak of {(peak_after_loading(model) - empty) / size:.2f} times that"
         )
 
 
@@ -69,7 +70,8 @@ def long_video(folder: Path) -> None:
             tokens, peak = answer.json()["usage"]["prompt_tokens"], peaks(pid)
         decode = peak["decode"] - tokens * kv_bytes_per_token / MIB
         print(
-            f"{tokens} tokens: encoder {peak['encoder']:.0f} MiB, decode without its KV {decode:.0f} MiB, gateway {peak['gateway']:.0f} MiB"
+            f"{tokens} tokens: encoder {peak['encoder']:.0f} MiB, "
+            f"decode without its KV {decode:.0f} MiB, gateway {peak['gateway']:.0f} MiB"
         )
 
 

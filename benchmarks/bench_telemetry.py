@@ -68,7 +68,8 @@ def main() -> None:
     # Each token updates one histogram, and each step three.
     updates = update * (1 + 3 / STREAMS) * statistics.median(rate for rate, _ in pairs)
     print(
-        f"tracing and scraping: {statistics.median(costs):+.2%} (from {costs[0]:+.1%} to {costs[-1]:+.1%})"
+        f"tracing and scraping: {statistics.median(costs):+.2%} "
+        f"(from {costs[0]:+.1%} to {costs[-1]:+.1%})"
     )
     print(f"updating the metrics: {updates:+.2%}")
 

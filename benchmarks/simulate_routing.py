@@ -95,7 +95,8 @@ def main() -> None:
             )
     moved = share_moved_by_one_more_encoder(100_000)
     print(
-        f"One more encoder moves {moved:.2%} of the keys; 1/{ENCODERS + 1} is {1 / (ENCODERS + 1):.2%}."
+        f"One more encoder moves {moved:.2%} of the keys; "
+        f"1/{ENCODERS + 1} is {1 / (ENCODERS + 1):.2%}."
     )
 
 

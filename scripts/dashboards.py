@@ -72,7 +72,7 @@ def overview() -> list[timeseries.Panel]:
             "Requests, by how they ended",
             "reqps",
             {"{{code}}": rate("requests_ended_total", "code")},
-            "UNAVAILABLE and INTERNAL are the server's failures. RESOURCE_EXHAUSTED is a full queue.",
+            "UNAVAILABLE and INTERNAL are failures. RESOURCE_EXHAUSTED is a full queue.",
             WIDE,
             stacked=True,
         ),
@@ -86,7 +86,7 @@ def overview() -> list[timeseries.Panel]:
             "Where that time goes",
             "s",
             {"{{phase}}": mean("first_token_phase_seconds", "phase")},
-            "The mean of each phase. Add encoders for encode, and decode pods for queue and prefill.",
+            "Means. Add encoders for encode, and decode pods for queue and prefill.",
             stacked=True,
         ),
         panel(

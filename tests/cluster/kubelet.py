@@ -70,8 +70,8 @@ class Kubelet:
             if pod.process.poll() is not None:
                 api.delete(url, params={"gracePeriodSeconds": 0})
         elif (status := pod.status()) != pod.reported:
-            if api.patch(f"{url}/status", json={"status": status}, headers=_MERGE).is_success:
-                pod.reported = status
+            answer = api.patch(f"{url}/status", json={"status": status}, headers=_MERGE)
+            pod.reported = status if answer.is_success else None
 
 
 class Pod:
@@ -167,9 +167,8 @@ class Pod:
         if "secret" in volume:
             for key, data in self._secret(volume["secret"]["secretName"]).items():
                 (folder / key).write_bytes(data)
-        elif (
-            "projected" in volume
-        ):  # The service account's token, which cannot go at its usual path.
+        elif "projected" in volume:
+            # The service account's token, which cannot go at its usual path.
             plane, account = self._kubelet.plane, self._spec["serviceAccountName"]
             token = plane.api.post(
                 f"{self._kubelet.prefix}/serviceaccounts/{account}/token", json={}
