@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := .tools/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
-CXX_SOURCES := $(wildcard kernels/csrc/*)
+CXX_SOURCES := $(wildcard kernels/csrc/* kernels/check/*)
 
 MODEL ?= HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 TARGET ?= cpu
@@ -11,7 +11,7 @@ SEEDS ?= 100000
 # The commit whose protos count as released. Empty until there is a release.
 RELEASED :=
 
-.PHONY: help run install tools test test-slow parity chaos soak lint format protos generated \
+.PHONY: help run install tools test test-slow test-gpu bench-gpu parity chaos soak lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
 	bench-kernels bench-scheduler bench-idle race
 
@@ -46,6 +46,15 @@ test: install tools ## Run the tests; ARGS goes to pytest
 
 test-slow: install ## Run the tests that take minutes each
 	$(BIN)/pytest -m slow --timeout 3000 $(ARGS)
+
+# These two install and build nothing: they need only torch, Triton, transformers and pytest.
+BARE := TRITON_INTERPRET=0 PYTHONPATH=services:kernels $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+test-gpu: ## Check the GPU kernels, and each family through the engine
+	$(BARE) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
+
+bench-gpu: ## Time attention, and Qwen2.5-VL-7B's shapes against transformers
+	$(BARE) -m benchmarks.bench_gpu
 
 parity: install ## Compare any checkpoint, MODEL, with transformers
 	$(BIN)/python -m tests.parity "$(MODEL)"
@@ -99,11 +108,17 @@ pin: ## Rewrite constraints.txt from what is in .venv
 		| grep -viE '^(nvidia|cuda-|triton)'; } > constraints.new
 	mv constraints.new constraints.txt
 
-check-aarch64: install ## Cross-compile the kernels; needs Debian's g++-aarch64-linux-gnu
-	for file in isa_portable thread_pool; do \
-		aarch64-linux-gnu-g++ -std=c++20 -O3 -ffp-contract=off -Wall -Wextra -Werror \
-			-c kernels/csrc/$$file.cpp -o /dev/null || exit 1; \
-	done
+ARM_CXX := aarch64-linux-gnu-g++ -std=c++20 -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Werror
+ARM_OBJECTS := $(patsubst %,build/aarch64/%.o,thread_pool supported_builds isa_portable isa_neon isa_neon_bf16)
+
+build/aarch64/%.o: kernels/csrc/%.cpp $(CXX_SOURCES)
+	@mkdir -p $(@D)
+	$(ARM_CXX) $(if $(findstring bf16,$*),-march=armv8.2-a+dotprod+bf16) -c $< -o $@
+
+check-aarch64: $(ARM_OBJECTS) ## Test the Arm kernels; needs Debian's g++-aarch64-linux-gnu and qemu-user
+	$(ARM_CXX) -static -pthread kernels/check/compare_builds.cpp $^ -o build/aarch64/compare_builds
+	qemu-aarch64 -cpu max build/aarch64/compare_builds
+	qemu-aarch64 -cpu cortex-a72 build/aarch64/compare_builds
 
 bench-kernels: install ## Time the kernels against torch
 	$(BIN)/python -m benchmarks.bench_kernels

@@ -23,6 +23,7 @@ CMAKE_OPTIONS = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"] + [
 ]
 # The peer splits its context among its slots, so it gets many slots only where they are used.
 CONCURRENT = {"decode_16", "freeze"}
+QUANTIZED = {"prefill", "decode_1", "decode_16"}
 
 
 def run(*command: object, **environment: str) -> None:
@@ -33,7 +34,7 @@ def run(*command: object, **environment: str) -> None:
 
 
 def build_peer(folder: Path) -> list[str]:
-    """Build and convert whatever is missing, and return the command that starts the peer."""
+    """Build and convert whatever is missing, and return the peer's command, less its model."""
     package = f"llama_cpp_python-{PEER_VERSION}"
     source, server = folder / package / "vendor/llama.cpp", folder / "build/bin/llama-server"
     pip = (sys.executable, "-m", "pip")
@@ -46,25 +47,33 @@ def build_peer(folder: Path) -> list[str]:
         run("cmake", "-S", source, "-B", folder / "build", *CMAKE_OPTIONS)
         run("cmake", "--build", folder / "build", "-j", usable_cores(), "--target", "llama-server")
 
-    model, tower, extras = folder / "model.gguf", folder / "mmproj.gguf", folder / "converter"
+    model, tower, extras = folder / "bf16.gguf", folder / "mmproj.gguf", folder / "converter"
+    checkpoint = Checkpoint.find(DEFAULT_MODEL, with_weights=True).folder
+    convert = (sys.executable, source / "convert_hf_to_gguf.py", checkpoint)
     if not tower.exists():
         run(*pip, "install", "--upgrade", "--target", extras, "sentencepiece")
-        checkpoint = Checkpoint.find(DEFAULT_MODEL, with_weights=True).folder
-        convert = (sys.executable, source / "convert_hf_to_gguf.py", checkpoint, "--outtype=bf16")
-        run(*convert, "--outfile", model, PYTHONPATH=str(extras))
-        run(*convert, "--outfile", tower, "--mmproj", PYTHONPATH=str(extras))
+        run(*convert, "--outtype=bf16", "--outfile", model, PYTHONPATH=str(extras))
+        run(*convert, "--outtype=bf16", "--outfile", tower, "--mmproj", PYTHONPATH=str(extras))
+    if not (folder / "q8_0.gguf").exists():
+        run(*convert, "--outtype=q8_0", "--outfile", folder / "q8_0.gguf", PYTHONPATH=str(extras))
     threads = str(usable_cores())
-    return [
-        str(server),
-        "-m",
-        str(model),
-        "--mmproj",
-        str(tower),
-        "-t",
-        threads,
-        "--cache-ram",
-        "0",
-    ]
+    return [str(server), "--mmproj", str(tower), "-t", threads, "--cache-ram", "0"]
+
+
+def both(
+    peer: list[str], folder: Path, names: list[str], runs: int, weights: str, *flags: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Our figures and the peer's, one server at a time."""
+    theirs: dict[str, Any] = {}
+    for slots, context, concurrent in [("1", "8192", False), ("16", "32768", True)]:
+        if group := [name for name in names if (name in CONCURRENT) == concurrent]:
+            print(f"\nllama.cpp, {weights}, -np {slots}", flush=True)
+            command = [*peer, "-m", str(folder / f"{weights}.gguf"), "-np", slots, "-c", context]
+            with serving(command, "/health", folder / "peer.log") as (url, _):
+                theirs |= asyncio.run(race(url, group, runs))
+    print("\ntectum", *flags, flush=True)
+    with serving_tectum(folder / "tectum.log", *flags) as (url, _):
+        return asyncio.run(race(url, names, runs)), theirs
 
 
 def print_ratios(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
@@ -86,16 +95,9 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     peer = build_peer(folder)
 
-    theirs: dict[str, Any] = {}
-    for slots, context, concurrent in [("1", "8192", False), ("16", "32768", True)]:
-        if group := [name for name in names if (name in CONCURRENT) == concurrent]:
-            print(f"llama.cpp, -np {slots}", flush=True)
-            command = [*peer, "-np", slots, "-c", context]
-            with serving(command, "/health", folder / "peer.log") as (url, _):
-                theirs |= asyncio.run(race(url, group, arguments.runs))
-    print("tectum", flush=True)
-    with serving_tectum(folder / "tectum.log") as (url, _):
-        print_ratios(asyncio.run(race(url, names, arguments.runs)), theirs)
+    print_ratios(*both(peer, folder, names, arguments.runs, "bf16"))
+    if quantized := [name for name in names if name in QUANTIZED]:
+        print_ratios(*both(peer, folder, quantized, arguments.runs, "q8_0", "--quantization=int8"))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 # The baseline files come first, so that the linker keeps their copy of any shared inline function.
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/thread_pool.cpp csrc/isa_portable.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/thread_pool.cpp
+  csrc/supported_builds.cpp csrc/isa_portable.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 # A compiler free to fuse multiplies and adds could round one row differently in two tile shapes.
 target_compile_options(_native PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
@@ -18,7 +19,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(_native PRIVATE csrc/isa_avx2.cpp csrc/isa_avx512_bf16.cpp)
   set_source_files_properties(csrc/isa_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
   set_source_files_properties(csrc/isa_avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS
-    "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512bf16;-mfma")
+    "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512bf16;-mavx512vnni;-mfma")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(_native PRIVATE csrc/isa_neon.cpp csrc/isa_neon_bf16.cpp)
+  set_source_files_properties(csrc/isa_neon_bf16.cpp PROPERTIES COMPILE_OPTIONS
+    "-march=armv8.2-a+dotprod+bf16")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tectum_kernels)

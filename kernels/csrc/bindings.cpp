@@ -4,6 +4,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
+#include <memory>
 #include <optional>
 #include <tuple>
 #include <type_traits>
@@ -49,21 +51,52 @@ void with_kernels(const Build& build, const View& typed, const Body& body) {
   body(build.float32);
 }
 
+// Kernel calls, kept so that they can be made again with no Python between them.
+class Program {
+ public:
+  // Calls `step`, and keeps the kernel calls that it makes.
+  void record(const nb::callable& step) {
+    recording_ = this;
+    const std::unique_ptr<Program, void (*)(Program*)> stop(this,
+                                                            [](Program*) { recording_ = nullptr; });
+    step();
+  }
+
+  void replay() const {
+    for (const auto& call : calls_) call();
+  }
+
+  template <class Call>
+  static void note(const Call& call) {
+    if (recording_) recording_->calls_.emplace_back(call);
+  }
+
+ private:
+  static inline thread_local Program* recording_ = nullptr;
+  std::vector<std::function<void()>> calls_;
+};
+
 template <class Args, class... Extra>
 void run(void (*kernel)(const Args&), const std::type_identity_t<Args>& args, Extra... extra) {
-  check(args, extra...);
+  // A replay checks again, because slots and pages change from step to step.
+  const auto call = [=] {
+    check(args, extra...);
+    kernel(args);
+  };
+  Program::note(call);
   const nb::gil_scoped_release released;
-  kernel(args);
+  call();
 }
 
-void linear(const Build& build, View x, View panels, Index group_size, std::optional<View> bias,
-            std::optional<View> addend, View out, Activation activation, bool accumulate) {
+void linear(const Build& build, View x, View panels, Index bits, Index group_size,
+            std::optional<View> bias, std::optional<View> addend, View out, Activation activation,
+            bool accumulate) {
   const std::optional<View> given = panels, none;
   with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
     const auto call = [&]<class Out>(void (*kernel)(const LinearArgs<T, Out>&)) {
       run(kernel,
           {matrix<T>(x), matrix<T>(group_size ? none : given),
-           matrix<std::int32_t>(group_size ? given : none), group_size, matrix<float>(bias),
+           matrix<std::int32_t>(group_size ? given : none), bits, group_size, matrix<float>(bias),
            matrix<float>(addend), matrix<Out>(out), activation, accumulate},
           build.panel_width);
     };
@@ -76,6 +109,12 @@ void norm(const Build& build, View x, View weight, std::optional<View> bias, Vie
   with_kernels(build, out, [&]<class T>(const Kernels<T>& kernels) {
     run(kernels.norm,
         {matrix<float>(x), matrix<float>(weight), matrix<float>(bias), matrix<T>(out), epsilon});
+  });
+}
+
+void norm_heads(const Build& build, View x, View weight, float epsilon) {
+  with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
+    run(kernels.norm_heads, {matrix<T>(x), matrix<float>(weight), epsilon});
   });
 }
 
@@ -101,20 +140,6 @@ void attention(const Build& build, View queries, View out, PagesView cache, View
   });
 }
 
-// The builds that this processor can run, fastest first.
-std::vector<Build> supported_builds() {
-  std::vector<Build> builds;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    builds.push_back(kAvx512Bf16Build);
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) builds.push_back(kAvx2Build);
-#endif
-  builds.push_back(kPortableBuild);
-  return builds;
-}
-
 }  // namespace
 }  // namespace tectum
 
@@ -134,11 +159,17 @@ NB_MODULE(_native, module) {
   nb::class_<Build>(module, "Build")
       .def_ro("name", &Build::name)
       .def_ro("panel_width", &Build::panel_width)
+      .def_ro("int8_offset", &Build::int8_offset)
       .def("linear", &linear)
       .def("norm", &norm)
+      .def("norm_heads", &norm_heads)
       .def("rotary", &rotary)
       .def("write_cache", &write_cache)
       .def("attention", &attention);
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("record", &Program::record)
+      .def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>());
   module.attr("KEY_GROUP") = kKeyGroup;
   module.def("supported_builds", &supported_builds);
   module.def("set_thread_count", &set_thread_count, nb::call_guard<nb::gil_scoped_release>());

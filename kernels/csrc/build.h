@@ -11,11 +11,12 @@ namespace {
 
 template <class T>
 constexpr Kernels<T> make_kernels() {
-  return {linear<T, T>, linear<T, float>, norm<T>, rotary<T>, write_cache<T>, attention<T>};
+  return {linear<T, T>, linear<T, float>, norm<T>,     norm_heads<T>,
+          rotary<T>,    write_cache<T>,   attention<T>};
 }
 
 constexpr Build make_build(const char* name) {
-  return {name, kPanelWidth, make_kernels<float>(), make_kernels<BFloat16>()};
+  return {name, kPanelWidth, kInt8Offset, make_kernels<float>(), make_kernels<BFloat16>()};
 }
 
 }  // namespace

@@ -22,11 +22,15 @@ void check(const LinearArgs<T, Out>& args, Index panel_width) {
   const Index width = args.activation == Activation::kGatedSilu ? panel_width / 2 : panel_width;
   require(args.x.cols % 2 == 0, "linear: the number of input features must be even");
   const Index panels = ceil_div(args.out.cols, width), group = args.group_size;
-  require(group >= 0 && group % kInt4PerWord == 0 && (group == 0 || args.x.cols % group == 0),
-          "linear: a group must be a multiple of 8 that divides the input features");
-  require(group ? has_shape(args.int4_panels, panels,
-                            (args.x.cols / group + args.x.cols / kInt4PerWord) * panel_width)
-                : has_shape(args.panels, panels, args.x.cols * panel_width),
+  require(
+      group == 0 || (args.bits == 8 && group == kInt8Group) ||
+          (args.bits == 4 && group > 0 && group % kInt4PerWord == 0 && args.x.cols % group == 0),
+      "linear: a 4-bit group must be a multiple of 8 that divides the input features, and an "
+      "8-bit group must be 64");
+  require(group
+              ? has_shape(args.words, panels,
+                          ceil_div(args.x.cols, group) * (1 + group * args.bits / 32) * panel_width)
+              : has_shape(args.panels, panels, args.x.cols * panel_width),
           "linear: the weights do not match the input and output widths");
   require(args.addend.rows == 0 ||
               has_shape(args.addend, args.x.rows, args.out.cols * (panel_width / width)),
@@ -41,6 +45,12 @@ void check(const NormArgs<T>& args) {
   require(has_shape(args.out, args.x.rows, args.x.cols) && has_shape(args.weight, 1, args.x.cols) &&
               (args.bias.rows == 0 || has_shape(args.bias, 1, args.x.cols)),
           "norm: input, output, weight and bias must have the same width");
+}
+
+template <class T>
+void check(const HeadNormArgs<T>& args) {
+  require(args.weight.rows == 1 && args.weight.cols > 0 && args.x.cols % args.weight.cols == 0,
+          "norm_heads: a row must hold whole heads");
 }
 
 template <class T>

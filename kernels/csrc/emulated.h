@@ -13,12 +13,6 @@ inline Words to_bfloat16_pairs(Vec low, Vec high) {
          __builtin_convertvector(to_bfloat16(high), Words) << 16;
 }
 
-// Each lane of a and b holds two bfloat16 values.
-inline Vec dot_pairs(Vec sum, Words a, Words b) {
-  sum = multiply_add((Vec)(a << 16), (Vec)(b << 16), sum);
-  return multiply_add((Vec)(a & 0xFFFF0000u), (Vec)(b & 0xFFFF0000u), sum);
-}
-
 inline Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
 
 // 2^x, from a function that gives it on [0, 1].

@@ -1,4 +1,4 @@
-// AVX-512 with the BF16 dot product: Zen 4, Sapphire Rapids and newer.
+// AVX-512 with the BF16 and VNNI dot products: Zen 4, Sapphire Rapids and newer.
 #include <immintrin.h>
 
 #include "ops.h"
@@ -18,6 +18,10 @@ inline Words to_bfloat16_pairs(Vec low, Vec high) {
 }
 inline Vec dot_pairs(Vec sum, Words a, Words b) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+constexpr int kInt8Offset = 128;
+inline Ints dot_quads(Ints sum, Words x, Words weights) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
 }
 inline Vec maximum(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace tectum {
 
@@ -30,6 +31,8 @@ struct Matrix {
 enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kQuickGelu, kGatedSilu };
 
 inline constexpr Index kInt4PerWord = 8;
+// With 8-bit weights, x is rounded to 8 bits too. Both have a scale for each group of this size.
+inline constexpr Index kInt8Group = 64;
 
 // out = activation(x @ weight.T + bias + addend), or out += that.
 template <class T, class Out>
@@ -38,13 +41,13 @@ struct LinearArgs {
   // A row per panel of output columns: [x.cols / depth][panel width][depth], where depth values of
   // T fill 32 bits. A gated panel holds gate columns in its first half, up columns in its second.
   Matrix<T> panels;
-  // Or 4-bit weights, a row per panel: [groups][1 + group_size / 8][panel width]. A group's first
-  // word is its float scale, with the zero point in the low four bits. Each further word holds
-  // eight input features, lowest bits first.
-  Matrix<std::int32_t> int4_panels;
-  Index group_size;      // 0 for `panels`.
-  Matrix<float> bias;    // A row per panel, or no rows.
-  Matrix<float> addend;  // A row per row of x, with gate columns before up columns; or no rows.
+  // Or quantized weights, a row per panel: [groups][1 + group_size * bits / 32][panel width]. A
+  // group's first word is its float scale, with a 4-bit zero point in its low four bits. Each
+  // further word holds several input features, lowest bits first.
+  Matrix<std::int32_t> words;
+  Index bits, group_size;  // 0 for `panels`.
+  Matrix<float> bias;      // A row per panel, or no rows.
+  Matrix<float> addend;    // A row per row of x, with gate columns before up columns; or no rows.
   Matrix<Out> out;
   Activation activation;
   bool accumulate;
@@ -55,6 +58,14 @@ template <class T>
 struct NormArgs {
   Matrix<float> x, weight, bias;
   Matrix<T> out;
+  float epsilon;
+};
+
+// RMS norm of each head of x, in place.
+template <class T>
+struct HeadNormArgs {
+  Matrix<T> x;
+  Matrix<float> weight;
   float epsilon;
 };
 
@@ -104,6 +115,7 @@ struct Kernels {
   void (*linear)(const LinearArgs<T, T>&);
   void (*linear_to_float)(const LinearArgs<T, float>&);
   void (*norm)(const NormArgs<T>&);
+  void (*norm_heads)(const HeadNormArgs<T>&);
   void (*rotary)(const RotaryArgs<T>&);
   void (*write_cache)(const CacheWriteArgs<T>&);
   void (*attention)(const AttentionArgs<T>&);
@@ -112,6 +124,7 @@ struct Kernels {
 struct Build {
   const char* name;
   Index panel_width;
+  int int8_offset;  // Added to each 8-bit weight, where the dot product wants it unsigned.
   Kernels<float> float32;
   Kernels<BFloat16> bfloat16;
 };
@@ -122,6 +135,12 @@ extern const Build kPortableBuild;
 #if defined(__x86_64__)
 extern const Build kAvx2Build;
 extern const Build kAvx512Bf16Build;
+#elif defined(__aarch64__)
+extern const Build kNeonBuild;
+extern const Build kNeonBf16Build;
 #endif
+
+// The builds that this processor can run, fastest first.
+std::vector<Build> supported_builds();
 
 }  // namespace tectum

@@ -16,31 +16,46 @@ void for_each_row(Index rows, const Body& body) {
   });
 }
 
+// `bias` is null for an RMS norm. `out` may be `x`.
+template <class In, class T>
+void normalize(const In* x, Index width, const float* weight, const float* bias, float epsilon,
+               T* out) {
+  float mean = 0;
+  if (bias) {
+    Vec total = {};
+    for (Index i = 0; i < width; i += kLanes) total += load(x + i, width - i);
+    mean = sum_lanes(total) / width;
+  }
+  const auto deviation = [&](Index i) {
+    return lane_numbers() < int(width - i) ? load(x + i, width - i) - mean : Vec{};
+  };
+  Vec squares = {};
+  for (Index i = 0; i < width; i += kLanes) {
+    const Vec value = deviation(i);
+    squares = multiply_add(value, value, squares);
+  }
+  const float scale = 1.0f / __builtin_sqrtf(sum_lanes(squares) / width + epsilon);
+  for (Index i = 0; i < width; i += kLanes) {
+    Vec value = deviation(i) * scale * load(weight + i, width - i);
+    if (bias) value += load(bias + i, width - i);
+    store(out + i, value, width - i);
+  }
+}
+
 template <class T>
 void norm(const NormArgs<T>& args) {
-  const Index width = args.x.cols;
-  const bool centred = args.bias.rows > 0;
   for_each_row(args.x.rows, [&](Index row) {
-    const float* x = args.x.row(row);
-    float mean = 0;
-    if (centred) {
-      Vec total = {};
-      for (Index i = 0; i < width; i += kLanes) total += load(x + i, width - i);
-      mean = sum_lanes(total) / width;
-    }
-    const auto deviation = [&](Index i) {
-      return lane_numbers() < int(width - i) ? load(x + i, width - i) - mean : Vec{};
-    };
-    Vec squares = {};
-    for (Index i = 0; i < width; i += kLanes) {
-      const Vec value = deviation(i);
-      squares = multiply_add(value, value, squares);
-    }
-    const float scale = 1.0f / __builtin_sqrtf(sum_lanes(squares) / width + args.epsilon);
-    for (Index i = 0; i < width; i += kLanes) {
-      Vec value = deviation(i) * scale * load(args.weight.data + i, width - i);
-      if (centred) value += load(args.bias.data + i, width - i);
-      store(args.out.row(row) + i, value, width - i);
+    normalize(args.x.row(row), args.x.cols, args.weight.data, args.bias.data, args.epsilon,
+              args.out.row(row));
+  });
+}
+
+template <class T>
+void norm_heads(const HeadNormArgs<T>& args) {
+  for_each_row(args.x.rows, [&](Index row) {
+    for (Index head = 0; head < args.x.cols; head += args.weight.cols) {
+      T* x = args.x.row(row) + head;
+      normalize(x, args.weight.cols, args.weight.data, nullptr, args.epsilon, x);
     }
   });
 }

@@ -13,9 +13,9 @@ namespace {
 template <class T>
 constexpr Index kDepth = 4 / sizeof(T);
 
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, class Sum = Vec>
 struct Tile {
-  Vec sums[Rows][Vectors];
+  Sum sums[Rows][Vectors];
 
   // Adds a @ b. Row r of a starts at a + r * a_stride; b[v] moves on by b_stride at each step.
   // With Ahead, b is fetched that many elements early, for operands that come from memory.
@@ -38,6 +38,8 @@ struct Tile {
         for (int v = 0; v < Vectors; ++v) {
           if constexpr (std::is_same_v<T, float>) {
             sums[r][v] = multiply_add((Vec)row, (Vec)columns[v], sums[r][v]);
+          } else if constexpr (std::is_same_v<T, std::int8_t>) {
+            sums[r][v] = dot_quads(sums[r][v], row, columns[v]);
           } else {
             sums[r][v] = dot_pairs(sums[r][v], row, columns[v]);
           }

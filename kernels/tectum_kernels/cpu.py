@@ -1,22 +1,25 @@
 """The C++ back end. It gives a row the same bits in any batch, chunking, page or thread count."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from tectum_kernels import _native
+from tectum_kernels.cpu_memory import HugePages, Scratch
 from tectum_kernels.interface import (
     Activation,
     Backend,
-    Int4Weight,
     KvPages,
     LinearWeights,
     PagedBatch,
 )
+from tectum_kernels.quantized import Int4Weight, Weight
 
 _View = tuple[int, int, int, int, _native.Element]
 
@@ -38,7 +41,22 @@ def set_thread_count(count: int) -> None:
     _native.set_thread_count(count)
 
 
+class _TorchWatch(TorchFunctionMode):
+    """Notices any work done by torch itself, which a replay of our kernels would leave out."""
+
+    _ONLY_DESCRIBE = frozenset(
+        ["__get__", "__len__", "data_ptr", "frombuffer", "split_with_sizes", "stride", "view"]
+    )
+    saw_work = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.saw_work |= func.__name__ not in self._ONLY_DESCRIBE
+        return func(*args, **kwargs or {})
+
+
 class CpuBackend(Backend):
+    replay_sizes = range(1, 65)  # Past these, Python's share of a step is small.
+
     def __init__(self, dtype: torch.dtype, instruction_set: str | None = None) -> None:
         builds = {build.name: build for build in _native.supported_builds()}
         instruction_set = instruction_set or next(iter(builds))
@@ -48,23 +66,42 @@ class CpuBackend(Backend):
             raise ValueError(f"the CPU kernels run float32 and bfloat16, not {dtype}")
         super().__init__(f"cpu (C++, {instruction_set})", dtype)
         self._build = builds[instruction_set]
+        self._weight_memory = HugePages()
+        self._scratch = Scratch()
+        self._empty: Callable[..., Tensor] = torch.empty
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        program = _native.Program()
+        self._empty = self._scratch.empty
+        try:
+            with _TorchWatch() as watch:
+                program.record(step)
+        finally:
+            self._empty = torch.empty
+        return step if watch.saw_work else program.replay
 
     def pack(
         self,
-        weight: Tensor | Int4Weight,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
     ) -> LinearWeights:
         halves = 2 if activation is Activation.GATED_SILU else 1
-        if isinstance(weight, Int4Weight):
-            values, depth, group_size = _int4_words(weight), 1, weight.group_size
+        if isinstance(weight, Tensor):
+            values, depth, format = weight.to(self.dtype), 4 // self.dtype.itemsize, (0, 0)
         else:
-            values, depth, group_size = weight.to(self.dtype), 4 // self.dtype.itemsize, 0
+            values = (
+                weight.words()
+                if isinstance(weight, Int4Weight)
+                else weight.words(self._build.int8_offset)
+            )
+            depth, format = 1, (weight.bits, weight.group_size)
         panels = self._cut_into_panels(values, halves)
-        panels = panels.reshape(*panels.shape[:2], -1, depth).transpose(1, 2).flatten(1)
+        panels = panels.reshape(*panels.shape[:2], -1, depth).transpose(1, 2)
+        panels = self._weight_memory.copy_of(panels).flatten(1)
         if bias is not None:
             bias = self._cut_into_panels(bias.float()[:, None], halves).flatten(1)
-        return LinearWeights(panels, bias, len(weight) // halves, activation, group_size)
+        return LinearWeights(panels, bias, len(weight) // halves, activation, *format)
 
     def _cut_into_panels(self, weight: Tensor, halves: int) -> Tensor:
         """[out, in] as [panels, panel width, in], each panel taking equally from each half."""
@@ -80,7 +117,7 @@ class CpuBackend(Backend):
         dtype: torch.dtype | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
-        out = torch.empty(x.shape[0], weights.out_features, dtype=dtype or self.dtype)
+        out = self._empty(x.shape[0], weights.out_features, dtype=dtype or self.dtype)
         self._linear(out, x, weights, addend, accumulate=False)
         return out
 
@@ -101,6 +138,7 @@ class CpuBackend(Backend):
         self._build.linear(
             _view(x),
             _view(weights.weight),
+            weights.bits,
             weights.group_size,
             None if weights.bias is None else _view(weights.bias),
             None if addend is None else _view(addend),
@@ -110,10 +148,13 @@ class CpuBackend(Backend):
         )
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-        out = torch.empty_like(x, dtype=self.dtype)
+        out = self._empty(*x.shape, dtype=self.dtype)
         bias_view = None if bias is None else _view(bias)
         self._build.norm(_view(x), _view(weight), bias_view, _view(out), epsilon)
         return out
+
+    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+        self._build.norm_heads(_view(x), _view(weight), epsilon)
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         self._build.rotary(_view(x), _view(cos), _view(sin))
@@ -127,7 +168,7 @@ class CpuBackend(Backend):
         self._build.write_cache(_view(keys), _view(values), _view(slots), _pages_view(pages))
 
     def paged_attention(self, queries: Tensor, pages: KvPages, batch: PagedBatch) -> Tensor:
-        out = torch.empty(*queries.shape, dtype=self.dtype)
+        out = self._empty(*queries.shape, dtype=self.dtype)
         self._build.attention(
             _view(queries),
             _view(out),
@@ -157,14 +198,6 @@ class CpuBackend(Backend):
         pages = KvPages(storage[0], storage[1], _native.KEY_GROUP, head_size)
         self.write_cache(keys, values, slots, pages)
         return self.paged_attention(queries, pages, batch)
-
-
-def _int4_words(weight: Int4Weight) -> Tensor:
-    """For each output, its groups end to end: a word of scale and zero, then words of levels."""
-    nibbles = weight.levels[:, ::2] | weight.levels[:, 1::2] << 4
-    words = nibbles.contiguous().view(torch.int32).view(*weight.scales.shape, -1)
-    headers = weight.scales.view(torch.int32) & ~15 | weight.zeros
-    return torch.cat([headers[..., None], words], dim=2).flatten(1)
 
 
 @functools.lru_cache(maxsize=8)  # Every layer of a tower asks for the same lengths.

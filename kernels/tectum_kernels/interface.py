@@ -7,11 +7,14 @@ rounding error of bfloat16.
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from tectum_kernels.quantized import Weight
+from tectum_kernels.transfers import Transfers
 
 
 class Activation(enum.Enum):
@@ -25,26 +28,6 @@ class Activation(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Int4Weight:
-    """(level - zero) * scale, with a zero and a scale for each group of input features."""
-
-    levels: Tensor  # uint8 [out, in], under 16
-    zeros: Tensor  # uint8 [out, groups], under 16
-    scales: Tensor  # float32 [out, groups], with no more precision than float16
-
-    def __len__(self) -> int:
-        return len(self.levels)
-
-    @property
-    def group_size(self) -> int:
-        return self.levels.shape[1] // self.scales.shape[1]
-
-    def dequantized(self) -> Tensor:
-        groups = self.levels.reshape(*self.scales.shape, -1).float()
-        return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
-
-
-@dataclass(frozen=True, slots=True)
 class LinearWeights:
     """A layer's weights, in the layout of the back end that packed them."""
 
@@ -52,7 +35,8 @@ class LinearWeights:
     bias: Tensor | None
     out_features: int
     activation: Activation
-    group_size: int = 0  # Of 4-bit weights.
+    bits: int = 0  # Of quantized weights, like the size of a group.
+    group_size: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,17 +61,42 @@ class PagedBatch:
     row_starts: Tensor  # [sequences + 1]
     page_table: Tensor  # [sequences * sets, pages]
     key_ranges: Tensor  # [rows, sets * 2]
+    most_rows: int = 0  # Of any one sequence, if it is known.
+    key_counts: Tensor | None = None  # [sequences], given only if the ranges are causal.
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "PagedBatch":
+        counts = None if self.key_counts is None else move(self.key_counts)
+        return PagedBatch(
+            move(self.row_starts),
+            move(self.page_table),
+            move(self.key_ranges),
+            self.most_rows,
+            counts,
+        )
 
 
 class Backend(ABC):
+    # Whether a call returns before its kernel has run.
+    is_asynchronous = False
+    # The numbers of rows at which a decode step is worth recording. A step is filled up to the next
+    # of them with rows whose slot is -1 and whose range of keys is empty.
+    replay_sizes: Sequence[int] = ()
+
     def __init__(self, name: str, dtype: torch.dtype) -> None:
         self.name = name
         self.dtype = dtype
+        self.device = torch.device("cpu")
+        self.transfers = Transfers(self.device)
+
+    def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Run `step`, and return a faster way to run it again on what its tensors hold by then."""
+        step()
+        return step
 
     @abstractmethod
     def pack(
         self,
-        weight: Tensor | Int4Weight,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
     ) -> LinearWeights:
@@ -115,6 +124,10 @@ class Backend(ABC):
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         """Layer norm, or RMS norm when there is no bias. All three tensors are float32."""
+
+    @abstractmethod
+    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+        """RMS norm of each head, in place. `weight` is float32 [head size]."""
 
     @abstractmethod
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:

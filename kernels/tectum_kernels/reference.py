@@ -10,11 +10,11 @@ from torch.nn import functional
 from tectum_kernels.interface import (
     Activation,
     Backend,
-    Int4Weight,
     KvPages,
     LinearWeights,
     PagedBatch,
 )
+from tectum_kernels.quantized import Int4Weight, Int8Weight, Weight
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
@@ -34,7 +34,7 @@ class ReferenceBackend(Backend):
 
     def pack(
         self,
-        weight: Tensor | Int4Weight,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
     ) -> LinearWeights:
@@ -42,6 +42,8 @@ class ReferenceBackend(Backend):
             weight = weight.dequantized()
         out_features = len(weight) // 2 if activation is Activation.GATED_SILU else len(weight)
         bias = None if bias is None else bias.float()
+        if isinstance(weight, Int8Weight):
+            return LinearWeights(weight.dequantized(), bias, out_features, activation, weight.bits)
         return LinearWeights(weight.to(self.dtype, copy=True), bias, out_features, activation)
 
     def linear(
@@ -51,6 +53,8 @@ class ReferenceBackend(Backend):
         dtype: torch.dtype | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
+        if weights.bits == Int8Weight.bits:
+            x = Int8Weight.of(x).dequantized()
         out = functional.linear(x.float(), weights.weight.float(), weights.bias)
         if addend is not None:
             out += addend
@@ -65,6 +69,11 @@ class ReferenceBackend(Backend):
         if bias is None:
             return functional.rms_norm(x, list(weight.shape), weight, epsilon).to(self.dtype)
         return functional.layer_norm(x, weight.shape, weight, bias, epsilon).to(self.dtype)
+
+    def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
+        x.copy_(
+            self.norm(x.float().unflatten(1, (-1, len(weight))), weight, None, epsilon).flatten(1)
+        )
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         first, second = _heads(x, 2 * cos.shape[1]).chunk(2, dim=2)

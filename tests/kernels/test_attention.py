@@ -152,3 +152,12 @@ def test_slots_and_pages_outside_the_cache_are_refused(backend):
     cache.table[0, 1] = 2
     with pytest.raises(ValueError, match="page lies outside"):
         cache.attend(row, {0: [(0, 17)]})
+
+
+def test_a_replay_checks_its_slots_again(backend):
+    cache, slots = Cache(backend, [32], 1, 16, 16), ints([0])
+    (row,) = random_rows(backend.dtype, 1, 16)
+    replay = backend.record(lambda: backend.write_cache(row, row, slots, cache.pages))
+    slots[0] = 32
+    with pytest.raises(ValueError, match="slot lies outside"):
+        replay()

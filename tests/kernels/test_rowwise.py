@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from tectum_kernels import Activation, Int4Weight, cpu
+from tectum_kernels import Activation, Int4Weight, Int8Weight, cpu
 
 
 @pytest.mark.parametrize("activation", Activation)
@@ -42,6 +42,39 @@ def test_four_bit_weights_give_the_bits_of_their_dequantized_values(
     assert torch.equal(backend.linear(x, packed), backend.linear(x, plain))
 
 
+@pytest.mark.parametrize("activation", [Activation.NONE, Activation.GATED_SILU])
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 2), (7, 200), (201, 576)])
+def test_eight_bit_weights_match_the_reference_and_give_a_row_the_same_bits(
+    backend, reference, activation, rows, inputs
+):
+    x, plain, bias = (
+        torch.randn(rows, inputs).to(backend.dtype),
+        torch.randn(130, inputs) / inputs**0.5,
+        torch.randn(130),
+    )
+    x[0, :64] = 0
+    ours, theirs = (
+        side.pack(Int8Weight.of(plain), bias, activation) for side in (backend, reference)
+    )
+    whole = backend.linear(x, ours, torch.float32)
+    torch.testing.assert_close(
+        whole, reference.linear(x, theirs, torch.float32), rtol=2e-5, atol=2e-5
+    )
+    exact = reference.linear(x, reference.pack(plain, bias, activation), torch.float32)
+    assert (whole - exact).norm() <= 0.02 * exact.norm()
+    assert torch.equal(
+        whole, torch.cat([backend.linear(row, ours, torch.float32) for row in x.split(1)])
+    )
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_rounding_to_eight_bits_does_not_hide_a_broken_input(backend, value):
+    x = torch.ones(2, 64, dtype=backend.dtype)
+    x[0, 5] = value
+    out = backend.linear(x, backend.pack(Int8Weight.of(torch.ones(4, 64))))
+    assert out.isnan().tolist() == [[True] * 4, [False] * 4]
+
+
 @pytest.mark.parametrize("activation", Activation)
 def test_activations_hold_at_extreme_inputs(backend, reference, assert_close, activation):
     x = torch.tensor([[value, 1.0] for value in (0, 1e-20, 20, -20, 200, -200, 1e9, -1e9)])
@@ -59,11 +92,14 @@ def test_norm_matches_the_reference(backend, reference, assert_close, centred, w
 
 
 @pytest.mark.parametrize("head_size", [2, 64, 72])
-def test_rotary_turns_only_the_columns_that_it_is_given(
+def test_rotary_and_head_norms_change_only_the_columns_that_they_are_given(
     backend, reference, assert_close, head_size
 ):
     ours = torch.randn(70, 4 * head_size).to(backend.dtype)
     theirs, angles = ours.clone(), 100 * torch.rand(70, head_size // 2)
+    gain = torch.rand(head_size)
+    backend.norm_heads(ours[:, 3 * head_size :], gain, 1e-5)
+    reference.norm_heads(theirs[:, 3 * head_size :], gain, 1e-5)
     backend.rotary(ours[:, : 3 * head_size], angles.cos(), angles.sin())
     reference.rotary(theirs[:, : 3 * head_size], angles.cos(), angles.sin())
     assert_close(ours, theirs)

@@ -4,8 +4,8 @@ import json
 import re
 import shutil
 
-import peft
 import torch
+from safetensors.torch import save_file
 
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.layers.tensor_files import TensorFiles
@@ -17,6 +17,8 @@ _OUTPUT_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
 
 def adapter(model, folder, seed=0, **config):
     """Saves a random adapter, and returns PEFT's model with it. `model` is changed."""
+    import peft  # The GPU tests use the rest of this file without it.
+
     torch.manual_seed(seed)
     config = {
         "r": 4,
@@ -27,6 +29,21 @@ def adapter(model, folder, seed=0, **config):
     adapted = peft.get_peft_model(model, peft.LoraConfig(**config))
     adapted.save_pretrained(folder)
     return adapted
+
+
+def plain_adapter(source, folder):
+    """A random adapter for every text layer of a checkpoint, written without PEFT."""
+    torch.manual_seed(1)
+    tensors = {}
+    for name, weight in TensorFiles(Checkpoint(source).weight_files()).items():
+        layer = name.removesuffix(".weight")
+        if re.fullmatch(EVERY_TEXT_LAYER, layer) and "vision" not in layer:
+            tensors[f"base_model.model.{layer}.lora_A.weight"] = torch.randn(4, weight.shape[1]) / 8
+            tensors[f"base_model.model.{layer}.lora_B.weight"] = torch.randn(len(weight), 4) / 8
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    write_json(folder / "adapter_config.json", {"peft_type": "LORA", "lora_alpha": 4})
+    return str(folder)
 
 
 def awq(source, folder, group_size=32):

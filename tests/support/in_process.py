@@ -6,6 +6,7 @@ import itertools
 import torch
 
 from tectum.decode.batches import decoder_batch
+from tectum.decode.executor import Executor
 from tectum.decode.kv_memory import KvMemory
 from tectum.decode.request import Request
 from tectum.decode.runner import ModelRunner
@@ -62,10 +63,10 @@ class InProcess:
             *zip(request.spans, (bytearray(r.view(torch.uint8).numpy()) for r in rows), strict=True)
         ]
 
-        memory = KvMemory(self.decoder.spec, self.decoder.backend, _BLOCK, next(blocks), 0)
+        memory = KvMemory(self.decoder, _BLOCK, next(blocks), 0)
         for span, embedding in media[: len(prompt.plan.cross_spans)]:
             start, end = span.start + cross.length, span.end + cross.length
-            ModelRunner(self.decoder, memory).forward(
+            ModelRunner(Executor(self.decoder, memory)).forward(
                 [Chunk(request, cross, start, end, False, ((span, embedding),))]
             )
         chunk = Chunk(request, sequence, 0, sequence.length, True, tuple(media))

@@ -179,6 +179,27 @@ def llava_next_video(folder):
     )
 
 
+def smolvlm(folder):
+    """With no tokenizer, for tests that have no network. `tiny_models` has a complete one."""
+    write_json(folder / "preprocessor_config.json", {"max_image_size": {"longest_edge": 32}})
+    vision = {
+        "hidden_size": 40,
+        "intermediate_size": 56,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 32,
+        "patch_size": 8,
+    }
+    text = _TEXT | {"model_type": "llama", "vocab_size": 300}
+    config = {
+        "text_config": text,
+        "vision_config": vision,
+        "image_token_id": 299,
+        "pad_token_id": 0,
+    }
+    return _build(folder, "SmolVLMForConditionalGeneration", "smolvlm", config, {})
+
+
 def llama(folder, **overrides):
     config = _TEXT | {"vocab_size": tiny_tokenizers.llama(folder).get_vocab_size()}
     return _build(folder, "LlamaForCausalLM", "llama", config | overrides, {})

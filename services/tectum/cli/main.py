@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from tectum.cli import flags, vllm_flags
+from tectum.cli import bench_flags, flags, vllm_flags
 from tectum.runtime.errors import StartupError
 from tectum.runtime.logs import configure_logging
 from tectum.runtime.settings import DEFAULT_MODEL, FLAGS, Role, Settings
@@ -74,6 +74,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     batch.add_argument("--concurrency", type=int, default=32, metavar="N", help="(default: 32)")
     _add_connection(batch, "port")
+
+    help = "measure a running server under load, or compare saved runs"
+    bench_flags.add_flags(
+        commands.add_parser("bench", help=help, description=help, allow_abbrev=False)
+    )
     return parser
 
 
@@ -99,7 +104,7 @@ def main() -> NoReturn:
 
 
 def _run(arguments: argparse.Namespace, settings: Settings) -> int:
-    if arguments.command in ("batch", "chat", "status"):
+    if arguments.command in ("batch", "bench", "chat", "status"):
         module = importlib.import_module(f"tectum.cli.{arguments.command}")
         return int(vars(module)[arguments.command](arguments, settings))
 

@@ -73,6 +73,11 @@ def _services(settings: Settings, checkpoint: Checkpoint) -> dict[Role, Settings
         for role in roles
     }
 
+    if encoder := inner.get(Role.ENCODER):
+        inner[Role.DECODE] = replace(
+            inner[Role.DECODE], shares_gpu_with=join_address(LOOPBACK, encoder.port)
+        )
+
     def grpc_addresses(role: Role) -> tuple[str, ...]:
         return (join_address(LOOPBACK, inner[role].grpc_port),) if role in inner else ()
 

@@ -15,12 +15,12 @@ _SHORT = {
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
 }
+_BARE = {"--enforce-eager": "--enforce-eager=true", "--no-enforce-eager": "--enforce-eager=false"}
 _ALWAYS_ON = "it is always on"
 _NO_REQUEST_LOGS = "prompts are never logged; see --log-level"
-_ON_CPU = "the model runs on the CPU"
 _SWITCHES = {
     "--async-scheduling": "scheduling is Tectum's own",
-    "--disable-custom-all-reduce": _ON_CPU,
+    "--disable-custom-all-reduce": "there is none",
     "--disable-log-requests": _NO_REQUEST_LOGS,
     "--disable-log-stats": "statistics are at /metrics",
     "--disable-uvicorn-access-log": _NO_REQUEST_LOGS,
@@ -29,7 +29,6 @@ _SWITCHES = {
     "--enable-lora": "it is on whenever there are --lora-modules",
     "--enable-prefix-caching": _ALWAYS_ON,
     "--enable-prompt-tokens-details": _ALWAYS_ON,
-    "--enforce-eager": _ON_CPU,
     "--no-enable-log-requests": _NO_REQUEST_LOGS,
     "--skip-mm-profiling": "media need no profiling",
     "--trust-remote-code": "no code from a checkpoint is ever run",
@@ -39,8 +38,6 @@ _WITH_VALUES: dict[str, tuple[tuple[str, ...] | None, str]] = {
     "--chat-template-content-format": (None, "the format is found by trying the template"),
     "--cpu-offload-gb": (("0", "0.0"), "weights are never offloaded"),
     "--data-parallel-size": (("1",), "run more decode services, and give each to --decode"),
-    "--device": (("auto", "cpu"), _ON_CPU),
-    "--gpu-memory-utilization": (None, f"{_ON_CPU}; see --kv-cache-memory-bytes"),
     "--kv-cache-dtype": (("auto",), "the KV cache has the model's --dtype"),
     "--load-format": (("auto", "safetensors"), "the format is told from the files"),
     "--max-cpu-loras": (None, "every adapter stays in memory"),
@@ -49,7 +46,6 @@ _WITH_VALUES: dict[str, tuple[tuple[str, ...] | None, str]] = {
     "--runner": (("auto", "generate"), "only generation is served"),
     "--scheduling-policy": (None, "requests are ordered by arrival and priority"),
     "--task": (("auto", "generate"), "only generation is served"),
-    "--tensor-parallel-size": (("1",), "a decode service is one process"),
     "--tokenizer-mode": (("auto",), "the checkpoint's tokenizer is used"),
     "--uvicorn-log-level": (None, "see --log-level"),
 }
@@ -76,15 +72,14 @@ _VARIABLES = {
 
 
 def respell(arguments: Sequence[str]) -> list[str]:
-    """vLLM also takes --max_model_len, and a few short flags."""
+    """vLLM also takes --max_model_len, a few short flags, and some with no value."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
     respelled = []
     for argument in arguments[:end]:
         name, equals, value = argument.partition("=")
         is_flag = name.startswith("--") and " " not in name
-        respelled.append(
-            (name.replace("_", "-") if is_flag else _SHORT.get(name, name)) + equals + value
-        )
+        spelled = (name.replace("_", "-") if is_flag else _SHORT.get(name, name)) + equals + value
+        respelled.append(_BARE.get(spelled, spelled))
     return [*respelled, *arguments[end:]]
 
 

@@ -35,7 +35,12 @@ def decoder_batch(chunks: list[Chunk], memory: KvMemory, dtype: torch.dtype) -> 
         positions=np.concatenate([c.request.positions(c.start, c.end) for c in chunks], axis=1),
         media=media,
         slots=torch.from_numpy(blocks * size + rows % size),
-        attention=_paged(row_starts, table, np.stack([np.zeros_like(rows), rows + 1], axis=1)),
+        attention=_paged(
+            row_starts,
+            table,
+            np.stack([np.zeros_like(rows), rows + 1], axis=1),
+            torch.from_numpy(rows[row_starts[1:] - 1] + 1),
+        ),
         adapters=_adapter_rows(chunks),
         cross=_cross_batch(chunks, memory),
     )
@@ -57,8 +62,13 @@ def _row_starts(chunks: list[Chunk]) -> Ints:
     return np.cumsum([0, *(chunk.end - chunk.start for chunk in chunks)], dtype=np.int32)
 
 
-def _paged(row_starts: Ints, table: Ints, ranges: Ints) -> PagedBatch:
-    return PagedBatch(*map(torch.from_numpy, (row_starts, table, ranges)))
+def _paged(
+    row_starts: Ints, table: Ints, ranges: Ints, key_counts: Tensor | None = None
+) -> PagedBatch:
+    starts, pages, keys = map(torch.from_numpy, (row_starts, table, ranges))
+    return PagedBatch(
+        starts, pages, keys, int((row_starts[1:] - row_starts[:-1]).max()), key_counts
+    )
 
 
 def _rows_of(span: Span, embedding: Embedding, dtype: torch.dtype) -> Tensor:

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 
-from tectum.decode import sizing
 from tectum.decode.engine import EngineConfig, Runner
 from tectum.decode.events import Event
 from tectum.decode.grammars import GrammarCompiler
@@ -11,10 +11,7 @@ from tectum.decode.loop import EngineLoop
 from tectum.decode.servicer import DecodeServicer
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import Model
-from tectum.runtime.errors import StartupError
-from tectum.runtime.host import usable_memory
 from tectum.runtime.service import Service
-from tectum.runtime.settings import Settings
 from tectum.runtime.threads import in_daemon_thread
 from tectum.v1 import decode_pb2_grpc
 from tectum.v1.common_pb2 import ModelIdentity
@@ -23,9 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 async def serve(service: Service) -> None:
-    model, identity, config, runner = await in_daemon_thread(
-        lambda: _load(service.settings), "load"
-    )
+    model, identity, config, runner = await in_daemon_thread(lambda: _load(service), "load")
     loop = EngineLoop(config, runner, service.metrics, service.watchdog)
     limits, engine = config.limits, loop.engine
     grammars = GrammarCompiler(model.checkpoint, model.spec.decoder.vocab_size)
@@ -57,41 +52,24 @@ async def serve(service: Service) -> None:
     )
 
 
-def _load(settings: Settings) -> tuple[Model, ModelIdentity, EngineConfig, Runner]:
+def _load(service: Service) -> tuple[Model, ModelIdentity, EngineConfig, Runner]:
     logger.info("loading the language model")
+    settings = service.settings
     model = Model(Checkpoint.of(settings, with_weights=True))
     # torch comes in only now: after the ports are open, and after transformers has looked for it.
-    from tectum.decode.kv_memory import KvMemory, block_bytes
+    from tectum.decode.group import Followers, Leader
+    from tectum.decode.loading import load_rank
     from tectum.decode.runner import ModelRunner
-    from tectum.models.compute import open_weights, size_for_units
+    from tectum.models.layers.ranks import Ranks
 
-    loader, identity = open_weights(model, settings)
-    try:
-        bytes_per_block = block_bytes(model.spec.decoder, loader.backend, settings.block_size)
-    except ValueError as error:
-        raise StartupError(f"--block-size is {settings.block_size}, but {error}") from None
-    window_bytes = size_for_units(
-        model,
-        identity.dtype,
-        settings.embedding_window_bytes,
-        sizing.DEFAULT_WINDOW_BYTES,
-        "--embedding-window-bytes",
+    ranks = Ranks(0, settings.tensor_parallel_size)
+    if ranks.count == 1:
+        loaded = load_rank(model, settings, ranks)
+        return model, loaded.identity, loaded.config, ModelRunner(loaded.executor)
+    ranks.kv_heads(model.spec.decoder)  # Refuses a size that cannot work, before any rank starts.
+    followers = Followers(
+        replace(settings, model=str(model.checkpoint.folder)), service.watchdog.faulted
     )
-    config = sizing.engine_config(
-        settings,
-        max_positions=model.spec.decoder.max_positions,
-        block_bytes=bytes_per_block,
-        window_bytes=window_bytes,
-        memory=usable_memory(),
-        cross_packing=model.spec.decoder.cross_packing,
-    )
-    with loader.adapting(settings.adapters, settings.max_lora_rank):
-        decoder = model.load_decoder(loader)
-    memory = KvMemory(
-        decoder.spec,
-        loader.backend,
-        settings.block_size,
-        config.limits.num_blocks,
-        config.num_swap_blocks,
-    )
-    return model, identity, config, ModelRunner(decoder, memory)
+    loaded = load_rank(model, settings, ranks, followers.meeting_file)
+    followers.joined()
+    return model, loaded.identity, loaded.config, ModelRunner(Leader(loaded.executor, followers))

@@ -1,11 +1,13 @@
-"""Choosing tokens from one row of logits. Nothing here sees another row, or keeps random state."""
+"""Choosing tokens from one row of logits, on the host. It sees no other row, and has no state."""
 
 from functools import cached_property
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from tectum.decode.request import Guide
+from tectum.decode.shaping import History, shape
 from tectum.protocol.digest import digest
 from tectum.protocol.sampling import Sampling, Token
 
@@ -22,23 +24,9 @@ class Logits:
         generated: list[int],
         guide: Guide | None,
     ) -> "Logits":
-        values = self._values.copy()
-        values[list(sampling.logit_bias)] += np.array([*sampling.logit_bias.values()], np.float32)
-        own = np.array(generated, dtype=np.int32)
-        if (penalty := sampling.repetition_penalty) != 1:
-            seen = np.concatenate([prompt[prompt < len(values)], own])
-            values[seen] *= np.where(values[seen] > 0, 1 / penalty, penalty)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            ids, counts = np.unique(own, return_counts=True)
-            values[ids] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        if guide:
-            values[~guide.allowed()] = -np.inf
-        if len(generated) < sampling.min_tokens:
-            going_on = values.copy()
-            going_on[list(sampling.stop_token_ids)] = -np.inf
-            if going_on.max() > -np.inf:  # A grammar that has ended overrules min_tokens.
-                values = going_on
-        return Logits(self._values, Logits(values))
+        history = History(sampling, prompt, generated, guide)
+        (values,) = shape(torch.from_numpy(self._values)[None], [history], lambda tensor: tensor)
+        return Logits(self._values, Logits(values.numpy()))
 
     def draw(self, sampling: Sampling, choice: int, position: int) -> Token:
         source = self._shaped or self

@@ -18,15 +18,17 @@ def engine_config(
     window_bytes: int,
     memory: int,
     cross_packing: int = 1,
+    on_gpu: bool = False,
 ) -> EngineConfig:
+    """`memory` is the host's, or on a GPU the room that is left for the cache."""
     max_model_len = settings.max_model_len or max_positions
     if max_model_len > max_positions:
         raise StartupError(
             f"--max-model-len is {max_model_len}, but the model has {max_positions} positions"
         )
     context_bytes = -(-max_model_len // settings.block_size) * block_bytes
-    cache_bytes = settings.kv_cache_memory_bytes or min(
-        _DEFAULT_CONTEXTS * context_bytes, memory // 4
+    cache_bytes = settings.kv_cache_memory_bytes or (
+        memory if on_gpu else min(_DEFAULT_CONTEXTS * context_bytes, memory // 4)
     )
     if cache_bytes > memory:
         raise StartupError(
@@ -36,16 +38,18 @@ def engine_config(
     num_blocks = cache_bytes // block_bytes
     if cache_bytes < context_bytes:
         fits = num_blocks * settings.block_size
+        remedy = f"--kv-cache-memory-bytes to {format_bytes(context_bytes)}"
+        if on_gpu and not settings.kv_cache_memory_bytes:
+            remedy = "--gpu-memory-utilization or --tensor-parallel-size"
         raise StartupError(
             f"a KV cache of {format_bytes(cache_bytes)} holds {fits} tokens, fewer than one "
-            f"context of {max_model_len}: raise --kv-cache-memory-bytes to "
-            f"{format_bytes(context_bytes)}"
+            f"context of {max_model_len}: raise {remedy}"
             + (f", or lower --max-model-len to {fits}" * bool(fits))
         )
     limits = DecodeLimits(
         max_model_len=max_model_len,
         max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens,
+        max_num_batched_tokens=settings.max_num_batched_tokens or (8192 if on_gpu else 512),
         block_size=settings.block_size,
         num_blocks=num_blocks,
         window_bytes=window_bytes,

@@ -10,7 +10,7 @@ from tectum.protocol.plan import Span
 from tectum.protocol.sampling import Token
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Chunk:
     """Rows [start, end) of a sequence, or of the request's cross-attention table."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import traceback
 from collections.abc import Callable, Sequence
 
 from prometheus_client import Histogram
@@ -51,9 +52,11 @@ class Batcher:
             if len(batch) == 1:
                 self._watchdog.failed(batch[0][0].key, error)
                 self._cache.fail(batch[0][0].key, as_request_error(error, "encoding"))
-            else:
-                for alone in batch:
-                    await self._run([alone])
+                return
+            # Out of memory, or one bad unit. The traceback's frames still hold the batch's tensors.
+            traceback.clear_frames(error.__traceback__)
+            await self._run(batch[: len(batch) // 2])
+            await self._run(batch[len(batch) // 2 :])
             return
         self._watchdog.succeeded()
         for (unit, _), embedding in zip(batch, embeddings, strict=True):

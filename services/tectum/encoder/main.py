@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from tectum.encoder.cache import CacheConfig, EncoderCache
+from tectum.encoder.rehearsal import largest_batch
 from tectum.encoder.servicer import EncoderServicer
 from tectum.encoder.uploads import UploadServicer
 from tectum.models.checkpoint import Checkpoint
@@ -51,18 +52,27 @@ def _load(service: Service) -> EncoderServicer:
     # torch comes in only now: after the ports are open, and after transformers has looked for it.
     import torch
 
+    from tectum.models import gpu_memory
     from tectum.models.compute import open_weights, size_for_units
 
-    loader, identity = open_weights(model, settings)
+    loader, identity = open_weights(model, settings, for_tower=True)
     tower = model.load_tower(loader)
 
     def encode(units: Sequence[Pixels]) -> list[bytes]:
         with torch.inference_mode():
             return [
-                rows.contiguous().view(torch.uint8).numpy().tobytes()
+                rows.cpu().contiguous().view(torch.uint8).numpy().tobytes()
                 for rows in tower.encode(units)
             ]
 
+    device, peak = loader.backend.device, 0
+    batch_rows = settings.encoder_batch_tokens or (2048 if device.type == "cuda" else 128)
+    if device.type == "cuda":
+        encode(largest_batch(model, settings, batch_rows))
+        peak = gpu_memory.peak_bytes(device)
+    service.metrics.gauge(
+        "tectum_encoder_gpu_peak_bytes", "The GPU memory that its largest batch took.", lambda: peak
+    )
     capacity = size_for_units(
         model,
         identity.dtype,
@@ -77,6 +87,7 @@ def _load(service: Service) -> EncoderServicer:
         row_bytes=model.spec.embedding_row_bytes(identity.dtype),
         rows_for=tower.rows_for,
         encode=encode,
+        batch_rows=batch_rows,
     )
 
 

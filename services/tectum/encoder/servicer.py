@@ -42,6 +42,7 @@ class EncoderServicer(
         row_bytes: int,
         rows_for: Callable[[tuple[int, int, int], tuple[int, ...]], int | None],
         encode: Encode,
+        batch_rows: int,
     ) -> None:
         self.cache = EncoderCache(config, time.monotonic, self._notify)
         seconds = service.metrics.histogram(
@@ -49,9 +50,7 @@ class EncoderServicer(
             "The time that the tower took for a batch.",
             SECONDS,
         )
-        self.batcher = Batcher(
-            self.cache, encode, service.settings.encoder_batch_tokens, service.watchdog, seconds
-        )
+        self.batcher = Batcher(self.cache, encode, batch_rows, service.watchdog, seconds)
         self.stalls = StallWatch(service.settings.stall_after, _REMEDIES, self._waiting)
         self._service = service
         self._watched: dict[int, tuple[Watched, Unit]] = {}

@@ -1,12 +1,12 @@
 """Finding a model's files, and telling whether two services have the same ones."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from blake3 import blake3
 from huggingface_hub import snapshot_download
 
 from tectum.protocol.digest import digest
@@ -67,7 +67,7 @@ class Checkpoint:
 
     def weights_digest(self) -> bytes:
         """Samples every tensor: enough to tell fine-tunes apart without reading all of them."""
-        hasher = blake3()
+        hasher = hashlib.sha256()
         for path in self.weight_files():
             with path.open("rb") as file:
                 for start, size in _probes(path, file):

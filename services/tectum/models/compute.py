@@ -1,27 +1,32 @@
-"""Turns the flags that the encoder and decode share into a back end and a loader of weights."""
+"""Turns the flags that the encoder and decode share into a loader of weights."""
 
 import logging
 
-import torch
-
+from tectum.models.backends import choose_backend
 from tectum.models.layers.awq import awq_group_size
 from tectum.models.layers.loader import Loader
+from tectum.models.layers.ranks import ALONE, Ranks
 from tectum.models.layers.tensor_files import TensorFiles
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
-from tectum.runtime.host import keep_freed_memory, usable_cores
 from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity
-from tectum_kernels import Backend, cpu
-from tectum_kernels.reference import ReferenceBackend
 
 logger = logging.getLogger(__name__)
 
 
-def open_weights(model: Model, settings: Settings) -> tuple[Loader, ModelIdentity]:
-    backend = _backend(settings)
+def open_weights(
+    model: Model, settings: Settings, ranks: Ranks = ALONE, *, for_tower: bool = False
+) -> tuple[Loader, ModelIdentity]:
+    backend = choose_backend(settings, ranks)
     group_size = awq_group_size(model.checkpoint, settings.quantization)
-    loader = Loader(TensorFiles(model.checkpoint.weight_files()), backend, group_size)
+    # A tower is bound by arithmetic and not by memory, and its embeddings are shared by all pods.
+    int8 = settings.quantization == "int8" and not for_tower
+    if int8 and backend.is_asynchronous:
+        raise StartupError("--quantization int8 is for CPUs: use --device cpu, or an AWQ model")
+    loader = Loader(
+        TensorFiles(model.checkpoint.weight_files()), backend, group_size, ranks, int8=int8
+    )
     identity = ModelIdentity(
         config_digest=model.checkpoint.config_digest(),
         weights_digest=model.checkpoint.weights_digest(),
@@ -40,29 +45,3 @@ def size_for_units(model: Model, dtype: str, given: int | None, usual: int, flag
             *(flag, given, largest),
         )
     return given or max(usual, 2 * largest)
-
-
-def _backend(settings: Settings) -> Backend:
-    if settings.dtype in ("float16", "half"):
-        logger.warning(
-            "the CPU kernels have no float16, so --dtype %s runs as bfloat16", settings.dtype
-        )
-    dtype = torch.float32 if settings.dtype in ("float32", "float") else torch.bfloat16
-    threads = settings.threads or usable_cores()
-    backend: Backend
-    if settings.kernels == "reference":
-        torch.set_num_threads(threads)
-        backend = ReferenceBackend(dtype)
-    else:
-        # torch only moves data here, and its workers would spin against ours.
-        torch.set_num_threads(1)
-        cpu.set_thread_count(threads)
-        try:
-            backend = cpu.CpuBackend(
-                dtype, None if settings.kernels == "auto" else settings.kernels
-            )
-        except ValueError as error:
-            raise StartupError(f"{error} (--kernels)") from None
-    keep_freed_memory()
-    logger.info("back end: %s, %s, %d threads", backend.name, str(dtype)[len("torch.") :], threads)
-    return backend

@@ -35,7 +35,7 @@ class Unavailable(RequestError):
 
 
 class PodLost(Unavailable):
-    """It was the connection that failed, not the request, so another pod may do the work."""
+    """It was the pod that failed, not the request, so another pod may do the work."""
 
 
 class Unauthenticated(RequestError):

@@ -104,7 +104,9 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
             return
         error = report(cause)
         details = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
-        await context.abort(grpc.StatusCode[error.code], details, ((_OURS, "1"),))
+        # Without the mark, the gateway takes the request to another pod.
+        mark = () if isinstance(error, PodLost) else ((_OURS, "1"),)
+        await context.abort(grpc.StatusCode[error.code], details, mark)
 
 
 def report(cause: Exception) -> RequestError:

@@ -59,7 +59,13 @@ class Service:
         credentials = (
             tls.public_credentials if self._is_public else tls.internal_server_credentials
         )(settings)
-        self.http = FastAPI(openapi_url=None, exception_handlers={HTTPException: self._no_route})
+        # FastAPI's own telemetry would add a second root to each trace, and could quote requests.
+        quiet: Any = dict.fromkeys(
+            ("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False
+        )
+        self.http = FastAPI(
+            openapi_url=None, telemetry=quiet, exception_handlers={HTTPException: self._no_route}
+        )
         self.http.include_router(
             probe_routes(
                 lambda: self.problem(),

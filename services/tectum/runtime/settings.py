@@ -214,7 +214,11 @@ class Settings:
     )
 
     mm_processor_kwargs: dict[str, Any] | None = _flag(
-        None, _GATEWAY, json_object, "JSON", "preprocessing options, which a request may override"
+        None,
+        _GATEWAY | _ENCODER,
+        json_object,
+        "JSON",
+        "preprocessing options, which a request may override",
     )
     media_io_kwargs: dict[str, Any] | None = _flag(
         None,
@@ -279,16 +283,34 @@ class Settings:
     quantization: str | None = _flag(
         None,
         _ENCODER | _DECODE,
-        one_of("awq", "awq_marlin"),
+        one_of("awq", "awq_marlin", "int8"),
         "METHOD",
-        "awq: insist that the checkpoint is AWQ (default: told from its config)",
+        "int8 rounds the language model as it loads, on a CPU; awq insists on an AWQ checkpoint",
+    )
+    device: str = _flag(
+        "auto",
+        _ENCODER | _DECODE,
+        one_of("auto", "cpu", "cuda"),
+        "DEVICE",
+        "auto, cpu or cuda; auto takes a GPU if there is one",
     )
     kernels: str = _flag(
         "auto",
         _ENCODER | _DECODE,
-        one_of("auto", "avx512_bf16", "avx2", "portable", "reference"),
+        one_of(
+            "auto",
+            "avx512_bf16",
+            "avx2",
+            "neon_bf16",
+            "neon",
+            "portable",
+            "reference",
+            "gpu",
+            "triton",
+        ),
         "NAME",
-        "a C++ build (avx512_bf16, avx2, portable), or reference for plain torch",
+        "a C++ build (avx512_bf16, avx2, neon_bf16, neon, portable); reference for plain torch; "
+        "gpu; or triton for a GPU without flash-attn",
     )
     threads: int | None = _flag(
         None,
@@ -305,8 +327,12 @@ class Settings:
         "BYTES",
         "embeddings kept for reuse (default: 512MiB, or two of the largest unit)",
     )
-    encoder_batch_tokens: int = _flag(
-        128, _ENCODER, integer(1), "N", "media tokens encoded together; a larger unit runs alone"
+    encoder_batch_tokens: int | None = _flag(
+        None,
+        _ENCODER,
+        integer(1),
+        "N",
+        "media tokens encoded together; a larger unit runs alone (default: 128, or 2048 on a GPU)",
     )
     upload_store_bytes: int = _flag(2**30, _ENCODER, byte_count, "BYTES", "room for uploaded files")
     upload_seconds: float = _flag(
@@ -324,10 +350,38 @@ class Settings:
         None, _DECODE, integer(1), "N", "refuse an adapter of a higher rank"
     )
 
+    tensor_parallel_size: int = _flag(
+        1,
+        _DECODE,
+        integer(1, 64),
+        "N",
+        "processes, each with a GPU if there are any, that share the model",
+    )
+    gpu_memory_utilization: float = _flag(
+        0.9,
+        _DECODE,
+        number(0.01, 1),
+        "PART",
+        "the part of each GPU to fill; under serve, the encoder counts too",
+    )
+    shares_gpu_with: str | None = _flag(
+        None,
+        _DECODE,
+        address,
+        "HOST:PORT",
+        "the HTTP address of an encoder whose peak on the GPU is set aside first",
+        set_by_serve=True,
+    )
+    enforce_eager: bool = _flag(
+        False, _DECODE, boolean, "BOOL", "do not replay decode steps from CUDA graphs"
+    )
+
     max_model_len: int | None = _flag(
         None, _DECODE, token_count, "N", "tokens of prompt and answer (default: the model's own)"
     )
-    max_num_batched_tokens: int = _flag(512, _DECODE, integer(1), "N", "tokens in one step")
+    max_num_batched_tokens: int | None = _flag(
+        None, _DECODE, integer(1), "N", "tokens in one step (default: 512, or 8192 on a GPU)"
+    )
     max_num_seqs: int = _flag(256, _DECODE, integer(1), "N", "sequences in one step")
     block_size: int = _flag(16, _DECODE, integer(1), "N", "tokens in a KV block; a multiple of 16")
     kv_cache_memory_bytes: int | None = _flag(
@@ -335,7 +389,7 @@ class Settings:
         _DECODE,
         byte_count,
         "BYTES",
-        "the KV cache (default: 16 full contexts, or a quarter of memory if that is less)",
+        "the KV cache (default: 16 contexts, up to a quarter of memory; on a GPU, what is left)",
     )
     swap_space: float = _flag(
         1.0, _DECODE, number(0, 10**5), "GIB", "room for preempted requests; 0 always recomputes"

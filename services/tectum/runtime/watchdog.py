@@ -46,7 +46,10 @@ class Watchdog:
         if len(self._failing) < UNRELATED_FAILURES:
             self._failing.add(work)
         if any(fault in str(error) for fault in _DEVICE_FAULTS):  # Only a restart clears these.
-            self._fault = f"the device has faulted: {str(error).splitlines()[0]}"
+            self.faulted(f"the device has faulted: {str(error).splitlines()[0]}")
+
+    def faulted(self, fault: str) -> None:
+        self._fault = fault
 
     def problem(self) -> str:
         """Empty while healthy. A new problem is logged once."""

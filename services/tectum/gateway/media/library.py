@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
+from blake3 import blake3
 from cachetools import LRUCache
 
 from tectum.gateway.media import videos
@@ -175,4 +176,6 @@ class MediaLibrary:
 
 
 def _name(pixels: Pixels, salt: bytes) -> bytes:
-    return digest(salt, repr((pixels.rgb.shape, pixels.layout)).encode(), pixels.rgb.tobytes())
+    return digest(
+        salt, repr((pixels.rgb.shape, pixels.layout)).encode(), pixels.rgb.tobytes(), using=blake3
+    )

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
+from blake3 import blake3
 from PIL import Image
 
 from tectum.gateway.media.local_files import read_file_url
@@ -89,10 +90,10 @@ def _name(source: Source) -> bytes:
         case Frames(images, fps):
             return digest(b"frames", repr(fps).encode(), *map(_name, images))
         case RawImage(width, height, rgb):
-            return digest(b"raw", b"%dx%d" % (width, height), rgb)
+            return digest(b"raw", b"%dx%d" % (width, height), rgb, using=blake3)
         case str():
             return digest(b"url", source.encode(errors="replace"))
-    return digest(b"file", source)
+    return digest(b"file", source, using=blake3)
 
 
 def read_image(file: File, max_pixels: int) -> Image.Image:

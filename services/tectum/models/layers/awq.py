@@ -18,9 +18,11 @@ def awq_group_size(checkpoint: Checkpoint, quantization: str | None) -> int | No
     """None for a checkpoint that is not quantized. -1 means one group for all input features."""
     given = checkpoint.read_json("config.json").get("quantization_config")
     if not given:
-        if quantization:
+        if quantization not in (None, "int8"):
             raise StartupError(f"--quantization is {quantization}, but the model is not quantized")
         return None
+    if quantization == "int8":
+        raise StartupError("--quantization is int8, but the model is quantized already")
     config = {"bits": 4, "group_size": 128, "zero_point": True} | given
     config["version"] = str(config.get("version") or config.get("format") or "gemm").lower()
     for name, value in {
@@ -47,6 +49,22 @@ def read_awq(
     zeros = [_unpack(read(f"{name}.qzeros", groups, size // 8)) for name, size in layers]
     scales = [read(f"{name}.scales", groups, size).float().T for name, size in layers]
     return Int4Weight(torch.cat(levels), torch.cat(zeros), torch.cat(scales).contiguous())
+
+
+def awq_part(
+    weight: Int4Weight, outputs_of: Callable[[Tensor], Tensor], inputs: slice
+) -> Int4Weight:
+    """One rank's outputs and inputs."""
+    start, end, _ = inputs.indices(weight.levels.shape[1])
+    size = weight.group_size
+    if weight.scales.shape[1] > 1 and (start % size or end % size):
+        raise StartupError(
+            f"--tensor-parallel-size gives each rank {end - start} inputs of a layer, which is "
+            f"not a multiple of AWQ's group size of {size}"
+        )
+    groups = slice(start // size, -(-end // size))
+    parts = (weight.levels[:, inputs], weight.zeros[:, groups], weight.scales[:, groups])
+    return Int4Weight(*(outputs_of(part).contiguous() for part in parts))
 
 
 def _unpack(words: Tensor) -> Tensor:

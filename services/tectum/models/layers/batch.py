@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tectum.models.layers.linear import AdapterRows
-from tectum_kernels import PagedBatch
+from tectum_kernels import PagedBatch, Transfers
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,3 +32,25 @@ class DecoderBatch:
     attention: PagedBatch
     adapters: AdapterRows = ()
     cross: CrossBatch | None = None
+
+    def uploaded(self, transfers: Transfers) -> "DecoderBatch":
+        upload, cross = transfers.upload, self.cross
+        return DecoderBatch(
+            upload(self.token_ids),
+            self.positions,
+            [(row, transfers.upload_aside(embeddings)) for row, embeddings in self.media],
+            upload(self.slots),
+            self.attention.moved(upload),
+            uploaded_rows(self.adapters, transfers),
+            cross
+            and CrossBatch(
+                upload(cross.rows),
+                cross.attention.moved(upload),
+                uploaded_rows(cross.adapters, transfers),
+                upload(cross.after_a_unit),
+            ),
+        )
+
+
+def uploaded_rows(adapters: AdapterRows, transfers: Transfers) -> AdapterRows:
+    return [(name, transfers.upload(rows)) for name, rows in adapters]

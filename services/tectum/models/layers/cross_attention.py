@@ -17,12 +17,19 @@ class CrossAttentionLayer:
     def __init__(self, loader: Loader, name: str, spec: DecoderSpec) -> None:
         size, epsilon, attention = spec.hidden_size, spec.norm_epsilon, f"{name}.cross_attn"
         queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        own_queries, own_keys = loader.ranks.query_features(spec), loader.ranks.key_features(spec)
         self._backend = loader.backend
         self._attention_norm = Norm(loader, f"{name}.input_layernorm", size, epsilon)
-        self._queries = loader.linear({f"{attention}.q_proj": queries}, size, bias=False)
-        self._kv = loader.linear({f"{attention}.{x}_proj": keys for x in "kv"}, size, bias=False)
+        self._queries = loader.linear(
+            {f"{attention}.q_proj": queries}, size, bias=False, shares=[own_queries]
+        )
+        self._kv = loader.linear(
+            {f"{attention}.{x}_proj": keys for x in "kv"}, size, bias=False, shares=[own_keys] * 2
+        )
         self._query_norm, self._key_norm = head_norms(loader, attention, spec)
-        self._out = loader.linear({f"{attention}.o_proj": size}, queries, bias=False)
+        self._out = loader.linear(
+            {f"{attention}.o_proj": size}, queries, bias=False, input_share=own_queries
+        )
         self._attention_gate = loader.tensor(f"{name}.cross_attn_attn_gate", 1).tanh()
         self._mlp_norm = Norm(loader, f"{name}.post_attention_layernorm", size, epsilon)
         self._mlp = gated_mlp(loader, f"{name}.mlp", spec)
@@ -32,7 +39,8 @@ class CrossAttentionLayer:
         self, embeddings: Tensor, slots: Tensor, adapters: AdapterRows, pages: KvPages
     ) -> None:
         keys, values = self._kv(embeddings, adapters).chunk(2, 1)
-        self._backend.write_cache(self._key_norm.each_head(keys), values, slots, pages)
+        self._key_norm.each_head(keys)
+        self._backend.write_cache(keys, values, slots, pages)
 
     def add_to(
         self, residual: Tensor, batch: DecoderBatch, angles: Angles | None, pages: KvPages
@@ -41,7 +49,8 @@ class CrossAttentionLayer:
         if (cross := batch.cross) is None:
             return
         rows, adapters = residual[cross.rows], cross.adapters
-        queries = self._query_norm.each_head(self._queries(self._attention_norm(rows), adapters))
+        queries = self._queries(self._attention_norm(rows), adapters)
+        self._query_norm.each_head(queries)
         attended = self._backend.paged_attention(queries, pages, cross.attention)
         rows += self._out(attended, adapters, torch.float32) * self._attention_gate
         gate = self._mlp_gate * cross.after_a_unit

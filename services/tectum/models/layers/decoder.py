@@ -23,10 +23,27 @@ class Decoder(ABC):
     def __init__(self, loader: Loader, spec: DecoderSpec) -> None:
         self.spec = spec
         self.backend = loader.backend
+        self.ranks = loader.ranks
 
-    @abstractmethod
     def __call__(self, batch: DecoderBatch, cache: Sequence[KvPages]) -> Tensor:
         """Write the rows' keys and values, and return the residual stream at its end."""
+        residual = self.embed(batch)
+        self.run_layers(residual, batch, self.angles(batch), cache)
+        return residual
+
+    def angles(self, batch: DecoderBatch) -> Angles | None:
+        rotary = self.spec.rotary
+        return rotary_angles(rotary, batch.positions, self.backend) if rotary else None
+
+    @abstractmethod
+    def embed(self, batch: DecoderBatch) -> Tensor:
+        """The float32 residual stream at its start."""
+
+    @abstractmethod
+    def run_layers(
+        self, residual: Tensor, batch: DecoderBatch, angles: Angles | None, cache: Sequence[KvPages]
+    ) -> None:
+        """A decode step records this and replays it, so it must not read a tensor's values."""
 
     @abstractmethod
     def logits(self, residual: Tensor) -> Tensor:
@@ -43,7 +60,7 @@ def load_vocabulary(
     table, head = f"{name}.embed_tokens", loader.find("lm_head", "language_model.lm_head")
     if spec.tied_embeddings and not loader.has(f"{head}.weight"):
         head = table
-    output = loader.linear({head: spec.vocab_size}, width, bias=False)
+    output = loader.vocabulary_head(head, spec.vocab_size, width)
     dtype = loader.backend.dtype
     return loader.tensor(f"{table}.weight", spec.input_vocab_size, width, dtype=dtype), output
 
@@ -78,19 +95,22 @@ class LlamaDecoder(Decoder):
         }
         self._norm = Norm(loader, f"{name}.norm", spec.hidden_size, spec.norm_epsilon)
 
-    def __call__(self, batch: DecoderBatch, cache: Sequence[KvPages]) -> Tensor:
-        size, rotary = self.spec.hidden_size, self.spec.rotary
+    def embed(self, batch: DecoderBatch) -> Tensor:
         residual = self._embeddings[batch.token_ids].float()
         for row, embeddings in batch.media:
-            residual[row : row + len(embeddings)] = embeddings[:, :size]
-        angles = rotary_angles(rotary, batch.positions) if rotary else None
+            residual[row : row + len(embeddings)] = embeddings[:, : self.spec.hidden_size]
+        return residual
+
+    def run_layers(
+        self, residual: Tensor, batch: DecoderBatch, angles: Angles | None, cache: Sequence[KvPages]
+    ) -> None:
+        size = self.spec.hidden_size
         for depth, (layer, pages) in enumerate(zip(self._layers, cache, strict=True), start=1):
             layer.add_to(residual, batch, angles, pages)
             # Deepstack: a wider embedding holds more to add after each of the first layers.
             for row, embeddings in batch.media:
                 if embeddings.shape[1] > depth * size:
                     residual[row : row + len(embeddings)] += embeddings.split(size, 1)[depth]
-        return residual
 
     def logits(self, residual: Tensor) -> Tensor:
         return self._head(self._norm(residual), dtype=torch.float32)

@@ -1,6 +1,6 @@
 """A linear layer, with the LoRA adapters that change it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -17,14 +17,23 @@ class Linear:
     backend: Backend
     weights: LinearWeights
     factors: Mapping[str, tuple[LinearWeights, LinearWeights]] = field(default_factory=dict)
+    # If this rank holds only part of the layer: from its float32 result to the whole one.
+    complete: Callable[[Tensor], Tensor] | None = None
 
     def __call__(
         self, x: Tensor, adapters: AdapterRows = (), dtype: torch.dtype | None = None
     ) -> Tensor:
-        return self.backend.linear(x, self.weights, dtype, self._change(x, adapters))
+        change = self._change(x, adapters)
+        if self.complete:
+            part = self.backend.linear(x, self.weights, torch.float32, change)
+            return self.complete(part).to(dtype or self.backend.dtype)
+        return self.backend.linear(x, self.weights, dtype, change)
 
     def add_to(self, residual: Tensor, x: Tensor, adapters: AdapterRows = ()) -> None:
-        self.backend.add_linear(residual, x, self.weights, self._change(x, adapters))
+        if self.complete:
+            residual += self(x, adapters, torch.float32)
+        else:
+            self.backend.add_linear(residual, x, self.weights, self._change(x, adapters))
 
     def _change(self, x: Tensor, adapters: AdapterRows) -> Tensor | None:
         """Exactly zero in the other rows, so that they keep their bits."""

@@ -26,8 +26,15 @@ class Mlp:
     ) -> None:
         """`names` ends with the output layer. `sizes` are those of input, middle and output."""
         (*up, down), (inputs, inner, outputs) = (f"{prefix}.{name}" for name in names), sizes
-        self.up = loader.linear(dict.fromkeys(up, inner), inputs, bias=bias, activation=activation)
-        self.down = loader.linear({down: outputs}, inner, bias=bias)
+        share = loader.ranks.share(inner, loader.granule)
+        self.up = loader.linear(
+            dict.fromkeys(up, inner),
+            inputs,
+            bias=bias,
+            activation=activation,
+            shares=[share] * len(up),
+        )
+        self.down = loader.linear({down: outputs}, inner, bias=bias, input_share=share)
 
     def __call__(
         self, x: Tensor, adapters: AdapterRows = (), dtype: torch.dtype | None = None

@@ -17,6 +17,6 @@ class Norm:
     def __call__(self, residual: Tensor) -> Tensor:
         return self._backend.norm(residual, self._weight, self._bias, self._epsilon)
 
-    def each_head(self, x: Tensor) -> Tensor:
-        """Normalize each head of each row alone."""
-        return self(x.float().reshape(-1, len(self._weight))).view(len(x), -1)
+    def each_head(self, x: Tensor) -> None:
+        """Normalize each head of each row alone, in place."""
+        self._backend.norm_heads(x, self._weight, self._epsilon)

@@ -14,7 +14,7 @@ from tectum.models.layers.loader import Loader
 from tectum.models.layers.mlp import Mlp
 from tectum.models.layers.norm import Norm
 from tectum.models.spec import TowerSpec
-from tectum_kernels import Activation
+from tectum_kernels import Activation, Backend
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,12 @@ def patch_embedding(loader: Loader, name: str, spec: TowerSpec, *frames: int, bi
     return Linear(loader.backend, loader.backend.pack(kernel.movedim(1, -1).flatten(1), offsets))
 
 
-def normalized(rgb: NDArray[np.uint8], spec: TowerSpec, dtype: torch.dtype) -> Tensor:
-    pixels = torch.tensor(rgb) * spec.pixel_scale
-    return ((pixels - torch.tensor(spec.pixel_mean)) / torch.tensor(spec.pixel_std)).to(dtype)
+def normalized(rgb: NDArray[np.uint8], spec: TowerSpec, backend: Backend) -> Tensor:
+    upload = backend.transfers.upload
+    mean, deviation = upload(torch.tensor([spec.pixel_mean, spec.pixel_std]))
+    return (
+        (upload(torch.tensor(rgb)) * spec.pixel_scale).sub_(mean).div_(deviation).to(backend.dtype)
+    )
 
 
 def squares(grids: Tensor, size: int) -> Tensor:

@@ -17,7 +17,7 @@ from tectum_kernels import Activation
 
 class LlavaTower:
     def __init__(self, loader: Loader, spec: LlavaSpec) -> None:
-        self._dtype = loader.backend.dtype
+        self._backend = loader.backend
         self._spec = spec
         root = "model." if loader.has("model.image_newline") else ""
         name = loader.find(f"{root}vision_tower.vision_model", f"{root}vision_tower")
@@ -40,7 +40,7 @@ class LlavaTower:
             Activation[spec.projector_activation],
             bias=spec.projector_bias,
         )
-        self._newline = loader.tensor(f"{root}image_newline", width, dtype=self._dtype)
+        self._newline = loader.tensor(f"{root}image_newline", width, dtype=self._backend.dtype)
 
     def rows_for(self, shape: Shape, layout: tuple[int, ...]) -> int | None:
         spec, tile = self._spec, self._spec.tile_size
@@ -58,11 +58,11 @@ class LlavaTower:
     def _frame(self, unit: Pixels) -> Tensor:
         whole = self._spec.side // self._spec.pool * self._spec.pool
         pooled = squares(self._patches(unit)[:, :whole, :whole], self._spec.pool).mean(dim=(1, 2))
-        return self._projector(pooled.to(self._dtype))
+        return self._projector(pooled.to(self._backend.dtype))
 
     def _image(self, unit: Pixels) -> Tensor:
         (down, across, trim_down, trim_across), side = unit.layout, self._spec.side
-        rows = self._projector(self._patches(unit).flatten(0, 2).to(self._dtype))
+        rows = self._projector(self._patches(unit).flatten(0, 2).to(self._backend.dtype))
         tiles = rows[side**2 :].view(down, across, side, side, -1)
         stitched = tiles.transpose(1, 2).reshape(down * side, across * side, -1)
         shown = stitched[
@@ -74,7 +74,7 @@ class LlavaTower:
     def _patches(self, unit: Pixels) -> Tensor:
         """float32 [tiles, side, side, features], without the class token."""
         spec, count = self._spec, len(unit.rgb)
-        patches = squares(normalized(unit.rgb, spec.tower, self._dtype), spec.tower.patch_size)
+        patches = squares(normalized(unit.rgb, spec.tower, self._backend), spec.tower.patch_size)
         rows = self._positions.repeat(count, 1, 1)
         rows[:, 1:] += self._embed(patches.flatten(1), dtype=torch.float32).view(
             count, spec.side**2, -1

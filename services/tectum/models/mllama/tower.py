@@ -46,7 +46,7 @@ class GridEmbedding:
 
 class MllamaTower:
     def __init__(self, loader: Loader, spec: MllamaSpec) -> None:
-        self._dtype = loader.backend.dtype
+        self._backend = loader.backend
         self._spec = spec
         name, tower, size = (
             loader.find("vision_model", "model.vision_model"),
@@ -90,7 +90,7 @@ class MllamaTower:
 
     def _encode(self, unit: Pixels) -> Tensor:
         spec = self._spec
-        tiles = squares(normalized(unit.rgb, spec.tower, self._dtype), spec.tile_size)
+        tiles = squares(normalized(unit.rgb, spec.tower, self._backend), spec.tile_size)
         grid = spec.grids.index(
             (unit.rgb.shape[1] // spec.tile_size, unit.rgb.shape[2] // spec.tile_size)
         )
@@ -110,12 +110,12 @@ class MllamaTower:
         for index, block in enumerate(self._local):
             block.add_to(residual, lengths, visible=visible)
             if index in spec.tapped_layers:
-                tapped[index] = residual[kept].to(self._dtype)
+                tapped[index] = residual[kept].to(self._backend.dtype)
         residual = self._middle_norm(residual) + self._after[grid][order // real.shape[1], 0]
         for block in self._global:
             block.add_to(residual, lengths, visible=visible)
         earlier = torch.stack([tapped[index] for index in spec.tapped_layers], dim=-1).flatten(1)
-        return self._projector(torch.cat([residual[kept].to(self._dtype), earlier], dim=1))
+        return self._projector(torch.cat([residual[kept].to(self._backend.dtype), earlier], dim=1))
 
     def _embedded(self, tiles: Tensor, grid: int) -> Tensor:
         """[tile slots, rows, features]. The patches of an empty slot embed to zero."""

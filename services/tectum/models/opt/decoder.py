@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tectum.models.layers.attention import SelfAttention
+from tectum.models.layers.attention import Angles, SelfAttention
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.decoder import Decoder, load_vocabulary
 from tectum.models.layers.loader import Loader
@@ -57,13 +57,18 @@ class OptDecoder(Decoder):
         self._layers = [OptLayer(loader, layer, spec) for layer in layers]
         self._norm = _norm(loader, f"{name}.final_layer_norm", spec) if spec.final_norm else None
 
-    def __call__(self, batch: DecoderBatch, cache: Sequence[KvPages]) -> Tensor:
-        residual = self._positions[torch.from_numpy(batch.positions[0] + _UNUSED_POSITIONS)]
+    def embed(self, batch: DecoderBatch) -> Tensor:
+        rows = torch.from_numpy(batch.positions[0] + _UNUSED_POSITIONS)
+        residual = self._positions[self.backend.transfers.upload(rows)]
         tokens = self._embeddings[batch.token_ids]
         residual += self._widen(tokens, dtype=torch.float32) if self._widen else tokens
+        return residual
+
+    def run_layers(
+        self, residual: Tensor, batch: DecoderBatch, angles: Angles | None, cache: Sequence[KvPages]
+    ) -> None:
         for layer, pages in zip(self._layers, cache, strict=True):
             layer.add_to(residual, batch, pages)
-        return residual
 
     def logits(self, residual: Tensor) -> Tensor:
         x = self._norm(residual) if self._norm else residual.to(self.backend.dtype)

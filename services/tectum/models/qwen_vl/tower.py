@@ -54,7 +54,7 @@ class Merger:
 
 class QwenVlTower:
     def __init__(self, loader: Loader, spec: QwenVlSpec) -> None:
-        self._dtype = loader.backend.dtype
+        self._backend = loader.backend
         self._spec = spec
         name, tower, side = (
             loader.find("visual", "model.visual"),
@@ -99,7 +99,7 @@ class QwenVlTower:
         numbers = torch.arange(height * width).view(1, height, width, 1)
         order = squares(numbers, spec.merge)[tokens].flatten()
 
-        patches = squares(normalized(unit.rgb, spec.tower, self._dtype), patch)
+        patches = squares(normalized(unit.rgb, spec.tower, self._backend), patch)
         patches = patches.view(len(unit.rgb), height * width, -1).transpose(0, 1)[order]
         # An image is shown as a still clip.
         residual = self._embed(
@@ -110,7 +110,9 @@ class QwenVlTower:
                 self._position_table, (height, width), mode="bilinear", align_corners=True
             )
             residual += stretched.flatten(2)[0].T[order]
-        angles = rotary_angles(self._rotary, np.stack(np.divmod(order.int().numpy(), width)))
+        angles = rotary_angles(
+            self._rotary, np.stack(np.divmod(order.int().numpy(), width)), self._backend
+        )
 
         extras = []
         for index, block in enumerate(self._blocks):

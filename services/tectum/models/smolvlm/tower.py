@@ -15,7 +15,7 @@ from tectum.protocol.plan import Pixels
 
 class SmolVlmTower:
     def __init__(self, loader: Loader, spec: SmolVlmSpec) -> None:
-        self._dtype = loader.backend.dtype
+        self._backend = loader.backend
         self._spec = spec
         name, tower, size = "model.vision_model", spec.tower, spec.tower.hidden_size
         self._side = spec.tile_size // tower.patch_size
@@ -37,7 +37,7 @@ class SmolVlmTower:
 
     def encode(self, units: Sequence[Pixels]) -> Sequence[Tensor]:
         spec, count = self._spec, len(units)
-        pixels = normalized(np.concatenate([unit.rgb for unit in units]), spec.tower, self._dtype)
+        pixels = normalized(np.concatenate([unit.rgb for unit in units]), spec.tower, self._backend)
         residual = self._positions.repeat(count, 1)
         self._embed.add_to(residual, squares(pixels, spec.tower.patch_size).flatten(1))
         for block in self._blocks:

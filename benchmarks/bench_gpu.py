@@ -1,0 +1,216 @@
+"""Time the GPU path, in one run: attention against the fused kernels that are at hand, and
+Qwen2.5-VL-7B's shapes with random weights against transformers."""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.registry import Model
+from tectum.protocol.sampling import Sampling
+from tectum_kernels import KvPages, PagedBatch
+from tectum_kernels.gpu import GpuBackend
+from tectum_kernels.gpu.flash import installed_flash
+from tests.support.offline import Job, Offline
+
+SEVEN_B = {
+    "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+    "model_type": "qwen2_5_vl",
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 128000,
+    "rope_theta": 1e6,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    "vision_config": {
+        "depth": 32,
+        "hidden_size": 1280,
+        "intermediate_size": 3420,
+        "num_heads": 16,
+        "out_hidden_size": 3584,
+    },
+}
+PAGE = 256  # Every version of flash-attn takes it.
+
+
+@dataclass(frozen=True)
+class Sizes:
+    rounds: int = 3
+    calls: int = 20
+    prompt: int = 4096
+    answer: int = 128
+    frame_pairs: int = 88
+    frame_side: int = 448
+    # Heads, key heads, head size, rows, and whether it is causal.
+    attention: tuple[tuple[int, int, int, int, bool], ...] = (
+        (16, 16, 80, 1024, False),
+        (16, 16, 80, 16384, False),
+        (16, 16, 72, 4096, False),
+        (28, 4, 128, 8192, True),
+    )
+
+
+def seconds(call: Callable[[], object], rounds: int, calls: int = 1) -> float:
+    def once() -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            call()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return (time.perf_counter() - started) / calls
+
+    once()  # Compiles.
+    return statistics.median(once() for _ in range(rounds))
+
+
+def attention(
+    backend: GpuBackend,
+    sizes: Sizes,
+    heads: int,
+    key_heads: int,
+    size: int,
+    rows: int,
+    causal: bool,
+) -> None:
+    dtype, device = backend.dtype, backend.device
+    q, k, v = (
+        torch.randn(rows, n * size, dtype=dtype, device=device)
+        for n in (heads, key_heads, key_heads)
+    )
+    slots, page_count = torch.arange(rows, dtype=torch.int32, device=device), -(-rows // PAGE)
+    keys, values = q.new_zeros(2, key_heads, page_count * PAGE * size)
+    backend.write_cache(k, v, slots, pages := KvPages(keys, values, PAGE, size))
+    ranges = torch.stack([slots * 0, slots + 1], 1)
+    batch = PagedBatch(
+        slots.new_tensor([0, rows]), slots[None, :page_count], ranges, rows, slots[-1:] + 1
+    )
+
+    def time_of(side: GpuBackend) -> float:
+        call = (
+            partial(side.paged_attention, q, pages, batch)
+            if causal
+            else partial(side.varlen_attention, q, k, v, [rows], size)
+        )
+        return seconds(call, sizes.rounds, sizes.calls)
+
+    others = {}
+    if device.type == "cuda" and (flash := installed_flash(torch.cuda.get_device_capability()[0])):
+        others[flash.name] = time_of(GpuBackend(dtype, device, flash))
+    tq, tk, tv = (x.view(1, rows, -1, size).transpose(1, 2).contiguous() for x in (q, k, v))
+    fused = partial(
+        functional.scaled_dot_product_attention, tq, tk, tv, is_causal=causal, enable_gqa=True
+    )
+    for kernel in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
+        try:
+            with sdpa_kernel(kernel):
+                others[f"torch's {kernel.name.lower()}"] = seconds(fused, sizes.rounds, sizes.calls)
+        except RuntimeError:  # It has no kernel for this shape.
+            continue
+    ours = time_of(GpuBackend(dtype, device))
+    rate = 4 * heads * rows**2 * size / (1 + causal) / ours / 1e12
+    print(f"{'paged prefill' if causal else 'vision'} {heads}x{rows}x{size}: {rate:.0f} TFLOP/s")
+    for name, theirs in others.items():
+        print(f"    {theirs / ours:.2f} times the speed of {name}")
+
+
+def their_times(model: Any, sizes: Sizes) -> dict[str, float]:
+    def generate(tokens: int) -> None:
+        model.generate(text[:, :4], do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens)
+
+    device, side = model.device, sizes.frame_side // 14
+    text = torch.randint(100, (1, sizes.prompt), device=device)
+    video = text.new_full((1, sizes.frame_pairs * side**2 // 4), model.config.video_token_id)
+    watch = partial(
+        model,
+        video,
+        logits_to_keep=1,
+        position_ids=torch.arange(video.shape[1], device=device).expand(3, 1, -1),
+        pixel_values_videos=torch.randn(sizes.frame_pairs * side**2, 3 * 2 * 14**2, device=device),
+        video_grid_thw=text.new_tensor([[sizes.frame_pairs, side, side]]),
+    )
+    first, whole = (seconds(partial(generate, n), sizes.rounds) for n in (1, sizes.answer))
+    return {
+        "prefill": seconds(partial(model, text, logits_to_keep=1), sizes.rounds),
+        "decode": (whole - first) / (sizes.answer - 1),
+        "video": seconds(watch, sizes.rounds),
+    }
+
+
+def our_times(offline: Any, sizes: Sizes) -> dict[str, float]:
+    def median(answer: int, prompt: int, units: int = 0) -> float:
+        """Of the time to the first token, or between tokens if there are more."""
+        shapes, samples = [(2, sizes.frame_side, sizes.frame_side)] * units, []
+        for seed in range(1 + sizes.rounds):  # The first compiles, and none finds a cache.
+            job = Job(
+                Sampling(answer, temperature=0),
+                prompt,
+                shapes,
+                seed=seed + answer * 100 + units * 10,
+            )
+            offline.run([job])
+            samples.append((job.times[-1] - job.times[answer > 1]) / max(1, answer - 1))
+        return float(statistics.median(samples[1:]))
+
+    return {
+        "prefill": median(1, sizes.prompt),
+        "decode": median(sizes.answer, 4),
+        "video": median(1, 4, sizes.frame_pairs),
+    }
+
+
+def run(backend: GpuBackend, model: Model, sizes: Sizes) -> None:
+    for shape in sizes.attention:
+        attention(backend, sizes, *shape)
+
+    config = transformers.AutoConfig.from_pretrained(model.checkpoint.folder)
+    with backend.device:
+        theirs = transformers.AutoModelForImageTextToText.from_config(config, dtype=backend.dtype)
+    tensors = theirs.eval().state_dict()
+    offline = Offline(model, backend, tensors).start(context=32768, tokens=8192, blocks=4096)
+    ours = our_times(offline, sizes)
+    with torch.inference_mode():
+        for name, time_taken in their_times(theirs, sizes).items():
+            print(
+                f"{name}: {ours[name] * 1e3:.1f} ms, "
+                f"{time_taken / ours[name]:.2f} times the speed of transformers"
+            )
+
+    read = sum(
+        t.nbytes for name, t in tensors.items() if "visual" not in name and "embed" not in name
+    )
+    source = torch.zeros(read // 8, dtype=torch.int32, device=backend.device)
+    bandwidth = 2 * source.nbytes / seconds(source.clone, sizes.rounds, sizes.calls)
+    print(
+        f"one stream reads its weights at {read / ours['decode'] / bandwidth:.0%} "
+        f"of the measured bandwidth, {bandwidth / 1e9:.0f} GB/s"
+    )
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("torch finds no GPU")
+    flash = installed_flash(torch.cuda.get_device_capability()[0])
+    backend = GpuBackend(torch.bfloat16, torch.device("cuda", 0), flash)
+    print(f"{torch.cuda.get_device_name()}, {backend.name}, torch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SEVEN_B))
+        run(backend, Model(Checkpoint(Path(folder))), Sizes())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+// One panel of a linear layer's output columns, with bias, activation and residual fused.
+#pragma once
+
+#include "tile.h"
+
+namespace tectum {
+namespace {
+
+constexpr Index kPanelWidth = kTileVectors * kLanes;
+// A task keeps one panel in the L2 cache while this many rows stream past it.
+constexpr Index kLinearTaskRows = 32 * kTileRows;
+constexpr Index kWeightPrefetchBytes = 2048;
+
+// Sums `features` inputs of a panel. With `resume`, it carries on from what is in `sums`.
+template <int Rows, Index Ahead, class T>
+[[gnu::noinline]] void multiply_panel(const T* x, Index x_stride, const T* panel, Index features,
+                                      bool resume, float* sums) {
+  const T* columns[kTileVectors];
+  for (int v = 0; v < kTileVectors; ++v) columns[v] = panel + v * kLanes * kDepth<T>;
+  Tile<Rows, kTileVectors> tile;
+  tile.each([&](int r, int v, Vec& sum) {
+    sum = resume ? load(sums + r * kPanelWidth + v * kLanes) : Vec{};
+  });
+  tile.template multiply<Ahead>(x, x_stride, columns, kPanelWidth * kDepth<T>,
+                                features / kDepth<T>);
+  tile.store_to(sums, kPanelWidth);
+}
+
+template <class Out>
+inline Vec activate(Activation activation, Vec x) {
+  switch (activation) {
+    case Activation::kRelu:
+      return maximum(Vec{}, x);
+    case Activation::kGelu:
+      return gelu(x);
+    case Activation::kGeluTanh:
+      return gelu_tanh<Out>(x);
+    case Activation::kQuickGelu:
+      return gate_by_sigmoid<Out>(x, x * 1.702f);
+    case Activation::kGatedSilu:
+      return gate_by_sigmoid<Out>(x, x);
+    default:
+      return x;
+  }
+}
+
+template <class T, class Out>
+void finish_row(const LinearArgs<T, Out>& args, Index row, Index panel, const float* sums) {
+  const bool gated = args.activation == Activation::kGatedSilu;
+  const Index width = gated ? kPanelWidth / 2 : kPanelWidth;
+  const Index count = lesser(width, args.out.cols - panel * width);
+  const auto total = [&](Index half, Index column) {
+    Vec sum = load(sums + half * width + column);
+    if (args.bias.rows) sum += load(args.bias.row(panel) + half * width + column);
+    if (args.addend.rows) {
+      const float* addend = args.addend.row(row) + half * args.out.cols + panel * width;
+      sum += load(addend + column, count - column);
+    }
+    return sum;
+  };
+  Out* out = args.out.row(row) + panel * width;
+  for (Index column = 0; column < count; column += kLanes) {
+    Vec value = activate<Out>(args.activation, total(0, column));
+    if (gated) value *= total(1, column);
+    if (args.accumulate) value += load(out + column, count - column);
+    store(out + column, value, count - column);
+  }
+}
+
+template <class T, class Out>
+void apply_panel(const LinearArgs<T, Out>& args, Index panel, Index first, Index end) {
+  alignas(64) float sums[kTileRows][kPanelWidth];
+  for (Index row = first; row < end; row += kTileRows) {
+    const Index rows = lesser(kTileRows, end - row);
+    with_size<kTileRows>(rows, [&]<int Rows>() {
+      multiply_panel<Rows, kWeightPrefetchBytes / sizeof(T)>(
+          args.x.row(row), args.x.stride, args.panels.row(panel), args.x.cols, false, sums[0]);
+    });
+    for (Index r = 0; r < rows; ++r) finish_row(args, row + r, panel, sums[r]);
+  }
+}
+
+}  // namespace
+}  // namespace tectum

@@ -1,0 +1,55 @@
+"""Where the C++ back end keeps its weights, and the activations of its recorded steps."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+_REGION_BYTES = 64 * 2**20
+_CACHE_LINE = 64
+
+
+def _map(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+class HugePages:
+    """A decode step reads every weight once, and would miss the TLB on each small page."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        if tensor.is_meta:
+            return tensor
+        size = tensor.nbytes + -tensor.nbytes % _CACHE_LINE
+        if size > len(self._free):
+            region = _map(max(size, _REGION_BYTES))
+            with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+                region.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(region, dtype=torch.uint8)
+        taken, self._free = self._free[: tensor.nbytes], self._free[size:]
+        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+class Scratch:
+    """Buffers that outlive their tensors, because a replay writes to the same addresses.
+
+    Each is lent again once its last view is gone, so every layer of every recording shares a few.
+    """
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        size = 1 << (count * dtype.itemsize - 1).bit_length()
+        free = self._free[size]
+        buffer = free.pop() if free else _map(size)
+        loan = memoryview(buffer)
+        weakref.finalize(loan, free.append, buffer)
+        return torch.frombuffer(loan, dtype=dtype, count=count).view(shape)

@@ -1,0 +1,130 @@
+"""flash-attn 2, 3 and 4 behind one pair of calls.
+
+Queries are [rows, heads, head size], and a cache is [pages, page size, heads, head size]. Every
+version aligns a causal mask to the last key, which is what a chunk of a prefill needs.
+"""
+
+import importlib
+import logging
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tectum_kernels.interface import PagedBatch
+
+logger = logging.getLogger(__name__)
+
+
+class Flash(ABC):
+    name: ClassVar[str]
+    module_name: ClassVar[str]
+    generations: ClassVar[tuple[int, ...]]  # Major compute capabilities.
+    page_multiple: ClassVar[int] = 1
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    @staticmethod
+    def takes(dtype: torch.dtype, head_size: int) -> bool:
+        return dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= 128
+
+    def varlen(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch) -> Tensor:
+        return _output(
+            self._module.flash_attn_varlen_func(
+                queries,
+                keys,
+                values,
+                cu_seqlens_q=batch.row_starts,
+                cu_seqlens_k=batch.row_starts,
+                max_seqlen_q=batch.most_rows,
+                max_seqlen_k=batch.most_rows,
+            )
+        )
+
+    @abstractmethod
+    def causal(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, key_counts: Tensor
+    ) -> Tensor: ...
+
+
+class Flash2(Flash):
+    name, module_name = "flash-attn 2", "flash_attn.flash_attn_interface"
+    generations, page_multiple = (8, 9, 10, 12), 256
+
+    def causal(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, key_counts: Tensor
+    ) -> Tensor:
+        return _output(
+            self._module.flash_attn_varlen_func(
+                queries,
+                keys,
+                values,
+                cu_seqlens_q=batch.row_starts,
+                cu_seqlens_k=functional.pad(key_counts.cumsum(0, dtype=torch.int32), (1, 0)),
+                max_seqlen_q=batch.most_rows,
+                max_seqlen_k=batch.page_table.shape[1] * keys.shape[1],
+                causal=True,
+                block_table=batch.page_table,
+            )
+        )
+
+
+class Flash3(Flash):
+    name, module_name, generations = "flash-attn 3", "flash_attn_interface", (9,)
+
+    def causal(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, key_counts: Tensor
+    ) -> Tensor:
+        return _output(
+            self._module.flash_attn_with_kvcache(
+                queries,
+                keys,
+                values,
+                cache_seqlens=key_counts,
+                page_table=batch.page_table,
+                cu_seqlens_q=batch.row_starts,
+                max_seqlen_q=batch.most_rows,
+                causal=True,
+            )
+        )
+
+
+class Flash4(Flash):
+    name, module_name, generations = "flash-attn 4", "flash_attn.cute.interface", (9, 10)
+
+    def causal(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, key_counts: Tensor
+    ) -> Tensor:
+        return _output(
+            self._module.flash_attn_varlen_func(
+                queries,
+                keys,
+                values,
+                cu_seqlens_q=batch.row_starts,
+                max_seqlen_q=batch.most_rows,
+                seqused_k=key_counts,
+                page_table=batch.page_table,
+                causal=True,
+            )
+        )
+
+
+def installed_flash(generation: int) -> Flash | None:
+    """The best version that is installed, and that runs on this generation of GPU."""
+    for version in (Flash3, Flash4, Flash2):
+        if generation in version.generations:
+            try:
+                return version(importlib.import_module(version.module_name))
+            except Exception as error:  # Often a build for another torch.
+                missing = error.name if isinstance(error, ModuleNotFoundError) else None
+                if not version.module_name.startswith(missing or "?"):
+                    logger.warning("%s is installed but cannot be used: %s", version.name, error)
+    return None
+
+
+def _output(result: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """Version 4 also returns the softmax's totals."""
+    return (result[0] if isinstance(result, tuple) else result).flatten(1)

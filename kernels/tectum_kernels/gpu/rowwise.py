@@ -1,0 +1,87 @@
+"""Triton kernels that treat each row alone: norms, the rotary embedding and the cache write."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import next_power_of_2
+
+from tectum_kernels.interface import KvPages
+
+
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Tensor) -> None:
+    """Normalize each stretch of a row that is as wide as `weight`. `out` may be `x`."""
+    size = len(weight)
+    _norm[len(x), x.shape[1] // size](
+        x, weight, bias, out, x.stride(0), out.stride(0), epsilon,
+        SIZE=size, WIDTH=next_power_of_2(size), num_warps=8 if size > 2048 else 4,
+    )  # fmt: skip
+
+
+@triton.jit
+def _norm(
+    x, weight, bias, out, x_stride, out_stride, epsilon, SIZE: tl.constexpr, WIDTH: tl.constexpr
+):
+    row, features = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    columns, real = tl.program_id(1) * SIZE + features, features < SIZE
+    values = tl.load(x + row * x_stride + columns, real, other=0.0).to(tl.float32)
+    if bias is not None:
+        values = tl.where(real, values - tl.sum(values, 0) / SIZE, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 0) / SIZE + epsilon) * tl.load(
+        weight + features, real
+    )
+    if bias is not None:
+        values += tl.load(bias + features, real)
+    tl.store(out + row * out_stride + columns, values, real)
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    half = cos.shape[1]
+    heads = x.shape[1] // (2 * half)
+    _rotary[len(x),](
+        x, cos, sin, x.stride(0), cos.stride(0), sin.stride(0),
+        HEADS=heads, HALF=half, DOWN=next_power_of_2(heads), ACROSS=next_power_of_2(half),
+    )  # fmt: skip
+
+
+@triton.jit
+def _rotary(
+    x, cosines, sines, x_stride, cos_stride, sin_stride,
+    HEADS: tl.constexpr, HALF: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    heads, features = tl.arange(0, DOWN)[:, None], tl.arange(0, ACROSS)[None, :]
+    cos = tl.load(cosines + row * cos_stride + features, features < HALF)
+    sin = tl.load(sines + row * sin_stride + features, features < HALF)
+    places, real = (
+        x + row * x_stride + heads * 2 * HALF + features,
+        (heads < HEADS) & (features < HALF),
+    )
+    first = tl.load(places, real).to(tl.float32)
+    second = tl.load(places + HALF, real).to(tl.float32)
+    tl.store(places, first * cos - second * sin, real)
+    tl.store(places + HALF, second * cos + first * sin, real)
+
+
+def write_cache(keys: Tensor, values: Tensor, slots: Tensor, pages: KvPages) -> None:
+    heads, size = len(pages.keys), pages.head_size
+    _write_cache[len(keys),](
+        keys, values, slots, pages.keys, pages.values,
+        keys.stride(0), values.stride(0), pages.keys.stride(0), pages.values.stride(0),
+        HEADS=heads, HEAD=size, DOWN=next_power_of_2(heads), ACROSS=next_power_of_2(size),
+    )  # fmt: skip
+
+
+@triton.jit
+def _write_cache(
+    keys, values, slots, key_pages, value_pages,
+    key_stride, value_stride, key_head_stride, value_head_stride,
+    HEADS: tl.constexpr, HEAD: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + row).to(tl.int64)
+    heads, features = tl.arange(0, DOWN)[:, None].to(tl.int64), tl.arange(0, ACROSS)[None, :]
+    real = (heads < HEADS) & (features < HEAD) & (slot >= 0)
+    key = tl.load(keys + row * key_stride + heads * HEAD + features, real)
+    value = tl.load(values + row * value_stride + heads * HEAD + features, real)
+    tl.store(key_pages + heads * key_head_stride + slot * HEAD + features, key, real)
+    tl.store(value_pages + heads * value_head_stride + slot * HEAD + features, value, real)

@@ -1,0 +1,61 @@
+"""Copies through pinned memory, which never make the host wait for the kernels in the queue."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tectum_kernels.transfers import Transfers
+
+
+class CudaTransfers(Transfers):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._aside = torch.cuda.Stream(device)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cuda:
+            return tensor
+        # torch lends a pinned buffer again only once its copy has run.
+        return tensor.contiguous().pin_memory().to(self._device, non_blocking=True)
+
+    def upload_aside(self, tensor: Tensor) -> Tensor:
+        with torch.cuda.stream(self._aside):
+            uploaded = self.upload(tensor)
+        return self._hand_over(uploaded)
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        copy = self.host_memory(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+        copied = torch.cuda.current_stream(self._device).record_event()
+
+        def wait() -> Tensor:
+            copied.synchronize()
+            return copy
+
+        return wait
+
+    def host_memory(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+    def save_aside(self, blocks: Tensor, memory: Tensor, places: Sequence[int]) -> None:
+        blocks = blocks.contiguous()
+        self._aside.wait_stream(torch.cuda.current_stream(self._device))
+        blocks.record_stream(self._aside)
+        with torch.cuda.stream(self._aside):
+            for block, place in zip(blocks, places, strict=True):
+                memory[place].copy_(block, non_blocking=True)
+
+    def restore_aside(self, memory: Tensor, places: Sequence[int]) -> Tensor:
+        with torch.cuda.stream(self._aside):
+            blocks = torch.empty(
+                len(places), *memory.shape[1:], dtype=memory.dtype, device=self._device
+            )
+            for block, place in zip(blocks, places, strict=True):
+                block.copy_(memory[place], non_blocking=True)
+        return self._hand_over(blocks)
+
+    def _hand_over(self, tensor: Tensor) -> Tensor:
+        main = torch.cuda.current_stream(self._device)
+        main.wait_stream(self._aside)
+        tensor.record_stream(main)
+        return tensor

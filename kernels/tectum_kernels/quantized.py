@@ -1,0 +1,70 @@
+"""Quantized weights, before a back end packs them."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True, slots=True)
+class Int4Weight:
+    """(level - zero) * scale, with a zero and a scale for each group of input features."""
+
+    bits: ClassVar[int] = 4
+    levels: Tensor  # uint8 [out, in], under 16
+    zeros: Tensor  # uint8 [out, groups], under 16
+    scales: Tensor  # float32 [out, groups], with no more precision than float16
+
+    def __len__(self) -> int:
+        return len(self.levels)
+
+    @property
+    def group_size(self) -> int:
+        return self.levels.shape[1] // self.scales.shape[1]
+
+    def dequantized(self) -> Tensor:
+        groups = self.levels.reshape(*self.scales.shape, -1).float()
+        return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
+
+    def words(self) -> Tensor:
+        """For each output, its groups end to end: a word of scale and zero, then its levels."""
+        nibbles = self.levels[:, ::2] | self.levels[:, 1::2] << 4
+        return _with_headers(self.scales.view(torch.int32) & ~15 | self.zeros, nibbles)
+
+
+@dataclass(frozen=True, slots=True)
+class Int8Weight:
+    """level * scale. A layer with such weights rounds its input in the same way."""
+
+    bits: ClassVar[int] = 8
+    group_size: ClassVar[int] = 64
+    levels: Tensor  # int8 [out, groups, group size], from -127 to 127
+    scales: Tensor  # float32 [out, groups]
+
+    @classmethod
+    def of(cls, values: Tensor) -> Self:
+        """The last group is filled up with zeros."""
+        padded = functional.pad(values.float(), (0, -values.shape[1] % cls.group_size))
+        groups = padded.unflatten(1, (-1, cls.group_size))
+        scales = groups.abs().amax(2) / 127
+        return cls((groups / scales.clamp(min=1e-30)[..., None]).round_().to(torch.int8), scales)
+
+    def __len__(self) -> int:
+        return len(self.levels)
+
+    def dequantized(self) -> Tensor:
+        return (self.levels * self.scales[..., None]).flatten(1)
+
+    def words(self, offset: int) -> Tensor:
+        """For each output, its groups end to end: a word of scale, then levels plus `offset`."""
+        return _with_headers(self.scales.view(torch.int32), self.levels.view(torch.uint8) + offset)
+
+
+Weight = Tensor | Int4Weight | Int8Weight
+
+
+def _with_headers(headers: Tensor, level_bytes: Tensor) -> Tensor:
+    words = level_bytes.contiguous().view(torch.int32).view(*headers.shape, -1)
+    return torch.cat([headers[..., None], words], dim=2).flatten(1)

@@ -1,0 +1,34 @@
+"""Moving tensors between the host and a back end's device."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+class Transfers:
+    """Plain copies, which cost nothing when the device is the host."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device)
+
+    def upload_aside(self, tensor: Tensor) -> Tensor:
+        """For a large tensor, which may travel while earlier kernels run."""
+        return self.upload(tensor)
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Begin a copy. The function waits for it, but not for kernels that were queued later."""
+        return tensor.cpu
+
+    def host_memory(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """For `save_aside` and `restore_aside`, which take effect in the order of their calls."""
+        return torch.empty(shape, dtype=dtype)
+
+    def save_aside(self, blocks: Tensor, memory: Tensor, places: Sequence[int]) -> None:
+        memory[list(places)] = blocks.cpu()
+
+    def restore_aside(self, memory: Tensor, places: Sequence[int]) -> Tensor:
+        return self.upload(memory[list(places)])

@@ -1,0 +1,1 @@
+"""`tectum bench`: a load generator for any OpenAI-compatible server, or for our gRPC."""

@@ -1,0 +1,49 @@
+"""Sends prepared requests, from a fixed number of clients or at random arrivals."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tectum.bench.targets import Sample, Target
+from tectum.bench.workloads import Message
+
+
+@dataclass(frozen=True)
+class Load:
+    target: Target
+    output_tokens: int
+    timeout: float
+    note_ending: Callable[[], None]
+
+    async def send(self, message: Message, sent_at: float | None = None) -> Sample:
+        sample = Sample(sent_at or time.perf_counter())
+        try:
+            async with asyncio.timeout(self.timeout):
+                await self.target.ask(message, self.output_tokens, sample)
+        except TimeoutError:
+            sample.error = f"no whole answer in {self.timeout:g} s (--timeout)"
+        sample.ended_at = time.perf_counter()
+        self.note_ending()
+        return sample
+
+    async def at_concurrency(self, messages: Sequence[Message], clients: float) -> list[Sample]:
+        unsent = iter(messages)
+
+        async def client() -> list[Sample]:
+            return [await self.send(message) for message in unsent]
+
+        return [
+            s for own in await asyncio.gather(*(client() for _ in range(int(clients)))) for s in own
+        ]
+
+    async def at_rate(self, messages: Sequence[Message], rate: float) -> list[Sample]:
+        """A request counts from when it was due, so a slow server cannot slow its own test."""
+        gaps = random.Random(0)  # The same arrivals for every server.
+        due, sending = time.perf_counter(), []
+        for message in messages:
+            await asyncio.sleep(due - time.perf_counter())
+            sending.append(asyncio.create_task(self.send(message, min(due, time.perf_counter()))))
+            due += gaps.expovariate(rate)
+        return await asyncio.gather(*sending)

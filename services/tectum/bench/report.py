@@ -1,0 +1,93 @@
+"""Runs as a table, and as a plot."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tectum.bench.results import Level, Run
+
+_FIRST, _BETWEEN = "First token p50, s", "Between tokens p50, ms"
+_PLOTTED = (
+    _FIRST,
+    "First token p99, s",
+    _BETWEEN,
+    "Output tokens/s",
+    "Requests/s",
+    "Goodput, requests/s",
+)
+
+
+def figures(level: Level) -> dict[str, float]:
+    named: dict[str, float] = {
+        "Answered": level.answered,
+        "Failed": level.failed,
+        "Prompt tokens": level.mean_prompt_tokens,
+    }
+    for name, times, unit, scale in [
+        ("First token", level.first_token, "s", 1),
+        ("Between tokens", level.between_tokens, "ms", 1e3),
+    ]:
+        for percentile in ("p50", "p90", "p99"):
+            named[f"{name} {percentile}, {unit}"] = (
+                vars(times)[percentile] * scale if times else math.nan
+            )
+    rates = level.tokens_per_second, level.requests_per_second, level.goodput
+    return named | dict(zip(_PLOTTED[3:], rates, strict=True))
+
+
+def print_tables(runs: Sequence[Run], console: Console) -> None:
+    """A table for each run. Each after the first also gives its ratios to the first."""
+    first = runs[0]
+    for run in runs:
+        title = f"{run.label}: {run.workload}, "
+ f"{run.prompt_words} words in, {run.output_tokens} tokens out"
+        console.print(Text(title, "bold"))
+        if run.model_dump(exclude={"label", "levels"}) != first.model_dump(
+            exclude={"label", "levels"}
+        ):
+            console.print("Its settings differ from the first run's.", style="yellow")
+        baseline = {
+            v.load: figures(v)
+            for v in first.levels
+            if run is not first and run.swept == first.swept
+        }
+        table = Table(run.swept.capitalize(), box=None, pad_edge=False)
+        for level in run.levels:
+            table.add_column(f"{level.load:g}", justify="right")
+        for name in figures(run.levels[0]):
+            table.add_row(
+                name,
+                *(_cell(figures(v)[name], baseline.get(v.load, {}).get(name)) for v in run.levels),
+            )
+        console.print(table)
+        for level in run.levels:
+            for error, count in level.errors.items():
+                console.print(Text(f"At {level.load:g}, {count} failed: {error!r}", "red"))
+        console.print()
+
+
+def _cell(value: float, baseline: float | None) -> str:
+    if math.isnan(value):
+        return "-"
+    ratio = f" ({value / baseline:.2f}x)" if baseline and not math.isnan(baseline) else ""
+    return (f"{value:.0f}" if value >= 1000 else f"{value:.3g}") + ratio
+
+
+def plot(runs: Sequence[Run], file: Path) -> None:
+    from matplotlib.figure import Figure  # Slow to import, and seldom needed.
+
+    figure = Figure(figsize=(10, 5.5), layout="constrained")
+    for name, axes in zip(_PLOTTED, figure.subplots(2, 3).flat, strict=True):
+        lines = [
+            axes.plot([v.load for v in run.levels], [figures(v)[name] for v in run.levels], "o-")[0]
+            for run in runs
+        ]
+        axes.set(title=name, xlabel=runs[0].swept, ylim=(0, None))
+        axes.grid(alpha=0.3)
+    labels = [run.label.replace("$", r"\$") for run in runs]  # A $ would begin a formula.
+    figure.legend(lines, labels, loc="outside upper center", ncols=4)
+    figure.savefig(file)

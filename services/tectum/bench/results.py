@@ -1,0 +1,103 @@
+"""What a run measured, and the file that it is saved in."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from tectum.bench.targets import Sample
+from tectum.runtime.errors import StartupError
+
+_ERROR_CHARACTERS, _ERRORS_KEPT = 300, 5
+
+
+class Percentiles(BaseModel):
+    """In seconds."""
+
+    p50: float
+    p90: float
+    p99: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self | None:
+        if not values:
+            return None
+        p50, p90, p99 = np.percentile(values, [50, 90, 99]).tolist()
+        return cls(p50=p50, p90=p90, p99=p99)
+
+
+class Goal(BaseModel):
+    """A request counts towards goodput if it meets both, in seconds."""
+
+    first_token: float
+    between_tokens: float  # The request's own mean.
+
+
+class Level(BaseModel):
+    """One concurrency, or one arrival rate."""
+
+    load: float
+    answered: int
+    failed: int
+    errors: dict[str, int]  # The commonest.
+    mean_prompt_tokens: float
+    first_token: Percentiles | None
+    between_tokens: Percentiles | None
+    tokens_per_second: float
+    requests_per_second: float
+    goodput: float
+
+    @classmethod
+    def of(cls, load: float, samples: Sequence[Sample], goal: Goal) -> Self:
+        answered = [sample for sample in samples if not sample.error]
+        seconds = max(s.ended_at for s in samples) - min(s.sent_at for s in samples)
+        # An answer made only of special tokens has no text to time.
+        starts = [s.piece_times[0] if s.piece_times else s.ended_at for s in answered]
+        good = sum(
+            start - s.sent_at <= goal.first_token
+            and s.ended_at - start <= goal.between_tokens * max(1, s.output_tokens - 1)
+            for s, start in zip(answered, starts, strict=True)
+        )
+        errors = Counter(s.error[:_ERROR_CHARACTERS] for s in samples if s.error)
+        return cls(
+            load=load,
+            answered=len(answered),
+            failed=errors.total(),
+            errors=dict(errors.most_common(_ERRORS_KEPT)),
+            mean_prompt_tokens=sum(s.prompt_tokens for s in answered) / max(1, len(answered)),
+            first_token=Percentiles.of(
+                [t - s.sent_at for s, t in zip(answered, starts, strict=True)]
+            ),
+            between_tokens=Percentiles.of(
+                [b - a for s in answered for a, b in itertools.pairwise(s.piece_times)]
+            ),
+            tokens_per_second=sum(s.output_tokens for s in answered) / seconds,
+            requests_per_second=len(answered) / seconds,
+            goodput=good / seconds,
+        )
+
+
+class Run(BaseModel):
+    format: Literal[1] = 1
+    label: str
+    workload: str
+    prompt_words: int
+    output_tokens: int
+    goal: Goal
+    swept: Literal["concurrency", "rate"]
+    levels: list[Level] = Field(min_length=1)
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        try:
+            return cls.model_validate_json(file.read_bytes())
+        except OSError as error:
+            raise StartupError(f"{error} (--compare)") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+            raise StartupError(f"{file} was not saved by `tectum bench --json`: {cause}") from None

@@ -1,0 +1,49 @@
+"""From a loaded decoder to an executor, with a KV cache that fits."""
+
+import torch
+
+from tectum.decode.engine import EngineConfig
+from tectum.decode.executor import Executor
+from tectum.decode.kv_memory import KvMemory
+from tectum.decode.replays import Replays
+from tectum.decode.request import Request
+from tectum.decode.run_ahead import SPARE_BLOCKS
+from tectum.decode.runner import ModelRunner
+from tectum.decode.step import Chunk
+from tectum.models.layers.decoder import Decoder
+from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.plan import Plan, consecutive_positions
+from tectum.protocol.sampling import Sampling
+
+
+def assemble(decoder: Decoder, config: EngineConfig, *, eager: bool) -> Executor:
+    limits, on_device = config.limits, decoder.backend.is_asynchronous
+    blocks = limits.num_blocks + SPARE_BLOCKS * on_device
+    memory = KvMemory(decoder, limits.block_size, blocks, config.num_swap_blocks)
+    if eager:
+        return Executor(decoder, memory)
+    replays = Replays(
+        decoder, memory, limits.seq_slots, -(-limits.max_model_len // limits.block_size)
+    )
+    if (
+        decoder.backend.device.type == "cuda"
+    ):  # Capturing is slow, so no request should wait for it.
+        with torch.inference_mode():
+            replays.record_all()
+    return Executor(decoder, memory, replays)
+
+
+def rehearse(decoder: Decoder, tokens: int, sequences: int, block_size: int) -> None:
+    """Run the largest step, with the costliest sampling, so that its memory can be measured."""
+    sequences = min(sequences, tokens)
+    length = min(-(-tokens // sequences), decoder.spec.max_positions)
+    blocks = -(-length // block_size)
+    limits = DecodeLimits(length, sequences, tokens, block_size, blocks, 0)
+    positions = consecutive_positions(length).repeat(decoder.spec.position_axes, axis=0)
+    plan = Plan(positions[0] * 0, positions)
+    sampling = Sampling(1, top_p=0.5, top_logprobs=1, min_tokens=1, stop_token_ids=frozenset([0]))
+    request = Request(0, plan, sampling, 0, limits)
+    (sequence,) = request.sequences
+    sequence.blocks = [*range(blocks)]  # All write the same values to the same slots.
+    chunks = [Chunk(request, sequence, 0, length, samples=True) for _ in range(sequences)]
+    ModelRunner(Executor(decoder, KvMemory(decoder, block_size, blocks, 0))).forward(chunks)

@@ -1,0 +1,85 @@
+import json
+import subprocess
+
+import pytest
+
+from tectum.bench.results import Goal, Level
+from tectum.bench.targets import Sample
+from tectum.runtime.addresses import free_ports
+from tests.support.server import TECTUM
+
+
+def bench(*flags):
+    return subprocess.run([TECTUM, "bench", *map(str, flags)], capture_output=True, text=True)
+
+
+def test_the_figures_follow_from_the_times():
+    samples = [
+        Sample(0, [1, 2, 3], 3, 10, 3),
+        Sample(1, [4, 5, 6], 6, 20, 3),  # Its first token is late.
+        Sample(2, [3, 6, 9], 9, 30, 3),  # Its tokens are far apart.
+        Sample(3, [4], 10, error="broken"),
+    ]
+    level = Level.of(4, samples, Goal(first_token=2, between_tokens=1.5))
+    assert (level.answered, level.failed, level.errors) == (3, 1, {"broken": 1})
+    assert (level.first_token.p50, level.first_token.p90) == (1, pytest.approx(2.6))
+    assert (level.between_tokens.p50, level.between_tokens.p99) == (1, 3)
+    assert (level.tokens_per_second, level.requests_per_second, level.goodput) == (0.9, 0.3, 0.1)
+
+
+def test_runs_over_both_apis_are_saved_compared_and_plotted(tiny_server, tmp_path):
+    files = [tmp_path / "http.json", tmp_path / "grpc.json"]
+    targets = [f"--url={tiny_server.url}/v1", f"--grpc={tiny_server.address}"]
+    for target, file in zip(targets, files, strict=True):
+        with tiny_server.counting() as rise:
+            result = bench(
+                target,
+                "--concurrency=3,1",
+                "--requests=5",
+                "--output-tokens=6",
+                f"--json={file}",
+                "--label=[red]$a_$",
+            )
+        assert result.returncode == 0, result.stderr
+        levels = json.loads(file.read_text())["levels"]
+        assert [(level["load"], level["answered"]) for level in levels] == [(1, 5), (3, 5)]
+        assert rise["tectum_tokens_total:completion"] == 11 * 6
+    compared = bench("--compare", *files, f"--plot={tmp_path / 'both.png'}")
+    assert compared.stdout.count("[red]$a_$: text") == 2
+    assert "5 (1.00x)" in compared.stdout
+    assert (tmp_path / "both.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("workload", "units"),
+    [("photo", 3 * 13), ("repeated-photo", 13), ("sliding-video", 16 + 2 * 2)],
+)
+def test_each_workload_repeats_only_what_it_means_to(tiny_server, workload, units):
+    with tiny_server.counting() as rise:
+        result = bench(
+            f"--url={tiny_server.url}",
+            f"--workload={workload}",
+            "--rate=50",
+            "--requests=2",
+            "--output-tokens=2",
+        )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert rise["tectum_encoder_units_total:miss"] == units
+
+
+def test_what_cannot_be_measured_is_refused_with_the_cause(tiny_server, tmp_path):
+    (tmp_path / "other.json").write_text("{}")
+    for flags, cause in [
+        ([f"--url=http://127.0.0.1:{free_ports(1)[0]}"], "ConnectError"),
+        ([f"--grpc={tiny_server.address}", "--model=other"], "'other' is not served"),
+        ([f"--url={tiny_server.url}", "--output-tokens=9999"], "--max-model-len"),
+        (["--concurrency=1,0"], "from 1 to 4096"),
+        ([f"--plot={tmp_path / 'missing/a.png'}"], "a folder that exists"),
+        (["--compare", tmp_path / "other.json"], "was not saved by"),
+    ]:
+        result = bench(*flags)
+        assert (result.returncode > 0, cause in result.stderr, "Traceback" in result.stderr) == (
+            True,
+            True,
+            False,
+        ), result.stderr

@@ -1,0 +1,72 @@
+"""Tensor parallelism on the CPU, through `tectum serve`."""
+
+from functools import partial
+
+import psutil
+import pytest
+
+from tectum.decode.loading import encoder_peak
+from tectum.encoder.rehearsal import largest_batch
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.layers.ranks import Ranks
+from tectum.models.registry import Model
+from tectum.runtime.errors import StartupError
+from tectum.runtime.settings import Settings
+from tests.support import fine_tunes
+from tests.support.media import image_part, picture, user
+from tests.support.server import eventually, serving
+
+QUESTIONS = [user("Why is the sky blue?"), user(image_part(picture(0, (150, 90))), "What is it?")]
+FLAGS = ["--dtype=float32", "--max-num-batched-tokens=16", "--max-model-len=96"]
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [("qwen2_5_vl", 2), ("mllama", 2), pytest.param("qwen3_vl", 4, marks=pytest.mark.slow)],
+)
+def test_several_ranks_match_one_and_a_dead_rank_fails_health(tiny, tmp_path, name, ranks):
+    folder, adapter = tiny(name), fine_tunes.plain_adapter(tiny(name), tmp_path / "adapter")
+    if name == "qwen2_5_vl":
+        folder, _ = fine_tunes.awq(folder, tmp_path)
+    flags = [*FLAGS, "--served-model-name=base", f"--lora-modules=tuned={adapter}"]
+
+    def asks(server):
+        return [
+            partial(server.chat, q, model=model, max_tokens=24, n=2)
+            for q in QUESTIONS
+            for model in ("base", "tuned")
+        ]
+
+    with serving(folder, *flags) as server:
+        expected = [ask() for ask in asks(server)]
+    with serving(folder, *flags, f"--tensor-parallel-size={ranks}") as server:
+        answers = server.at_once(asks(server))
+        for ours, theirs in zip(answers, expected, strict=True):
+            assert ours.token_ids == theirs.token_ids
+            assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+        assert answers[0].logprobs != pytest.approx(answers[1].logprobs, abs=0.01)
+        assert asks(server)[3]().choices == answers[3].choices
+
+        followers = server.children()["decode"].children()
+        assert len(followers) == ranks - 1
+        followers[0].kill()
+        refusal = server.post(QUESTIONS[0])
+        assert (refusal.status_code, "decode pod is" in refusal.text) == (503, True)
+        eventually(lambda: server.status_of("/healthz") == 503)
+        assert "exited with status -9" in server.log or "a rank has failed" in server.log
+    assert not psutil.wait_procs(followers, 30)[1]
+
+
+def test_a_size_that_cannot_split_the_heads_is_refused_with_those_that_can(tiny):
+    spec = Model(Checkpoint(tiny("qwen2"))).spec.decoder
+    with pytest.raises(StartupError, match=r"is 3, but 4 heads and 2 key heads .* among 1, 2, 4$"):
+        Ranks(0, 3).kv_heads(spec)
+    assert [Ranks(rank, 4).key_features(spec).start for rank in range(4)] == [0, 0, 16, 16]
+
+
+def test_an_encoder_rehearses_its_largest_unit_and_decode_can_read_its_peak(tiny, tiny_server):
+    settings = Settings(mm_processor_kwargs={"max_pixels": 112**2})
+    batch = largest_batch(Model(Checkpoint(tiny("qwen2_vl"))), settings, 40)
+    assert [unit.rgb.shape for unit in batch] == [(1, 112, 112, 3)] * 2
+    (address,) = [a for a in tiny_server.children()["decode"].cmdline() if "shares-gpu-with" in a]
+    assert encoder_peak(address.partition("=")[2]) == 0

@@ -1,0 +1,126 @@
+"""Each family through the engine, against the reference back end in float32."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import bench_gpu
+from tectum.decode.assembly import rehearse
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.registry import Model
+from tectum.protocol.sampling import Sampling
+from tectum_kernels.reference import ReferenceBackend
+from tests.support import fine_tunes, tiny_families
+from tests.support.offline import TINY_UNITS, Forced, Job, Offline
+
+FAMILIES = tiny_families.FAMILIES | {"smolvlm": tiny_families.smolvlm}
+# The interpreter is slow, so it takes each kind of layer once.
+INTERPRETED = {
+    ("qwen3_vl", torch.float32, False),
+    ("mllama", torch.float16, True),
+    ("awq", torch.float32, True),
+}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    @functools.cache
+    def checkpoint(name):
+        """The model, and an adapter for it."""
+        folder = tmp_path_factory.mktemp(name)
+        source = FAMILIES.get(name, tiny_families.qwen2)(tmp_path_factory.mktemp(name))
+        adapters = (
+            {"mine": fine_tunes.plain_adapter(source, folder / "adapter")} if name == "awq" else {}
+        )
+        return Model(
+            Checkpoint(fine_tunes.awq(source, folder)[0] if adapters else source)
+        ), adapters
+
+    return checkpoint
+
+
+def logprobs(answers):
+    return torch.tensor([chosen.token.logprob for tokens in answers for chosen in tokens])
+
+
+def token_ids(tokens):
+    return [chosen.token.id for chosen in tokens]
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "awq"])
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_a_mixed_batch_matches(backend, checkpoint, name, eager):
+    on_gpu = backend.device.type == "cuda"
+    if not on_gpu and (name, backend.dtype, eager) not in INTERPRETED:
+        pytest.skip("it needs a GPU")
+    model, adapters = checkpoint(name)
+    sampling = Sampling(40 if on_gpu else 4, temperature=0, top_logprobs=0)
+    units = [TINY_UNITS[name]] if name in TINY_UNITS else []
+    jobs = [
+        Job(sampling, 14),
+        Job(sampling, 5, units, next(iter(adapters), ""), 1),
+        Job(sampling, 4, seed=2),
+    ]
+
+    def run(side, jobs):
+        return Offline(model, side, adapters=adapters).start(tokens=24, eager=eager).run(jobs)
+
+    exact = run(ReferenceBackend(torch.float32), jobs)
+    if backend.dtype is torch.float32:
+        ours = run(backend, jobs)
+        assert [*map(token_ids, ours)] == [*map(token_ids, exact)]
+        torch.testing.assert_close(logprobs(ours), logprobs(exact), rtol=0, atol=1e-3)
+        return
+    forced = [
+        replace(
+            job,
+            sampling=replace(sampling, grammar="forced"),
+            guide=Forced(token_ids(tokens), model.spec.decoder.vocab_size),
+        )
+        for job, tokens in zip(jobs, exact, strict=True)
+    ]
+    ours, rounded = (
+        logprobs(run(side, forced)) - logprobs(exact)
+        for side in (backend, ReferenceBackend(backend.dtype))
+    )
+    # The reference rounds each layer's result once. A GPU also rounds each product, and the logits.
+    assert ours.norm() < 3 * rounded.norm()
+
+
+@pytest.mark.parametrize("swap_blocks", [0, 64], ids=["recompute", "swap"])
+@pytest.mark.parametrize("dtype", [torch.float32])
+def test_preempted_and_forked_requests_match(backend, checkpoint, swap_blocks):
+    if backend.device.type != "cuda":
+        pytest.skip("it needs a GPU")
+    model, _ = checkpoint("mllama")
+    jobs = [
+        Job(
+            Sampling(60, n=1 + seed % 2, temperature=0),
+            9,
+            [TINY_UNITS["mllama"]] * (seed < 3),
+            seed=seed,
+        )
+        for seed in range(6)
+    ]
+    exact = Offline(model, ReferenceBackend(torch.float32)).start().run(jobs)
+    small = Offline(model, backend).start(blocks=16, swap_blocks=swap_blocks)
+    assert small.run(jobs) == exact
+    assert small.engine.scheduler.preemptions["swap" if swap_blocks else "recompute"]
+
+
+def test_the_step_that_sizes_the_cache_runs(backend, checkpoint):
+    decoder = Offline(checkpoint("qwen2_vl")[0], backend).decoder
+    shapes, logits = [], decoder.logits
+    decoder.logits = lambda rows: shapes.append(len(rows)) or logits(rows)
+    rehearse(decoder, 5, 2, 16)
+    assert shapes == [2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16])
+def test_the_benchmark_runs_on_small_shapes(backend, tmp_path, capsys):
+    sizes = bench_gpu.Sizes(1, 1, 6, 3, 1, 56, ((2, 2, 72, 20, False), (4, 2, 64, 20, True)))
+    model = Model(Checkpoint(tiny_families.qwen2_5_vl(tmp_path, num_hidden_layers=1)))
+    bench_gpu.run(backend, model, sizes)
+    assert "of the measured bandwidth" in capsys.readouterr().out

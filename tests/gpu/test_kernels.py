@@ -1,0 +1,169 @@
+"""Each kernel against the reference."""
+
+import itertools
+
+import pytest
+import torch
+
+from tectum_kernels import Activation, Int4Weight, KvPages, PagedBatch
+from tectum_kernels.reference import ReferenceBackend
+
+HEAD_SIZES = [24, 64, 72, 80, 128]
+
+
+@pytest.fixture
+def agree(backend):
+    """Runs `compute(side, put)` on both back ends. `put` copies a tensor to the side's device."""
+
+    def agree(compute):
+        ours, theirs = (
+            compute(side, lambda tensor, side=side: tensor.to(side.device, copy=True))
+            for side in (backend, ReferenceBackend(backend.dtype))
+        )
+        # A product is rounded before its activation, so the two may differ by a few steps.
+        tolerance = max(2e-5, 4 * torch.finfo(backend.dtype).eps)
+        torch.testing.assert_close(ours.cpu(), theirs, rtol=tolerance, atol=tolerance)
+        return ours
+
+    return agree
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("masked", [False, True])
+def test_varlen_attention(agree, dtype, head_size, masked):
+    lengths = [1, 17, 150, 64]
+    fused = torch.randn(sum(lengths), 3 * 2 * head_size).to(dtype)
+    visible = torch.cat([torch.randint(1, n + 1, [n]) for n in lengths]) if masked else None
+    agree(
+        lambda side, put: side.varlen_attention(
+            *put(fused).chunk(3, 1), lengths, head_size, visible
+        )
+    )
+
+
+def paged(agree, dtype, lengths, ranges, sharing, head_size, page_size, *, causal):
+    """`lengths` has the keys of each set of each sequence, and `ranges` each sequence's rows."""
+    width = -(-max(lengths) // page_size)
+    table = torch.randperm(len(lengths) * width).view(len(lengths), width).int()
+    keys = [torch.arange(length) for length in lengths]
+    slots = torch.cat(
+        [t[k // page_size] * page_size + k % page_size for t, k in zip(table, keys, strict=True)]
+    ).int()
+    fused = torch.randn(len(slots), 2 * 2 * head_size).to(dtype)
+    rows = [*map(len, ranges)]
+    queries = torch.randn(sum(rows), 2 * sharing * head_size).to(dtype)
+    batch = PagedBatch(
+        ints([0, *itertools.accumulate(rows)]),
+        table,
+        ints([*itertools.chain(*ranges)]),
+        max(rows),
+        ints(lengths) if causal else None,
+    )
+    # Our kernel must never read an unwritten slot. flash-attn, which takes causal batches, may.
+    unwritten = torch.full(
+        [2, 2, table.numel() * page_size * head_size], 0 if causal else torch.nan, dtype=dtype
+    )
+
+    def compute(side, put):
+        pages = KvPages(*put(unwritten), page_size, head_size)
+        side.write_cache(*put(fused).chunk(2, 1), put(slots), pages)
+        return side.paged_attention(put(queries), pages, batch.moved(put))
+
+    return agree(compute)
+
+
+@pytest.mark.parametrize(
+    ("head_size", "page_size"), zip(HEAD_SIZES, [16, 256, 48, 16, 16], strict=True)
+)
+def test_prefills_and_decodes_together_on_scattered_pages(agree, dtype, head_size, page_size):
+    spans = [(0, 1), (0, 70), (199, 200), (130, 175)]
+    ranges = [[(0, row + 1) for row in range(*span)] for span in spans]
+    paged(agree, dtype, [end for _, end in spans], ranges, 3, head_size, page_size, causal=True)
+
+
+@pytest.mark.parametrize(("head_size", "sharing"), zip(HEAD_SIZES, [1, 3, 2, 20, 7], strict=True))
+def test_decodes_with_split_keys_and_grouped_queries(agree, dtype, head_size, sharing):
+    paged(agree, dtype, [700], [[(0, 700)]], sharing, head_size, 16, causal=False)
+    out = paged(
+        agree,
+        dtype,
+        [3, 130, 1],
+        [[(0, 3)], [(0, 130)], [(0, 0)]],
+        sharing,
+        head_size,
+        16,
+        causal=False,
+    )
+    assert not out[2].any()
+
+
+@pytest.mark.parametrize("head_size", [80, 128])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_cross_attention_with_a_range_of_keys_for_each_row_and_set(agree, dtype, head_size, rows):
+    first = [(0, 21, 70, 279), (0, 21, 0, 0), (3, 9, 127, 129), (20, 20, 200, 279), (0, 1, 0, 1)]
+    out = paged(
+        agree,
+        dtype,
+        [21, 279, 5, 5],
+        [first[:rows], [(0, 0, 0, 0)]],
+        4,
+        head_size,
+        16,
+        causal=False,
+    )
+    assert not out[-1].any()
+
+
+def test_a_slot_of_minus_one_is_not_written(backend):
+    cache = torch.zeros(2, 2, 3, 16 * 24, dtype=backend.dtype, device=backend.device)
+    rows = cache.new_ones(2, 2 * 24)
+    backend.write_cache(
+        rows, rows, ints([-1, 3]).to(backend.device), KvPages(*cache[:, :, 1], 16, 24)
+    )
+    assert cache.count_nonzero() == cache[:, :, 1, 3 * 24 : 4 * 24].count_nonzero() == 2 * 2 * 24
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_linear(agree, dtype, activation):
+    x, weight = torch.randn(3, 70).to(dtype), torch.randn(2100, 70) / 9
+    bias, addend = torch.randn(2100).to(dtype), torch.randn(3, 2100)
+
+    def compute(side, put):
+        weights = side.pack(weight / 2, bias / 2, activation)
+        residual = side.linear(put(x), weights, torch.float32)
+        side.add_linear(residual, put(x), weights, put(addend / 2))
+        return torch.cat([residual, side.linear(put(x), weights)])
+
+    agree(compute)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "group"), [(1, 384, 128), (70, 192, 96), (5, 48, 24)])
+def test_awq_linear(agree, dtype, rows, inputs, group):
+    levels, zeros = (torch.randint(16, (130, n)).byte() for n in (inputs, inputs // group))
+    weight = Int4Weight(levels, zeros, (torch.randn(zeros.shape) / 100).half().float())
+    x, bias = torch.randn(rows, inputs).to(dtype), torch.randn(130).to(dtype)
+    agree(lambda side, put: side.linear(put(x), side.pack(weight, bias if rows > 1 else None)))
+
+
+@pytest.mark.parametrize(("width", "centred"), [(40, True), (3584, False)])
+def test_norm(agree, width, centred):
+    x, (weight, bias) = 5 * torch.randn(7, width) + 3, torch.randn(2, width)
+    agree(lambda side, put: side.norm(put(x), put(weight), put(bias) if centred else None, 1e-5))
+
+
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+def test_head_norms_and_rotary_change_only_their_columns(agree, dtype, head_size):
+    x, weight = torch.randn(4, 5 * head_size).to(dtype), torch.rand(head_size)
+    angles = 100 * torch.rand(4, head_size // 2)
+
+    def compute(side, put):
+        heads = (fused := put(x))[:, head_size:-head_size]
+        side.norm_heads(heads, put(weight), 1e-5)
+        side.rotary(heads, put(angles.cos()), put(angles.sin()))
+        return fused
+
+    agree(compute)

@@ -1,0 +1,150 @@
+"""The GPU back end on torch's meta device: each launch is checked or compiled, and none is run."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tectum.decode import device_sampler
+from tectum.decode.batches import cross_keys, decoder_batch
+from tectum.decode.kv_cache import Route
+from tectum.decode.request import Request
+from tectum.decode.step import Chunk
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.registry import Model
+from tectum.protocol.sampling import Sampling
+from tectum_kernels import Activation, Int4Weight, KvPages, PagedBatch
+from tectum_kernels.gpu import GpuBackend, attention, linear, rowwise
+from tests.support import fine_tunes, tiny_families
+from tests.support.offline import TINY_UNITS, Job, Offline
+
+META = torch.device("meta")
+# The most shared memory that a block may have. sm_80 has 163 KiB, but its smaller kin have this.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+KERNELS = [
+    v
+    for m in (attention, linear, rowwise)
+    for v in vars(m).values()
+    if isinstance(v, triton.JITFunction)
+]
+HELPERS = {"_columns", "_load", "_store", "_total"}
+
+
+def launch_everything(backend, head_sizes):
+    def empty(*shape, dtype=backend.dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    def batch(sequences, most_rows, sets=1):
+        shapes = [(sequences + 1,), (sequences * sets, 9), (sequences * most_rows, 2 * sets)]
+        return PagedBatch(*(empty(*shape, dtype=torch.int32) for shape in shapes), most_rows)
+
+    for size in head_sizes:
+        queries = empty(512, 8 * size)
+        pages = KvPages(*empty(2, 2, 64 * 16 * size), 16, size)
+        backend.write_cache(*empty(2, 512, 2 * size), empty(512, dtype=torch.int32), pages)
+        backend.rotary(queries, *empty(2, 512, size // 2, dtype=torch.float32))
+        if size in (72, 80):
+            backend.varlen_attention(queries, queries, queries, [512], size)
+        else:
+            backend.paged_attention(queries, pages, batch(2, 256, sets=2 if size == 64 else 1))
+            backend.paged_attention(queries[:4], pages, batch(4, 1))
+    residual, gain = empty(512, 3584, dtype=torch.float32), empty(3584, dtype=torch.float32)
+    x = backend.norm(residual, gain, gain, 1e-6)
+    backend.norm_heads(x, gain[:128], 1e-6)
+    for activation in Activation:
+        weights = backend.pack(
+            empty(3584 * (1 + (activation is Activation.GATED_SILU)), 3584), None, activation
+        )
+        backend.add_linear(residual, x, weights, residual.new_empty(512, len(weights.weight)))
+    levels, zeros = (empty(3584, n, dtype=torch.uint8) for n in (3584, 28))
+    weights = backend.pack(Int4Weight(levels, zeros, zeros.float()), gain)
+    backend.linear(x, weights)
+    backend.linear(x[:1], weights)
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize(
+    ("dtype", "head_sizes"),
+    [
+        (torch.bfloat16, (64, 72, 80, 128)),
+        pytest.param(torch.float16, (64, 72, 80, 128), marks=pytest.mark.slow),
+        pytest.param(torch.float32, (64, 80, 128), marks=pytest.mark.slow),
+    ],
+    ids=["bfloat16", "float16", "float32"],
+)
+def test_every_kernel_compiles_within_the_shared_memory(monkeypatch, capability, dtype, head_sizes):
+    compiled, run = [], triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(
+        triton.JITFunction, "run", lambda *a, **k: compiled.append(run(*a, **k | {"warmup": True}))
+    )
+    launch_everything(GpuBackend(dtype, META), head_sizes)
+    assert {kernel.name for kernel in compiled} == {k.__name__ for k in KERNELS} - HELPERS
+    for kernel in compiled:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
+
+
+class OneDevice(torch.overrides.TorchFunctionMode):
+    """Refuses what CUDA would: an operation on tensors of two devices, other than a copy."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        flat = [x for arg in args for x in (arg if isinstance(arg, list | tuple) else [arg])]
+        devices = {x.device for x in flat if isinstance(x, torch.Tensor) and x.ndim}
+        by_host_index = function.__name__ == "__getitem__" and args[0].is_meta
+        assert len(devices) < 2 or by_host_index, function
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", [*tiny_families.FAMILIES, "smolvlm"])
+def test_no_family_leaves_a_tensor_on_the_host(monkeypatch, tiny, tmp_path, name):
+    launches = []
+
+    def check(kernel, *arguments, **_):
+        launches.append(kernel)
+        assert all(x.is_meta for x in arguments if isinstance(x, torch.Tensor)), kernel
+
+    monkeypatch.setattr(triton.JITFunction, "run", check)
+    folder = tiny_families.smolvlm(tmp_path) if name == "smolvlm" else tiny(name)
+    adapters = (
+        {} if name == "opt" else {"mine": fine_tunes.plain_adapter(folder, tmp_path / "adapter")}
+    )
+    backend = GpuBackend(torch.bfloat16, META)
+    offline = Offline(Model(Checkpoint(folder)), backend, adapters=adapters).start()
+    sampling = Sampling(
+        4, top_k=5, top_logprobs=2, repetition_penalty=2, min_tokens=2, stop_token_ids={1}
+    )
+    plan = offline.plan(Job(sampling, 5, [TINY_UNITS[name]] if offline.tower else [], "mine"))
+    request, executor = (
+        Request(0, plan, sampling, 0, offline.engine.config.limits),
+        offline.executor,
+    )
+    for table in request.tables:
+        table.blocks = [0] * 8
+    media = tuple((span, bytearray(span.unit.nbytes)) for span in request.spans)
+    (sequence,), memory = request.sequences, executor.memory
+    chunk = Chunk(request, sequence, 0, sequence.length, True, () if plan.cross_spans else media)
+    with OneDevice():
+        for pixels in offline._pixels.values():
+            assert offline.tower.encode([pixels])[0].is_meta
+        if plan.cross_spans:
+            executor.write_cross_keys(
+                *cross_keys(
+                    Chunk(request, request.cross, 0, 16, False, media), memory, backend.dtype
+                )
+            )
+        executor.forward(decoder_batch([chunk], memory, backend.dtype))
+        token_ids, _ = device_sampler.draw(
+            executor.logits([sequence.length - 1]), [chunk], backend.transfers
+        )
+        executor.move(Route.COPY, [0], [1])
+        executor.replays.record_all()
+    assert token_ids.is_meta
+    assert launches

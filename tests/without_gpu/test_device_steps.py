@@ -1,0 +1,119 @@
+"""Sampling on the device, running ahead and replays, on C++ kernels whose bits are fixed."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tectum.decode.run_ahead import RunAhead
+from tectum.models import gpu_memory
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.registry import Model
+from tectum.protocol.sampling import Sampling
+from tectum.runtime.errors import RequestError, StartupError
+from tectum_kernels.cpu import CpuBackend
+from tests.support.offline import TINY_UNITS, Forced, Job, Offline
+from tests.support.tiny_families import opt
+
+GIB = 2**30
+SAMPLINGS = [
+    Sampling(60, temperature=0, top_logprobs=3),
+    Sampling(50, top_k=7, seed=1),
+    Sampling(33, top_p=0.6, temperature=0.7, top_logprobs=0, n=3),
+    Sampling(64, min_p=0.1, top_k=30, top_p=0.9, repetition_penalty=1.5),
+    Sampling(
+        40, presence_penalty=1, frequency_penalty=0.5, logit_bias={3: 4.0}, temperature=1e-300
+    ),
+    Sampling(70, min_tokens=20, stop_token_ids=frozenset(range(40)), temperature=1e300),
+    Sampling(6, n=2, use_beam_search=True),
+    Sampling(30, grammar="forced", top_logprobs=1),
+]
+
+
+class AsIfOnDevice(CpuBackend):
+    is_asynchronous = True
+
+
+def jobs_for(name, model):
+    units, forced = [TINY_UNITS[name]], Forced(range(50, 80), model.spec.decoder.vocab_size)
+    return [
+        Job(
+            sampling,
+            5 + 3 * seed,
+            units * (seed % 2),
+            seed=seed,
+            arrives_at=7 * (seed // 3),
+            guide=forced if sampling.grammar else None,
+        )
+        for seed, sampling in enumerate(SAMPLINGS)
+    ]
+
+
+def numbers(answers):
+    tokens = [
+        chosen.token for answer in answers for chosen in sorted(answer, key=lambda c: c.choice)
+    ]
+    ids = [(token.id, [i for i, _ in token.alternatives]) for token in tokens]
+    return ids, [
+        p for token in tokens for p in (token.logprob, *(p for _, p in token.alternatives))
+    ]
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "mllama"])
+@pytest.mark.parametrize(
+    "pool",
+    [{}, {"blocks": 18}, {"blocks": 18, "swap_blocks": 99}],
+    ids=["roomy", "recompute", "swap"],
+)
+def test_the_device_draws_the_hosts_tokens_while_it_runs_ahead(tiny, monkeypatch, name, pool):
+    model, taken, take = Model(Checkpoint(tiny(name))), [], RunAhead.take
+    expected = numbers(
+        Offline(model, CpuBackend(torch.float32)).start(eager=True).run(jobs_for(name, model))
+    )
+
+    def counting(self, chunks):
+        done, logits = take(self, chunks)
+        taken.extend(chunk.start % 16 for chunk in done)
+        return done, logits
+
+    monkeypatch.setattr(RunAhead, "take", counting)
+    ours = Offline(model, AsIfOnDevice(torch.float32)).start(**pool)
+    ids, logprobs = numbers(ours.run(jobs_for(name, model)))
+    assert ids == expected[0]
+    assert logprobs == pytest.approx(expected[1], abs=1e-5)
+    assert len(taken) > len(ids) / 2
+    assert 0 in taken  # A row that opened a block.
+    assert bool(sum(ours.engine.scheduler.preemptions.values())) == bool(pool)
+
+
+def test_a_nan_fails_its_request_when_it_is_drawn_on_the_device(tiny_llama):
+    offline = Offline(Model(Checkpoint(tiny_llama)), AsIfOnDevice(torch.float32)).start()
+    offline.decoder._norm._weight[0] = torch.nan
+    with pytest.raises(RequestError, match="a logit of nan"):
+        offline.run([Job(Sampling(5, top_p=0.5), 4)])
+
+
+@pytest.mark.parametrize(
+    ("name", "is_native"), [("qwen3", True), ("opt", True), ("post-norm", False)]
+)
+def test_a_replayed_step_gives_the_bits_of_a_plain_one(tiny, tmp_path, name, is_native):
+    folder = tiny(name) if is_native else opt(tmp_path, do_layer_norm_before=False)
+    offline = Offline(Model(Checkpoint(folder)), CpuBackend(torch.bfloat16))
+    jobs = [Job(replace(SAMPLINGS[0], max_tokens=9 * seed + 9), 5, seed=seed) for seed in range(3)]
+    assert offline.start(eager=True).run(jobs) == offline.start().run(jobs)
+    recorded = offline.executor.replays._recorded
+    # torch's own work cannot be recorded, so such a model keeps its Python.
+    assert {size: step.__name__ == "replay" for size, step in recorded.items()} == dict.fromkeys(
+        [1, 2, 3], is_native
+    )
+
+
+def test_the_cache_gets_what_the_model_and_the_encoder_leave(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (50 * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "max_memory_reserved", lambda _: 19 * GIB)
+    assert gpu_memory.bytes_left("cuda", 0.75, 6 * GIB) == (60 - 20 - 6) * GIB
+    assert gpu_memory.bytes_left("cuda", 1, 0) == 49 * GIB
+    with pytest.raises(
+        StartupError, match=r"utilization 0.3 allows 24GiB.* 20GiB and the encoder 6GiB"
+    ):
+        gpu_memory.bytes_left("cuda", 0.3, 6 * GIB)

@@ -1,0 +1,63 @@
+"""The GPU back end under Triton's interpreter."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.media import picture
+from tests.support.reference import Case, Reference, greedy
+from tests.support.server import ROOT, Server, serving
+
+INTERPRETING = os.environ | {"TRITON_INTERPRET": "1"}
+
+
+def test_the_gpu_tests_pass_with_only_torch_triton_and_transformers():
+    command = [
+        sys.executable,
+        "-m",
+        "tests.without_gpu.bare_pytest",
+        "--confcutdir=tests/gpu",
+        "tests/gpu",
+        "-q",
+    ]
+    environment = INTERPRETING | {"HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 80
+
+
+def test_a_tiny_model_is_served_through_the_gpu_back_end(tiny_vlm):
+    case, reference = Case((picture(0), "Hi"), {"do_image_splitting": False}), Reference(tiny_vlm)
+    with serving(
+        tiny_vlm,
+        "--kernels=gpu",
+        "--device=cpu",
+        "--dtype=float32",
+        "--max-model-len=64",
+        env=INTERPRETING,
+    ) as server:
+        assert server.log.count("back end: gpu (cpu, Triton)") == 2
+        greedy(reference.model(), reference.inputs(case), 3).assert_matches(
+            case.ask(server, max_tokens=3)
+        )
+
+
+@pytest.mark.parametrize("target", ["test-gpu", "bench-gpu"])
+def test_the_gpu_targets_fail_when_there_is_no_gpu(target):
+    environment = INTERPRETING | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(
+        ["make", target], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode != 0
+    assert "torch finds no GPU" in result.stderr
+
+
+def test_asking_for_a_gpu_that_is_not_there_fails_at_start_up(tiny_llama):
+    with Server(
+        "decode", tiny_llama, "--device=cuda", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    ) as decode:
+        assert decode.process.wait(120) == 1
+        assert "torch finds 0 GPUs, and needs 1 (--device" in decode.log
