@@ -43,8 +43,8 @@ def print_tables(runs: Sequence[Run], console: Console) -> None:
     """A table for each run. Each after the first also gives its ratios to the first."""
     first = runs[0]
     for run in runs:
-        title = f"{run.label}: {run.workload}, "
- f"{run.prompt_words} words in, {run.output_tokens} tokens out"
+        sizes = f"{run.prompt_words} words in, {run.output_tokens} tokens out"
+        title = f"{run.label}: {run.workload}, {sizes}"
         console.print(Text(title, "bold"))
         if run.model_dump(exclude={"label", "levels"}) != first.model_dump(
             exclude={"label", "levels"}
