@@ -13,7 +13,7 @@ RELEASED :=
 
 .PHONY: help run install tools test test-slow test-gpu bench-gpu parity chaos soak lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
-	bench-kernels bench-scheduler bench-idle race
+	bench-kernels bench-scheduler bench-idle bench-footprint race
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -137,6 +137,9 @@ bench-telemetry: install ## Measure what metrics and tracing cost sixteen stream
 
 bench-memory: install ## Measure peak memory while loading, and against a clip's length
 	$(BIN)/python -m benchmarks.bench_memory
+
+bench-footprint: install ## Measure start-up, memory over 2,500 requests, and the time per frame
+	$(BIN)/python -m benchmarks.bench_footprint
 
 race: install ## Build llama.cpp and time both servers; ARGS goes to benchmarks/versus_llama_cpp.py
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)

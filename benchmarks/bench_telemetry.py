@@ -19,7 +19,7 @@ from benchmarks.servers import serving_tectum
 from tectum.runtime.http_get import http_get
 from tectum.runtime.metrics import SECONDS, Metrics
 
-PAIRS, STREAMS = 12, 16
+PAIRS, STREAMS = 40, 16
 
 
 def start_collector() -> tuple[grpc.Server, int]:

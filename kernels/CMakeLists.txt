@@ -9,7 +9,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 # The baseline files come first, so that the linker keeps their copy of any shared inline function.
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/thread_pool.cpp
+nanobind_add_module(_native NOMINSIZE NOSTRIP csrc/bindings.cpp csrc/thread_pool.cpp
   csrc/supported_builds.cpp csrc/isa_portable.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 # A compiler free to fuse multiplies and adds could round one row differently in two tile shapes.

@@ -145,6 +145,18 @@ KeyBlock<T> find_block(const Pages<T>& pages, const std::int32_t* table, Index h
   return block;
 }
 
+// A decode reads each key once, from pages too short for the processor to see them coming.
+template <class T>
+void prefetch(const KeyBlock<T>& block, Index end, Index group_elements) {
+  for (const T* const* groups : {block.keys, block.values}) {
+    for (Index group = 0; group < lesser(kBlockGroups, ceil_div(end - block.start, kKeyGroup));
+         ++group) {
+      for (Index i = 0; i < group_elements; i += 64 / sizeof(T))
+        __builtin_prefetch(groups[group] + i, 0, 2);
+    }
+  }
+}
+
 // The query heads that share a key head are numbered together: row * sharing + head in the group.
 template <class T>
 void attend(const AttentionArgs<T>& args, Index sequence, Index key_head, Index sharing,
@@ -172,6 +184,7 @@ void attend(const AttentionArgs<T>& args, Index sequence, Index key_head, Index 
     const std::int32_t* table = args.page_table.row(sequence * args.key_sets() + set);
     for (Index start = first_key / kKeyBlock * kKeyBlock; start < end_key; start += kKeyBlock) {
       const auto block = find_block(args.pages, table, key_head, start, end_key);
+      if (count <= 2 * kTileRows) prefetch(block, end_key, args.pages.group_elements());
       for (Index i = 0; i < count; i += kTileRows) {
         with_size<kTileRows>(count - i, [&]<int Rows>() {
           attend_block<Rows>(args, block, queries + i, vectors[i], sums[i]);

@@ -30,6 +30,8 @@ void linear(const LinearArgs<T, Out>& args) {
   parallel_for(panels * row_blocks, [&](Index task) {
     const Index panel = task / row_blocks, first = task % row_blocks * kLinearTaskRows;
     const Index end = lesser(args.x.rows, first + kLinearTaskRows);
+    if (!args.group_size && args.x.rows > kTileRows && args.x.rows <= kStreamedRows)
+      return stream_panel(args, panel);
     if (!args.group_size) return apply_panel(args, panel, first, end);
     if (args.bits == 4) return apply_int4_panel(args, panel, first, end);
     apply_int8_panel(args, quantized.get(), panel, first, end);

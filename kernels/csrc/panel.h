@@ -9,20 +9,31 @@ namespace {
 constexpr Index kPanelWidth = kTileVectors * kLanes;
 // A task keeps one panel in the L2 cache while this many rows stream past it.
 constexpr Index kLinearTaskRows = 32 * kTileRows;
-constexpr Index kWeightPrefetchBytes = 2048;
+constexpr Index kWeightPrefetchBytes = 4096;
+// Up to this many rows, reading the weights takes about as long as multiplying by them.
+constexpr Index kStreamedRows = 8 * kTileRows;
+
+// The tiles of rows that take turns at a slice of weights each fetch a part of a later slice, so
+// that memory is never idle while they multiply.
+inline Prefetch part_of_prefetch(const void* slice, Index bytes, Index row, Index rows) {
+  const Index tiles = ceil_div(rows, kTileRows);
+  return {static_cast<const char*>(slice) + kWeightPrefetchBytes + (tiles > 1) * bytes / 2 +
+              row / kTileRows * bytes / tiles,
+          ceil_div(sizeof(Words), tiles)};
+}
 
 // Sums `features` inputs of a panel. With `resume`, it carries on from what is in `sums`.
-template <int Rows, Index Ahead, class T>
+template <int Rows, bool Fetches, class T>
 [[gnu::noinline]] void multiply_panel(const T* x, Index x_stride, const T* panel, Index features,
-                                      bool resume, float* sums) {
+                                      bool resume, float* sums, Prefetch prefetch = {}) {
   const T* columns[kTileVectors];
   for (int v = 0; v < kTileVectors; ++v) columns[v] = panel + v * kLanes * kDepth<T>;
   Tile<Rows, kTileVectors> tile;
   tile.each([&](int r, int v, Vec& sum) {
     sum = resume ? load(sums + r * kPanelWidth + v * kLanes) : Vec{};
   });
-  tile.template multiply<Ahead>(x, x_stride, columns, kPanelWidth * kDepth<T>,
-                                features / kDepth<T>);
+  tile.template multiply<Fetches>(x, x_stride, columns, kPanelWidth * kDepth<T>,
+                                  features / kDepth<T>, prefetch);
   tile.store_to(sums, kPanelWidth);
 }
 
@@ -67,14 +78,35 @@ void finish_row(const LinearArgs<T, Out>& args, Index row, Index panel, const fl
   }
 }
 
+// For a few tiles of rows. The sums run in the same order as in `apply_panel`, and equal them.
+template <class T, class Out>
+void stream_panel(const LinearArgs<T, Out>& args, Index panel) {
+  constexpr Index kSliceFeatures = 32 * kDepth<T>;
+  alignas(64) float sums[kStreamedRows][kPanelWidth];
+  const Index rows = args.x.rows;
+  for (Index start = 0; start < args.x.cols; start += kSliceFeatures) {
+    const Index features = lesser(kSliceFeatures, args.x.cols - start);
+    const T* slice = args.panels.row(panel) + start * kPanelWidth;
+    for (Index row = 0; row < rows; row += kTileRows) {
+      with_size<kTileRows>(rows - row, [&]<int Rows>() {
+        multiply_panel<Rows, true>(
+            args.x.row(row) + start, args.x.stride, slice, features, start > 0, sums[row],
+            part_of_prefetch(slice, features * kPanelWidth * sizeof(T), row, rows));
+      });
+    }
+  }
+  for (Index row = 0; row < rows; ++row) finish_row(args, row, panel, sums[row]);
+}
+
 template <class T, class Out>
 void apply_panel(const LinearArgs<T, Out>& args, Index panel, Index first, Index end) {
+  const T* weights = args.panels.row(panel);
   alignas(64) float sums[kTileRows][kPanelWidth];
   for (Index row = first; row < end; row += kTileRows) {
     const Index rows = lesser(kTileRows, end - row);
     with_size<kTileRows>(rows, [&]<int Rows>() {
-      multiply_panel<Rows, kWeightPrefetchBytes / sizeof(T)>(
-          args.x.row(row), args.x.stride, args.panels.row(panel), args.x.cols, false, sums[0]);
+      multiply_panel<Rows, true>(args.x.row(row), args.x.stride, weights, args.x.cols, false,
+                                 sums[0], part_of_prefetch(weights, 0, 0, 1));
     });
     for (Index r = 0; r < rows; ++r) finish_row(args, row + r, panel, sums[r]);
   }

@@ -15,7 +15,7 @@ void dequantize(const std::int32_t* header, const std::int32_t* words, Index fea
     const Vec scale = (Vec)(head & ~15), offset = -__builtin_convertvector(head & 15, Vec) * scale;
     for (Index feature = 0; feature < features; feature += kInt4PerWord) {
       const std::int32_t* from = words + feature / kInt4PerWord * kPanelWidth + column;
-      __builtin_prefetch(from + kWeightPrefetchBytes);
+      __builtin_prefetch(from + kWeightPrefetchBytes / sizeof *from);
       const Ints levels = read_lanes<Ints>(from, kLanes);
       const auto weight = [&](int i) {
         return multiply_add(__builtin_convertvector((levels >> 4 * i) & 15, Vec), scale, offset);
@@ -48,8 +48,8 @@ void apply_int4_panel(const LinearArgs<T, Out>& args, Index panel, Index first, 
     dequantize(header, header + (1 + within / kInt4PerWord) * kPanelWidth, features, slice);
     for (Index row = first; row < end; row += kTileRows) {
       with_size<kTileRows>(end - row, [&]<int Rows>() {
-        multiply_panel<Rows, 0>(args.x.row(row) + start, args.x.stride, slice, features, start > 0,
-                                sums[row - first]);
+        multiply_panel<Rows, false>(args.x.row(row) + start, args.x.stride, slice, features,
+                                    start > 0, sums[row - first]);
       });
     }
   }

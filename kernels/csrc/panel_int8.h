@@ -36,38 +36,43 @@ Int8Group quantize(const T* x, Index count) {
 }
 
 template <int Rows>
-[[gnu::noinline]] void multiply_int8_panel(const Int8Group* x, Index groups,
-                                           const std::int32_t* panel, float* sums) {
-  std::memset(sums, 0, Rows * kPanelWidth * sizeof(float));
-  for (Index group = 0; group < groups; ++group, panel += (1 + kInt8Group / 4) * kPanelWidth) {
-    Tile<Rows, kTileVectors, Ints> tile;
-    tile.each([&](int r, int, Ints& sum) { sum = Ints{} + x[r * groups + group].start; });
-    const std::int8_t* columns[kTileVectors];
-    for (int v = 0; v < kTileVectors; ++v) {
-      columns[v] = reinterpret_cast<const std::int8_t*>(panel + kPanelWidth + v * kLanes);
-      __builtin_prefetch(columns[v] - 4 * kPanelWidth + kWeightPrefetchBytes);
-    }
-    tile.template multiply<kWeightPrefetchBytes>(x[group].levels, groups * sizeof(Int8Group),
-                                                 columns, 4 * kPanelWidth, kInt8Group / 4);
-    tile.each([&](int r, int v, Ints& sum) {
-      const Vec scale = read_lanes<Vec>(panel + v * kLanes, kLanes) * x[r * groups + group].scale;
-      float* to = sums + r * kPanelWidth + v * kLanes;
-      store(to, multiply_add(__builtin_convertvector(sum, Vec), scale, load(to)));
-    });
+[[gnu::noinline]] void add_int8_group(const Int8Group* x, Index groups, const std::int32_t* words,
+                                      float* sums, Prefetch prefetch) {
+  Tile<Rows, kTileVectors, Ints> tile;
+  tile.each([&](int r, int, Ints& sum) { sum = Ints{} + x[r * groups].start; });
+  const std::int8_t* columns[kTileVectors];
+  for (int v = 0; v < kTileVectors; ++v) {
+    columns[v] = reinterpret_cast<const std::int8_t*>(words + kPanelWidth + v * kLanes);
+    __builtin_prefetch(prefetch.start - (v + 1) * prefetch.spacing);  // The scales' worth.
   }
+  tile.template multiply<true>(x->levels, groups * sizeof(Int8Group), columns, 4 * kPanelWidth,
+                               kInt8Group / 4, prefetch);
+  tile.each([&](int r, int v, Ints& sum) {
+    const Vec scale = read_lanes<Vec>(words + v * kLanes, kLanes) * x[r * groups].scale;
+    float* to = sums + r * kPanelWidth + v * kLanes;
+    store(to, multiply_add(__builtin_convertvector(sum, Vec), scale, load(to)));
+  });
 }
 
 template <class T, class Out>
 void apply_int8_panel(const LinearArgs<T, Out>& args, const Int8Group* x, Index panel, Index first,
                       Index end) {
+  constexpr Index kGroupWords = (1 + kInt8Group / 4) * kPanelWidth;
   const Index groups = ceil_div(args.x.cols, kInt8Group);
-  alignas(64) float sums[kTileRows][kPanelWidth];
-  for (Index row = first; row < end; row += kTileRows) {
-    const Index rows = lesser(kTileRows, end - row);
-    with_size<kTileRows>(rows, [&]<int Rows>() {
-      multiply_int8_panel<Rows>(x + row * groups, groups, args.words.row(panel), sums[0]);
-    });
-    for (Index r = 0; r < rows; ++r) finish_row(args, row + r, panel, sums[r]);
+  alignas(64) float sums[kStreamedRows][kPanelWidth];
+  for (; first < end; first += kStreamedRows) {
+    const Index rows = lesser(kStreamedRows, end - first);
+    std::memset(sums, 0, rows * sizeof sums[0]);
+    for (Index group = 0; group < groups; ++group) {
+      const std::int32_t* words = args.words.row(panel) + group * kGroupWords;
+      for (Index row = 0; row < rows; row += kTileRows) {
+        with_size<kTileRows>(rows - row, [&]<int Rows>() {
+          add_int8_group<Rows>(x + (first + row) * groups + group, groups, words, sums[row],
+                               part_of_prefetch(words, 4 * kGroupWords, row, rows));
+        });
+      }
+    }
+    for (Index row = 0; row < rows; ++row) finish_row(args, first + row, panel, sums[row]);
   }
 }
 

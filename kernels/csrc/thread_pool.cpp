@@ -45,8 +45,25 @@ class Signal {
   std::atomic<int> sleepers_ = 0;
 };
 
-// There is no barrier: a job ends when its tasks do, so a worker that never got a core delays
-// nobody.
+// The tasks that one thread starts on. They are neighbours, so that its reads of memory run on.
+struct alignas(64) Share {
+  std::atomic<std::uint64_t> tasks = 0;  // The next in the low half, and the end in the high half.
+
+  void assign(std::uint64_t first, std::uint64_t end) { tasks = first | end << 32; }
+
+  // Its owner takes from the front, and others from the back. Gives -1 if none is left.
+  Index claim(bool is_owner) {
+    for (std::uint64_t seen = tasks;;) {
+      const std::uint64_t next = seen & 0xFFFFFFFF, end = seen >> 32;
+      if (next == end) return -1;
+      const std::uint64_t rest = is_owner ? seen + 1 : seen - (std::uint64_t{1} << 32);
+      if (tasks.compare_exchange_weak(seen, rest)) return is_owner ? next : end - 1;
+    }
+  }
+};
+
+// There is no barrier: a job ends when its tasks do, and a thread that has done its own takes
+// others'. So a worker that never got a core delays nobody.
 class Pool {
  public:
   void resize(int threads) {
@@ -56,46 +73,50 @@ class Pool {
     for (auto& worker : workers_) worker.join();
     workers_.clear();
     stopping_ = false;
-    for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { work(); });
+    shares_ = std::vector<Share>(threads);
+    for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { work(i); });
   }
 
   void run(Index count, void (*task)(const void*, Index), const void* context) {
     const std::lock_guard lock(job_mutex_);
     task_ = task;
     context_ = context;
-    count_ = count;
     unfinished_ = count;
-    unclaimed_ = count;
+    const Index threads = shares_.size();
+    for (Index i = 0; i < threads; ++i)
+      shares_[i].assign(ceil_div(count * i, threads), ceil_div(count * (i + 1), threads));
+    ++jobs_;
     posted_.notify();
-    drain();
+    drain(0);
     finished_.wait([this] { return unfinished_ == 0; });
   }
 
  private:
-  void work() {
+  void work(int thread) {
     while (!stopping_) {
-      drain();
-      posted_.wait([this] { return unclaimed_ > 0 || stopping_; });
+      const Index seen = jobs_;
+      drain(thread);
+      posted_.wait([&] { return jobs_ != seen || stopping_; });
     }
   }
 
   // A claimed task keeps its job open, so the job's fields are read only after the claim.
-  void drain() {
-    for (Index left = unclaimed_; left > 0;) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      task_(context_, count_ - left);
-      if (--unfinished_ == 0) finished_.notify();
-      left = unclaimed_;
+  void drain(int thread) {
+    Index done = 0;
+    for (std::size_t i = 0; i < shares_.size(); ++i) {
+      Share& share = shares_[(thread + i) % shares_.size()];
+      for (Index task; (task = share.claim(i == 0)) >= 0; ++done) task_(context_, task);
     }
+    if (done && (unfinished_ -= done) == 0) finished_.notify();
   }
 
   std::mutex job_mutex_;
   std::vector<std::thread> workers_;
+  std::vector<Share> shares_ = std::vector<Share>(1);
   Signal posted_, finished_;
   void (*task_)(const void*, Index) = nullptr;
   const void* context_ = nullptr;
-  Index count_ = 0;
-  std::atomic<Index> unclaimed_ = 0;
+  std::atomic<Index> jobs_ = 0;
   std::atomic<Index> unfinished_ = 0;
   std::atomic<bool> stopping_ = false;
 };

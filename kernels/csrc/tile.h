@@ -13,21 +13,27 @@ namespace {
 template <class T>
 constexpr Index kDepth = 4 / sizeof(T);
 
+// Memory to fetch into the cache during a product: `spacing` bytes for each vector of b.
+struct Prefetch {
+  const char* start;
+  Index spacing;
+};
+
 template <int Rows, int Vectors, class Sum = Vec>
 struct Tile {
   Sum sums[Rows][Vectors];
 
   // Adds a @ b. Row r of a starts at a + r * a_stride; b[v] moves on by b_stride at each step.
-  // With Ahead, b is fetched that many elements early, for operands that come from memory.
-  template <Index Ahead = 0, class T>
+  template <bool Fetches = false, class T>
   [[gnu::always_inline]] void multiply(const T* a, Index a_stride, const T* const (&b)[Vectors],
-                                       Index b_stride, Index steps) {
+                                       Index b_stride, Index steps, Prefetch prefetch = {}) {
     for (Index step = 0; step < steps; ++step) {
       Words columns[Vectors];
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v) {
         std::memcpy(&columns[v], b[v] + step * b_stride, sizeof(Words));
-        if constexpr (Ahead > 0) __builtin_prefetch(b[v] + step * b_stride + Ahead);
+        if constexpr (Fetches)
+          __builtin_prefetch(prefetch.start + (step * Vectors + v) * prefetch.spacing);
       }
 #pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) {

@@ -125,3 +125,19 @@ def test_a_llama_text_model_matches():
     with serving(TEXT_MODEL, "--dtype=float32") as server:
         answer = CASES["text"].ask(server, max_tokens=TOKENS)
     greedy(reference.model(), reference.inputs(CASES["text"]), TOKENS).assert_matches(answer)
+
+
+@pytest.mark.slow
+def test_int8_picks_the_top_token_of_float32_at_95_percent_of_2000_positions(server, reference):
+    sides = (
+        InProcess(reference.ours, quantization="int8"),
+        InProcess(reference.ours, dtype="float32"),
+    )
+    agreed = 0
+    for seed, case in enumerate([*CASES.values()] * 2):
+        # Sampled text is harder to predict than greedy text, which soon repeats itself.
+        answer = case.ask(server, max_tokens=200, temperature=1, seed=seed, cache_salt="int8")
+        ours, exact = (side.logits(case, answer.token_ids).argmax(1) for side in sides)
+        agreed += int((ours == exact).sum())
+    print(f"int8 agrees with float32 at {agreed} of 2000 positions")
+    assert agreed >= 1900

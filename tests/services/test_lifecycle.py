@@ -120,3 +120,7 @@ def test_a_service_is_healthy_but_unavailable_while_it_loads(tiny_llama, tmp_pat
         assert HealthStub(server.channel).Check(HealthCheckRequest()).status == 1
         with pytest.raises(grpc.RpcError, match=r"(?s)UNAVAILABLE.*still loading"):
             next(server.stub.Generate(GenerateRequest(prompt="Hi")))
+
+
+def test_a_plain_start_logs_no_warning(tiny_server):
+    assert "WARNING" not in tiny_server.log.partition(" ready in ")[0]

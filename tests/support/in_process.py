@@ -41,10 +41,11 @@ class InProcess:
     def __init__(self, model, **settings):
         threads = torch.get_num_threads()
         loader, identity = open_weights(model, Settings(**settings))
+        for_tower, _ = open_weights(model, Settings(**settings), for_tower=True)
         torch.set_num_threads(threads)
         self.model, self.dtype = model, identity.dtype
         self.decoder = model.load_decoder(loader)
-        self.tower = model.load_tower(loader) if model.family.takes_media else None
+        self.tower = model.load_tower(for_tower) if model.family.takes_media else None
 
     def logits(self, case, answer):
         """The logits before each token of `answer`, with everything prefilled at once."""

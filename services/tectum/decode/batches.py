@@ -1,6 +1,7 @@
 """Turns a step's chunks into the tensors that a decoder takes."""
 
 from collections import defaultdict
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -25,25 +26,46 @@ def decoder_batch(chunks: list[Chunk], memory: KvMemory, dtype: torch.dtype) -> 
     media = []
     for index, chunk in enumerate(chunks):
         table[index, : len(chunk.sequence.blocks)] = chunk.sequence.blocks
-        media += _media_rows(chunk, int(row_starts[index]), dtype)
+        if chunk.media:
+            media += _media_rows(chunk, int(row_starts[index]), dtype)
 
-    rows = np.concatenate([np.arange(c.start, c.end, dtype=np.int32) for c in chunks])
-    blocks = table[np.repeat(np.arange(len(chunks)), np.diff(row_starts)), rows // size]
-    token_ids = [c.request.token_ids(c.sequence, c.start, c.end) for c in chunks]
+    are_decodes = all(c.end - 1 == c.start >= c.request.prompt_length for c in chunks)
+    owners, rows, token_ids, positions = (_decode_rows if are_decodes else _any_rows)(chunks)
+    ranges = np.zeros((len(rows), 2), np.int32)
+    ranges[:, 1] = rows + 1
+    key_counts = np.array([chunk.end for chunk in chunks], np.int32)
     return DecoderBatch(
-        token_ids=torch.from_numpy(np.concatenate(token_ids)),
-        positions=np.concatenate([c.request.positions(c.start, c.end) for c in chunks], axis=1),
+        token_ids=torch.from_numpy(token_ids),
+        positions=positions,
         media=media,
-        slots=torch.from_numpy(blocks * size + rows % size),
-        attention=_paged(
-            row_starts,
-            table,
-            np.stack([np.zeros_like(rows), rows + 1], axis=1),
-            torch.from_numpy(rows[row_starts[1:] - 1] + 1),
-        ),
+        slots=torch.from_numpy(table[owners, rows // size] * size + rows % size),
+        attention=_paged(row_starts, table, ranges, torch.from_numpy(key_counts)),
         adapters=_adapter_rows(chunks),
         cross=_cross_batch(chunks, memory),
     )
+
+
+def _any_rows(chunks: list[Chunk]) -> tuple[Ints, Ints, Ints, Ints]:
+    """For each row: its chunk, its place in its sequence, its token and its positions."""
+    return (
+        np.arange(len(chunks), dtype=np.int32).repeat([c.end - c.start for c in chunks]),
+        np.concatenate([np.arange(c.start, c.end, dtype=np.int32) for c in chunks]),
+        np.concatenate([c.request.token_ids(c.sequence, c.start, c.end) for c in chunks]),
+        np.concatenate([c.request.positions(c.start, c.end) for c in chunks], axis=1),
+    )
+
+
+def _decode_rows(chunks: list[Chunk]) -> tuple[Ints, Ints, Ints, Ints]:
+    """The same for one generated row each, with no array made for each chunk."""
+    columns = [
+        range(len(chunks)),
+        [c.start for c in chunks],
+        [c.sequence.generated[c.start - c.request.prompt_length] for c in chunks],
+        *[[c.start + c.request.position_shift for c in chunks]]
+        * len(chunks[0].request.plan.positions),
+    ]
+    table = np.array(columns, np.int32)
+    return table[0], table[1], table[2], table[3:]
 
 
 def cross_keys(
@@ -59,7 +81,7 @@ def cross_keys(
 
 
 def _row_starts(chunks: list[Chunk]) -> Ints:
-    return np.cumsum([0, *(chunk.end - chunk.start for chunk in chunks)], dtype=np.int32)
+    return np.array([0, *accumulate(chunk.end - chunk.start for chunk in chunks)], np.int32)
 
 
 def _paged(

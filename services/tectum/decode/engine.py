@@ -267,7 +267,7 @@ class Engine:
         if not scores:
             return
         live = self._live[request.id]
-        if not request.sequences[0].generated:
+        if are_first := not request.sequences[0].generated:
             self.prompt_tokens["hit"] += request.cached_tokens
             self.prompt_tokens["miss"] += request.prompt_length - request.cached_tokens
         if live.beams:
@@ -275,7 +275,7 @@ class Engine:
         else:
             tokens = self._extend_choices(request, scores)
         if tokens:
-            self._emit(Tokens(request.id, tokens, request.cached_tokens))
+            self._emit(Tokens(request.id, tokens, request.cached_tokens, are_first))
             self._count_unread(live, len(tokens))
         if not request.sequences:
             self._end(request, None)

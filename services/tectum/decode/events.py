@@ -29,6 +29,7 @@ class Tokens:
     request_id: int
     tokens: list[ChoiceToken]
     cached_tokens: int
+    are_first: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """The thread that owns the engine. Everything else reaches the engine through its inbox."""
 
 import contextlib
+import math
 import queue
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from tectum.decode.engine import Engine, EngineConfig, Runner
 from tectum.decode.events import Event, Waits
 from tectum.decode.metrics import DecodeMetrics
+from tectum.decode.outbox import Outbox
 from tectum.decode.request import Wait
 from tectum.decode.step import Step
 from tectum.protocol.digest import digest
@@ -20,13 +22,18 @@ Command = Callable[[Engine], None]
 
 class EngineLoop:
     def __init__(
-        self, config: EngineConfig, runner: Runner, metrics: Metrics, watchdog: Watchdog
+        self,
+        config: EngineConfig,
+        runner: Runner,
+        metrics: Metrics,
+        watchdog: Watchdog,
+        stream_delay: float,
     ) -> None:
         # Emptied before every step. Each command comes from a call that is still open.
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._events: list[Event] = []
+        self._outbox = Outbox(stream_delay, time.monotonic)
         # Other threads may read it for a report, and must change it only through `post`.
-        self.engine = Engine(config, runner, time.monotonic, self._events.append)
+        self.engine = Engine(config, runner, time.monotonic, self._outbox.put)
         self._metrics = DecodeMetrics(metrics, self.engine)
         self._watchdog = watchdog
         self._reasons: dict[int, Wait | None] = {}
@@ -36,24 +43,31 @@ class EngineLoop:
         self._inbox.put(command)
 
     def run(self, publish: Callable[[list[Event]], None]) -> None:
-        def flush() -> None:
-            if self._events:
-                publish(self._events.copy())
-                self._events.clear()
+        step_seconds = math.inf
+
+        def flush(next_chance_in: float) -> None:
+            if events := self._outbox.take(next_chance_in):
+                publish(events)
 
         def before_running(step: Step) -> None:
             self._note_waits(step)
-            flush()  # Needs go out before the model runs, so that the encoder works meanwhile.
+            # Needs go out before the model runs, so that the encoder works meanwhile. Only a decode
+            # step is known to be about as short as the last.
+            is_decode = step.work and all(request.decoding for request in step.work)
+            flush(step_seconds if is_decode else math.inf)
 
         while True:
             with self._watchdog.step():
                 for _ in range(self._inbox.qsize()):
                     self._inbox.get()(self.engine)
                 step = self.engine.step(before_running)
-                self._metrics.count_step(step, self._watchdog.step_seconds)
+                step_seconds = self._watchdog.step_seconds
+                self._metrics.count_step(step, step_seconds)
             self._note_outcome(step)
-            flush()
-            if not (step.work or step.failures):
+            if step.work or step.failures:
+                flush(0)
+            else:
+                flush(math.inf)
                 self._sleep()
 
     def _note_waits(self, step: Step) -> None:
@@ -63,9 +77,8 @@ class EngineLoop:
         self._last_plan, now = plan, time.monotonic()
         self._metrics.set_waits(step.waits)
         reasons = {request.id: reason for request, reason in self.engine.scheduler.wait_reasons()}
-        self._events += (
-            Waits(id, reason, now) for id, reason in reasons.items() - self._reasons.items()
-        )
+        for id, reason in reasons.items() - self._reasons.items():
+            self._outbox.put(Waits(id, reason, now))
         self._reasons = reasons
 
     def _note_outcome(self, step: Step) -> None:

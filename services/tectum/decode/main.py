@@ -21,7 +21,9 @@ logger = logging.getLogger(__name__)
 
 async def serve(service: Service) -> None:
     model, identity, config, runner = await in_daemon_thread(lambda: _load(service), "load")
-    loop = EngineLoop(config, runner, service.metrics, service.watchdog)
+    loop = EngineLoop(
+        config, runner, service.metrics, service.watchdog, service.settings.stream_delay
+    )
     limits, engine = config.limits, loop.engine
     grammars = GrammarCompiler(model.checkpoint, model.spec.decoder.vocab_size)
     servicer = DecodeServicer(service, loop, model.spec, identity, grammars)

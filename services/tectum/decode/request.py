@@ -95,7 +95,8 @@ class Request:
         self.order = (order, id)
         self.prompt_length = len(plan.token_ids)
         self._block_size = limits.block_size
-        self._first_free_position = int(plan.positions.max()) + 1
+        # From a generated token's row to its position.
+        self.position_shift = int(plan.positions.max()) + 1 - self.prompt_length
 
         # The unfinished sequences. There is one until the first token forks it.
         self.sequences = [Sequence(self.prompt_length, [])]
@@ -163,7 +164,7 @@ class Request:
         prompt = self.plan.positions[:, start:end]
         if end <= self.prompt_length:
             return prompt
-        shift = self._first_free_position - self.prompt_length
+        shift = self.position_shift
         generated = np.arange(max(start, self.prompt_length) + shift, end + shift, dtype=np.int32)
         return np.concatenate([prompt, generated[None].repeat(len(prompt), axis=0)], axis=1)
 

@@ -35,16 +35,16 @@ class RunAhead:
         kept: list[int] = []
         guesses, following = {}, []
         for index, chunk in enumerate(chunks):
-            sequence, row, spare = chunk.sequence, chunk.end, None
-            if len(sequence.generated) + 1 >= chunk.request.sampling.max_tokens:
+            # The 0 stands in for the token that the device holds.
+            sequence = replace(chunk.sequence, generated=[*chunk.sequence.generated, 0])
+            row, spare = chunk.end, None
+            if len(sequence.generated) >= chunk.request.sampling.max_tokens:
                 continue
             if row % memory.block_size == 0:
                 if not spares:
                     return
                 spare = spares.pop()
-                sequence = replace(
-                    sequence, blocks=[*sequence.blocks[: row // memory.block_size], spare]
-                )
+                sequence.blocks = [*sequence.blocks[: row // memory.block_size], spare]
             guesses[chunk.sequence, row] = (len(kept), spare)
             following.append(Chunk(chunk.request, sequence, row, row + 1, samples=True))
             kept.append(index)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -84,15 +85,16 @@ class Generation:
             self.usage.prompt_tokens, self.usage.completion_tokens, self._finishes
         )
 
-    async def __aiter__(self) -> AsyncIterator[Delta]:
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
+        """The deltas that arrive together."""
         unacknowledged = 0
         while self._open:
             tokens = await self._received.get()
             if isinstance(tokens, Exception):
                 raise tokens
-            for chosen in tokens:
-                if chosen.choice in self._open:  # Decode runs on until it hears of a stop string.
-                    yield self._delta(chosen)
+            # Decode runs on until it hears of a stop string.
+            if deltas := [self._delta(chosen) for chosen in tokens if chosen.choice in self._open]:
+                yield deltas
             unacknowledged += len(tokens)
             if unacknowledged >= _ACKNOWLEDGE_EVERY:
                 self._send(ToDecode(tokens_read=unacknowledged))
@@ -198,5 +200,7 @@ class Generation:
                 now - self._call.watched.began, phases | {"media": self._job.media_seconds}
             )
         else:
-            metrics.between_tokens.observe(now - self._tokens_at)
+            steps = max(Counter(chosen.choice for chosen in tokens).values())
+            for _ in range(steps):
+                metrics.between_tokens.observe((now - self._tokens_at) / steps)
         self._tokens_at = now

@@ -108,4 +108,7 @@ class VideoPlanner(Planner[WithVideo]):
 
     @abstractmethod
     def video_pixels(self, frames: Sequence[Image], clip: Clip, options: WithVideo) -> Pixels:
-        """One unit's pixels. The last unit may have too few frames."""
+        """One unit's pixels. Of `clip`, they may depend only on the count and the size.
+
+        The last unit may have too few frames.
+        """

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -34,6 +35,16 @@ logger = logging.getLogger(__name__)
 _LOADING = "the service is still loading"
 _HEALTH_SECONDS = _FLUSH_SECONDS = 1
 _DRAIN_POLL_SECONDS = 0.05
+
+
+class _AfterStart:
+    """A running gRPC server still takes generic handlers, but warns about registered ones."""
+
+    def __init__(self, server: grpc.aio.Server) -> None:
+        self.add_generic_rpc_handlers = server.add_generic_rpc_handlers
+
+    def add_registered_method_handlers(self, *_: object) -> None:
+        """The generated code adds each method in both ways."""
 
 
 class Service:
@@ -78,18 +89,19 @@ class Service:
         self._socket = listen(settings.host, settings.port, "--port")
         self._http_server = HttpServer(HttpAccess(self.http, keys) if keys else self.http, settings)
 
-        self.grpc = rpc.new_server(
+        self._server = rpc.new_server(
             settings, [GrpcAccess(keys)] if keys else [], is_public=self._is_public
         )
-        self.grpc.add_generic_rpc_handlers([_WhileLoading(lambda: not self._names)])
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        self.grpc: Any = _AfterStart(self._server)  # For the generated add_..._to_server functions.
+        self._server.add_generic_rpc_handlers([_WhileLoading(lambda: not self._names)])
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         # gRPC does not say why a port cannot be had, so find out with a plain socket.
         listen(settings.host, settings.grpc_port, "--grpc-port").close()
         address = join_address(settings.host, settings.grpc_port)
         if credentials:
-            self.grpc.add_secure_port(address, credentials)
+            self._server.add_secure_port(address, credentials)
         else:
-            self.grpc.add_insecure_port(address)
+            self._server.add_insecure_port(address)
 
     @property
     def ready(self) -> bool:
@@ -97,6 +109,7 @@ class Service:
 
     def loaded(self, *service_names: str) -> None:
         """Call it once the named gRPC services have been added."""
+        gc.freeze()  # A full collection would otherwise walk all of torch, in the middle of a step.
         self._names = list(service_names)
         names = [*service_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.grpc)
@@ -116,7 +129,7 @@ class Service:
         interrupted, terminated = asyncio.Event(), asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupted.set)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
-        await self.grpc.start()
+        await self._server.start()
         jobs = [
             work,
             interrupted.wait(),
@@ -143,7 +156,7 @@ class Service:
                     await asyncio.sleep(_DRAIN_POLL_SECONDS)
                 # Both refuse new calls, and wait for those that are running.
                 closing = [self._http_server.shutdown([self._socket])] if self._is_public else []
-                await asyncio.gather(self.grpc.stop(2 * seconds), *closing)
+                await asyncio.gather(self._server.stop(2 * seconds), *closing)
         except TimeoutError:
             fate = "cut off" if self._is_public else "left for other pods to take over"
             logger.warning("the calls that are still running are %s", fate)

@@ -383,6 +383,13 @@ class Settings:
         None, _DECODE, integer(1), "N", "tokens in one step (default: 512, or 8192 on a GPU)"
     )
     max_num_seqs: int = _flag(256, _DECODE, integer(1), "N", "sequences in one step")
+    stream_delay: float = _flag(
+        0.04,
+        _DECODE,
+        number(0, 10),
+        "SECONDS",
+        "the longest that a token, other than the first or last, waits to travel with the next",
+    )
     block_size: int = _flag(16, _DECODE, integer(1), "N", "tokens in a KV block; a multiple of 16")
     kv_cache_memory_bytes: int | None = _flag(
         None,

@@ -94,14 +94,18 @@ class InferenceServicer:
     ) -> None:
         request, first = generation_request(message), True
         async with await self._gateway.prepare(request, call) as generation:
-            async for delta in generation:
-                response = self._response(delta, with_logprobs=request.options.logprobs is not None)
+            async for deltas in generation:
+                responses = [
+                    self._response(d, with_logprobs=request.options.logprobs is not None)
+                    for d in deltas
+                ]
                 if first:
-                    self._describe_prompt(response, generation, message.return_prompt_token_ids)
+                    self._describe_prompt(responses[0], generation, message.return_prompt_token_ids)
                     first = False
                 if generation.finished:
-                    response.usage.CopyFrom(api.Usage(**vars(generation.usage)))
-                await with_client(self._max_wait, context.write(response.SerializeToString()))
+                    responses[-1].usage.CopyFrom(api.Usage(**vars(generation.usage)))
+                for response in responses:
+                    await with_client(self._max_wait, context.write(response.SerializeToString()))
 
     def _response(self, delta: Delta, *, with_logprobs: bool) -> api.GenerateResponse:
         tokens = [delta.token] if delta.token else []

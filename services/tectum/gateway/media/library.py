@@ -2,14 +2,16 @@
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
 from blake3 import blake3
 from cachetools import LRUCache
+from PIL.Image import Image
 
 from tectum.gateway.media import videos
 from tectum.gateway.media.sources import Frames, Source, read_image
@@ -26,6 +28,7 @@ T = TypeVar("T")
 _REMEMBERED_PIECES, _REMEMBERED_KEYFRAMES = 2**17, 2**18
 # Finding a late frame again means decoding up to it, so its successors are kept as well.
 _READ_AHEAD_UNITS = 16
+_UNITS_RESIZED_TOGETHER = 3
 
 Layout = tuple[str | UnitShape, ...]
 # An item's pixels, from the unit with the given number on.
@@ -60,7 +63,10 @@ class MediaLibrary:
         self._settings = settings
         # Threads of its own, so that text never queues behind a video.
         self._threads = ThreadPoolExecutor(max(2, usable_cores()), "media")
+        self._resizers = ThreadPoolExecutor(usable_cores(), "resize")
         self._lock = threading.Lock()
+        # From decoded frames to their unit's name, so an overlapping clip is not resized again.
+        self._frames: LRUCache[bytes, bytes] = LRUCache(_REMEMBERED_PIECES)
         # With these two, a file that was seen lately is not even decoded.
         self._cuts: LRUCache[bytes, tuple[Layout, tuple[bytes, ...]]] = LRUCache(
             _REMEMBERED_PIECES, lambda entry: sum(map(len, entry))
@@ -103,7 +109,8 @@ class MediaLibrary:
     async def video(
         self, planner: VideoPlanner[Any], media: Media, info: VideoInfo, clip: Clip
     ) -> Item:
-        def derive(first: int, check_wanted: CheckWanted) -> Iterator[Pixels]:
+        def groups(first: int, check_wanted: CheckWanted) -> Iterator[list[Image]]:
+            """The frames of each unit."""
             times, max_pixels = (
                 (k / clip.rate for k in range(clip.count)),
                 self._settings.max_media_pixels,
@@ -111,10 +118,25 @@ class MediaLibrary:
             frames = videos.frames_shown_at(times, media.source, info, max_pixels, check_wanted)
             wanted = islice(frames, first * planner.frames_per_unit, None)
             while images := [frame() for frame in islice(wanted, planner.frames_per_unit)]:
-                yield planner.video_pixels(images, clip, media.options)
+                yield images
+
+        def resized(images: list[Image]) -> Pixels:
+            return planner.video_pixels(images, clip, media.options)
+
+        def derive(first: int, check_wanted: CheckWanted) -> Iterator[Pixels]:
+            return self._side_by_side(resized, groups(first, check_wanted))
+
+        def name_of(images: list[Image]) -> bytes:
+            details = repr((media.options, clip.count, clip.size, [i.size for i in images]))
+            source = digest(
+                media.salt, details.encode(), *(i.tobytes() for i in images), using=blake3
+            )
+            return self._recall_or_make(
+                self._frames, source, lambda: self._keep(resized(images), media.salt)
+            )
 
         def work(check_wanted: CheckWanted) -> tuple[Layout, tuple[bytes, ...]]:
-            names = tuple(self._keep(pixels, media.salt) for pixels in derive(0, check_wanted))
+            names = tuple(self._side_by_side(name_of, groups(0, check_wanted)))
             return tuple(planner.lay_out_video(clip, media.options)), names
 
         layout, names = await self._cached(self._cuts, media.name(clip, info.frame_rate), work)
@@ -138,16 +160,30 @@ class MediaLibrary:
     async def _cached(
         self, cache: LRUCache[bytes, T], name: bytes, work: Callable[[CheckWanted], T]
     ) -> T:
-        def recall() -> T | None:
-            with self._lock:
-                return cache.get(name)
+        def unless_done_meanwhile(check_wanted: CheckWanted) -> T:
+            return self._recall_or_make(cache, name, lambda: work(check_wanted))
 
-        def recall_or_work(check_wanted: CheckWanted) -> T:
-            if (value := recall()) is None:  # Another request may have done it meanwhile.
-                self._remember(cache, name, value := work(check_wanted))
-            return value
+        return self._recall(cache, name) or await self._in_thread(unless_done_meanwhile)
 
-        return recall() or await self._in_thread(recall_or_work)
+    def _recall(self, cache: LRUCache[bytes, T], name: bytes) -> T | None:
+        with self._lock:
+            return cache.get(name)
+
+    def _recall_or_make(self, cache: LRUCache[bytes, T], name: bytes, make: Callable[[], T]) -> T:
+        if (value := self._recall(cache, name)) is None:
+            self._remember(cache, name, value := make())
+        return value
+
+    def _side_by_side(
+        self, work: Callable[[list[Image]], T], groups: Iterator[list[Image]]
+    ) -> Iterator[T]:
+        """Like `map`, while the next frames are decoded. Only a few groups are held at a time."""
+        running: deque[Future[T]] = deque()
+        for group in groups:
+            running.append(self._resizers.submit(work, group))
+            if len(running) > _UNITS_RESIZED_TOGETHER:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
 
     def _remember(self, cache: LRUCache[bytes, T], name: bytes, value: T) -> None:
         if cache.getsizeof(value) <= cache.maxsize:

@@ -51,23 +51,23 @@ class Connection:
         response = JSONResponse(body, status, {k.replace("_", "-"): v for k, v in headers.items()})
         await with_client(self._max_wait, response(self._scope, self._receive, self._send))
 
-    async def send_event(self, data: Json | None) -> None:
-        """Send a server-sent event. None ends the stream."""
+    async def send_events(self, *events: Json | None) -> None:
+        """Send server-sent events in one write. None ends the stream."""
         if not self._streaming:
             self._streaming = True
             await self._send(
                 {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
             )
         # ASCII only: some clients also split lines at Unicode's separators.
-        text = "[DONE]" if data is None else json.dumps(data, separators=(",", ":"))
-        message = {"body": f"data: {text}\n\n".encode(), "more_body": data is not None}
+        texts = ("[DONE]" if e is None else json.dumps(e, separators=(",", ":")) for e in events)
+        body = "".join(f"data: {text}\n\n" for text in texts).encode()
+        message = {"body": body, "more_body": events[-1] is not None}
         await with_client(self._max_wait, self._send({"type": "http.response.body", **message}))
 
     async def send_error(self, error: RequestError) -> None:
         body = error_body(error.http_status, str(error), error.param)
         if self._streaming:
-            await self.send_event(body)
-            await self.send_event(None)
+            await self.send_events(body, None)
         elif isinstance(error, Overloaded):
             await self.send_json(body, error.http_status, retry_after="1")
         else:

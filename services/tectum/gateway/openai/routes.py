@@ -142,14 +142,14 @@ async def _answer(
 
     async def consume(number: int, generation: Generation) -> None:
         async with generation:
-            async for delta in generation:
-                index = number * options.n + delta.choice
+            async for deltas in generation:
+                fresh = defaultdict[int, list[Delta]](list) if body.stream else collected
+                for delta in deltas:
+                    fresh[number * options.n + delta.choice].append(delta)
                 if body.stream:
-                    await connection.send_event(
-                        format.chunk([choice(index, [delta])], running_usage)
+                    await connection.send_events(
+                        *(format.chunk([choice(*c)], running_usage) for c in fresh.items())
                     )
-                else:
-                    collected[index].append(delta)
 
     await _run_together(consume(*numbered) for numbered in enumerate(generations))
     if not body.stream:
@@ -157,8 +157,8 @@ async def _answer(
         await connection.send_json(format.whole(choices, usages))
         return
     if body.stream_options.include_usage:
-        await connection.send_event(format.chunk([], usages))
-    await connection.send_event(None)
+        await connection.send_events(format.chunk([], usages))
+    await connection.send_events(None)
 
 
 async def _run_together(

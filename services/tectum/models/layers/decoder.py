@@ -96,7 +96,7 @@ class LlamaDecoder(Decoder):
         self._norm = Norm(loader, f"{name}.norm", spec.hidden_size, spec.norm_epsilon)
 
     def embed(self, batch: DecoderBatch) -> Tensor:
-        residual = self._embeddings[batch.token_ids].float()
+        residual = self._embeddings.index_select(0, batch.token_ids).float()
         for row, embeddings in batch.media:
             residual[row : row + len(embeddings)] = embeddings[:, : self.spec.hidden_size]
         return residual
