@@ -1,5 +1,5 @@
 # Qwen2.5-VL-7B, with a GPU for each encoder and each decode pod.
-# The engine has no GPU path yet, so these pods refuse --device=cuda at start-up.
+# Never run: see docs/gpu.md.
 image:
   tag: 0.1.0-cuda
 model:

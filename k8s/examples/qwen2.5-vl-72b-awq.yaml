@@ -1,5 +1,5 @@
 # Over helm/tectum/values-gpu.yaml: each decode pod spans four GPUs.
-# The engine has no GPU path yet, so these pods refuse their flags at start-up.
+# Never run: see docs/gpu.md.
 model:
   name: Qwen/Qwen2.5-VL-72B-Instruct-AWQ
   volume:
@@ -7,7 +7,9 @@ model:
 gateway:
   extraArgs:
     - '--limit-mm-per-prompt={"image": 8, "video": 1}'
-    - '--mm-processor-kwargs={"max_pixels": 1003520}'
+    - &pixels '--mm-processor-kwargs={"max_pixels": 1003520}'
+encoder:
+  extraArgs: [--device=cuda, *pixels]
 decode:
   extraArgs:
     - --device=cuda

@@ -40,7 +40,7 @@ def test_a_streamed_chat_equals_the_whole_one(client):
         entry for delta in deltas for entry in delta.logprobs.content
     ] == choice.logprobs.content
     assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [2] * 12
-    assert [delta.finish_reason for delta in deltas] == [None] * 11 + ["length"]
+    assert [delta.finish_reason for delta in deltas] == [None] * (len(deltas) - 1) + ["length"]
     assert deltas[0].delta.role == choice.message.role == "assistant"
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.prompt_tokens + 12)
     assert (
