@@ -50,8 +50,11 @@ async def memory() -> None:
         for requests in (500, 1000, 1000):
             await send(server, requests)
             sent += requests
-            sizes = [child.memory_info().rss / 2**20 for child in psutil.Process(pid).children()]
-            print(f"after {sent} requests: {sum(sizes):.0f} MiB resident,", [*map(round, sizes)])
+            sizes = [child.memory_full_info() for child in psutil.Process(pid).children()]
+            print(
+                f"after {sent} requests: {sum(size.pss for size in sizes) / 2**20:.0f} MiB, or "
+                f"{sum(size.rss for size in sizes) / 2**20:.0f} with shared libraries counted twice"
+            )
 
 
 async def frames() -> None:

@@ -1,25 +1,31 @@
 """Measure what metrics and tracing cost `decode_16`.
 
-Two servers take turns: one exports every span and is scraped each second, and one does neither.
-Updating the metrics cannot be turned off, so that part is timed alone and added.
+Two servers take turns: one exports every span and is scraped, and one does neither. Their rates
+are noisier than the difference, so the processor time outside the kernels' threads is compared
+too, as if all of it delayed the steps. Updating the metrics cannot be turned off, so that part is
+timed alone.
 """
 
 import asyncio
+import os
 import statistics
 import threading
+import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import grpc
+import psutil
 
 from benchmarks.race import race
 from benchmarks.servers import serving_tectum
+from tectum.runtime.host import usable_cores
 from tectum.runtime.http_get import http_get
 from tectum.runtime.metrics import SECONDS, Metrics
 
-PAIRS, STREAMS = 40, 16
+PAIRS, STREAMS = 24, 16
 
 
 def start_collector() -> tuple[grpc.Server, int]:
@@ -33,44 +39,52 @@ def start_collector() -> tuple[grpc.Server, int]:
     return collector, port
 
 
-def tokens_per_second(url: str, *, scraped: bool) -> float:
-    done = threading.Event()
+def thread_seconds(pid: int) -> dict[int, float]:
+    """Of each thread of the three services. Linux only."""
+    files = [
+        f
+        for child in psutil.Process(pid).children()
+        for f in Path(f"/proc/{child.pid}/task").glob("*/schedstat")
+    ]
+    return {int(file.parent.name): int(file.read_text().split()[0]) / 1e9 for file in files}
 
-    def scrape() -> None:
-        while scraped and not done.wait(1):
-            http_get(url.removeprefix("http://"), "/metrics")
 
-    threading.Thread(target=scrape).start()
-    try:
-        return float(asyncio.run(race(url, ["decode_16"], runs=1))["decode_16"]["median"])
-    finally:
-        done.set()
+def measure(url: str, pid: int, *, scraped: bool) -> tuple[float, float]:
+    """Tokens a second, and the processor time outside the kernels as a share of the time taken."""
+    before, started = thread_seconds(pid), time.monotonic()
+    scrape = threading.Timer(0.5, http_get, [url.removeprefix("http://"), "/metrics"])
+    if scraped:
+        scrape.start()
+    rate = asyncio.run(race(url, ["decode_16"], runs=1))["decode_16"]["median"]
+    taken = time.monotonic() - started
+    time.sleep(0.3)  # For the last spans to leave.
+    spent = sorted(now - before.get(thread, 0) for thread, now in thread_seconds(pid).items())
+    return rate, sum(spent[: -usable_cores()]) / taken
 
 
 def main() -> None:
     collector, port = start_collector()
+    os.environ["OTEL_BSP_SCHEDULE_DELAY"] = "200"
+    tracing = f"--otlp-traces-endpoint=http://127.0.0.1:{port}"
     with (
-        serving_tectum(Path("build/plain.log")) as (plain, _),
-        serving_tectum(
-            Path("build/traced.log"), f"--otlp-traces-endpoint=http://127.0.0.1:{port}"
-        ) as (traced, _),
+        serving_tectum(Path("build/plain.log")) as plain,
+        serving_tectum(Path("build/traced.log"), tracing) as traced,
     ):
         pairs = []
         for pair in range(PAIRS):
             order = [plain, traced][:: 1 if pair % 2 else -1]
-            rates = {url: tokens_per_second(url, scraped=url == traced) for url in order}
-            pairs.append((rates[plain], rates[traced]))
+            results = {side: measure(*side, scraped=side == traced) for side in order}
+            pairs.append((*results[plain], *results[traced]))
     collector.stop(0)
 
-    costs = sorted(1 - observed / unobserved for unobserved, observed in pairs)
+    low, slower, high = statistics.quantiles(1 - ours / base for base, _, ours, _ in pairs)
+    print(f"the rate falls by {slower:+.1%} (quartiles {low:+.1%} and {high:+.1%})")
+    low, extra, high = statistics.quantiles(ours - base for _, base, _, ours in pairs)
+    print(f"extra processor time: {extra:+.1%} (quartiles {low:+.1%} and {high:+.1%})")
     histogram = Metrics().histogram("seconds", "", SECONDS)
     update = timeit.timeit(lambda: histogram.observe(0.05), number=10**5) / 10**5
     # Each token updates one histogram, and each step three.
-    updates = update * (1 + 3 / STREAMS) * statistics.median(rate for rate, _ in pairs)
-    print(
-        f"tracing and scraping: {statistics.median(costs):+.2%} "
-        f"(from {costs[0]:+.1%} to {costs[-1]:+.1%})"
-    )
+    updates = update * (1 + 3 / STREAMS) * statistics.median(pair[0] for pair in pairs)
     print(f"updating the metrics: {updates:+.2%}")
 
 

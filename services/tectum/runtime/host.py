@@ -1,6 +1,7 @@
 """What this process may use. In a container that is less than the machine has."""
 
 import ctypes
+import gc
 import math
 import os
 import platform
@@ -43,6 +44,17 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 * 2**20)
         libc.mallopt(trim_threshold, 128 * 2**20)
+
+
+def settle_memory() -> None:
+    """After loading: give back its scratch space, and spare what is left from garbage collection.
+
+    A full collection would otherwise walk all of torch's objects, in the middle of a step.
+    """
+    gc.collect()
+    gc.freeze()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _groups(root: Path, membership: Path) -> Iterator[Path]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -22,6 +21,7 @@ from tectum.runtime import rpc, tls, tracing
 from tectum.runtime.access import GrpcAccess, HttpAccess
 from tectum.runtime.addresses import join_address
 from tectum.runtime.errors import StartupError, error_body, quoted
+from tectum.runtime.host import settle_memory
 from tectum.runtime.http_server import HttpServer, listen
 from tectum.runtime.metrics import Metrics
 from tectum.runtime.probes import probe_routes
@@ -109,7 +109,7 @@ class Service:
 
     def loaded(self, *service_names: str) -> None:
         """Call it once the named gRPC services have been added."""
-        gc.freeze()  # A full collection would otherwise walk all of torch, in the middle of a step.
+        settle_memory()
         self._names = list(service_names)
         names = [*service_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.grpc)
