@@ -15,7 +15,7 @@ def bench(*flags):
 
 def test_the_figures_follow_from_the_times():
     samples = [
-        Sample(0, [1, 2, 3], 3, 10, 3),
+        Sample(0, [1, 3], 3, 10, 3),
         Sample(1, [4, 5, 6], 6, 20, 3),  # Its first token is late.
         Sample(2, [3, 6, 9], 9, 30, 3),  # Its tokens are far apart.
         Sample(3, [4], 10, error="broken"),
@@ -23,7 +23,11 @@ def test_the_figures_follow_from_the_times():
     level = Level.of(4, samples, Goal(first_token=2, between_tokens=1.5))
     assert (level.answered, level.failed, level.errors) == (3, 1, {"broken": 1})
     assert (level.first_token.p50, level.first_token.p90) == (1, pytest.approx(2.6))
-    assert (level.between_tokens.p50, level.between_tokens.p99) == (1, 3)
+    assert (level.between_tokens.p50, level.between_chunks.p50, level.between_chunks.p99) == (
+        1,
+        2,
+        3,
+    )
     assert (level.tokens_per_second, level.requests_per_second, level.goodput) == (0.9, 0.3, 0.1)
 
 

@@ -30,6 +30,7 @@ def figures(level: Level) -> dict[str, float]:
     for name, times, unit, scale in [
         ("First token", level.first_token, "s", 1),
         ("Between tokens", level.between_tokens, "ms", 1e3),
+        ("Between chunks", level.between_chunks, "ms", 1e3),
     ]:
         for percentile in ("p50", "p90", "p99"):
             named[f"{name} {percentile}, {unit}"] = (

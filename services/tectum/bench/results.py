@@ -46,7 +46,8 @@ class Level(BaseModel):
     errors: dict[str, int]  # The commonest.
     mean_prompt_tokens: float
     first_token: Percentiles | None
-    between_tokens: Percentiles | None
+    between_tokens: Percentiles | None  # Of each answer's mean.
+    between_chunks: Percentiles | None  # Of every pause. A chunk may hold several tokens.
     tokens_per_second: float
     requests_per_second: float
     goodput: float
@@ -57,10 +58,14 @@ class Level(BaseModel):
         seconds = max(s.ended_at for s in samples) - min(s.sent_at for s in samples)
         # An answer made only of special tokens has no text to time.
         starts = [s.piece_times[0] if s.piece_times else s.ended_at for s in answered]
-        good = sum(
-            start - s.sent_at <= goal.first_token
-            and s.ended_at - start <= goal.between_tokens * max(1, s.output_tokens - 1)
+        waits = [start - s.sent_at for s, start in zip(answered, starts, strict=True)]
+        paces = [
+            (s.ended_at - start) / max(1, s.output_tokens - 1)
             for s, start in zip(answered, starts, strict=True)
+        ]
+        good = sum(
+            wait <= goal.first_token and pace <= goal.between_tokens
+            for wait, pace in zip(waits, paces, strict=True)
         )
         errors = Counter(s.error[:_ERROR_CHARACTERS] for s in samples if s.error)
         return cls(
@@ -69,10 +74,9 @@ class Level(BaseModel):
             failed=errors.total(),
             errors=dict(errors.most_common(_ERRORS_KEPT)),
             mean_prompt_tokens=sum(s.prompt_tokens for s in answered) / max(1, len(answered)),
-            first_token=Percentiles.of(
-                [t - s.sent_at for s, t in zip(answered, starts, strict=True)]
-            ),
-            between_tokens=Percentiles.of(
+            first_token=Percentiles.of(waits),
+            between_tokens=Percentiles.of(paces),
+            between_chunks=Percentiles.of(
                 [b - a for s in answered for a, b in itertools.pairwise(s.piece_times)]
             ),
             tokens_per_second=sum(s.output_tokens for s in answered) / seconds,
