@@ -28,7 +28,10 @@ CASES = {
     "clip": Case((PANNING, "What happens?")),
     "text": Case(("Why is the sky blue? Give 3  reasons.",)),
 }
-NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "photo")) for name in CASES]
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name in ("photo", "two images")))
+    for name in CASES
+]
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +109,7 @@ def test_beams_equal_those_of_transformers(
     assert [choice["token_ids"] for choice in answer.choices] == theirs
 
 
+@pytest.mark.slow
 def test_the_first_smolvlm_matches_too_and_refuses_video():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     reference = Reference(name)
