@@ -60,7 +60,9 @@ class MetaLoader(Loader):
     """Gives each name that the checkpoint has a tensor with no memory, of the shape asked for."""
 
     def __init__(self, names, group_size):
-        super().__init__(dict.fromkeys(names), CpuBackend(torch.bfloat16), group_size)
+        backend = CpuBackend(torch.bfloat16)
+        backend.device = torch.device("meta")
+        super().__init__(dict.fromkeys(names), backend, group_size)
         self.read = {}
 
     def _view(self, name, *shape):
