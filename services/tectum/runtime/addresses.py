@@ -1,15 +1,23 @@
 """The addresses of our own servers."""
 
-import contextlib
 import socket
 
 LOOPBACK = "127.0.0.1"
 
 
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in sockets]
+    """Ports for servers that will listen soon. For a minute, the system offers them to nobody."""
+    return [_reserve_port() for _ in range(count)]
+
+
+def _reserve_port() -> int:
+    # The side that closes first stays in TIME_WAIT, which only SO_REUSEADDR may bind over.
+    with (
+        socket.create_server((LOOPBACK, 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()
+        return int(listener.getsockname()[1])
 
 
 def join_address(host: str, port: int) -> str:
