@@ -63,6 +63,7 @@ def test_an_encoder_with_other_weights_is_never_used(gateway, pods, tiny_vlm, tm
         Server("encoder", tiny_models.smolvlm(tmp_path, seed=1)) as stranger,
         gateway_for(tiny_vlm, [stranger], pods[2], "--empty-tier-wait=1") as mismatched,
     ):
+        eventually(lambda: f"encoder {stranger.address} is ready" in mismatched.log)
         response = mismatched.wait_until_ready().post(QUESTION)
         assert response.status_code == 503
         assert "same weights" in response.json()["error"]["message"]
@@ -76,7 +77,10 @@ def start(plan, max_tokens):
 
 def test_a_stream_that_is_not_read_pauses_alone_and_then_ends(gateway, pods):
     call = DecodeServiceStub(pods[2].channel).Generate(iter([start(plan_of(text(3)), 5000)]))
-    assert len([next(call) for _ in range(1 + 1024)]) == 1 + 1024
+    unread = 0
+    while unread < 1024:
+        unread += len(next(call).tokens.tokens)
+    assert unread == 1024
     assert gateway.chat(user("Hello")).text
     with pytest.raises(grpc.RpcError, match="waiting on client") as ending:
         next(call)
