@@ -8,6 +8,7 @@ MODEL ?= HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 TARGET ?= cpu
 FIRST_SEED ?= 0
 SEEDS ?= 100000
+WORKERS ?= 2
 # The commit whose protos count as released. Empty until there is a release.
 RELEASED :=
 
@@ -31,7 +32,9 @@ install: .venv/.installed ## Set up .venv, with the command at .venv/bin/tectum
 	@touch $@
 
 .venv/.installed: .venv/.build-tools pyproject.toml kernels/CMakeLists.txt $(CXX_SOURCES)
-	$(PIP_INSTALL) --no-build-isolation --config-settings build-dir=build/dev --editable '.[dev]'
+	$(PIP_INSTALL) --no-compile --no-build-isolation --config-settings build-dir=build/dev --editable '.[dev]'
+	@# pip would compile on one core. Some packages hold files for other Pythons, which may fail.
+	@$(BIN)/python -m compileall -qq -j0 .venv/lib services kernels 2> /dev/null || true
 	@touch $@
 
 tools: ## Install the programs in tools.txt from conda-forge, if micromamba is there
@@ -41,8 +44,9 @@ tools: ## Install the programs in tools.txt from conda-forge, if micromamba is t
 	fi
 	@if [ -d .tools ] && [ ! -x $(TOOLS)/promtool ]; then scripts/install_promtool.sh .tools; fi
 
-test: install tools ## Run the tests; ARGS goes to pytest
-	$(BIN)/pytest $(ARGS)
+# OpenMP's idle threads would otherwise spin on the cores that the other worker needs.
+test: install tools ## Run the tests in WORKERS processes; ARGS goes to pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: install ## Run the tests that take minutes each
 	$(BIN)/pytest -m slow --timeout 3000 $(ARGS)

@@ -27,11 +27,12 @@ CASES = {
     ),
     "clip": Case((PANNING, "What happens?")),
     "text": Case(("Why is the sky blue? Give 3  reasons.",)),
+    "one tile": Case((CAT, "Describe it."), {"do_image_splitting": False}),
 }
-NAMES = [
-    pytest.param(name, marks=[pytest.mark.slow] * (name in ("photo", "two images")))
-    for name in CASES
-]
+
+
+def names(*quick):
+    return [pytest.param(n, marks=[pytest.mark.slow] * (n not in quick)) for n in CASES]
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,7 @@ def server():
         yield server
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", names("panorama", "clip", "text"))
 def test_float32_gives_the_ids_tokens_and_logprobs_of_transformers(server, expected, name):
     expected(name).assert_matches(CASES[name].ask(server, max_tokens=TOKENS))
 
@@ -67,7 +68,8 @@ def bfloat16_models(reference):
     return InProcess(reference.ours), reference.model(torch.bfloat16)
 
 
-@pytest.mark.parametrize("name", NAMES)
+# Without bfloat16 instructions, transformers takes half a minute for each tile.
+@pytest.mark.parametrize("name", names("one tile", "text"))
 def test_bfloat16_errs_at_most_1_5_times_as_much_as_transformers(
     reference, expected, bfloat16_models, name
 ):
@@ -138,7 +140,8 @@ def test_int8_picks_the_top_token_of_float32_at_95_percent_of_2000_positions(ser
         InProcess(reference.ours, dtype="float32"),
     )
     agreed = 0
-    for seed, case in enumerate([*CASES.values()] * 2):
+    for seed, name in enumerate(["photo", "panorama", "two images", "clip", "text"] * 2):
+        case = CASES[name]
         # Sampled text is harder to predict than greedy text, which soon repeats itself.
         answer = case.ask(server, max_tokens=200, temperature=1, seed=seed, cache_salt="int8")
         ours, exact = (side.logits(case, answer.token_ids).argmax(1) for side in sides)

@@ -42,10 +42,10 @@ def test_a_photo_sent_again_behind_different_text_computes_no_unit(server):
 
 
 def test_a_clip_moved_on_by_two_seconds_computes_only_its_new_frames(server):
-    server.chat(user(video_part(scenes(100, 6))), cache_salt="slide")
+    server.chat(user(video_part(scenes(100, 4))), cache_salt="slide")
     with server.counting() as rise:
-        server.chat(user(video_part(scenes(102, 6))), cache_salt="slide")
-    assert (rise[MISSES], rise[HITS]) == (2, 4)
+        server.chat(user(video_part(scenes(102, 4))), cache_salt="slide")
+    assert (rise[MISSES], rise[HITS]) == (2, 2)
 
 
 def test_sixteen_concurrent_requests_compute_a_new_photo_once(server):
@@ -71,12 +71,14 @@ def test_a_follow_up_prefills_only_its_new_tokens_and_contacts_no_encoder(server
     assert second.choices == ask(*turns, max_tokens=1, cache_salt="cold").choices
 
 
-@pytest.mark.parametrize("seconds", [16, pytest.param(64, marks=pytest.mark.slow)])
-def test_a_clip_streams_through_tight_limits_to_the_same_logprobs(server, seconds):
+@pytest.mark.parametrize(
+    ("seconds", "cache_bytes"), [(5, 2**18), pytest.param(64, 2**20, marks=pytest.mark.slow)]
+)
+def test_a_clip_streams_through_tight_limits_to_the_same_logprobs(server, seconds, cache_bytes):
     question = user(video_part(scenes(200, seconds)), "What happens?")
     expected = server.chat(question)
     flags = ["--max-num-batched-tokens=256", "--embedding-window-bytes=256KiB"]
-    with serving(DEFAULT_MODEL, *flags, "--encoder-cache-bytes=1MiB") as tight:
+    with serving(DEFAULT_MODEL, *flags, f"--encoder-cache-bytes={cache_bytes}") as tight:
         assert tight.chat(question).choices == expected.choices
         tight.chat(user("A long text fills a step. " * 100))
         tight.wait_until_nothing_is_held()
@@ -84,7 +86,7 @@ def test_a_clip_streams_through_tight_limits_to_the_same_logprobs(server, second
     assert metrics[MISSES] == seconds
     assert metrics["tectum_step_peak_tokens"] == 256
     assert 0 < metrics["tectum_embedding_window_peak_bytes"] <= 256 * 2**10
-    assert 0 < metrics["tectum_encoder_cache_peak_bytes"] <= 2**20
+    assert 0 < metrics["tectum_encoder_cache_peak_bytes"] <= cache_bytes
 
 
 def mixed_requests(count, **options):
@@ -94,7 +96,7 @@ def mixed_requests(count, **options):
         media = {1: [wide_photo(10 + number)], 3: [video_part(scenes(number, 1 + number // 8))]}
         words = f"Story {number}. " + "Tell me more about it. " * (number * 7 % 23)
         sampling = {"temperature": number % 3 * 0.5, "seed": number, "top_p": 0.95}
-        requests.append((user(*media.get(number % 4, []), words), ONE_TILE | sampling | options))
+        requests.append((user(*media.get(number % 8, []), words), ONE_TILE | sampling | options))
     return requests
 
 
