@@ -21,6 +21,10 @@ _POLL_IDLE_SECONDS, _POLL_BUSY_SECONDS, _POLL_DOWN_SECONDS, _WAIT_SECONDS = 3.0,
 P = TypeVar("P", bound=Pod)
 
 
+class Superseded(Unavailable):
+    """The last encoder with a request's weights has left, and pods with other weights serve."""
+
+
 class Tier(Generic[P]):
     def __init__(self, name: str, new_pod: Callable[[str], P], config_digest: bytes) -> None:
         self.name = name
@@ -97,6 +101,13 @@ class Fleet:
             await asyncio.sleep(_WAIT_SECONDS)
         return pods
 
+    def paired_decoders(self) -> list[DecodePod]:
+        """Those that are available, and have an available encoder with the same weights."""
+        identities = {pod.identity.SerializeToString() for pod in self.encoders.available()}
+        return [
+            p for p in self.decoders.available() if p.identity.SerializeToString() in identities
+        ]
+
     async def decoders_for(self, adapter: str, *, with_encoder: bool) -> list[DecodePod]:
         """Those that can serve a request now: a pod is of use for media only beside an encoder."""
 
@@ -104,8 +115,7 @@ class Fleet:
             return [p for p in self.decoders.available() if not adapter or adapter in p.adapters]
 
         def paired() -> list[DecodePod]:
-            identities = {pod.identity.SerializeToString() for pod in self.encoders.available()}
-            return [pod for pod in with_adapter() if pod.identity.SerializeToString() in identities]
+            return [p for p in self.paired_decoders() if not adapter or adapter in p.adapters]
 
         def lack() -> str:
             if not with_adapter():
@@ -121,8 +131,14 @@ class Fleet:
 
     async def encoders_for(self, identity: ModelIdentity) -> list[EncoderPod]:
         """For a running request, which may still need the last encoder with its weights."""
-        tier = self.encoders
-        return await self.wait_for(tier, lambda: tier.available(identity) or tier.loaded(identity))
+
+        def find() -> list[EncoderPod]:
+            pods = self.encoders.available(identity) or self.encoders.loaded(identity)
+            if not pods and self.paired_decoders():
+                raise Superseded("the model's weights were replaced while this request ran")
+            return pods
+
+        return await self.wait_for(self.encoders, find)
 
     async def _watch(self, tier: Tier[P], pod: P) -> None:
         while tier.pods.get(pod.address) is pod or pod.is_in_use:

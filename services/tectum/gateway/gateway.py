@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,6 +14,7 @@ from tectum.gateway.fleet import Fleet
 from tectum.gateway.generation import Generation, Job
 from tectum.gateway.grammar import build_grammar
 from tectum.gateway.media.sources import SourceFetcher
+from tectum.gateway.placement import Placement
 from tectum.gateway.pods import DecodePod
 from tectum.gateway.prompts import Prompt, Prompter
 from tectum.gateway.request import Conversation, GenerationRequest, ToolUse
@@ -22,11 +23,9 @@ from tectum.gateway.status import gather_status
 from tectum.gateway.tools.formats import pick_format
 from tectum.gateway.uploads import Uploads
 from tectum.protocol.limits import DecodeLimits, check_unit_fits
-from tectum.protocol.plan import Plan
-from tectum.protocol.sampling import Sampling
 from tectum.runtime import tracing
 from tectum.runtime.addresses import join_address
-from tectum.runtime.errors import InvalidRequest, NotFound, quoted
+from tectum.runtime.errors import NotFound, quoted
 from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity
 from tectum.v1.inference_pb2 import PodStatus
@@ -125,16 +124,15 @@ class Gateway:
         sampling = self._policy.sampling(options, grammar, plan, limits)
         call.describe_sampling(sampling)
         limits.check(plan, sampling)
-        if plan.units:
-            smallest = min(
-                encoder.cache_bytes for encoder in await self._fleet.encoders_for(identity)
-            )
+        if encoders := self._fleet.encoders.available(identity):
+            smallest = min(encoder.cache_bytes for encoder in encoders)
             for unit in plan.units:
                 check_unit_fits(unit, smallest, "--encoder-cache-bytes")
 
         key = routing.affinity_key(request.prompt, plan)
-        place = partial(self._place, _Placement(plan, sampling, identity, key), call)
-        job = Job(replace(prompt, plan=plan), sampling, options.priority, media_seconds, place)
+        prompt = replace(prompt, plan=plan)
+        placement = Placement(prompt, sampling, identity, key, self._fleet, call)
+        job = Job(placement, options.priority, media_seconds)
         continues = not chat or chat.continue_final_message
         readers = [
             ChoiceReader(
@@ -170,29 +168,3 @@ class Gateway:
             return await self._prompter.prompt(
                 request, limits, identity, self._fetcher, call.count_bytes
             )
-
-    async def _place(
-        self, placement: "_Placement", call: Call, full: Collection[DecodePod]
-    ) -> DecodePod | None:
-        decoders = self._fleet.decoders
-        with call.waiting("pod"):
-            able = await self._fleet.wait_for(
-                decoders, lambda: [*filter(placement.suits, decoders.available(placement.identity))]
-            )
-        with_room = [pod for pod in able if pod not in full]
-        return routing.pick(with_room, placement.key, routing.REQUEST_SLACK) if with_room else None
-
-
-@dataclass(frozen=True)
-class _Placement:
-    plan: Plan
-    sampling: Sampling
-    identity: ModelIdentity
-    key: bytes
-
-    def suits(self, pod: DecodePod) -> bool:
-        try:
-            pod.limits.check(self.plan, self.sampling)
-        except InvalidRequest:
-            return False
-        return not self.plan.adapter or self.plan.adapter in pod.adapters

@@ -4,18 +4,18 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from tectum.gateway.calls import Call
 from tectum.gateway.choices import ChoiceReader, Delta
 from tectum.gateway.decode_stream import DecodeStream
-from tectum.gateway.fleet import Fleet
+from tectum.gateway.fleet import Fleet, Superseded
+from tectum.gateway.placement import Placement
 from tectum.gateway.pods import DecodePod
-from tectum.gateway.prompts import Prompt
 from tectum.protocol import wire
-from tectum.protocol.sampling import ChoiceToken, Sampling, Token
+from tectum.protocol.sampling import ChoiceToken, Token
 from tectum.runtime.errors import Overloaded, PodLost, RequestError, Unavailable
 from tectum.runtime.settings import Settings
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
@@ -37,12 +37,9 @@ class Usage:
 
 @dataclass(frozen=True)
 class Job:
-    prompt: Prompt
-    sampling: Sampling
+    placement: Placement
     priority: int
     media_seconds: float
-    # A pod for it, other than those that were full, or None if there is no other.
-    place: Callable[[Collection[DecodePod]], Awaitable[DecodePod | None]]
 
 
 class Generation:
@@ -56,11 +53,12 @@ class Generation:
         fleet: Fleet,
         settings: Settings,
     ) -> None:
-        self.prompt_token_ids: list[int] = job.prompt.plan.token_ids.tolist()
-        self.prompt_text = job.prompt.text
+        prompt = job.placement.prompt
+        self.prompt_token_ids: list[int] = prompt.plan.token_ids.tolist()
+        self.prompt_text = prompt.text
         # Of every prompt token but the first, if asked for. Complete before the first delta.
         self.prompt_scores: list[Token] = []
-        self.usage = Usage(len(self.prompt_token_ids), job.prompt.video_frames)
+        self.usage = Usage(len(self.prompt_token_ids), prompt.video_frames)
         self._job, self._call, self._fleet, self._settings = job, call, fleet, settings
         self._open = dict(enumerate(readers))
         # What each choice that decode has not finished has so far, read by the client or not.
@@ -74,6 +72,10 @@ class Generation:
     @property
     def finished(self) -> bool:
         return not self._open
+
+    @property
+    def _has_begun(self) -> bool:
+        return self._tokens_at is not None
 
     async def __aenter__(self) -> Self:
         self._receiver = asyncio.create_task(self._receive_all())
@@ -125,18 +127,21 @@ class Generation:
 
     async def _run_until_finished(self) -> None:
         full: dict[DecodePod, Overloaded] = {}
-        losses, progress_at = 0, time.monotonic()
+        placement, losses, progress_at = self._job.placement, 0, time.monotonic()
         while self._unfinished:
-            if (pod := await self._job.place(full)) is None:
+            if (pod := await placement.choose(full, has_begun=self._has_begun)) is None:
                 raise next(iter(full.values()))
             if not self._unfinished:
                 return
-            self._stream = DecodeStream(pod, self._start(), self._job.prompt, self._fleet)
+            self._stream = DecodeStream(pod, self._start(), placement.prompt, self._fleet)
             try:
                 await self._stream.run(self._receive)
                 return
             except Overloaded as refusal:
                 full[pod] = refusal
+            except Superseded:
+                if self._has_begun or time.monotonic() > progress_at + self._settings.max_wait:
+                    raise
             except PodLost as loss:
                 if (self._tokens_at or 0) > progress_at:
                     losses, progress_at = 0, time.monotonic()
@@ -159,7 +164,7 @@ class Generation:
 
     def _start(self) -> ToDecode.Start:
         """Draws depend only on seed, choice and position, so another pod draws the same tokens."""
-        sampling, resumed = self._job.sampling, []
+        sampling, resumed = self._job.placement.sampling, []
         if self._tokens_at is None:  # Beam search sends nothing until it ends, so it starts again.
             self.prompt_scores.clear()
         else:
@@ -168,7 +173,7 @@ class Generation:
                 ToDecode.Resumed(choice=c, token_ids=ids) for c, ids in self._unfinished.items()
             ]
         return ToDecode.Start(
-            plan=wire.plan_to_wire(self._job.prompt.plan),
+            plan=wire.plan_to_wire(self._job.placement.prompt.plan),
             sampling=wire.sampling_to_wire(sampling),
             priority=self._job.priority,
             resumed=resumed,

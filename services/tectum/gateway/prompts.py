@@ -33,6 +33,15 @@ class Prompt:
     pixels: Mapping[bytes, Callable[[], Awaitable[Pixels]]] = field(default_factory=dict)
     video_frames: Sequence[int] = ()  # How many frames of each video are used.
     text: str | None = None  # As the client wrote it, if it was a raw prompt.
+    assemble: Callable[[ModelIdentity], "Prompt"] | None = None  # From media that are already cut.
+
+    def for_weights(self, identity: ModelIdentity) -> "Prompt":
+        """The same prompt for other pods: its units' keys and sizes depend on the weights."""
+        if not self.assemble:
+            return self
+        other = self.assemble(identity)
+        plan = replace(other.plan, cache_salt=self.plan.cache_salt, adapter=self.plan.adapter)
+        return replace(self, plan=plan, pixels=other.pixels)
 
 
 class Prompter:
@@ -76,9 +85,12 @@ class Prompter:
             assembly = _Assembly(cutter, skeleton, order, self.tokenizer)
             fetch = partial(fetcher.fetch, count_bytes=count_bytes)
             items, frames = await cutter.cut(request, limits, fetch, assembly.length)
-            row_bytes = self.spec.embedding_row_bytes(identity.dtype)
-            prompt = await asyncio.to_thread(assembly.prompt, items, identity, row_bytes)
-            prompt = replace(prompt, video_frames=frames)
+
+            def assemble(weights: ModelIdentity) -> Prompt:
+                return assembly.prompt(items, weights, self.spec.embedding_row_bytes(weights.dtype))
+
+            prompt = await asyncio.to_thread(assemble, identity)
+            prompt = replace(prompt, video_frames=frames, assemble=assemble)
         else:
             token_ids = np.array(await asyncio.to_thread(skeleton.fill, ()), dtype=np.int32)
             positions = consecutive_positions(len(token_ids))
