@@ -13,6 +13,11 @@ from tests.support.server import serving
 from tests.support.tiny_families import FAMILIES
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left to finish alone."""
+    items.sort(key=lambda item: item.path.parent.name != "without_gpu")
+
+
 @pytest.fixture(scope="session")
 def tiny_vlm(tmp_path_factory):
     return tiny_models.smolvlm(tmp_path_factory.mktemp("tiny-vlm"))

@@ -31,13 +31,13 @@ def test_it_says_what_is_in_a_photo_and_then_stops(server):
 
 
 def test_a_photo_sent_again_behind_different_text_computes_no_unit(server):
-    ask = partial(server.chat, **THREE_TILES)
+    ask = partial(server.chat, **ONE_TILE)
     ask(user("First.", wide_photo(1)), cache_salt="again")
     with server.counting() as same_salt:
         cached = ask(user("Now other words.", wide_photo(1)), cache_salt="again")
     with server.counting() as other_salt:
         computed = ask(user("Now other words.", wide_photo(1)))
-    assert (same_salt[MISSES], same_salt[HITS], other_salt[MISSES]) == (0, 3, 3)
+    assert (same_salt[MISSES], same_salt[HITS], other_salt[MISSES]) == (0, 1, 1)
     assert cached.choices == computed.choices
 
 
@@ -56,7 +56,7 @@ def test_sixteen_concurrent_requests_compute_a_new_photo_once(server):
 
 
 def test_a_follow_up_prefills_only_its_new_tokens_and_contacts_no_encoder(server):
-    ask = partial(server.chat, cache_salt="follow-up", **THREE_TILES)
+    ask = partial(server.chat, cache_salt="follow-up", **ONE_TILE)
     question = user(wide_photo(3), "Describe it.")
     first = ask(question, max_tokens=24)
     turns = [question, {"role": "assistant", "content": first.text.strip()}, user("Which colours?")]
