@@ -1,4 +1,8 @@
 // AVX-512 with the BF16 and VNNI dot products: Zen 4, Sapphire Rapids and newer.
+#if !defined(__clang__) && __GNUC__ == 12  // It warns about its own intrinsics.
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 
 #include "ops.h"
