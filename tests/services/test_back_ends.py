@@ -7,7 +7,10 @@ from tests.support.media import picture
 from tests.support.reference import Case, Reference, greedy
 from tests.support.server import serving
 
-CASES = [Case(("Before", picture(0), "after.")), Case(([picture(1), picture(2)], "What happens?"))]
+CASES = [
+    Case(("Before", picture(0), "after.")),
+    Case(([picture(1), picture(2)], "and", picture(3), "What happens?")),
+]
 
 
 @pytest.fixture(scope="module")

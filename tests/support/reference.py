@@ -1,6 +1,6 @@
 """What transformers makes of the same conversation, for tests to compare with."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from unittest import mock
 
@@ -103,6 +103,15 @@ class Reference:
         inputs = self.processor(
             text=text, **inputs, add_special_tokens=adds_bos, return_tensors="pt"
         )
+        if case.images and case.videos and "pixel_values_videos" not in inputs:
+            # SmolVLM's processor puts both kinds under one name, and keeps only the video's.
+            alone = [
+                self.processed(replace(case, parts=(part,)))
+                for part in case.parts
+                if not isinstance(part, str)
+            ]
+            for name in ("pixel_values", "pixel_attention_mask"):
+                inputs[name] = torch.cat([one[name].to(inputs[name].dtype) for one in alone], dim=1)
         return {name: value for name, value in inputs.items() if name != "video_metadata"}
 
     def inputs(self, case, text=None):
