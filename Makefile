@@ -124,8 +124,8 @@ check-aarch64: $(ARM_OBJECTS) ## Test the Arm kernels; needs Debian's g++-aarch6
 	qemu-aarch64 -cpu max build/aarch64/compare_builds
 	qemu-aarch64 -cpu cortex-a72 build/aarch64/compare_builds
 
-bench-kernels: install ## Time the kernels against torch
-	$(BIN)/python -m benchmarks.bench_kernels
+bench-kernels: install ## Time the kernels against torch; ARGS="--kernels NAME" picks a build
+	$(BIN)/python -m benchmarks.bench_kernels $(ARGS)
 
 bench-scheduler: install ## Time the planning of a step under load
 	$(BIN)/python -m benchmarks.bench_scheduler

@@ -1,5 +1,6 @@
 """Time the C++ kernels against torch, in one run, on the default model's shapes in bfloat16."""
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -60,11 +61,14 @@ def linear(backend: cpu.CpuBackend, rows: int, inputs: int, outputs: int) -> Non
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kernels", choices=cpu.instruction_sets(), help="default: the fastest")
+    arguments = parser.parse_args()
     keep_freed_memory()  # As the services do. It helps torch alike.
     threads = usable_cores()
     torch.set_num_threads(threads)
     cpu.set_thread_count(threads)
-    backend = cpu.CpuBackend(torch.bfloat16)
+    backend = cpu.CpuBackend(torch.bfloat16, arguments.kernels)
     print(f"{backend.name}, {threads} threads, torch {torch.__version__}, median of {ROUNDS}")
     print(f"{'GFLOP/s':34}{'tectum':>10}{'torch':>10}{'ratio':>10}")
     vision_attention(backend)

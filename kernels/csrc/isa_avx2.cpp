@@ -6,7 +6,7 @@
 namespace tectum {
 namespace {
 
-constexpr int kLanes = 8, kTileRows = 4, kTileVectors = 2;
+constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
 #include "vector_types.h"
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }

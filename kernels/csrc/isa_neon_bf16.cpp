@@ -12,6 +12,7 @@ constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 4;
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 #include "emulated.h"
 
+constexpr bool kWidensPairs = false;
 inline Vec dot_pairs(Vec sum, Words a, Words b) {
   return vbfdotq_f32(sum, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
 }

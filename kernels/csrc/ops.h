@@ -134,6 +134,7 @@ inline constexpr Index kMaxHeadSize = 256;
 extern const Build kPortableBuild;
 #if defined(__x86_64__)
 extern const Build kAvx2Build;
+extern const Build kAvx512Build;
 extern const Build kAvx512Bf16Build;
 #elif defined(__aarch64__)
 extern const Build kNeonBuild;

@@ -7,10 +7,12 @@
 std::vector<tectum::Build> tectum::supported_builds() {
   std::vector<Build> builds;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    builds.push_back(kAvx512Bf16Build);
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+      builds.push_back(kAvx512Bf16Build);
+    }
+    builds.push_back(kAvx512Build);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) builds.push_back(kAvx2Build);
 #elif defined(__aarch64__)

@@ -21,13 +21,21 @@ struct Prefetch {
 
 template <int Rows, int Vectors, class Sum = Vec>
 struct Tile {
+  static constexpr Index kRunSteps = 8;
+
   Sum sums[Rows][Vectors];
 
   // Adds a @ b. Row r of a starts at a + r * a_stride; b[v] moves on by b_stride at each step.
   template <bool Fetches = false, class T>
   [[gnu::always_inline]] void multiply(const T* a, Index a_stride, const T* const (&b)[Vectors],
                                        Index b_stride, Index steps, Prefetch prefetch = {}) {
-    for (Index step = 0; step < steps; ++step) {
+    Index step = 0;
+    if constexpr (kWidensPairs && std::is_same_v<T, BFloat16> && Rows > 1) {
+      for (; step + kRunSteps <= steps; step += kRunSteps) {
+        multiply_run<Fetches>(a, a_stride, b, b_stride, step, prefetch);
+      }
+    }
+    for (; step < steps; ++step) {
       Words columns[Vectors];
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v) {
@@ -50,6 +58,43 @@ struct Tile {
             sums[r][v] = dot_pairs(sums[r][v], row, columns[v]);
           }
         }
+      }
+    }
+  }
+
+  // kRunSteps steps of `multiply`, to the same bits, where bfloat16 has to be widened. A row's run
+  // is widened at once, so that each of its values then costs one load and no arithmetic.
+  template <bool Fetches>
+  [[gnu::always_inline]] void multiply_run(const BFloat16* a, Index a_stride,
+                                           const BFloat16* const (&b)[Vectors], Index b_stride,
+                                           Index first, Prefetch prefetch) {
+    using Run = std::uint32_t __attribute__((vector_size(4 * kRunSteps)));
+    float rows[Rows][2][kRunSteps];
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      Run pairs;
+      std::memcpy(&pairs, a + r * a_stride + 2 * first, sizeof pairs);
+      const Run low = pairs << 16, high = pairs & 0xFFFF0000u;
+      std::memcpy(rows[r][0], &low, sizeof low);
+      std::memcpy(rows[r][1], &high, sizeof high);
+    }
+    // Left as a loop, so that the values are read from memory and not shuffled out of registers.
+#pragma GCC unroll 1
+    for (Index i = 0; i < kRunSteps; ++i) {
+      const Index step = first + i;
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        Vec columns[Vectors];
+#pragma GCC unroll 8
+        for (int v = 0; v < Vectors; ++v) {
+          const Words pairs = read_lanes<Words>(b[v] + step * b_stride, kLanes);
+          columns[v] = (Vec)(half ? pairs & 0xFFFF0000u : pairs << 16);
+          if (Fetches && half)
+            __builtin_prefetch(prefetch.start + (step * Vectors + v) * prefetch.spacing);
+        }
+        each([&](int r, int v, Vec& sum) {
+          sum = multiply_add(splat(rows[r][half][i]), columns[v], sum);
+        });
       }
     }
   }

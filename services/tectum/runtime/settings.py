@@ -300,6 +300,7 @@ class Settings:
         one_of(
             "auto",
             "avx512_bf16",
+            "avx512",
             "avx2",
             "neon_bf16",
             "neon",
@@ -309,8 +310,8 @@ class Settings:
             "triton",
         ),
         "NAME",
-        "a C++ build (avx512_bf16, avx2, neon_bf16, neon, portable); reference for plain torch; "
-        "gpu; or triton for a GPU without flash-attn",
+        "a C++ build (avx512_bf16, avx512, avx2, neon_bf16, neon, portable); reference for "
+        "plain torch; gpu; or triton for a GPU without flash-attn",
     )
     threads: int | None = _flag(
         None,

@@ -1,0 +1,27 @@
+// AVX-512 without the BF16 dot product: Skylake, Cascade Lake and Ice Lake servers.
+#include "ops.h"
+#include "x86_intrinsics.h"
+
+namespace tectum {
+namespace {
+
+#include "avx512.h"
+#include "emulated_dot_pairs.h"
+#include "emulated_rounding.h"
+
+constexpr int kInt8Offset = 0;
+// The product wants one side unsigned. No level is -128, so its sums of two cannot saturate.
+inline Ints dot_quads(Ints sum, Words x, Words weights) {
+  const __m512i levels = (__m512i)weights;
+  const __m512i signed_x = _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask(levels),
+                                                _mm512_setzero_si512(), (__m512i)x);
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(levels), signed_x);
+  return sum + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+}
+
+}  // namespace
+}  // namespace tectum
+
+#include "build.h"
+
+constinit const tectum::Build tectum::kAvx512Build = make_build("avx512");
