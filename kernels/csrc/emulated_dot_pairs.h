@@ -5,6 +5,6 @@ constexpr bool kWidensPairs = true;
 
 // Each lane of a and b holds two bfloat16 values.
 inline Vec dot_pairs(Vec sum, Words a, Words b) {
-  sum = multiply_add((Vec)(a << 16), (Vec)(b << 16), sum);
-  return multiply_add((Vec)(a & 0xFFFF0000u), (Vec)(b & 0xFFFF0000u), sum);
+  sum = multiply_add(widen_half(a, 0), widen_half(b, 0), sum);
+  return multiply_add(widen_half(a, 1), widen_half(b, 1), sum);
 }

@@ -74,6 +74,7 @@ struct Tile {
     for (int r = 0; r < Rows; ++r) {
       Run pairs;
       std::memcpy(&pairs, a + r * a_stride + 2 * first, sizeof pairs);
+      // Not widen_half: a run may be wider than this build can pass to a function.
       const Run low = pairs << 16, high = pairs & 0xFFFF0000u;
       std::memcpy(rows[r][0], &low, sizeof low);
       std::memcpy(rows[r][1], &high, sizeof high);
@@ -88,7 +89,7 @@ struct Tile {
 #pragma GCC unroll 8
         for (int v = 0; v < Vectors; ++v) {
           const Words pairs = read_lanes<Words>(b[v] + step * b_stride, kLanes);
-          columns[v] = (Vec)(half ? pairs & 0xFFFF0000u : pairs << 16);
+          columns[v] = widen_half(pairs, half);
           if (Fetches && half)
             __builtin_prefetch(prefetch.start + (step * Vectors + v) * prefetch.spacing);
         }

@@ -5,3 +5,8 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// The first (half 0) or the second of the two bfloat16 values in each lane.
+inline Vec widen_half(Words pairs, int half) {
+  return (Vec)(half ? pairs & 0xFFFF0000u : pairs << 16);
+}

@@ -33,6 +33,7 @@ class Role(enum.Flag):
 _GATEWAY, _ENCODER, _DECODE = Role
 _ALL = _GATEWAY | _ENCODER | _DECODE
 _SECONDS = number(0.01, 10**6)
+_CPU_BUILDS = ("avx512_bf16", "avx512", "avx2", "neon_bf16", "neon", "portable")
 
 
 @dataclass(frozen=True)
@@ -297,21 +298,10 @@ class Settings:
     kernels: str = _flag(
         "auto",
         _ENCODER | _DECODE,
-        one_of(
-            "auto",
-            "avx512_bf16",
-            "avx512",
-            "avx2",
-            "neon_bf16",
-            "neon",
-            "portable",
-            "reference",
-            "gpu",
-            "triton",
-        ),
+        one_of("auto", *_CPU_BUILDS, "reference", "gpu", "triton"),
         "NAME",
-        "a C++ build (avx512_bf16, avx512, avx2, neon_bf16, neon, portable); reference for "
-        "plain torch; gpu; or triton for a GPU without flash-attn",
+        f"a C++ build ({', '.join(_CPU_BUILDS)}); reference for plain torch; "
+        "gpu; or triton for a GPU without flash-attn",
     )
     threads: int | None = _flag(
         None,
