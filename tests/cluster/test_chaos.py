@@ -27,9 +27,8 @@ class Cluster(contextlib.ExitStack):
         self._model, self._options, self.pods = model, options, []
         self.pods = [self._start(role) for role in roles]
         links = [f"--{pod.role}={pod.address}" for pod in self.pods]
-        self.gateway = self.enter_context(
-            Server("gateway", model, *links, f"--pod-timeout={POD_TIMEOUT}", *gateway_flags)
-        )
+        flags = [*links, f"--pod-timeout={POD_TIMEOUT}", *gateway_flags]
+        self.gateway = self.enter_context(Server("gateway", model, *flags, **options))
         self.client = self.enter_context(Client(self.gateway.address, timeout=300))
 
     def _start(self, role, ports=None):
@@ -162,5 +161,7 @@ def test_a_request_that_kills_pods_cannot_kill_them_all(decoders):
         Unavailable, match=r"lost 2 pods .* over the limit of 1 \(--max-failovers\)"
     ):
         decoders.client.generate([faulty.POISON])
-    assert sum(pod.process.poll() is None for pod in decoders.pods) == 1
+    decoders.fault.write_text("")
+    # A process closes its sockets a moment before it is seen to have ended.
+    eventually(lambda: sum(pod.process.poll() is None for pod in decoders.pods) == 1)
     assert decoders.client.generate([70]).outputs[0].token_ids

@@ -1,5 +1,6 @@
 """`tectum`, with faults that a test turns on and off by writing a word to the file in FAULT."""
 
+import asyncio
 import os
 import sys
 import time
@@ -10,10 +11,12 @@ import torch  # noqa: F401
 from tectum.cli.main import main
 from tectum.decode.grammars import GrammarCompiler
 from tectum.decode.runner import ModelRunner
+from tectum.gateway.decode_stream import DecodeStream
 from tectum.models.qwen_vl.tower import QwenVlTower
+from tectum.protocol import wire
 
 PROGRAM = [sys.executable, "-P", __file__]
-# A prompt with this token kills decode.
+# A prompt with this token kills decode as soon as it is read.
 POISON = 7
 
 
@@ -27,8 +30,6 @@ def with_faults(method):
             time.sleep(0.01)
         if fault() == "raise":
             raise RuntimeError("a broken step")
-        if fault() == "poison" and any(POISON in chunk.request.plan.token_ids for chunk in work):
-            os._exit(1)
         if fault().startswith("slow"):
             time.sleep(float(fault().split()[1]))
         return method(self, work)
@@ -42,8 +43,32 @@ def compile_slowly(self, grammar, compile=GrammarCompiler._compile):
     return compile(self, grammar)
 
 
+def read_or_die(message, *limits, read=wire.plan_from_wire):
+    plan = read(message, *limits)
+    if fault() == "poison" and POISON in plan.token_ids:
+        os._exit(1)
+    return plan
+
+
+async def run_while_busy(self, receive, run=DecodeStream.run):
+    """A gateway under load hears of a pod's death before it has read the pod's last messages."""
+
+    async def keep_busy():
+        while fault() == "poison":
+            time.sleep(0.05)  # noqa: ASYNC251
+            await asyncio.sleep(0)
+
+    load = asyncio.create_task(keep_busy())
+    try:
+        await run(self, receive)
+    finally:
+        load.cancel()
+
+
 if __name__ == "__main__":
     ModelRunner.forward = with_faults(ModelRunner.forward)
     QwenVlTower.encode = with_faults(QwenVlTower.encode)
     GrammarCompiler._compile = compile_slowly
+    wire.plan_from_wire = read_or_die
+    DecodeStream.run = run_while_busy
     main()

@@ -94,6 +94,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
                 first = await anext(request_iterator, None)
                 if first is None or not first.HasField("start"):
                     raise InvalidRequest("the first message must be a Start")
+                await context.send_initial_metadata(((rpc.ACCEPTED, "1"),))
                 await self._generate(first.start, request_iterator, context)
 
     async def _generate(

@@ -28,7 +28,6 @@ class Stream:
         self._fetches: dict[int, asyncio.Task[None]] = {}
 
     async def write(self, context: rpc.Context) -> None:
-        await context.write(Response(accepted=True))
         while True:
             match await self.events.get():
                 case Need(_, ticket, key) if ticket not in self._fetches:

@@ -36,8 +36,8 @@ class DecodeStream:
         self._cancel = call.cancel
         try:
             with self._pod.serving(call.cancel):
+                self.was_accepted = rpc.ACCEPTED in (await call.initial_metadata() or ())
                 async for response in call:
-                    self.was_accepted = True
                     match response.WhichOneof("step"):
                         case "need":
                             self._supplier.need(response.need.ticket, response.need.key)

@@ -23,6 +23,8 @@ _INTERNAL_MESSAGE_BYTES = 64 * 2**20
 _MAX_DETAIL_BYTES = 2000
 # Marks a status that a service chose, as against one that the transport made up.
 _OURS = "tectum-error"
+# Sent before work on a call starts. A header, since gRPC drops a dead peer's unread messages.
+ACCEPTED = "tectum-accepted"
 
 
 class Outbox(Generic[M]):

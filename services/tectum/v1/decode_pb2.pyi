@@ -515,11 +515,8 @@ class DecodeServiceGenerateResponse(_message.Message):
     SETTLED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
-    ACCEPTED_FIELD_NUMBER: _builtins.int
     settled: _builtins.int
     """This ticket's unit arrived, or its room was revoked."""
-    accepted: _builtins.bool
-    """The first message. A pod that dies before it never saw the request."""
     @_builtins.property
     def need(self) -> Global___DecodeServiceGenerateResponse.Need: ...
     @_builtins.property
@@ -535,13 +532,12 @@ class DecodeServiceGenerateResponse(_message.Message):
         settled: _builtins.int = ...,
         tokens: Global___DecodeServiceGenerateResponse.Tokens | None = ...,
         prompt_scores: Global___DecodeServiceGenerateResponse.Tokens | None = ...,
-        accepted: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "need", b"need", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["need", b"need", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "need", b"need", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["need", b"need", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["need", "settled", "tokens", "prompt_scores", "accepted"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["need", "settled", "tokens", "prompt_scores"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

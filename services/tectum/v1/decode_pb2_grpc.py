@@ -70,6 +70,8 @@ class DecodeServiceServicer:
 
     def Generate(self, request_iterator, context):
         """One request, from Start until every choice has ended. Cancelling frees all that it holds.
+        The response header `tectum-accepted` goes out before any work: a pod that dies without
+        sending it did not die of the request.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,7 +36,10 @@ class DecodeServiceStub:
     Describe: _grpc.UnaryUnaryMultiCallable[_decode_pb2.DecodeServiceDescribeRequest, _decode_pb2.DecodeServiceDescribeResponse]
     Status: _grpc.UnaryUnaryMultiCallable[_decode_pb2.DecodeServiceStatusRequest, _decode_pb2.DecodeServiceStatusResponse]
     Generate: _grpc.StreamStreamMultiCallable[_decode_pb2.DecodeServiceGenerateRequest, _decode_pb2.DecodeServiceGenerateResponse]
-    """One request, from Start until every choice has ended. Cancelling frees all that it holds."""
+    """One request, from Start until every choice has ended. Cancelling frees all that it holds.
+    The response header `tectum-accepted` goes out before any work: a pod that dies without
+    sending it did not die of the request.
+    """
 
 @_typing.type_check_only
 class DecodeServiceAsyncStub(DecodeServiceStub):
@@ -46,7 +49,10 @@ class DecodeServiceAsyncStub(DecodeServiceStub):
     Describe: _aio.UnaryUnaryMultiCallable[_decode_pb2.DecodeServiceDescribeRequest, _decode_pb2.DecodeServiceDescribeResponse]  # type: ignore[assignment]
     Status: _aio.UnaryUnaryMultiCallable[_decode_pb2.DecodeServiceStatusRequest, _decode_pb2.DecodeServiceStatusResponse]  # type: ignore[assignment]
     Generate: _aio.StreamStreamMultiCallable[_decode_pb2.DecodeServiceGenerateRequest, _decode_pb2.DecodeServiceGenerateResponse]  # type: ignore[assignment]
-    """One request, from Start until every choice has ended. Cancelling frees all that it holds."""
+    """One request, from Start until every choice has ended. Cancelling frees all that it holds.
+    The response header `tectum-accepted` goes out before any work: a pod that dies without
+    sending it did not die of the request.
+    """
 
 class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
     """Called by gateways."""
@@ -71,6 +77,9 @@ class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_decode_pb2.DecodeServiceGenerateRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeServiceGenerateResponse], _abc.AsyncIterator[_decode_pb2.DecodeServiceGenerateResponse]]:
-        """One request, from Start until every choice has ended. Cancelling frees all that it holds."""
+        """One request, from Start until every choice has ended. Cancelling frees all that it holds.
+        The response header `tectum-accepted` goes out before any work: a pod that dies without
+        sending it did not die of the request.
+        """
 
 def add_DecodeServiceServicer_to_server(servicer: DecodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
