@@ -14,7 +14,7 @@ import pytest
 
 from tectum import Client, SamplingParams, StructuredOutputsParams, Unavailable, Video
 from tests.support import faulty
-from tests.support.media import picture
+from tests.support.media import image_part, picture, user
 from tests.support.server import Server, eventually, suspended
 
 REQUESTS, FAULTS = int(os.environ.get("REQUESTS", "48")), int(os.environ.get("FAULTS", "6"))
@@ -22,10 +22,11 @@ POD_TIMEOUT = 2
 
 
 class Cluster(contextlib.ExitStack):
-    def __init__(self, model, *gateway_flags, roles=("encoder", "decode") * 2, **options):
+    def __init__(self, model, replicas=2, gateway_flags=(), encoder_flags=(), **options):
         super().__init__()
-        self._model, self._options, self.pods = model, options, []
-        self.pods = [self._start(role) for role in roles]
+        self._model, self._options = model, options
+        self._flags = {"encoder": encoder_flags, "decode": [f"--pod-timeout={POD_TIMEOUT}"]}
+        self.pods = [self._start(role) for role in ("encoder", "decode") * replicas]
         links = [f"--{pod.role}={pod.address}" for pod in self.pods]
         flags = [*links, f"--pod-timeout={POD_TIMEOUT}", *gateway_flags]
         self.gateway = self.enter_context(Server("gateway", model, *flags, **options))
@@ -33,7 +34,7 @@ class Cluster(contextlib.ExitStack):
 
     def _start(self, role, ports=None):
         # With no time to drain, SIGTERM hands the running streams over.
-        flags = ["--drain-seconds=0.1", *[f"--pod-timeout={POD_TIMEOUT}"] * (role == "decode")]
+        flags = ["--drain-seconds=0.1", *self._flags[role]]
         pod = self.enter_context(Server(role, self._model, *flags, ports=ports, **self._options))
         pod.role = role
         return pod
@@ -44,6 +45,11 @@ class Cluster(contextlib.ExitStack):
                 self.pods[index] = self._start(pod.role, (pod.port, pod.grpc_port))
         self.gateway.wait_until_ready()
         eventually(lambda: {pod.state for pod in self.gateway.status()} == {"ready"})
+
+    def wait_until_healthy(self, role, count):
+        """A pod's calls break a moment before its probes fail."""
+        pods = [pod for pod in self.pods if pod.role == role]
+        eventually(lambda: sum(pod.status_of("/healthz") == 200 for pod in pods) == count)
 
     def busy(self, role):
         loads = {status.address: status.load for status in self.gateway.status()}
@@ -118,20 +124,23 @@ def test_every_answer_equals_the_fault_free_one_and_nothing_leaks(tiny):
 
 
 @pytest.fixture(scope="module")
-def decoders(tiny_llama, tmp_path_factory):
+def cluster(tiny, tmp_path_factory):
+    """Three pods of each kind, of which a request may lose two. The last tests leave two dead."""
     (fault := tmp_path_factory.mktemp("fault") / "fault").write_text("")
-    options = {
-        "roles": ["decode"] * 3,
-        "program": faulty.PROGRAM,
-        "env": os.environ | {"FAULT": str(fault)},
-    }
-    with Cluster(tiny_llama, "--max-failovers=1", **options) as cluster:
+    with Cluster(
+        tiny("qwen2_vl"),
+        replicas=3,
+        gateway_flags=["--max-failovers=1"],
+        encoder_flags=["--step-timeout=1"],
+        program=faulty.PROGRAM,
+        env=os.environ | {"FAULT": str(fault)},
+    ) as cluster:
         cluster.fault = fault
         cluster.heal()
         yield cluster
 
 
-def test_a_stream_that_has_begun_moves_off_a_silent_pod_with_no_token_lost_or_repeated(decoders):
+def test_a_stream_that_has_begun_moves_off_a_silent_pod_with_no_token_lost_or_repeated(cluster):
     structure = StructuredOutputsParams(regex=r"([a-f]{3} \d\n){40}")
     request = (
         [{"role": "user", "content": "Hi"}],
@@ -144,24 +153,33 @@ def test_a_stream_that_has_begun_moves_off_a_silent_pod_with_no_token_lost_or_re
             for r in sorted(responses, key=lambda r: r.index)
         ]
 
-    expected = by_choice(decoders.client.stream_chat(*request))
-    decoders.fault.write_text("slow 0.05")
-    stream = decoders.client.stream_chat(*request)
+    expected = by_choice(cluster.client.stream_chat(*request))
+    cluster.fault.write_text("slow 0.05")
+    stream = cluster.client.stream_chat(*request)
     begun = [next(stream) for _ in range(12)]
-    (pod,) = decoders.busy("decode")
+    (pod,) = cluster.busy("decode")
     with suspended(psutil.Process(pod.process.pid)):
-        decoders.fault.write_text("")
+        cluster.fault.write_text("")
         assert by_choice([*begun, *stream]) == expected
-    decoders.heal()
+    cluster.heal()
 
 
-def test_a_request_that_kills_pods_cannot_kill_them_all(decoders):
-    decoders.fault.write_text("poison")
+@pytest.mark.parametrize("fault", ["pixels wedge", "pixels kill"])
+def test_an_image_that_stops_encoders_cannot_stop_them_all(cluster, fault):
+    cluster.heal()
+    cluster.fault.write_text(fault)
+    with pytest.raises(Unavailable, match=r"lost 2 encoders, over the limit of 1 \(--max-fail"):
+        cluster.client.chat([user(image_part(picture(0)))], cache_salt=fault)
+    cluster.wait_until_healthy("encoder", 1)
+    cluster.fault.write_text("")
+
+
+def test_a_request_that_kills_pods_cannot_kill_them_all(cluster):
+    cluster.fault.write_text("poison")
     with pytest.raises(
         Unavailable, match=r"lost 2 pods .* over the limit of 1 \(--max-failovers\)"
     ):
-        decoders.client.generate([faulty.POISON])
-    decoders.fault.write_text("")
-    # A process closes its sockets a moment before it is seen to have ended.
-    eventually(lambda: sum(pod.process.poll() is None for pod in decoders.pods) == 1)
-    assert decoders.client.generate([70]).outputs[0].token_ids
+        cluster.client.generate([faulty.POISON])
+    cluster.fault.write_text("")
+    cluster.wait_until_healthy("decode", 1)
+    assert cluster.client.generate([70]).outputs[0].token_ids

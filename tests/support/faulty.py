@@ -30,8 +30,8 @@ def with_faults(method):
             time.sleep(0.01)
         if fault() == "raise":
             raise RuntimeError("a broken step")
-        if fault().startswith("slow"):
-            time.sleep(float(fault().split()[1]))
+        if (slow := fault()).startswith("slow"):  # Read once: the test may clear it meanwhile.
+            time.sleep(float(slow.split()[1]))
         return method(self, work)
 
     return wrapped
@@ -48,6 +48,14 @@ def read_or_die(message, *limits, read=wire.plan_from_wire):
     if fault() == "poison" and POISON in plan.token_ids:
         os._exit(1)
     return plan
+
+
+def encode_fatally(self, units, encode=QwenVlTower.encode):
+    while fault() == "pixels wedge":
+        time.sleep(0.01)
+    if fault() == "pixels kill":
+        os._exit(1)
+    return encode(self, units)
 
 
 async def run_while_busy(self, receive, run=DecodeStream.run):
@@ -67,7 +75,7 @@ async def run_while_busy(self, receive, run=DecodeStream.run):
 
 if __name__ == "__main__":
     ModelRunner.forward = with_faults(ModelRunner.forward)
-    QwenVlTower.encode = with_faults(QwenVlTower.encode)
+    QwenVlTower.encode = with_faults(encode_fatally)
     GrammarCompiler._compile = compile_slowly
     wire.plan_from_wire = read_or_die
     DecodeStream.run = run_while_busy

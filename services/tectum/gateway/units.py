@@ -9,6 +9,7 @@ import grpc
 
 from tectum.gateway import routing
 from tectum.gateway.fleet import Fleet
+from tectum.gateway.pods import EncoderPod
 from tectum.gateway.prompts import Prompt
 from tectum.protocol import wire
 from tectum.protocol.plan import Unit
@@ -89,6 +90,7 @@ class UnitSupplier:
                     while (response := await anext(responses, None)) and not response.lease:
                         await self._send_pixels(unit, outbox)
                 if response:
+                    self._sent.discard(unit.key)  # It did the encoder no harm.
                     ready = Ready(ticket=ticket, encoder_address=pod.address, lease=response.lease)
                     self._ready[ticket] = ready
                     self._send(ready)
@@ -96,8 +98,12 @@ class UnitSupplier:
             except grpc.aio.AioRpcError as status:
                 if isinstance(error := rpc.error_from_status(status, "encoder"), PodLost):
                     pod.lost()
-                    self._count_loss(unit, error)
+                    self._count_loss(unit, pod, error)
                 raise error from None
+            except asyncio.CancelledError:
+                if rpc.task_is_cancelled():
+                    raise
+                self._count_loss(unit, pod, PodLost(f"the encoder pod is {pod.state}"))
 
     async def _send_pixels(self, unit: Unit, outbox: rpc.Outbox[EncodeRequest]) -> None:
         async with self._one_decoding:
@@ -106,11 +112,11 @@ class UnitSupplier:
         for chunk in wire.pixel_chunks(pixels):
             outbox.send(EncodeRequest(pixels=chunk))
 
-    def _count_loss(self, unit: Unit, loss: PodLost) -> None:
-        """A unit whose pixels kill encoders must not be offered to all of them."""
+    def _count_loss(self, unit: Unit, pod: EncoderPod, loss: PodLost) -> None:
+        """A unit whose pixels kill or hang encoders must not be offered to all of them."""
         if unit.key in self._sent:
             self._sent.remove(unit.key)
-            self._losses[unit.key] += 1
+            self._losses[unit.key] += not pod.draining  # It was leaving anyway.
             if self._losses[unit.key] > self._fleet.max_failovers:
                 raise Unavailable(
                     f"{loss}; one image or frame has lost {self._losses[unit.key]} encoders, over "
