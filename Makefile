@@ -9,8 +9,8 @@ TARGET ?= cpu
 FIRST_SEED ?= 0
 SEEDS ?= 100000
 WORKERS ?= 2
-# The commit whose protos count as released. Empty until there is a release.
-RELEASED :=
+# The last released commit. See "Releases" in CONTRIBUTING.md.
+RELEASED := 014fd86
 
 .PHONY: help run install tools test test-slow test-gpu bench-gpu parity chaos soak lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
@@ -79,9 +79,10 @@ lint: install tools ## Check formatting, types, imports and protos
 	@test -x $(TOOLS)/buf || { echo "buf is missing: install micromamba, then run make tools"; exit 1; }
 	$(TOOLS)/buf lint protos
 	$(TOOLS)/helm lint --strict --quiet helm/tectum
-	$(if $(RELEASED),$(TOOLS)/buf breaking protos --against '.git#ref=$(RELEASED)$(comma)subdir=protos')
-
-comma := ,
+	@git cat-file -e '$(RELEASED)^{commit}' 2> /dev/null || { echo "this clone lacks the released" \
+		"commit $(RELEASED), which the protos are compared with: run git fetch --unshallow"; exit 1; }
+	@# Given a ref, buf would look for it only among the last 50 commits.
+	git archive $(RELEASED):protos | $(TOOLS)/buf breaking protos --against '-#format=tar'
 
 format: install ## Format Python and C++
 	$(BIN)/ruff check --fix-only .
