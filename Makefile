@@ -14,7 +14,7 @@ RELEASED := 014fd86
 
 .PHONY: help run install tools test test-slow test-gpu bench-gpu parity chaos soak lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
-	bench-kernels bench-scheduler bench-idle bench-footprint race
+	bench-kernels bench-scheduler bench-idle bench-footprint race record-release
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -83,6 +83,9 @@ lint: install tools ## Check formatting, types, imports and protos
 		"commit $(RELEASED), which the protos are compared with: run git fetch --unshallow"; exit 1; }
 	@# Given a ref, buf would look for it only among the last 50 commits.
 	git archive $(RELEASED):protos | $(TOOLS)/buf breaking protos --against '-#format=tar'
+
+record-release: install tools ## Record the public surface of RELEASED in tests/released
+	$(BIN)/python -m tests.released.record $(RELEASED)
 
 format: install ## Format Python and C++
 	$(BIN)/ruff check --fix-only .

@@ -1,4 +1,4 @@
-"""The docs' examples run, and their links lead somewhere."""
+"""The docs' examples run, as do those of each release, and their links lead somewhere."""
 
 import os
 import re
@@ -13,10 +13,19 @@ from tests.support.server import ROOT, TECTUM
 from tests.support.tools import tool
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-EXAMPLES = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/api.md").read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize(("language", "code"), EXAMPLES, ids=[kind for kind, _ in EXAMPLES])
+def api_examples():
+    """An example that a release shares with today's page is run once."""
+    examples = {}
+    for page in [ROOT / "docs/api.md", *sorted(ROOT.glob("tests/released/*/api.md"))]:
+        for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
+            name = f"{page.parent.name}-{language}"
+            examples.setdefault(code, pytest.param(language, code, id=name))
+    return list(examples.values())
+
+
+@pytest.mark.parametrize(("language", "code"), api_examples())
 def test_each_example_of_the_api_prints_an_answer(language, code, tiny_server, tiny_vlm, tmp_path):
     picture(0).save(tmp_path / "photo.jpg")
     (tmp_path / "clip.mp4").write_bytes(clip([picture(1), picture(2)]))
