@@ -79,10 +79,7 @@ lint: install tools ## Check formatting, types, imports and protos
 	@test -x $(TOOLS)/buf || { echo "buf is missing: install micromamba, then run make tools"; exit 1; }
 	$(TOOLS)/buf lint protos
 	$(TOOLS)/helm lint --strict --quiet helm/tectum
-	@git cat-file -e '$(RELEASED)^{commit}' 2> /dev/null || { echo "this clone lacks the released" \
-		"commit $(RELEASED), which the protos are compared with: run git fetch --unshallow"; exit 1; }
-	@# Given a ref, buf would look for it only among the last 50 commits.
-	git archive $(RELEASED):protos | $(TOOLS)/buf breaking protos --against '-#format=tar'
+	$(TOOLS)/buf breaking protos --against tests/released/$(RELEASED)/protos.binpb
 
 record-release: install tools ## Record the public surface of RELEASED in tests/released
 	$(BIN)/python -m tests.released.record $(RELEASED)

@@ -15,7 +15,7 @@ from tests.released.recordings import FOLDER
 from tests.released.surface import chart, http_api, services
 from tests.released.surface.http_cases import CASES
 from tests.released.surface.shapes import shape
-from tests.support import tiny_models
+from tests.support import tiny_models, tools
 from tests.support.media import user
 from tests.support.released import install
 from tests.support.server import serving
@@ -32,6 +32,9 @@ def record(commit):
     python_api = _output_of(release.python, "-P", _SURFACE / "python_api.py")
     _write(folder / "python_names.json", python_api["names"], depth=1)
     _write(folder / "protos.json", python_api["protos"], depth=2)
+    # `make lint` compares with this image, so that it needs no git history.
+    protos, image = release.tree / "protos", folder / "protos.binpb"
+    tools.run("buf", "build", protos, "--exclude-source-info", "--output", image)
     methods = [name for name in python_api["protos"] if name.startswith("/")]
     with tempfile.TemporaryDirectory() as temporary:
         model = tiny_models.smolvlm(Path(temporary))
