@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.sampling import Sampling
+from tectum.runtime.arithmetic import ceil_div
 from tectum_kernels import KvPages, PagedBatch
 from tectum_kernels.gpu import GpuBackend
 from tectum_kernels.gpu.flash import installed_flash
@@ -92,7 +93,7 @@ def attention(
         torch.randn(rows, n * size, dtype=dtype, device=device)
         for n in (heads, key_heads, key_heads)
     )
-    slots, page_count = torch.arange(rows, dtype=torch.int32, device=device), -(-rows // PAGE)
+    slots, page_count = torch.arange(rows, dtype=torch.int32, device=device), ceil_div(rows, PAGE)
     keys, values = q.new_zeros(2, key_heads, page_count * PAGE * size)
     backend.write_cache(k, v, slots, pages := KvPages(keys, values, PAGE, size))
     ranges = torch.stack([slots * 0, slots + 1], 1)

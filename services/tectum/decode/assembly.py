@@ -14,6 +14,7 @@ from tectum.models.layers.decoder import Decoder
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan, consecutive_positions
 from tectum.protocol.sampling import Sampling
+from tectum.runtime.arithmetic import ceil_div
 
 
 def assemble(decoder: Decoder, config: EngineConfig, *, eager: bool) -> Executor:
@@ -23,7 +24,7 @@ def assemble(decoder: Decoder, config: EngineConfig, *, eager: bool) -> Executor
     if eager:
         return Executor(decoder, memory)
     replays = Replays(
-        decoder, memory, limits.seq_slots, -(-limits.max_model_len // limits.block_size)
+        decoder, memory, limits.seq_slots, ceil_div(limits.max_model_len, limits.block_size)
     )
     if (
         decoder.backend.device.type == "cuda"
@@ -36,8 +37,8 @@ def assemble(decoder: Decoder, config: EngineConfig, *, eager: bool) -> Executor
 def rehearse(decoder: Decoder, tokens: int, sequences: int, block_size: int) -> None:
     """Run the largest step, with the costliest sampling, so that its memory can be measured."""
     sequences = min(sequences, tokens)
-    length = min(-(-tokens // sequences), decoder.spec.max_positions)
-    blocks = -(-length // block_size)
+    length = min(ceil_div(tokens, sequences), decoder.spec.max_positions)
+    blocks = ceil_div(length, block_size)
     limits = DecodeLimits(length, sequences, tokens, block_size, blocks, 0)
     positions = consecutive_positions(length).repeat(decoder.spec.position_axes, axis=0)
     plan = Plan(positions[0] * 0, positions)

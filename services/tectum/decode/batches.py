@@ -15,6 +15,7 @@ from tectum.decode.window import Embedding
 from tectum.models.layers.batch import CrossBatch, DecoderBatch
 from tectum.models.layers.linear import AdapterRows
 from tectum.protocol.plan import Span
+from tectum.runtime.arithmetic import ceil_div
 from tectum_kernels import PagedBatch
 
 Ints = NDArray[np.int32]
@@ -158,5 +159,5 @@ def _key_sets(chunk: Chunk, memory: KvMemory) -> list[tuple[Ints, Ints]]:
 
 def _unit_pages(request: Request, place: Span, memory: KvMemory) -> Ints:
     size, cross = memory.block_size, request.cross
-    first, end = (place.start + cross.length) // size, -(-(place.end + cross.length) // size)
+    first, end = (place.start + cross.length) // size, ceil_div(place.end + cross.length, size)
     return memory.cross_pages(cross.blocks[first:end])

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from tectum.decode.block_pool import BlockPool
 from tectum.decode.request import Request, Residence, Sequence
+from tectum.runtime.arithmetic import ceil_div
 
 
 class Route(enum.Enum):
@@ -40,7 +41,7 @@ class KvCache:
 
     def blocks_to_write(self, sequence: Sequence, end: int) -> int:
         """How many blocks `prepare_write` would take."""
-        missing = -(-end // self.block_size) - len(sequence.blocks)
+        missing = ceil_div(end, self.block_size) - len(sequence.blocks)
         return max(0, missing) + self._next_row_is_shared(sequence)
 
     def prepare_write(self, request: Request, sequence: Sequence, end: int) -> None:
@@ -60,7 +61,7 @@ class KvCache:
 
     def blocks_to_catch_up(self, request: Request) -> int:
         """How many more blocks the request needs to hold every token that it already has."""
-        missing = sum(-(-t.length // self.block_size) - len(t.blocks) for t in request.tables)
+        missing = sum(ceil_div(t.length, self.block_size) - len(t.blocks) for t in request.tables)
         if request.regrouping:
             missing -= (len(request.sequences) - 1) * (request.prompt_length // self.block_size)
         if request.residence is Residence.SWAPPED:

@@ -12,6 +12,7 @@ from tectum.decode.block_hashes import block_hash, cross_page_hash, root_hash
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan, Span
 from tectum.protocol.sampling import Sampling
+from tectum.runtime.arithmetic import ceil_div
 
 
 class Wait(enum.StrEnum):
@@ -185,7 +186,7 @@ def _lay_out_cross_pages(plan: Plan, limits: DecodeLimits) -> tuple[Sequence, li
     starts = []
     for unit in plan.cross_units:
         starts.append(len(hashes) * block_size)
-        pages = range(-(-unit.rows // (block_size * packing)))
+        pages = range(ceil_div(unit.rows, block_size * packing))
         hashes += [cross_page_hash(plan, unit, page) for page in pages]
     length = len(hashes) * block_size
     spans = zip(starts, plan.cross_units, strict=True)

@@ -15,6 +15,7 @@ from tectum.decode.request import Request, Residence, Sequence, Wait
 from tectum.decode.step import Budget, Chunk, Step
 from tectum.decode.window import EmbeddingWindow
 from tectum.protocol.limits import DecodeLimits
+from tectum.runtime.arithmetic import ceil_div
 
 _order = attrgetter("order")
 _RESIDENT = Residence.RESIDENT  # Looking a member up is slow enough to show in a step's planning.
@@ -235,7 +236,7 @@ class Scheduler:
                 return Wait.ENCODER if reserved else Wait.EMBEDDING_WINDOW
         if sequence is request.cross:  # One whole unit at a time.
             size = self._kv.block_size
-            end = -(-(media[0][0].end + sequence.length) // size) * size
+            end = ceil_div(media[0][0].end + sequence.length, size) * size
             return Chunk(request, sequence, sequence.computed, end, False, (media[0],))
         end = min(goal, missing.start) if missing else goal
         return Chunk(request, sequence, sequence.computed, end, False, tuple(media))

@@ -2,6 +2,7 @@
 
 from tectum.decode.engine import EngineConfig
 from tectum.protocol.limits import DecodeLimits
+from tectum.runtime.arithmetic import ceil_div
 from tectum.runtime.errors import StartupError
 from tectum.runtime.flag_types import format_bytes
 from tectum.runtime.settings import Settings
@@ -26,7 +27,7 @@ def engine_config(
         raise StartupError(
             f"--max-model-len is {max_model_len}, but the model has {max_positions} positions"
         )
-    context_bytes = -(-max_model_len // settings.block_size) * block_bytes
+    context_bytes = ceil_div(max_model_len, settings.block_size) * block_bytes
     cache_bytes = settings.kv_cache_memory_bytes or (
         memory if on_gpu else min(_DEFAULT_CONTEXTS * context_bytes, memory // 4)
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tectum.protocol.plan import Plan, Unit
 from tectum.protocol.sampling import Sampling
+from tectum.runtime.arithmetic import ceil_div
 from tectum.runtime.errors import InvalidRequest
 
 
@@ -27,7 +28,7 @@ class DecodeLimits:
         return min(self.max_num_seqs, self.max_num_batched_tokens)
 
     def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+        return ceil_div(tokens, self.block_size)
 
     def default_max_tokens(self, plan: Plan, n: int) -> int:
         """The context left after the prompt, or less where the KV cache holds less for `n`."""
@@ -75,7 +76,7 @@ class DecodeLimits:
 
     def _shared_blocks(self, plan: Plan) -> int:
         per_block = self.block_size * self.cross_packing
-        cross = sum(-(-unit.rows // per_block) for unit in plan.cross_units)
+        cross = sum(ceil_div(unit.rows, per_block) for unit in plan.cross_units)
         return cross + len(plan.token_ids) // self.block_size
 
 

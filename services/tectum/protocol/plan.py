@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tectum.runtime.arithmetic import ceil_div
+
 OPEN_END = 2**31 - 1
 
 
@@ -35,7 +37,7 @@ class Span:
 
     @property
     def end(self) -> int:
-        return self.start - -self.unit.rows // self.packing
+        return self.start + ceil_div(self.unit.rows, self.packing)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from tectum.gateway.media.videos import SLACK, VideoInfo
 from tectum.models.planner import Clip
+from tectum.runtime.arithmetic import ceil_div
 
 
 class VideoIo(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
@@ -30,5 +31,5 @@ class MediaIo(BaseModel, extra="forbid", frozen=True):
 def sample(info: VideoInfo, rate: Fraction, max_frames: int) -> Clip:
     count = max(1, math.ceil((info.duration - SLACK) * rate))
     # A whole factor keeps the frames of a thinned clip on the same grid.
-    factor = 1 if max_frames == -1 else -(-count // max_frames)
-    return Clip(-(-count // factor), rate / factor, float(info.duration + SLACK), info.size)
+    factor = 1 if max_frames == -1 else ceil_div(count, max_frames)
+    return Clip(ceil_div(count, factor), rate / factor, float(info.duration + SLACK), info.size)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.spec import require_setting
+from tectum.runtime.arithmetic import ceil_div
 from tectum.runtime.errors import StartupError
 from tectum_kernels import Int4Weight
 
@@ -62,7 +63,7 @@ def awq_part(
             f"--tensor-parallel-size gives each rank {end - start} inputs of a layer, which is "
             f"not a multiple of AWQ's group size of {size}"
         )
-    groups = slice(start // size, -(-end // size))
+    groups = slice(start // size, ceil_div(end, size))
     parts = (weight.levels[:, inputs], weight.zeros[:, groups], weight.scales[:, groups])
     return Int4Weight(*(outputs_of(part).contiguous() for part in parts))
 

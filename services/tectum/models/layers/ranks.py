@@ -7,6 +7,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from tectum.models.spec import DecoderSpec
+from tectum.runtime.arithmetic import ceil_div
 from tectum.runtime.errors import StartupError
 
 
@@ -17,7 +18,7 @@ class Ranks:
 
     def share(self, total: int, granule: int = 1) -> slice:
         """Whole granules, spread as evenly as they go."""
-        granules = -(-total // granule)
+        granules = ceil_div(total, granule)
         if granules < self.count:
             raise StartupError(
                 f"--tensor-parallel-size is {self.count}, but a layer of {total} features has "
@@ -56,7 +57,7 @@ class Ranks:
     def join(self, part: Tensor, total: int) -> Tensor:
         """Each rank's `share` of the columns, side by side."""
         shares = [Ranks(rank, self.count).share(total) for rank in range(self.count)]
-        parts = self._all(functional.pad(part, (0, -(-total // self.count) - part.shape[1])))
+        parts = self._all(functional.pad(part, (0, ceil_div(total, self.count) - part.shape[1])))
         return torch.cat([p[:, : s.stop - s.start] for p, s in zip(parts, shares, strict=True)], 1)
 
     def from_first(self, tensor: Tensor) -> Tensor:

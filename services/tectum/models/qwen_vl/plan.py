@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from tectum.models.planner import Clip, Cut, MediaKind, UnitShape, VideoOptions, VideoPlanner
 from tectum.models.qwen_vl.spec import MAX_FRAME_PIXELS, PixelRange, QwenVlSpec
 from tectum.protocol.plan import Pixels, Plan, Span
+from tectum.runtime.arithmetic import ceil_div
 
 _START, _END = "<|vision_start|>", "<|vision_end|>"
 _IMAGE, _VIDEO = "<|image_pad|>", "<|video_pad|>"
@@ -84,7 +85,7 @@ class QwenVlPlanner(VideoPlanner[Options]):
     def _video_grid(self, clip: Clip, options: Options) -> tuple[int, int]:
         size, side, frames = clip.size, self._spec.token_size, 1
         if self._timestamps:  # Its frames share one budget.
-            frames = -(-clip.count // self.frames_per_unit) * self.frames_per_unit
+            frames = ceil_div(clip.count, self.frames_per_unit) * self.frames_per_unit
             if min(size) < side:
                 size = (int(size[0] * (side / min(size))), int(size[1] * (side / min(size))))
         return self._grid(size, _pixel_range(self._spec.video_pixels, options, frames), frames)
