@@ -5,10 +5,10 @@ import time
 
 import numpy as np
 
-from tectum.decode.kv_cache import KvCache
-from tectum.decode.request import Request
-from tectum.decode.scheduler import Scheduler
-from tectum.decode.window import EmbeddingWindow
+from tectum.decode.engine.block_tables import KvCache
+from tectum.decode.engine.embedding_window import EmbeddingWindow
+from tectum.decode.engine.request import Request
+from tectum.decode.engine.scheduler import Scheduler
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan, consecutive_positions
 from tectum.protocol.sampling import Sampling

@@ -5,7 +5,7 @@ from functools import partial
 import psutil
 import pytest
 
-from tectum.decode.loading import encoder_peak
+from tectum.decode.runner.load import encoder_peak
 from tectum.encoder.rehearsal import largest_batch
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.layers.ranks import Ranks

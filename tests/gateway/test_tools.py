@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tectum.decode.grammars import GrammarCompiler
+from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.gateway.chat_template import ChatTemplate
 from tectum.gateway.grammar import build_grammar
 from tectum.gateway.openai.messages import Chat

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import bench_gpu
-from tectum.decode.assembly import rehearse
+from tectum.decode.runner.assembly import rehearse
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.sampling import Sampling

@@ -16,7 +16,7 @@ from tectum.v1.decode_pb2_grpc import DecodeServiceStub
 from tectum.v1.encoder_pb2 import EncodeRequest, FetchRequest
 from tectum.v1.encoder_pb2_grpc import EncoderCacheServiceStub, EncoderServiceStub
 from tectum.v1.inference_pb2 import GenerateRequest
-from tests.decode.harness import plan_of, text, unit
+from tests.decode.engine.harness import plan_of, text, unit
 from tests.support import tiny_models
 from tests.support.media import encode, image_part, picture, user, video_part
 from tests.support.server import Server, eventually, suspended

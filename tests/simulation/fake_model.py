@@ -6,8 +6,8 @@ the row attended to. So a wrong, stale or unwritten block shows as a wrong token
 
 from zlib import crc32
 
-from tectum.decode.beam_search import BeamSearch
-from tectum.decode.kv_cache import Route
+from tectum.decode.engine.beam_search import BeamSearch
+from tectum.decode.engine.block_tables import Route
 from tectum.protocol.plan import OPEN_END, CrossSpan
 from tectum.protocol.sampling import ChoiceToken, Token, finish_after
 

@@ -4,13 +4,13 @@ from collections import Counter
 
 import pytest
 
-from tectum.decode import block_hashes, request
-from tectum.decode.block_pool import BlockPool
-from tectum.decode.kv_cache import KvCache
-from tectum.decode.request import Wait
-from tectum.decode.scheduler import Scheduler
-from tectum.decode.step import Budget
-from tectum.decode.window import EmbeddingWindow
+from tectum.decode.engine import block_hashes, request
+from tectum.decode.engine.block_pool import BlockPool
+from tectum.decode.engine.block_tables import KvCache
+from tectum.decode.engine.embedding_window import EmbeddingWindow
+from tectum.decode.engine.request import Wait
+from tectum.decode.engine.scheduler import Scheduler
+from tectum.decode.engine.step import Budget
 from tectum.encoder.cache import EncoderCache
 from tests.simulation.world import simulate
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tectum.decode.engine import EngineConfig
+from tectum.decode.engine.engine import EngineConfig
 from tectum.encoder.cache import CacheConfig
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan, Span, Unit

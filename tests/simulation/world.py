@@ -10,9 +10,9 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tectum.decode.engine import Engine
-from tectum.decode.events import Ended, Need, PromptScores, Settled, Tokens
-from tectum.decode.request import Residence, Wait
+from tectum.decode.engine.engine import Engine
+from tectum.decode.engine.events import Ended, Need, PromptScores, Settled, Tokens
+from tectum.decode.engine.request import Residence, Wait
 from tectum.encoder.cache import EncoderCache, Notice
 from tectum.protocol.plan import Unit
 from tectum.runtime.errors import InvalidRequest, Overloaded, RequestError, Unavailable

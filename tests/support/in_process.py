@@ -5,12 +5,12 @@ import itertools
 
 import torch
 
-from tectum.decode.batches import decoder_batch
-from tectum.decode.executor import Executor
-from tectum.decode.kv_memory import KvMemory
-from tectum.decode.request import Request
-from tectum.decode.runner import ModelRunner
-from tectum.decode.step import Chunk
+from tectum.decode.engine.request import Request
+from tectum.decode.engine.step import Chunk
+from tectum.decode.runner.executor import Executor
+from tectum.decode.runner.inputs import decoder_batch
+from tectum.decode.runner.kv_tensors import KvMemory
+from tectum.decode.runner.model_runner import ModelRunner
 from tectum.gateway.media.sources import SourceFetcher
 from tectum.gateway.openai.requests import ChatBody
 from tectum.gateway.prompts import Prompter

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from tectum.decode.assembly import assemble
-from tectum.decode.engine import Engine, EngineConfig
-from tectum.decode.events import Ended, Need, Tokens
-from tectum.decode.runner import ModelRunner
+from tectum.decode.engine.engine import Engine, EngineConfig
+from tectum.decode.engine.events import Ended, Need, Tokens
+from tectum.decode.runner.assembly import assemble
+from tectum.decode.runner.model_runner import ModelRunner
 from tectum.models.layers.awq import awq_group_size
 from tectum.models.layers.loader import Loader
 from tectum.models.layers.tensor_files import TensorFiles

@@ -7,11 +7,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tectum.decode import device_sampler
-from tectum.decode.batches import cross_keys, decoder_batch
-from tectum.decode.kv_cache import Route
-from tectum.decode.request import Request
-from tectum.decode.step import Chunk
+from tectum.decode.engine.block_tables import Route
+from tectum.decode.engine.request import Request
+from tectum.decode.engine.step import Chunk
+from tectum.decode.runner.inputs import cross_keys, decoder_batch
+from tectum.decode.sampling import device as device_sampler
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.sampling import Sampling

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tectum.decode.run_ahead import RunAhead
+from tectum.decode.runner.run_ahead import RunAhead
 from tectum.models import gpu_memory
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import Model

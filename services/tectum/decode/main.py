@@ -4,11 +4,11 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from tectum.decode.engine import EngineConfig, Runner
-from tectum.decode.events import Event
-from tectum.decode.grammars import GrammarCompiler
-from tectum.decode.loop import EngineLoop
-from tectum.decode.servicer import DecodeServicer
+from tectum.decode.engine.engine import EngineConfig, Runner
+from tectum.decode.engine.events import Event
+from tectum.decode.sampling.grammars import GrammarCompiler
+from tectum.decode.service.engine_thread import EngineLoop
+from tectum.decode.service.servicer import DecodeServicer
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.service import Service
@@ -59,9 +59,9 @@ def _load(service: Service) -> tuple[Model, ModelIdentity, EngineConfig, Runner]
     settings = service.settings
     model = Model(Checkpoint.of(settings, with_weights=True))
     # torch comes in only now: after the ports are open, and after transformers has looked for it.
-    from tectum.decode.group import Followers, Leader
-    from tectum.decode.loading import load_rank
-    from tectum.decode.runner import ModelRunner
+    from tectum.decode.runner.leader import Followers, Leader
+    from tectum.decode.runner.load import load_rank
+    from tectum.decode.runner.model_runner import ModelRunner
     from tectum.models.layers.ranks import Ranks
 
     ranks = Ranks(0, settings.tensor_parallel_size)

@@ -1,0 +1,60 @@
+"""What the engine tells the gateway about a request."""
+
+from dataclasses import dataclass
+
+from tectum.decode.engine.request import Wait
+from tectum.protocol.sampling import ChoiceToken, Token
+from tectum.runtime.errors import RequestError
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """Room is reserved for this unit. Repeated, with the same ticket, until it arrives."""
+
+    request_id: int
+    ticket: int
+    key: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Settled:
+    """The unit arrived or its room was revoked, so any work on this ticket can stop."""
+
+    request_id: int
+    ticket: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    request_id: int
+    tokens: list[ChoiceToken]
+    cached_tokens: int
+    are_first: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScores:
+    """The logprobs of the prompt's next tokens, from its second on."""
+
+    request_id: int
+    tokens: list[Token]
+
+
+@dataclass(frozen=True, slots=True)
+class Waits:
+    """The request has begun to wait for this reason, or to run if there is none."""
+
+    request_id: int
+    reason: Wait | None
+    since: float
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """The last event of every request."""
+
+    request_id: int
+    error: RequestError | None
+
+
+Event = Need | Settled | PromptScores | Tokens | Waits | Ended

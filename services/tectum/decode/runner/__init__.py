@@ -1,0 +1,1 @@
+"""Third stage: a step's forward pass, on one rank or several."""

@@ -1,0 +1,64 @@
+"""One rank's part of the model and of the KV cache. It knows tensors, and nothing of requests."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tectum.decode.engine.block_tables import Route
+from tectum.decode.runner.graphs import Replays
+from tectum.decode.runner.kv_tensors import KvMemory
+from tectum.models.layers.batch import DecoderBatch, uploaded_rows
+from tectum.models.layers.decoder import Decoder
+from tectum.models.layers.linear import AdapterRows
+
+
+class Executor:
+    """Arguments are on the host and results on the device. Every rank gets the same calls."""
+
+    def __init__(self, decoder: Decoder, memory: KvMemory, replays: Replays | None = None) -> None:
+        self.decoder = decoder
+        self.memory = memory
+        self.replays = replays
+        self.drawn = torch.empty(0)  # The first rank's tokens for `forward_drawn`, on its device.
+        self._transfers = decoder.backend.transfers
+        self._residual = torch.empty(0)
+
+    def move(self, route: Route, sources: list[int], targets: list[int]) -> None:
+        self.memory.move(route, sources, targets)
+
+    def write_cross_keys(self, embeddings: Tensor, slots: Tensor, adapters: AdapterRows) -> None:
+        transfers = self._transfers
+        keys = (
+            transfers.upload_aside(embeddings),
+            transfers.upload(slots),
+            uploaded_rows(adapters, transfers),
+        )
+        for index, layer in self.decoder.cross_layers.items():
+            layer.write_keys(*keys, self.memory.layers[index])
+
+    def forward(self, batch: DecoderBatch) -> None:
+        batch = batch.uploaded(self._transfers)
+        if self.replays and self.replays.takes(batch):
+            self._residual = self.replays.run(batch)
+        else:
+            self._residual = self.decoder(batch, self.memory.layers)
+
+    def forward_drawn(self, batch: DecoderBatch) -> None:
+        """The same, for tokens that the host has not seen yet."""
+        ranks, device = self.decoder.ranks, self.decoder.backend.device
+        tokens = (
+            torch.empty(len(batch.slots), dtype=torch.int64, device=device)
+            if ranks.rank
+            else self.drawn
+        )
+        Executor.forward(self, replace(batch, token_ids=ranks.from_first(tokens)))
+
+    def logits(self, rows: list[int]) -> Tensor:
+        """For some rows of the last forward pass."""
+        return self.decoder.logits(self.select(self._residual, rows))
+
+    def select(self, tensor: Tensor, rows: list[int]) -> Tensor:
+        if rows == [*range(len(tensor))]:
+            return tensor
+        return tensor[self._transfers.upload(torch.tensor(rows))]

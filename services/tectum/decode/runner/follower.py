@@ -1,0 +1,57 @@
+"""A decode rank other than the first. It makes the calls that the first sends it."""
+
+import logging
+import os
+import pickle
+import queue
+import sys
+import threading
+from typing import Any, NoReturn
+
+from tectum.models.checkpoint import Checkpoint
+from tectum.models.registry import Model
+from tectum.runtime.errors import StartupError
+from tectum.runtime.logs import configure_logging
+
+logger = logging.getLogger(__name__)
+
+# The first rank waits for the others in every step, so it is never more than a step ahead.
+Messages = queue.SimpleQueue[tuple[Any, ...]]
+
+
+def follow(rank: int, messages: Messages) -> NoReturn:
+    settings, meeting_file = messages.get()
+    configure_logging(f"decode rank {rank}", settings.log_level, settings.log_format)
+    model = Model(Checkpoint.of(settings, with_weights=True))
+    import torch  # Only after transformers has looked for it.
+
+    from tectum.decode.runner.load import load_rank
+    from tectum.models.layers.ranks import Ranks
+
+    ranks = Ranks(rank, settings.tensor_parallel_size)
+    executor = load_rank(model, settings, ranks, meeting_file).executor
+    with torch.inference_mode():
+        while True:
+            method, *arguments = messages.get()
+            getattr(executor, method)(*arguments)
+
+
+def _read(messages: Messages) -> None:
+    """In a thread, so that a rank that is stuck in a step still ends with the first."""
+    try:
+        while True:
+            messages.put(pickle.load(sys.stdin.buffer))
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    inbox: Messages = queue.SimpleQueue()
+    threading.Thread(target=_read, args=[inbox], daemon=True).start()
+    try:
+        follow(int(sys.argv[1]), inbox)
+    except StartupError as error:
+        logger.error("%s", error)
+    except Exception:
+        logger.exception("the rank has failed")
+    os._exit(1)

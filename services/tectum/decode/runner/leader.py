@@ -1,0 +1,137 @@
+"""The ranks of one decode service. The first runs the engine, and repeats its calls to the rest."""
+
+import io
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from tectum.decode.engine.block_tables import Route
+from tectum.decode.runner.executor import Executor
+from tectum.models.layers.batch import DecoderBatch
+from tectum.models.layers.linear import AdapterRows
+from tectum.models.layers.ranks import Ranks
+from tectum.runtime.errors import PodLost
+from tectum.runtime.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# Ranks may finish loading far apart. A stuck step is the watchdog's business.
+_PATIENCE = timedelta(hours=2)
+
+
+def join_ranks(ranks: Ranks, device: torch.device, meeting_file: str) -> None:
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # They are on one machine.
+        os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    distributed.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        f"file://{meeting_file}",
+        _PATIENCE,
+        ranks.count,
+        ranks.rank,
+    )
+
+
+class Followers:
+    """Child processes that read calls from their stdin, and exit when it closes."""
+
+    def __init__(self, settings: Settings, report_fault: Callable[[str], None]) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="tectum-ranks-")
+        self.meeting_file = f"{self._folder.name}/meeting"
+        self.fault = ""
+        self._report_fault = report_fault
+        self._have_joined = False
+        command = [sys.executable, "-P", "-m", "tectum.decode.runner.follower"]
+        self._children = {
+            rank: subprocess.Popen(
+                [*command, str(rank)], stdin=subprocess.PIPE, start_new_session=True
+            )
+            for rank in range(1, settings.tensor_parallel_size)
+        }
+        self.send(settings, self.meeting_file)
+        for rank in self._children:
+            threading.Thread(target=self._watch, args=[rank], daemon=True).start()
+
+    def joined(self) -> None:
+        self._have_joined = True
+        self._folder.cleanup()
+
+    def send(self, *message: object) -> None:
+        """The pipe is private to our own children, so a pickle is safe on it."""
+        _Pickler(data := io.BytesIO()).dump(message)
+        for child in self._children.values():
+            assert child.stdin
+            child.stdin.write(data.getbuffer())
+            child.stdin.flush()
+
+    def fail(self, fault: str) -> None:
+        """Ranks that are out of step cannot recover, and ending them frees any that waits."""
+        self.fault = self.fault or fault
+        self._report_fault(self.fault)
+        for child in self._children.values():
+            child.kill()
+
+    def _watch(self, rank: int) -> None:
+        self.fail(f"rank {rank} has exited with status {self._children[rank].wait()}")
+        if not self._have_joined:  # The first rank would wait for it, where nothing can interrupt.
+            logger.error("%s", self.fault)
+            self._folder.cleanup()
+            os._exit(1)
+
+
+class Leader(Executor):
+    def __init__(self, own: Executor, followers: Followers) -> None:
+        super().__init__(own.decoder, own.memory, own.replays)
+        self._followers = followers
+
+    def move(self, route: Route, sources: list[int], targets: list[int]) -> None:
+        self._on_all(super().move, route, sources, targets)
+
+    def write_cross_keys(self, embeddings: Tensor, slots: Tensor, adapters: AdapterRows) -> None:
+        self._on_all(super().write_cross_keys, embeddings, slots, adapters)
+
+    def forward(self, batch: DecoderBatch) -> None:
+        self._on_all(super().forward, batch)
+
+    def forward_drawn(self, batch: DecoderBatch) -> None:
+        self._on_all(super().forward_drawn, batch)
+
+    def logits(self, rows: list[int]) -> Tensor:
+        logits: Tensor = self._on_all(super().logits, rows)
+        return logits
+
+    def _on_all(self, method: Callable[..., Any], *arguments: object) -> Any:
+        followers = self._followers
+        if not followers.fault:
+            try:
+                followers.send(method.__name__, *arguments)
+                return method(*arguments)
+            except Exception as error:
+                logger.exception("a step failed, and left the ranks out of step")
+                followers.fail(f"a rank has failed with {type(error).__name__}")
+        raise PodLost(f"the decode pod is broken: {followers.fault}")
+
+
+class _Pickler(pickle.Pickler):
+    """torch's own way is slow, and sends all of the storage behind a view."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return NotImplemented
+        data = value.flatten().contiguous().view(torch.uint8).numpy() if value.numel() else b""
+        return _tensor, (bytearray(data), value.dtype, tuple(value.shape))
+
+
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return (
+        torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.empty(shape, dtype=dtype)
+    )

@@ -1,0 +1,92 @@
+"""Loads one rank of the decode service. Every rank runs this, and comes to the same limits."""
+
+import logging
+import re
+import time
+from dataclasses import dataclass
+
+from tectum.decode.engine.engine import EngineConfig
+from tectum.decode.runner import sizing
+from tectum.decode.runner.assembly import assemble, rehearse
+from tectum.decode.runner.executor import Executor
+from tectum.decode.runner.kv_tensors import block_bytes
+from tectum.decode.runner.leader import join_ranks
+from tectum.decode.runner.run_ahead import SPARE_BLOCKS
+from tectum.models import gpu_memory
+from tectum.models.compute import open_weights, size_for_units
+from tectum.models.layers.decoder import Decoder
+from tectum.models.layers.ranks import Ranks
+from tectum.models.registry import Model
+from tectum.runtime.errors import StartupError
+from tectum.runtime.host import usable_memory
+from tectum.runtime.http_get import http_get
+from tectum.runtime.settings import Settings
+from tectum.v1.common_pb2 import ModelIdentity
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    identity: ModelIdentity
+    config: EngineConfig
+    executor: Executor
+
+
+def load_rank(model: Model, settings: Settings, ranks: Ranks, meeting_file: str = "") -> Loaded:
+    loader, identity = open_weights(model, settings, ranks)
+    spec, device = model.spec.decoder, loader.backend.device
+    try:
+        bytes_per_block = block_bytes(spec, loader.backend, settings.block_size, ranks)
+    except ValueError as error:
+        raise StartupError(f"--block-size is {settings.block_size}, but {error}") from None
+    window_bytes = size_for_units(
+        model,
+        identity.dtype,
+        settings.embedding_window_bytes,
+        sizing.DEFAULT_WINDOW_BYTES,
+        "--embedding-window-bytes",
+    )
+
+    def size(memory: int) -> EngineConfig:
+        return sizing.engine_config(
+            settings,
+            max_positions=spec.max_positions,
+            block_bytes=bytes_per_block,
+            window_bytes=window_bytes,
+            memory=memory,
+            cross_packing=spec.cross_packing,
+            on_gpu=device.type == "cuda",
+        )
+
+    # What can be refused before a long load is refused now.
+    config = size(2**60 if device.type == "cuda" else usable_memory() // ranks.count)
+    with loader.adapting(settings.adapters, settings.max_lora_rank):
+        decoder = model.load_decoder(loader)
+    if ranks.count > 1:
+        join_ranks(ranks, device, meeting_file)
+    if device.type == "cuda":
+        config = size(_room_on_gpu(decoder, config, settings) - SPARE_BLOCKS * bytes_per_block)
+    eager = settings.enforce_eager and loader.backend.is_asynchronous
+    if settings.enforce_eager and not eager and not ranks.rank:
+        logger.info("--enforce-eager is not needed: the model runs on the CPU")
+    return Loaded(identity, config, assemble(decoder, config, eager=eager))
+
+
+def _room_on_gpu(decoder: Decoder, config: EngineConfig, settings: Settings) -> int:
+    limits, ranks, device = config.limits, decoder.ranks, decoder.backend.device
+    rehearse(decoder, limits.max_num_batched_tokens, limits.max_num_seqs, limits.block_size)
+    shared = settings.shares_gpu_with if ranks.rank == 0 else None
+    utilization = 1 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
+    return ranks.least(
+        gpu_memory.bytes_left(device, utilization, encoder_peak(shared) if shared else 0), device
+    )
+
+
+def encoder_peak(address: str) -> int:
+    """An encoder exports it once it has loaded. If it dies instead, `serve` ends this process."""
+    logger.info("waiting for the encoder at %s to measure its peak on the GPU", address)
+    pattern = re.compile(rb"^tectum_encoder_gpu_peak_bytes (\S+)", re.MULTILINE)
+    while not (found := pattern.search(http_get(address, "/metrics") or b"")):
+        time.sleep(0.2)
+    return int(float(found[1]))

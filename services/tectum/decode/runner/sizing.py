@@ -1,0 +1,66 @@
+"""From flags and a model's shape to the engine's limits, refusing what could never work."""
+
+from tectum.decode.engine.engine import EngineConfig
+from tectum.protocol.limits import DecodeLimits
+from tectum.runtime.arithmetic import ceil_div
+from tectum.runtime.errors import StartupError
+from tectum.runtime.flag_types import format_bytes
+from tectum.runtime.settings import Settings
+
+DEFAULT_WINDOW_BYTES = 64 * 2**20
+_DEFAULT_CONTEXTS = 16
+
+
+def engine_config(
+    settings: Settings,
+    *,
+    max_positions: int,
+    block_bytes: int,
+    window_bytes: int,
+    memory: int,
+    cross_packing: int = 1,
+    on_gpu: bool = False,
+) -> EngineConfig:
+    """`memory` is the host's, or on a GPU the room that is left for the cache."""
+    max_model_len = settings.max_model_len or max_positions
+    if max_model_len > max_positions:
+        raise StartupError(
+            f"--max-model-len is {max_model_len}, but the model has {max_positions} positions"
+        )
+    context_bytes = ceil_div(max_model_len, settings.block_size) * block_bytes
+    cache_bytes = settings.kv_cache_memory_bytes or (
+        memory if on_gpu else min(_DEFAULT_CONTEXTS * context_bytes, memory // 4)
+    )
+    if cache_bytes > memory:
+        raise StartupError(
+            f"--kv-cache-memory-bytes is {format_bytes(cache_bytes)}, but this process may use "
+            f"{format_bytes(memory)} of memory"
+        )
+    num_blocks = cache_bytes // block_bytes
+    if cache_bytes < context_bytes:
+        fits = num_blocks * settings.block_size
+        remedy = f"--kv-cache-memory-bytes to {format_bytes(context_bytes)}"
+        if on_gpu and not settings.kv_cache_memory_bytes:
+            remedy = "--gpu-memory-utilization or --tensor-parallel-size"
+        raise StartupError(
+            f"a KV cache of {format_bytes(cache_bytes)} holds {fits} tokens, fewer than one "
+            f"context of {max_model_len}: raise {remedy}"
+            + (f", or lower --max-model-len to {fits}" * bool(fits))
+        )
+    limits = DecodeLimits(
+        max_model_len=max_model_len,
+        max_num_seqs=settings.max_num_seqs,
+        max_num_batched_tokens=settings.max_num_batched_tokens or (8192 if on_gpu else 512),
+        block_size=settings.block_size,
+        num_blocks=num_blocks,
+        window_bytes=window_bytes,
+        cross_packing=cross_packing,
+    )
+    return EngineConfig(
+        limits,
+        num_swap_blocks=int(settings.swap_space * 2**30) // block_bytes,
+        max_queued_requests=settings.max_queued_requests,
+        max_queued_bytes=settings.max_queued_bytes,
+        max_wait=settings.max_wait,
+        max_loras=settings.max_loras,
+    )

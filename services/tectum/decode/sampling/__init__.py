@@ -1,0 +1,1 @@
+"""Last stage: from logits to tokens."""

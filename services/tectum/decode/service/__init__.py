@@ -1,0 +1,1 @@
+"""First stage: gRPC streams from gateways, and the thread on which the engine runs."""

@@ -1,0 +1,90 @@
+"""For a waiting request: what it needs, what is free, and who holds the rest.
+
+This reads the engine from outside its thread, so that it works while a step is stuck. It changes
+nothing, and a reading that a step disturbs is simply taken again.
+"""
+
+import functools
+import heapq
+from collections.abc import Callable, Mapping
+
+from tectum.decode.engine.engine import Engine
+from tectum.decode.engine.request import Request, Residence, Wait
+
+_HOLDERS_NAMED, _TRIES = 3, 3
+
+
+class Diagnosis:
+    """Of one moment: it finds the holders of each resource once, for all who wait on it."""
+
+    def __init__(self, engine: Engine, name_of: Callable[[int], str]) -> None:
+        self._engine = engine
+        self._name_of = name_of
+        self._holders = functools.cache(self._find_holders)
+
+    def explain(self, request_id: int, reason: Wait) -> str:
+        for _ in range(_TRIES):
+            try:
+                if request := self._engine.request(request_id):
+                    return self._explain(request, reason)
+            except (RuntimeError, LookupError):
+                continue
+        return "it is changing state"
+
+    def _explain(self, request: Request, reason: Wait) -> str:
+        engine, limits = self._engine, self._engine.config.limits
+        match reason:
+            case Wait.KV_BLOCKS:
+                needed, free = (
+                    max(1, engine.kv.blocks_to_catch_up(request)),
+                    engine.kv.pool.available,
+                )
+                lack = f"it needs {needed} KV blocks, {free} of {limits.num_blocks} are free"
+            case Wait.EMBEDDING_WINDOW:
+                span, size = engine.window.next_unreserved(request), engine.window.capacity
+                needed, free = span.unit.nbytes if span else 0, size - engine.window.used
+                lack = f"it needs {needed} bytes of the window, {free} of {size} are free"
+            case Wait.TOKEN_BUDGET:
+                lack = f"a step's {limits.max_num_batched_tokens} tokens are all taken"
+            case Wait.SEQ_SLOTS:
+                lack = f"it needs {len(request.sequences)} of a step's {limits.seq_slots} sequences"
+            case Wait.LORA_SLOTS:
+                lack = f"a step's {engine.config.max_loras} adapters are all taken"
+            case Wait.ENCODER:
+                asked = engine.window.awaited_by(request)
+                return f"it has asked for {asked} of the {len(request.spans)} units in its prompt"
+            case Wait.SHARED_PREFIX:
+                return "an earlier request is computing the prefix that they share"
+            case Wait.GRAMMAR:
+                return (
+                    f"its grammar of {len(request.sampling.grammar)} characters is being compiled"
+                )
+            case Wait.CLIENT:
+                return f"its client has left {engine.config.max_unread_tokens} tokens unread"
+        return f"{lack}, and {self._holders(reason)}"
+
+    def _find_holders(self, reason: Wait) -> str:
+        held = self._holdings(reason)
+        largest = heapq.nlargest(_HOLDERS_NAMED, filter(held.get, held), key=held.__getitem__)
+        named = [f"{self._name_of(request.id)} holds {held[request]}" for request in largest]
+        others = sum(map(bool, held.values())) - len(named)
+        return (
+            ", ".join(named + [f"{others} others hold the rest"] * bool(others))
+            or "nobody holds any"
+        )
+
+    def _holdings(self, reason: Wait) -> Mapping[Request, int]:
+        engine = self._engine
+        match reason:
+            case Wait.KV_BLOCKS:
+                resident = (r for r in engine.requests if r.residence is not Residence.SWAPPED)
+                return {request: len(engine.kv.blocks_of(request)) for request in resident}
+            case Wait.EMBEDDING_WINDOW:
+                return {request: engine.window.held_by(request) for request in engine.requests}
+            case Wait.TOKEN_BUDGET:
+                return {
+                    r: sum(c.end - c.start for c in chunks) for r, chunks in engine.running.items()
+                }
+            case Wait.SEQ_SLOTS:
+                return {request: len(chunks) for request, chunks in engine.running.items()}
+        return {request: int(bool(request.plan.adapter)) for request in engine.running}

@@ -1,0 +1,172 @@
+"""DecodeService: joins each Generate stream to the engine's thread."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
+
+from tectum.decode.engine.events import Event, Waits
+from tectum.decode.engine.request import REMEDIES
+from tectum.decode.sampling.grammars import GrammarCompiler
+from tectum.decode.service.diagnosis import Diagnosis
+from tectum.decode.service.embedding_fetcher import Fetcher
+from tectum.decode.service.engine_thread import EngineLoop
+from tectum.decode.service.stream import Stream
+from tectum.models.spec import ModelSpec
+from tectum.protocol import wire
+from tectum.protocol.plan import Plan
+from tectum.runtime import logs, rpc, tracing
+from tectum.runtime.errors import InvalidRequest, NotFound, as_request_error, quoted
+from tectum.runtime.service import Service
+from tectum.runtime.stalls import StallWatch, Waiting
+from tectum.v1 import decode_pb2, decode_pb2_grpc
+from tectum.v1.common_pb2 import ModelIdentity
+from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as Request
+from tectum.v1.inference_pb2 import PodStatus
+
+# Not one of the scheduler's reasons: the step itself is slow or stuck.
+_STEP = "step"
+_REMEDIES = {
+    **{r.value: remedy for r, remedy in REMEDIES.items()},
+    _STEP: "lower --max-num-batched-tokens, or restart the pod if it is stuck",
+}
+
+
+class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
+    def __init__(
+        self,
+        service: Service,
+        loop: EngineLoop,
+        spec: ModelSpec,
+        identity: ModelIdentity,
+        grammars: GrammarCompiler,
+    ) -> None:
+        self.stalls = StallWatch(service.settings.stall_after, _REMEDIES, self._waiting)
+        self._service = service
+        self._loop = loop
+        self._spec = spec
+        self._identity = identity
+        self._grammars = grammars
+        self._fetcher = Fetcher(service.settings)
+        self._request_ids = itertools.count()
+        self._streams: dict[int, Stream] = {}
+
+    def dispatch(self, events: list[Event]) -> None:
+        for event in events:
+            if stream := self._streams.get(event.request_id):
+                if isinstance(event, Waits):  # Not queued: a stream may be stuck in a write.
+                    stream.timeline.change(event.reason, event.since)
+                else:
+                    stream.events.put_nowait(event)
+
+    async def Describe(
+        self, request: decode_pb2.DecodeServiceDescribeRequest, context: rpc.Context
+    ) -> decode_pb2.DecodeServiceDescribeResponse:
+        engine = self._loop.engine
+        return decode_pb2.DecodeServiceDescribeResponse(
+            model=self._identity,
+            limits=wire.limits_to_wire(engine.config.limits),
+            adapters=self._service.settings.adapters,
+            state=self._service.state_for_gateway(request.may_serve, len(self._streams)),
+            kv_usage=engine.kv.pool.usage,
+        )
+
+    async def Status(
+        self, request: decode_pb2.DecodeServiceStatusRequest, context: rpc.Context
+    ) -> decode_pb2.DecodeServiceStatusResponse:
+        engine = self._loop.engine
+        status = PodStatus(
+            load=len(self._streams),
+            running=len(engine.running),
+            kv_blocks=engine.kv.pool.size,
+            kv_blocks_in_use=engine.kv.pool.in_use,
+            embedding_bytes=engine.window.capacity,
+            embedding_bytes_in_use=engine.window.used,
+            waiting=self.stalls.listing(),
+        )
+        return decode_pb2.DecodeServiceStatusResponse(status=status)
+
+    async def Generate(  # type: ignore[override]  # It writes to the context rather than yield.
+        self, request_iterator: AsyncIterator[Request], context: rpc.Context
+    ) -> None:
+        async with rpc.errors_as_status(context):
+            with tracing.serving("generate", rpc.headers(context), internal=True):
+                first = await anext(request_iterator, None)
+                if first is None or not first.HasField("start"):
+                    raise InvalidRequest("the first message must be a Start")
+                await context.send_initial_metadata(((rpc.ACCEPTED, "1"),))
+                await self._generate(first.start, request_iterator, context)
+
+    async def _generate(
+        self, start: Request.Start, replies: AsyncIterator[Request], context: rpc.Context
+    ) -> None:
+        plan, sampling = self._read_plan(start), wire.sampling_from_wire(start.sampling)
+        resumed = {choice.choice: list(choice.token_ids) for choice in start.resumed}
+        request_id = next(self._request_ids)
+        stream = self._streams[request_id] = Stream(request_id, plan, self._loop, self._fetcher)
+        self._loop.post(
+            lambda engine: engine.add(request_id, plan, sampling, start.priority, resumed)
+        )
+        helpers = [asyncio.create_task(stream.read(replies))]
+        if sampling.grammar:
+            helpers.append(asyncio.create_task(self._compile(request_id, sampling.grammar)))
+        try:
+            await stream.write(context)
+        finally:
+            for helper in helpers:
+                helper.cancel()
+            stream.close()
+            del self._streams[request_id]
+            self._loop.post(lambda engine: engine.abort(request_id))
+
+    async def _compile(self, request_id: int, grammar: str) -> None:
+        try:
+            guide = await self._grammars.compile(grammar)
+        except Exception as cause:
+            error = as_request_error(cause, "compiling the grammar")
+            self._loop.post(lambda engine: engine.abort(request_id, error))
+        else:
+            self._loop.post(lambda engine: engine.set_guide(request_id, guide))
+
+    def _read_plan(self, start: Request.Start) -> Plan:
+        decoder = self._spec.decoder
+        row_bytes = self._spec.embedding_row_bytes(self._identity.dtype)
+        plan = wire.plan_from_wire(
+            start.plan, decoder.input_vocab_size, decoder.position_axes, row_bytes
+        )
+        if plan.spans if decoder.cross_layers else plan.cross_spans:
+            raise InvalidRequest("this model does not read units in the way that the plan asks")
+        if plan.adapter and plan.adapter not in self._service.settings.adapters:
+            raise NotFound(f"the adapter {quoted(plan.adapter)} is not loaded (--lora-modules)")
+        return plan
+
+    def _waiting(self) -> Iterator[Waiting]:
+        engine, step_seconds = self._loop.engine, self._service.watchdog.step_seconds
+        diagnosis = Diagnosis(engine, self._name_of)
+        # While one step takes that long, every reason from its plan is out of date.
+        is_stuck = step_seconds >= self._service.settings.stall_after
+
+        def about_the_step() -> str:
+            return f"a step of {len(engine.running)} requests has run for {step_seconds:.1f} s"
+
+        for request_id, stream in self._streams.items():
+            timeline = stream.timeline
+            advanced_at = engine.progress_at(request_id)
+            if advanced_at is None and timeline.is_scheduled:
+                continue  # It has ended, and its last messages are on their way.
+            advanced_at = advanced_at or timeline.watched.began
+            if is_stuck or not timeline.is_scheduled:
+                yield Waiting(timeline.watched, _STEP, advanced_at, about_the_step)
+            elif reason := timeline.reason:
+                yield Waiting(
+                    timeline.watched,
+                    reason,
+                    advanced_at,
+                    partial(diagnosis.explain, request_id, reason),
+                )
+
+    def _name_of(self, request_id: int) -> str:
+        stream = self._streams.get(request_id)
+        return (
+            stream.timeline.watched.context[logs.request_id][:8] if stream else "an ended request"
+        )

@@ -1,0 +1,84 @@
+"""One Generate stream: the engine's events out, and the gateway's replies in."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from tectum.decode.engine.events import Ended, Event, Need, PromptScores, Settled, Tokens
+from tectum.decode.service.embedding_fetcher import Fetcher
+from tectum.decode.service.engine_thread import EngineLoop
+from tectum.decode.service.timeline import Timeline
+from tectum.protocol import wire
+from tectum.protocol.plan import Plan, Unit
+from tectum.protocol.sampling import ChoiceToken
+from tectum.runtime import rpc
+from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as Request
+from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as Response
+
+
+class Stream:
+    def __init__(self, request_id: int, plan: Plan, loop: EngineLoop, fetcher: Fetcher) -> None:
+        # Bounded by the engine, which pauses a request whose tokens go unread, then ends it.
+        self.events: asyncio.Queue[Event] = asyncio.Queue()
+        self.timeline = Timeline()
+        self._request_id = request_id
+        self._loop = loop
+        self._fetcher = fetcher
+        self._units = {unit.key: unit for unit in plan.units}
+        self._needed: dict[int, Unit] = {}
+        self._fetches: dict[int, asyncio.Task[None]] = {}
+
+    async def write(self, context: rpc.Context) -> None:
+        while True:
+            match await self.events.get():
+                case Need(_, ticket, key) if ticket not in self._fetches:
+                    self._needed[ticket] = self._units[key]
+                    await context.write(Response(need=Response.Need(ticket=ticket, key=key)))
+                case Settled(_, ticket):
+                    self._needed.pop(ticket, None)
+                    if fetch := self._fetches.pop(ticket, None):
+                        fetch.cancel()
+                    await context.write(Response(settled=ticket))
+                case PromptScores(_, scores):
+                    scored = (wire.token_to_wire(ChoiceToken(0, token, None)) for token in scores)
+                    await context.write(Response(prompt_scores=Response.Tokens(tokens=scored)))
+                case Tokens(_, tokens, cached):
+                    sent = Response.Tokens(
+                        tokens=map(wire.token_to_wire, tokens),
+                        cached_tokens=cached,
+                        phases=self.timeline.note_tokens(),
+                    )
+                    await context.write(Response(tokens=sent))
+                case Ended(_, error):
+                    if error:
+                        raise error
+                    return
+
+    async def read(self, requests: AsyncIterator[Request]) -> None:
+        async for request in requests:
+            self._handle(request)
+
+    def _handle(self, request: Request) -> None:
+        request_id = self._request_id
+        match request.WhichOneof("step"):
+            case "ready":
+                ticket = request.ready.ticket
+                if ticket in self._needed and ticket not in self._fetches:
+                    fetch = self._fetch(request.ready, self._needed[ticket])
+                    self._fetches[ticket] = asyncio.create_task(fetch)
+            case "stop_choice":
+                self._loop.post(lambda engine: engine.stop_choice(request_id, request.stop_choice))
+            case "tokens_read":
+                self._loop.post(lambda engine: engine.mark_read(request_id, request.tokens_read))
+
+    async def _fetch(self, ready: Request.Ready, unit: Unit) -> None:
+        with self.timeline.fetching():
+            embedding = await self._fetcher.fetch(ready.encoder_address, unit, ready.lease)
+        if embedding is None:
+            del self._fetches[ready.ticket]
+        else:
+            self._loop.post(lambda engine: engine.deliver(ready.ticket, embedding))
+
+    def close(self) -> None:
+        self.timeline.close()
+        for fetch in self._fetches.values():
+            fetch.cancel()

@@ -1,0 +1,33 @@
+import pytest
+
+from tectum.decode.runner.sizing import engine_config
+from tectum.runtime.errors import StartupError
+from tectum.runtime.settings import Settings
+
+MIB = 2**20
+
+
+def config(memory=2**40, **flags):
+    shape = {"max_positions": 1600, "block_bytes": MIB, "window_bytes": 1}
+    return engine_config(Settings(**flags), memory=memory, **shape)
+
+
+def test_the_default_cache_holds_sixteen_contexts_or_a_quarter_of_memory():
+    assert config().limits.num_blocks == 16 * 100
+    assert config(memory=1000 * MIB).limits.num_blocks == 250
+    assert config(swap_space=0.5).num_swap_blocks == 512
+
+
+def test_a_context_that_cannot_fit_fails_at_start_up_saying_what_would():
+    advice = "raise --kv-cache-memory-bytes to 100MiB, or lower --max-model-len to 800"
+    with pytest.raises(StartupError, match=advice):
+        config(kv_cache_memory_bytes=50 * MIB)
+    assert config(kv_cache_memory_bytes=100 * MIB).limits.max_model_len == 1600
+    assert config(kv_cache_memory_bytes=50 * MIB, max_model_len=800).limits.num_blocks == 50
+
+
+def test_more_context_than_the_model_has_or_more_cache_than_memory_is_refused():
+    with pytest.raises(StartupError, match="1601, but the model has 1600"):
+        config(max_model_len=1601)
+    with pytest.raises(StartupError, match="2GiB, but this process may use 1GiB"):
+        config(memory=2**30, kv_cache_memory_bytes=2**31)

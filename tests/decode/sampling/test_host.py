@@ -1,0 +1,58 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tectum.decode.sampling.host import Logits
+from tectum.protocol.sampling import Sampling
+
+CHANCES = [0.1, 0.4, 0.05, 0.3, 0.15]
+LOGITS = Logits(np.log(CHANCES, dtype=np.float32) + 7)
+
+
+def shares(draws=4000, **options):
+    counts = Counter(LOGITS.draw(Sampling(1, **options), 0, place).id for place in range(draws))
+    return [counts[token_id] / draws for token_id in range(len(CHANCES))]
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, CHANCES),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 5e-324}, [0, 1, 0, 0, 0]),
+        ({"temperature": 0.5}, [chance**2 for chance in CHANCES]),
+        ({"top_k": 2}, [0, 0.4, 0, 0.3, 0]),
+        ({"top_k": 99}, CHANCES),
+        ({"top_p": 0.75}, [0, 0.4, 0, 0.3, 0.15]),
+        ({"top_p": 1e-9}, [0, 1, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 0.4, 0, 0.3, 0]),  # top_p sees what top_k left.
+    ],
+)
+def test_tokens_are_drawn_with_the_right_chances(options, weights):
+    drawn = shares(**options)
+    assert drawn == pytest.approx([weight / sum(weights) for weight in weights], abs=0.025)
+    assert [share > 0 for share in drawn] == [weight > 0 for weight in weights]
+
+
+def test_a_draw_depends_on_seed_choice_and_position_alone():
+    def draws(seed, choice):
+        return [LOGITS.draw(Sampling(1, seed=seed), choice, place).id for place in range(30)]
+
+    assert draws(1, 0) == draws(1, 0)
+    assert len({tuple(draws(*pair)) for pair in [(1, 0), (0, 1), (1, 1), (2**64 - 1, 0)]}) == 4
+
+
+def test_logprobs_are_the_models_own_whatever_the_temperature():
+    token = LOGITS.draw(Sampling(1, temperature=0.3, top_k=1, top_logprobs=2), 0, 0)
+    assert (token.id, token.logprob) == (1, pytest.approx(math.log(0.4), abs=1e-6))
+    assert token.alternatives == ((1, token.logprob), (3, pytest.approx(math.log(0.3), abs=1e-6)))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_broken_logits_are_an_error_not_a_token(value, temperature):
+    logits = Logits(np.array([1, value, 2], dtype=np.float32))
+    with pytest.raises(FloatingPointError):
+        logits.draw(Sampling(1, temperature=temperature), 0, 0)
