@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
-from tectum.gateway import routing
+from tectum.gateway.fleet import routing
 
 DECODE_PODS, ENCODERS = 200, 50
 

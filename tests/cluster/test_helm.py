@@ -14,7 +14,7 @@ import trustme
 import yaml
 
 from tectum import Client, SamplingParams
-from tectum.gateway.discovery import Discovery
+from tectum.gateway.fleet.discovery import Discovery
 from tectum.runtime.settings import Settings
 from tests.cluster.control_plane import ControlPlane
 from tests.cluster.kubelet import Kubelet
@@ -238,7 +238,7 @@ def test_rolling_two_replicas_with_no_surge_fails_no_request(cluster):
 
 def test_discovery_lists_again_when_its_watch_has_expired(cluster, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(cluster.plane.kubeconfig))
-    monkeypatch.setattr("tectum.gateway.discovery._WATCH_SECONDS", 1)
+    monkeypatch.setattr("tectum.gateway.fleet.discovery._WATCH_SECONDS", 1)
     listings = []
     discovery = Discovery(Settings(discovery_namespace=NAMESPACE), listings.append)
     discovery._version = "1"  # From before the API server was restarted.

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import simulate_routing
-from tectum.gateway import routing
+from tectum.gateway.fleet import routing
 from tectum.gateway.request import Conversation, Message
 from tests.decode.engine.harness import plan_of, text, unit
 

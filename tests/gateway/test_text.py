@@ -5,8 +5,8 @@ import random
 import pytest
 import transformers
 
-from tectum.gateway.detokenizer import Detokenizer, Speller
-from tectum.gateway.tokenizer import ChatTokenizer
+from tectum.gateway.output.detokenizer import Detokenizer, Speller
+from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.models.checkpoint import Checkpoint
 
 AWKWARD = [

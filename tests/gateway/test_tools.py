@@ -6,13 +6,13 @@ import random
 import pytest
 
 from tectum.decode.sampling.grammars import GrammarCompiler
-from tectum.gateway.chat_template import ChatTemplate
-from tectum.gateway.grammar import build_grammar
-from tectum.gateway.openai.messages import Chat
+from tectum.gateway.api.openai.messages import Chat
+from tectum.gateway.output.tools.formats import LLAMA, QWEN, pick_format
+from tectum.gateway.output.tools.parser import ToolParser
+from tectum.gateway.prompt.chat_template import ChatTemplate
+from tectum.gateway.prompt.grammar import build_grammar
+from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.gateway.request import StructuredOutputs, Tool, ToolUse
-from tectum.gateway.tokenizer import ChatTokenizer
-from tectum.gateway.tools.formats import LLAMA, QWEN, pick_format
-from tectum.gateway.tools.parser import ToolParser
 from tectum.models.checkpoint import Checkpoint
 from tests.models.test_published import PUBLISHED
 

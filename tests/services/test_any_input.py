@@ -11,7 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tectum.gateway.openai.requests import ChatBody, CompletionBody
+from tectum.gateway.api.openai.requests import ChatBody, CompletionBody
 from tectum.gateway.request import Options
 from tectum.v1 import inference_pb2 as api
 from tests.support.media import image_part, picture, user, video_part

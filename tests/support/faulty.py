@@ -11,7 +11,7 @@ import torch  # noqa: F401
 from tectum.cli.main import main
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.decode.sampling.grammars import GrammarCompiler
-from tectum.gateway.decode_stream import DecodeStream
+from tectum.gateway.generation.decode_stream import DecodeStream
 from tectum.models.qwen_vl.tower import QwenVlTower
 from tectum.protocol import wire
 

@@ -11,9 +11,9 @@ from tectum.decode.runner.executor import Executor
 from tectum.decode.runner.inputs import decoder_batch
 from tectum.decode.runner.kv_tensors import KvMemory
 from tectum.decode.runner.model_runner import ModelRunner
+from tectum.gateway.api.openai.requests import ChatBody
 from tectum.gateway.media.sources import SourceFetcher
-from tectum.gateway.openai.requests import ChatBody
-from tectum.gateway.prompts import Prompter
+from tectum.gateway.prompt.builder import Prompter
 from tectum.models.compute import open_weights
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.sampling import Sampling

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tectum.gateway import routing
-from tectum.gateway.calls import Call, Calls
-from tectum.gateway.choices import ChoiceReader
-from tectum.gateway.detokenizer import Speller
-from tectum.gateway.fleet import Fleet
-from tectum.gateway.generation import Generation, Job
-from tectum.gateway.grammar import build_grammar
+from tectum.gateway.api.calls import Call, Calls
+from tectum.gateway.api.status import gather_status
+from tectum.gateway.fleet import routing
+from tectum.gateway.fleet.membership import Fleet
+from tectum.gateway.fleet.placement import Placement
+from tectum.gateway.fleet.pods import DecodePod
+from tectum.gateway.generation.generation import Generation, Job
 from tectum.gateway.media.sources import SourceFetcher
-from tectum.gateway.placement import Placement
-from tectum.gateway.pods import DecodePod
-from tectum.gateway.prompts import Prompt, Prompter
+from tectum.gateway.media.uploads import Uploads
+from tectum.gateway.output.choices import ChoiceReader
+from tectum.gateway.output.detokenizer import Speller
+from tectum.gateway.output.tools.formats import pick_format
+from tectum.gateway.prompt.builder import Prompt, Prompter
+from tectum.gateway.prompt.grammar import build_grammar
+from tectum.gateway.prompt.sampling_defaults import SamplingPolicy
 from tectum.gateway.request import Conversation, GenerationRequest, ToolUse
-from tectum.gateway.sampling import SamplingPolicy
-from tectum.gateway.status import gather_status
-from tectum.gateway.tools.formats import pick_format
-from tectum.gateway.uploads import Uploads
 from tectum.protocol.limits import DecodeLimits, check_unit_fits
 from tectum.runtime import tracing
 from tectum.runtime.addresses import join_address

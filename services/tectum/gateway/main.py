@@ -6,15 +6,15 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from tectum.gateway.admission import Admission
-from tectum.gateway.calls import Calls
-from tectum.gateway.fleet import Fleet, Tier
+from tectum.gateway.api.admission import Admission
+from tectum.gateway.api.calls import Calls
+from tectum.gateway.api.grpc.servicer import SERVICE_NAME, InferenceServicer
+from tectum.gateway.api.openai.routes import add_routes
+from tectum.gateway.fleet.membership import Fleet, Tier
 from tectum.gateway.gateway import Gateway
-from tectum.gateway.grpc_api.servicer import SERVICE_NAME, InferenceServicer
 from tectum.gateway.metrics import GatewayMetrics
-from tectum.gateway.openai.routes import add_routes
-from tectum.gateway.prompts import Prompter
-from tectum.gateway.sampling import SamplingPolicy
+from tectum.gateway.prompt.builder import Prompter
+from tectum.gateway.prompt.sampling_defaults import SamplingPolicy
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
@@ -66,7 +66,9 @@ async def _find_pods(settings: Settings, fleet: Fleet) -> None:
         fleet.update(fleet.decoders, listing["decode"])
 
     def discover() -> None:
-        from tectum.gateway.discovery import Discovery  # The kubernetes client is slow to import.
+        from tectum.gateway.fleet.discovery import (
+            Discovery,  # The kubernetes client is slow to import.
+        )
 
         Discovery(settings, lambda listing: loop.call_soon_threadsafe(update, listing)).run()
 

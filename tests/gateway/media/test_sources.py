@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from tectum.gateway.admission import Admission
+from tectum.gateway.api.admission import Admission
 from tectum.gateway.media.sources import SourceFetcher, file_bytes
 from tectum.gateway.media.web import WebFetcher, is_public
 from tectum.runtime.errors import InvalidRequest

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import grpc
 
-from tectum.gateway.fleet import Fleet
-from tectum.gateway.pods import DecodePod
-from tectum.gateway.prompts import Prompt
-from tectum.gateway.units import UnitSupplier
+from tectum.gateway.fleet.membership import Fleet
+from tectum.gateway.fleet.pods import DecodePod
+from tectum.gateway.generation.unit_supplier import UnitSupplier
+from tectum.gateway.prompt.builder import Prompt
 from tectum.runtime import rpc, tracing
 from tectum.runtime.errors import PodLost
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode

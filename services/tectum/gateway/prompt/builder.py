@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tectum.gateway import placeholders
-from tectum.gateway.chat_template import ChatTemplate
-from tectum.gateway.media.cutter import MediaCutter
+from tectum.gateway.media.fitting import MediaCutter
 from tectum.gateway.media.library import Item, Layout
 from tectum.gateway.media.sources import CountBytes, SourceFetcher
-from tectum.gateway.placeholders import Skeleton
+from tectum.gateway.prompt import placeholders
+from tectum.gateway.prompt.chat_template import ChatTemplate
+from tectum.gateway.prompt.placeholders import Skeleton
+from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.gateway.request import Conversation, GenerationRequest, RawPrompt
-from tectum.gateway.tokenizer import ChatTokenizer
 from tectum.models.planner import MediaKind, UnitShape
 from tectum.models.registry import Model
 from tectum.protocol.digest import digest

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import grpc
 
-from tectum.gateway.pods import UNHEALTHY, DecodePod, EncoderPod, Pod
+from tectum.gateway.fleet.pods import UNHEALTHY, DecodePod, EncoderPod, Pod
 from tectum.runtime.errors import Unavailable
 from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity

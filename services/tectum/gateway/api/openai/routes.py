@@ -16,19 +16,19 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from tectum.gateway.calls import Call
-from tectum.gateway.choices import Delta
-from tectum.gateway.gateway import Gateway, ServedModel
-from tectum.gateway.generation import Generation
-from tectum.gateway.openai.connection import Connection, Disconnected
-from tectum.gateway.openai.requests import (
+from tectum.gateway.api.calls import Call
+from tectum.gateway.api.openai.connection import Connection, Disconnected
+from tectum.gateway.api.openai.requests import (
     Body,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
     TokenizeBody,
 )
-from tectum.gateway.openai.responses import ChatFormat, CompletionFormat, Format
+from tectum.gateway.api.openai.responses import ChatFormat, CompletionFormat, Format
+from tectum.gateway.gateway import Gateway, ServedModel
+from tectum.gateway.generation.generation import Generation
+from tectum.gateway.output.choices import Delta
 from tectum.gateway.request import Json, validating
 from tectum.runtime import rpc
 from tectum.runtime.errors import NotFound, RequestError, error_body

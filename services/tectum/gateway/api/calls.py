@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from tectum.gateway.admission import Admission
+from tectum.gateway.api.admission import Admission
 from tectum.gateway.media.sources import CountBytes
 from tectum.gateway.metrics import GatewayMetrics
 from tectum.protocol.sampling import Sampling

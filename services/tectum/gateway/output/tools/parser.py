@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-from tectum.gateway.detokenizer import start_of_partial
+from tectum.gateway.output.detokenizer import start_of_partial
+from tectum.gateway.output.tools.formats import ToolFormat
 from tectum.gateway.request import ToolCall
-from tectum.gateway.tools.formats import ToolFormat
 
 
 def _not_json(constant: str) -> NoReturn:

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from tectum.gateway.fleet import Fleet
+from tectum.gateway.fleet.membership import Fleet
+from tectum.gateway.fleet.routing import by_preference
 from tectum.gateway.media.sources import UPLOAD_SCHEME, CountBytes
-from tectum.gateway.routing import by_preference
 from tectum.protocol import wire
 from tectum.runtime import rpc
 from tectum.runtime.errors import InvalidRequest, NotFound, RequestError, quoted

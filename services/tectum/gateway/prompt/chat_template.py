@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tectum.gateway.output.tools.plain_turns import as_plain_turns
+from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.gateway.request import Conversation, Json, MediaPart, Message, Tool
-from tectum.gateway.tokenizer import ChatTokenizer
-from tectum.gateway.tools.plain_turns import as_plain_turns
 from tectum.models.checkpoint import Checkpoint
 from tectum.models.planner import MediaKind
 from tectum.runtime.errors import InvalidRequest, StartupError, quoted

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from tectum.gateway.prompt.tokenizer import ChatTokenizer, any_of
 from tectum.gateway.request import MediaPart, RawPrompt
-from tectum.gateway.tokenizer import ChatTokenizer, any_of
 from tectum.models.planner import MediaKind
 from tectum.runtime.errors import InvalidRequest
 

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Collection
 
-from tectum.gateway import routing
-from tectum.gateway.calls import Call
-from tectum.gateway.fleet import Fleet
-from tectum.gateway.pods import DecodePod
-from tectum.gateway.prompts import Prompt
+from tectum.gateway.api.calls import Call
+from tectum.gateway.fleet import routing
+from tectum.gateway.fleet.membership import Fleet
+from tectum.gateway.fleet.pods import DecodePod
+from tectum.gateway.prompt.builder import Prompt
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.errors import InvalidRequest
 from tectum.v1.common_pb2 import ModelIdentity

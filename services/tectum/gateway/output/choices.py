@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tectum.gateway.detokenizer import Detokenizer, Speller
+from tectum.gateway.output.detokenizer import Detokenizer, Speller
+from tectum.gateway.output.tools.formats import ToolFormat
+from tectum.gateway.output.tools.parser import ToolParser
 from tectum.gateway.request import Options, ToolCall, ToolUse
-from tectum.gateway.tools.formats import ToolFormat
-from tectum.gateway.tools.parser import ToolParser
 from tectum.protocol.sampling import ChoiceToken, Finish, Token
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from tectum.gateway.calls import Call, with_client
-from tectum.gateway.choices import Delta
+from tectum.gateway.api.calls import Call, with_client
+from tectum.gateway.api.grpc.requests import generation_request
 from tectum.gateway.gateway import Gateway
-from tectum.gateway.generation import Generation
-from tectum.gateway.grpc_api.requests import generation_request
+from tectum.gateway.generation.generation import Generation
+from tectum.gateway.output.choices import Delta
 from tectum.protocol.sampling import Finish, Token
 from tectum.runtime import rpc
 from tectum.runtime.errors import InvalidRequest

@@ -7,8 +7,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from tectum.gateway.admission import Admission
-from tectum.gateway.calls import Call, with_client
+from tectum.gateway.api.admission import Admission
+from tectum.gateway.api.calls import Call, with_client
 from tectum.gateway.request import Json
 from tectum.runtime.errors import Overloaded, RequestError, error_body
 

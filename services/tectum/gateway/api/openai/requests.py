@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, StrictInt, field_validator
 
-from tectum.gateway.openai.messages import Chat, ChatMessage, Lenient
+from tectum.gateway.api.openai.messages import Chat, ChatMessage, Lenient
 from tectum.gateway.request import MAX_TOP_LOGPROBS, GenerationRequest, Json, Options, RawPrompt
 from tectum.runtime.errors import InvalidRequest, quoted
 

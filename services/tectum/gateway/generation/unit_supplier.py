@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import grpc
 
-from tectum.gateway import routing
-from tectum.gateway.fleet import Fleet
-from tectum.gateway.pods import EncoderPod
-from tectum.gateway.prompts import Prompt
+from tectum.gateway.fleet import routing
+from tectum.gateway.fleet.membership import Fleet
+from tectum.gateway.fleet.pods import EncoderPod
+from tectum.gateway.prompt.builder import Prompt
 from tectum.protocol import wire
 from tectum.protocol.plan import Unit
 from tectum.runtime import rpc, tracing

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from tectum.gateway.prompts import Prompter
+from tectum.gateway.prompt.builder import Prompter
 from tectum.gateway.request import Options, validating
 from tectum.models.checkpoint import Checkpoint
 from tectum.protocol.limits import DecodeLimits

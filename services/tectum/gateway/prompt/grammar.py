@@ -5,8 +5,8 @@ import json
 from llguidance import regex_to_lark
 from tokenizers import Tokenizer
 
+from tectum.gateway.output.tools.formats import ToolFormat
 from tectum.gateway.request import Json, StructuredOutputs, Tool, ToolUse
-from tectum.gateway.tools.formats import ToolFormat
 from tectum.runtime.errors import InvalidRequest
 
 MAX_GRAMMAR_CHARACTERS = 2**20

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import ClassVar
 
-from tectum.gateway.choices import Delta
-from tectum.gateway.detokenizer import Detokenizer, Speller
-from tectum.gateway.generation import Generation, Usage
+from tectum.gateway.generation.generation import Generation, Usage
+from tectum.gateway.output.choices import Delta
+from tectum.gateway.output.detokenizer import Detokenizer, Speller
 from tectum.gateway.request import Json
 from tectum.protocol.sampling import Token
 

@@ -5,9 +5,9 @@ import contextlib
 
 import grpc
 
-from tectum.gateway.calls import Calls
-from tectum.gateway.fleet import Fleet
-from tectum.gateway.pods import Pod
+from tectum.gateway.api.calls import Calls
+from tectum.gateway.fleet.membership import Fleet
+from tectum.gateway.fleet.pods import Pod
 from tectum.v1.inference_pb2 import PodStatus
 
 _ANSWER_SECONDS = 1

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tectum.gateway.output.tools.formats import QWEN
 from tectum.gateway.request import Message, ToolUse
-from tectum.gateway.tools.formats import QWEN
 
 _INSTRUCTIONS = """\
 These functions are available:

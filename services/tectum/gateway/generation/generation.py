@@ -8,12 +8,12 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from tectum.gateway.calls import Call
-from tectum.gateway.choices import ChoiceReader, Delta
-from tectum.gateway.decode_stream import DecodeStream
-from tectum.gateway.fleet import Fleet, Superseded
-from tectum.gateway.placement import Placement
-from tectum.gateway.pods import DecodePod
+from tectum.gateway.api.calls import Call
+from tectum.gateway.fleet.membership import Fleet, Superseded
+from tectum.gateway.fleet.placement import Placement
+from tectum.gateway.fleet.pods import DecodePod
+from tectum.gateway.generation.decode_stream import DecodeStream
+from tectum.gateway.output.choices import ChoiceReader, Delta
 from tectum.protocol import wire
 from tectum.protocol.sampling import ChoiceToken, Token
 from tectum.runtime.errors import Overloaded, PodLost, RequestError, Unavailable

@@ -1,0 +1,1 @@
+"""Where a request comes in: gRPC and OpenAI's HTTP API, and admission."""

@@ -1,0 +1,1 @@
+"""From token ids to what the client sees: text, tool calls and endings."""
