@@ -11,7 +11,7 @@ import psutil
 from benchmarks.race import Server
 from benchmarks.servers import serving_tectum
 from tectum.bench.workloads import Message, clip, picture, prose, user
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.settings import DEFAULT_MODEL
 

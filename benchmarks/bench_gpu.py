@@ -17,7 +17,7 @@ import transformers
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.arithmetic import ceil_div

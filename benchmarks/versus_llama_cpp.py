@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.race import WORKLOADS, race
 from benchmarks.servers import serving, serving_tectum
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.runtime.host import usable_cores
 from tectum.runtime.settings import DEFAULT_MODEL
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 
 from tectum.cli.flags import read_settings
 from tectum.cli.main import build_parser
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import family_of
 from tectum.runtime.addresses import join_address, reachable_host
 from tectum.runtime.errors import StartupError

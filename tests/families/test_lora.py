@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from tectum.models.compute import open_weights
+from tectum.models.loading.weights import open_weights
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import Settings
 from tests.support import tiny_families

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tectum import Client, SamplingParams, Video
-from tectum.models.checkpoint import Checkpoint
-from tectum.models.compute import open_weights
+from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.loading.weights import open_weights
 from tectum.models.registry import Model
 from tectum.runtime.settings import Settings
 from tests.support import tiny_families

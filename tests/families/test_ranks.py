@@ -7,8 +7,8 @@ import pytest
 
 from tectum.decode.runner.load import encoder_peak
 from tectum.encoder.rehearsal import largest_batch
-from tectum.models.checkpoint import Checkpoint
 from tectum.models.layers.ranks import Ranks
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import Settings

@@ -7,7 +7,7 @@ import transformers
 
 from tectum.gateway.output.detokenizer import Detokenizer, Speller
 from tectum.gateway.prompt.tokenizer import ChatTokenizer
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 
 AWKWARD = [
     "plain",

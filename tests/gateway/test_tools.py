@@ -13,7 +13,7 @@ from tectum.gateway.prompt.chat_template import ChatTemplate
 from tectum.gateway.prompt.grammar import build_grammar
 from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.gateway.request import StructuredOutputs, Tool, ToolUse
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tests.models.test_published import PUBLISHED
 
 SCHEMA = {

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import bench_gpu
 from tectum.decode.runner.assembly import rehearse
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.sampling import Sampling
 from tectum_kernels.reference import ReferenceBackend

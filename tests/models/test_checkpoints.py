@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
 from tests.support import tiny_families, tiny_models

@@ -7,9 +7,9 @@ import shutil
 import pytest
 import torch
 
-from tectum.models.checkpoint import Checkpoint
-from tectum.models.layers.awq import awq_group_size
-from tectum.models.layers.loader import Loader
+from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.loading.loader import Loader
+from tectum.models.quantization.awq import awq_group_size
 from tectum.models.registry import Model
 from tectum_kernels.cpu import CpuBackend
 from tests.support import tiny_tokenizers

@@ -7,8 +7,8 @@ import shutil
 import torch
 from safetensors.torch import save_file
 
-from tectum.models.checkpoint import Checkpoint
-from tectum.models.layers.tensor_files import TensorFiles
+from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.loading.tensor_files import TensorFiles
 from tests.support.tiny_families import write_json, write_shards
 
 EVERY_TEXT_LAYER = r".*(?<!transformer\.)layers\.\d+\.(self_attn|cross_attn|mlp)\.\w+_proj"

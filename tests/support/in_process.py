@@ -14,7 +14,7 @@ from tectum.decode.runner.model_runner import ModelRunner
 from tectum.gateway.api.openai.requests import ChatBody
 from tectum.gateway.media.sources import SourceFetcher
 from tectum.gateway.prompt.builder import Prompter
-from tectum.models.compute import open_weights
+from tectum.models.loading.weights import open_weights
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.settings import Settings

@@ -11,9 +11,9 @@ from tectum.decode.engine.engine import Engine, EngineConfig
 from tectum.decode.engine.events import Ended, Need, Tokens
 from tectum.decode.runner.assembly import assemble
 from tectum.decode.runner.model_runner import ModelRunner
-from tectum.models.layers.awq import awq_group_size
-from tectum.models.layers.loader import Loader
-from tectum.models.layers.tensor_files import TensorFiles
+from tectum.models.loading.loader import Loader
+from tectum.models.loading.tensor_files import TensorFiles
+from tectum.models.quantization.awq import awq_group_size
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import OPEN_END, CrossSpan, Pixels, Plan, Span, Unit
 from tectum.protocol.sampling import Sampling

@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.planner import MediaKind
 from tectum.models.registry import Model
 from tests.support import media

@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tectum.models.checkpoint import Checkpoint
-from tectum.models.layers.tensor_files import TensorFiles
+from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.loading.tensor_files import TensorFiles
 from tests.support import tiny_tokenizers
 
 _TEXT = {

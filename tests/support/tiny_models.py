@@ -6,7 +6,7 @@ import shutil
 import torch
 import transformers
 
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.runtime.settings import DEFAULT_MODEL
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

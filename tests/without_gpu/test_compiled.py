@@ -12,7 +12,7 @@ from tectum.decode.engine.request import Request
 from tectum.decode.engine.step import Chunk
 from tectum.decode.runner.inputs import cross_keys, decoder_batch
 from tectum.decode.sampling import device as device_sampler
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.sampling import Sampling
 from tectum_kernels import Activation, Int4Weight, KvPages, PagedBatch

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tectum.decode.runner.run_ahead import RunAhead
-from tectum.models import gpu_memory
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading import gpu_memory
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.errors import RequestError, StartupError

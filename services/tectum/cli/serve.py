@@ -12,7 +12,7 @@ import time
 from dataclasses import replace
 
 from tectum.cli.flags import command_line, secret_variables
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import family_of
 from tectum.runtime.addresses import LOOPBACK, free_ports, join_address, reachable_host
 from tectum.runtime.http_get import http_get

@@ -9,7 +9,7 @@ from tectum.decode.engine.events import Event
 from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.decode.service.engine_thread import EngineLoop
 from tectum.decode.service.servicer import DecodeServicer
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.service import Service
 from tectum.runtime.threads import in_daemon_thread

@@ -8,7 +8,7 @@ from tectum.encoder.cache import CacheConfig, EncoderCache
 from tectum.encoder.rehearsal import largest_batch
 from tectum.encoder.servicer import EncoderServicer
 from tectum.encoder.uploads import UploadServicer
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.plan import Pixels
 from tectum.runtime.errors import StartupError
@@ -52,8 +52,8 @@ def _load(service: Service) -> EncoderServicer:
     # torch comes in only now: after the ports are open, and after transformers has looked for it.
     import torch
 
-    from tectum.models import gpu_memory
-    from tectum.models.compute import open_weights, size_for_units
+    from tectum.models.loading import gpu_memory
+    from tectum.models.loading.weights import open_weights, size_for_units
 
     loader, identity = open_weights(model, settings, for_tower=True)
     tower = model.load_tower(loader)

@@ -15,7 +15,7 @@ from tectum.gateway.gateway import Gateway
 from tectum.gateway.metrics import GatewayMetrics
 from tectum.gateway.prompt.builder import Prompter
 from tectum.gateway.prompt.sampling_defaults import SamplingPolicy
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
 from tectum.runtime.service import Service

@@ -1,1 +1,1 @@
-"""Model families. Each is a folder, and a line in `registry`."""
+"""What a model is made of, and how it is loaded. Each family is a folder in `families`."""

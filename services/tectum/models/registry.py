@@ -8,14 +8,14 @@ import importlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.loading.torchless import torch_hidden
 from tectum.models.spec import ModelSpec
-from tectum.models.torchless import torch_hidden
 from tectum.runtime.errors import StartupError
 
 if TYPE_CHECKING:
     from tectum.models.layers.decoder import Decoder
-    from tectum.models.layers.loader import Loader
+    from tectum.models.loading.loader import Loader
     from tectum.models.planner import Planner
     from tectum.models.tower import Tower
 
@@ -68,4 +68,4 @@ class Model:
         return cast("Decoder", self._module("decoder").load_decoder(loader, self.spec))
 
     def _module(self, name: str) -> Any:
-        return importlib.import_module(f"tectum.models.{self.family.folder}.{name}")
+        return importlib.import_module(f"tectum.models.families.{self.family.folder}.{name}")

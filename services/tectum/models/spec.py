@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.rotary import ROPE_TYPES, RotarySpec, context_length, rotary_spec
 from tectum.runtime.errors import StartupError
 

@@ -5,7 +5,7 @@ import base64
 import numpy as np
 import pytest
 
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.settings import Settings

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any, NoReturn
 
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
 from tectum.runtime.logs import configure_logging

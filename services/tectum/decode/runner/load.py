@@ -12,10 +12,10 @@ from tectum.decode.runner.executor import Executor
 from tectum.decode.runner.kv_tensors import block_bytes
 from tectum.decode.runner.leader import join_ranks
 from tectum.decode.runner.run_ahead import SPARE_BLOCKS
-from tectum.models import gpu_memory
-from tectum.models.compute import open_weights, size_for_units
 from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.ranks import Ranks
+from tectum.models.loading import gpu_memory
+from tectum.models.loading.weights import open_weights, size_for_units
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
 from tectum.runtime.host import usable_memory

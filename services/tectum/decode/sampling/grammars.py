@@ -9,8 +9,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from tectum.models.checkpoint import Checkpoint
-from tectum.models.vocabulary import load_tokenizer, stop_token_ids
+from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.loading.vocabulary import load_tokenizer, stop_token_ids
 from tectum.runtime.errors import InvalidRequest
 
 _COMPILING_THREADS = 2

@@ -9,7 +9,7 @@ from typing import Any
 from tectum.gateway.output.tools.plain_turns import as_plain_turns
 from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.gateway.request import Conversation, Json, MediaPart, Message, Tool
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.planner import MediaKind
 from tectum.runtime.errors import InvalidRequest, StartupError, quoted
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tectum.gateway.prompt.builder import Prompter
 from tectum.gateway.request import Options, validating
-from tectum.models.checkpoint import Checkpoint
+from tectum.models.loading.checkpoint import Checkpoint
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan
 from tectum.protocol.sampling import Sampling

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 
 from tokenizers import AddedToken, Tokenizer
 
-from tectum.models.checkpoint import Checkpoint
-from tectum.models.vocabulary import load_tokenizer, stop_token_ids
+from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.loading.vocabulary import load_tokenizer, stop_token_ids
 
 
 class ChatTokenizer:

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tectum.models.layers.batch import DecoderBatch
-from tectum.models.layers.loader import Loader
 from tectum.models.layers.norm import Norm
+from tectum.models.loading.loader import Loader
 from tectum.models.rotary import RotarySpec
 from tectum.models.spec import DecoderSpec
 from tectum_kernels import Backend, KvPages

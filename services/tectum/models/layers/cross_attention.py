@@ -6,9 +6,9 @@ from torch import Tensor
 from tectum.models.layers.attention import Angles, head_norms
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.linear import AdapterRows
-from tectum.models.layers.loader import Loader
 from tectum.models.layers.mlp import gated_mlp
 from tectum.models.layers.norm import Norm
+from tectum.models.loading.loader import Loader
 from tectum.models.spec import DecoderSpec
 from tectum_kernels import KvPages
 

@@ -10,9 +10,9 @@ from tectum.models.layers.attention import Angles, SelfAttention, rotary_angles
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.cross_attention import CrossAttentionLayer
 from tectum.models.layers.linear import Linear
-from tectum.models.layers.loader import Loader
 from tectum.models.layers.mlp import gated_mlp
 from tectum.models.layers.norm import Norm
+from tectum.models.loading.loader import Loader
 from tectum.models.spec import DecoderSpec
 from tectum_kernels import KvPages
 

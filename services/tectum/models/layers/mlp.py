@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tectum.models.layers.linear import AdapterRows
-from tectum.models.layers.loader import Loader
+from tectum.models.loading.loader import Loader
 from tectum.models.spec import DecoderSpec
 from tectum_kernels import Activation
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tectum.models.layers.loader import Loader
+from tectum.models.loading.loader import Loader
 
 
 class Norm:

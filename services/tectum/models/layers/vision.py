@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tectum.models.layers.attention import Angles
 from tectum.models.layers.linear import Linear
-from tectum.models.layers.loader import Loader
 from tectum.models.layers.mlp import Mlp
 from tectum.models.layers.norm import Norm
+from tectum.models.loading.loader import Loader
 from tectum.models.spec import TowerSpec
 from tectum_kernels import Activation, Backend
 

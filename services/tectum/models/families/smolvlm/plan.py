@@ -1,0 +1,109 @@
+"""A unit is one square tile of an image, or one frame of a video."""
+
+import math
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+from num2words import num2words
+from PIL.Image import Image, Resampling
+from pydantic import BaseModel, Field
+
+from tectum.models.families.smolvlm.spec import SmolVlmSpec
+from tectum.models.planner import Clip, Cut, MediaKind, UnitShape, VideoOptions, VideoPlanner
+from tectum.protocol.plan import Pixels
+
+_BORDER, _WHOLE_IMAGE = "<fake_token_around_image>", "<global-img>"
+
+
+class Size(BaseModel, extra="forbid", frozen=True):
+    longest_edge: int = Field(ge=1, le=4096)
+
+
+class Options(VideoOptions, frozen=True):
+    do_image_splitting: bool
+    size: Size
+
+
+class SmolVlmPlanner(VideoPlanner[Options]):
+    def __init__(self, spec: SmolVlmSpec) -> None:
+        images = spec.processor
+        self.placeholders = {"<image>": MediaKind.IMAGE}
+        if spec.takes_video:
+            self.placeholders |= {"<video>": MediaKind.VIDEO}
+        self.unit_tokens = dict.fromkeys(self.placeholders.values(), "<image>")
+        self.default_options = Options(
+            do_image_splitting=images["do_image_splitting"], size=images["size"]
+        )
+        video = images.get("video_sampling", {})
+        self.default_fps, self.default_max_frames = video.get("fps", 1), video.get("max_frames", 64)
+        self._tile = spec.tile_size
+        self._shape = UnitShape(spec.tokens_per_side, spec.tokens_per_side)
+        self._filter = Resampling(images["resample"])
+        # Not the config's video_size: transformers overrides that with the size for images.
+        self._frame_edge = self.default_options.size.longest_edge
+
+    def template_part(self, kind: MediaKind) -> dict[str, Any]:
+        # The published template drops video parts, so the placeholder goes in as text.
+        if kind is MediaKind.VIDEO:
+            return {"type": "text", "text": "<video>"}
+        return super().template_part(kind)
+
+    def cut_image(self, image: Image, options: Options) -> Iterator[str | Cut]:
+        tile = self._tile
+        image = self._fit(image, options.size.longest_edge)
+        if options.do_image_splitting and max(image.size) > tile:
+            columns, rows = _tile_grid(*image.size, tile)
+            image = image.resize((columns * tile, rows * tile), self._filter)
+            for row in range(rows):
+                for column in range(columns):
+                    left, top = column * tile, row * tile
+                    yield f"{_BORDER}<row_{row + 1}_col_{column + 1}>"
+                    part = image.crop((left, top, left + tile, top + tile))
+                    yield Cut(self._as_tile(part), self._shape)
+                yield "\n"
+            yield "\n"
+        yield from (_BORDER + _WHOLE_IMAGE, Cut(self._as_tile(image), self._shape), _BORDER)
+
+    def cut_image_coarsely(self, image: Image, options: Options) -> Iterator[str | Cut]:
+        return self.cut_image(image, options.model_copy(update={"do_image_splitting": False}))
+
+    def lay_out_video(self, clip: Clip, options: Options) -> Iterator[str | UnitShape]:
+        # The model was trained on exactly this wording.
+        count, length = num2words(clip.count), timedelta(seconds=int(clip.duration))
+        yield f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"  # noqa: E501
+        for frame in range(clip.count):
+            minutes, seconds = divmod(int(clip.time_of(frame)), 60)
+            yield f"\nFrame from {minutes:02}:{seconds:02}:{_BORDER}{_WHOLE_IMAGE}"
+            yield from (self._shape, _BORDER)
+        yield "\n\n"
+
+    def video_pixels(self, frames: Sequence[Image], clip: Clip, options: Options) -> Pixels:
+        return self._as_tile(self._fit(frames[0], self._frame_edge))
+
+    def _as_tile(self, image: Image) -> Pixels:
+        return Pixels(np.asarray(image.resize((self._tile, self._tile), self._filter))[None])
+
+    def _fit(self, image: Image, longest_edge: int) -> Image:
+        """Scale up or down to the longest edge, with the other edge even."""
+        shorter = _shorter_edge(*image.size, longest_edge)
+        shorter = max(1, shorter + shorter % 2)
+        wide = image.width >= image.height
+        size = (longest_edge, shorter) if wide else (shorter, longest_edge)
+        return image.resize(size, self._filter)
+
+
+def _shorter_edge(width: int, height: int, longest_edge: int) -> int:
+    # In floating point, as in the reference: exact division would round some sizes another way.
+    aspect = width / height
+    return int(longest_edge / aspect if width >= height else longest_edge * aspect)
+
+
+def _tile_grid(width: int, height: int, tile: int) -> tuple[int, int]:
+    along = math.ceil(max(width, height) / tile)
+    across = max(1, math.ceil(_shorter_edge(width, height, along * tile) / tile))
+    return (along, across) if width >= height else (across, along)
+
+
+load_planner = SmolVlmPlanner

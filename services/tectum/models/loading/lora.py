@@ -1,0 +1,106 @@
+"""Reads a PEFT LoRA adapter, refusing any that would not run as it was trained."""
+
+import math
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tectum.models.loading.checkpoint import Checkpoint, fetch_folder
+from tectum.models.loading.tensor_files import TensorFiles
+from tectum.runtime.errors import StartupError
+
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# Each release of transformers has put the decoder's layers under another prefix.
+_DECODER_LAYER = re.compile(r"(?:(?:model|language_model|text_model|decoder)\.)*(layers\.\d+\..+)")
+_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+# Each of these changes the computation, or needs changed base weights.
+_UNSUPPORTED = (
+    "use_dora",
+    "use_qalora",
+    "fan_in_fan_out",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+class Adapter:
+    def __init__(self, name: str, source: str, max_rank: int | None) -> None:
+        self.name = name
+        files = Checkpoint(fetch_folder(source, _WEIGHT_FILES))
+        self._config = files.read_json("adapter_config.json")
+        self._check_config(files)
+        self._tensors = TensorFiles(files.weight_files(_WEIGHT_FILES))
+        self._max_rank = max_rank
+        # From a layer's name here to its name in the adapter, until the model claims it.
+        self._unclaimed: dict[str, str] = {}
+        for tensor in self._tensors:
+            lora = _TENSOR.fullmatch(tensor)
+            layer = _DECODER_LAYER.fullmatch(lora[1]) if lora else None
+            if not (lora and layer):
+                raise self._refusal(
+                    f"it changes {tensor}, and only the linear layers inside the language "
+                    "model's blocks can be adapted"
+                )
+            self._unclaimed[layer[1]] = lora[1]
+        if not self._unclaimed:
+            raise self._refusal("it has no weights")
+
+    def claim(self, outputs: Mapping[str, int], inputs: int) -> tuple[Tensor, Tensor] | None:
+        """For layers that are fused into one, the two factors of their change, if they have any."""
+        factors = [self._factors(name, size, inputs) for name, size in outputs.items()]
+        down = torch.cat([down for down, _ in factors])
+        if not len(down):
+            return None
+        odd = len(down) % 2  # The kernels take input features in pairs.
+        up = torch.block_diag(*(up for _, up in factors))
+        return functional.pad(down, (0, 0, 0, odd)), functional.pad(up, (0, odd))
+
+    def check_all_claimed(self) -> None:
+        for name in self._unclaimed.values():
+            raise self._refusal(f"it changes {name}, which this model does not have")
+
+    def _factors(self, layer: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
+        here = _DECODER_LAYER.fullmatch(layer)
+        name = self._unclaimed.pop(here[1], None) if here else None
+        if name is None:
+            return torch.zeros(0, inputs), torch.zeros(outputs, 0)
+        halves = [f"base_model.model.{name}.lora_{half}.weight" for half in "AB"]
+        if not all(half in self._tensors for half in halves):
+            raise self._refusal(f"it has only one of the two factors of {name}")
+        down, up = (self._tensors[half].float() for half in halves)
+        rank = len(down)
+        if (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
+            raise self._refusal(
+                f"its {name} is {list(up.shape)} times {list(down.shape)}, but this model's is "
+                f"{[outputs, inputs]}"
+            )
+        if self._max_rank and rank > self._max_rank:
+            raise self._refusal(f"its rank is {rank}, over {self._max_rank} (--max-lora-rank)")
+        return down, up * self._scale(name, rank)
+
+    def _scale(self, name: str, rank: int) -> float:
+        overrides = (self._config.get("alpha_pattern") or {}).items()
+        matching = (alpha for key, alpha in overrides if re.fullmatch(rf"(.*\.)?({key})", name))
+        alpha: float = next(matching, self._config.get("lora_alpha", 8))
+        return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
+
+    def _check_config(self, files: Checkpoint) -> None:
+        config = self._config
+        if not config:
+            raise self._refusal(f"{files.folder} has no adapter_config.json")
+        if config.get("peft_type") != "LORA":
+            raise self._refusal(f"its peft_type is {config.get('peft_type')!r}, not 'LORA'")
+        for option in filter(config.get, _UNSUPPORTED):
+            raise self._refusal(f"it sets {option}, which is not supported")
+        if (start := str(config.get("init_lora_weights"))).startswith(_CHANGES_BASE):
+            raise self._refusal(
+                f"its init_lora_weights is {start!r}, which changes the base weights; have PEFT "
+                "convert it to plain LoRA"
+            )
+
+    def _refusal(self, reason: str) -> StartupError:
+        return StartupError(f"the adapter {self.name!r} cannot be served: {reason}")

@@ -1,0 +1,47 @@
+"""Turns the flags that the encoder and decode share into a loader of weights."""
+
+import logging
+
+from tectum.models.layers.ranks import ALONE, Ranks
+from tectum.models.loading.backends import choose_backend
+from tectum.models.loading.loader import Loader
+from tectum.models.loading.tensor_files import TensorFiles
+from tectum.models.quantization.awq import awq_group_size
+from tectum.models.registry import Model
+from tectum.runtime.errors import StartupError
+from tectum.runtime.settings import Settings
+from tectum.v1.common_pb2 import ModelIdentity
+
+logger = logging.getLogger(__name__)
+
+
+def open_weights(
+    model: Model, settings: Settings, ranks: Ranks = ALONE, *, for_tower: bool = False
+) -> tuple[Loader, ModelIdentity]:
+    backend = choose_backend(settings, ranks)
+    group_size = awq_group_size(model.checkpoint, settings.quantization)
+    # A tower is bound by arithmetic and not by memory, and its embeddings are shared by all pods.
+    int8 = settings.quantization == "int8" and not for_tower
+    if int8 and backend.is_asynchronous:
+        raise StartupError("--quantization int8 is for CPUs: use --device cpu, or an AWQ model")
+    loader = Loader(
+        TensorFiles(model.checkpoint.weight_files()), backend, group_size, ranks, int8=int8
+    )
+    identity = ModelIdentity(
+        config_digest=model.checkpoint.config_digest(),
+        weights_digest=model.checkpoint.weights_digest(),
+        dtype=str(backend.dtype).removeprefix("torch."),
+    )
+    return loader, identity
+
+
+def size_for_units(model: Model, dtype: str, given: int | None, usual: int, flag: str) -> int:
+    """The bytes of a store of embeddings. The default holds any unit; a setting may not."""
+    rows = model.spec.media.largest_unit_rows if model.spec.media else 0
+    largest = rows * model.spec.embedding_row_bytes(dtype)
+    if given is not None and given < largest:
+        logger.warning(
+            "%s is %d, but this model's units take up to %d bytes; larger ones will be refused",
+            *(flag, given, largest),
+        )
+    return given or max(usual, 2 * largest)

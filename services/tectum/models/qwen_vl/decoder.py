@@ -1,7 +1,0 @@
-from tectum.models.layers.decoder import Decoder, LlamaDecoder
-from tectum.models.layers.loader import Loader
-from tectum.models.spec import ModelSpec
-
-
-def load_decoder(loader: Loader, spec: ModelSpec) -> Decoder:
-    return LlamaDecoder(loader, loader.find("model.language_model", "model"), spec.decoder)
