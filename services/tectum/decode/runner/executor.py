@@ -48,11 +48,11 @@ class Executor:
         """The same, for tokens that the host has not seen yet."""
         ranks, device = self.decoder.ranks, self.decoder.backend.device
         tokens = (
-            torch.empty(len(batch.slots), dtype=torch.int64, device=device)
+            torch.empty(len(batch.slot_mapping), dtype=torch.int64, device=device)
             if ranks.rank
             else self.drawn
         )
-        Executor.forward(self, replace(batch, token_ids=ranks.from_first(tokens)))
+        Executor.forward(self, replace(batch, token_ids=ranks.broadcast(tokens)))
 
     def logits(self, rows: list[int]) -> Tensor:
         """For some rows of the last forward pass."""

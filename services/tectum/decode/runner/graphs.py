@@ -34,16 +34,20 @@ class Replays:
 
     def takes(self, batch: DecoderBatch) -> bool:
         is_plain = not (batch.media or batch.adapters or batch.cross)
-        return is_plain and batch.attention.most_rows == 1 and len(batch.slots) <= len(self._slots)
+        return (
+            is_plain
+            and batch.attention.most_rows == 1
+            and len(batch.slot_mapping) <= len(self._slots)
+        )
 
     def run(self, batch: DecoderBatch) -> Tensor:
         """The residual stream at its end, which lasts until the next call."""
-        rows, attention = len(batch.slots), batch.attention
+        rows, attention = len(batch.slot_mapping), batch.attention
         size = self.sizes[bisect_left(self.sizes, rows)]
         self._residual[:rows] = self._decoder.embed(batch)
-        for index, wave in enumerate(self._decoder.angles(batch) or ()):
+        for index, wave in enumerate(self._decoder.cos_sin(batch) or ()):
             self._angles[index, :rows] = wave
-        self._slots[:rows] = batch.slots
+        self._slots[:rows] = batch.slot_mapping
         self._page_table[:rows, : attention.page_table.shape[1]] = attention.page_table
         self._key_ranges[:rows] = attention.key_ranges
         self._run(rows, size)

@@ -39,7 +39,7 @@ def decoder_batch(chunks: list[Chunk], memory: KvMemory, dtype: torch.dtype) -> 
         token_ids=torch.from_numpy(token_ids),
         positions=positions,
         media=media,
-        slots=torch.from_numpy(table[owners, rows // size] * size + rows % size),
+        slot_mapping=torch.from_numpy(table[owners, rows // size] * size + rows % size),
         attention=_paged(row_starts, table, ranges, torch.from_numpy(key_counts)),
         adapters=_adapter_rows(chunks),
         cross=_cross_batch(chunks, memory),

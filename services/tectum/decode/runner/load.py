@@ -78,7 +78,7 @@ def _room_on_gpu(decoder: Decoder, config: EngineConfig, settings: Settings) -> 
     rehearse(decoder, limits.max_num_batched_tokens, limits.max_num_seqs, limits.block_size)
     shared = settings.shares_gpu_with if ranks.rank == 0 else None
     utilization = 1 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
-    return ranks.least(
+    return ranks.all_reduce_min(
         gpu_memory.bytes_left(device, utilization, encoder_peak(shared) if shared else 0), device
     )
 

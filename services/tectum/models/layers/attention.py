@@ -12,10 +12,10 @@ from tectum.models.rotary import RotarySpec
 from tectum.models.spec import DecoderSpec
 from tectum_kernels import Backend, KvPages
 
-Angles = tuple[Tensor, Tensor]
+CosSin = tuple[Tensor, Tensor]
 
 
-def rotary_angles(spec: RotarySpec, positions: NDArray[np.int32], backend: Backend) -> Angles:
+def rotary_cos_sin(spec: RotarySpec, positions: NDArray[np.int32], backend: Backend) -> CosSin:
     """The cosine and sine for each row and frequency."""
     angles = positions[spec.axis_of_frequency].T.astype(np.float32) * spec.frequencies
     # A float32 cosine may differ in its last bit between a vector's body and its tail.
@@ -51,7 +51,7 @@ class SelfAttention:
         residual: Tensor,
         x: Tensor,
         batch: DecoderBatch,
-        angles: Angles | None,
+        cos_sin: CosSin | None,
         pages: KvPages,
     ) -> None:
         backend = self._backend
@@ -59,9 +59,9 @@ class SelfAttention:
         if self._norms:
             self._norms[0].each_head(queries)
             self._norms[1].each_head(keys)
-        if angles:
-            backend.rotary(queries, *angles)
-            backend.rotary(keys, *angles)
-        backend.write_cache(keys, values, batch.slots, pages)
+        if cos_sin:
+            backend.rotary(queries, *cos_sin)
+            backend.rotary(keys, *cos_sin)
+        backend.write_cache(keys, values, batch.slot_mapping, pages)
         attended = backend.paged_attention(queries, pages, batch.attention)
         self._out.add_to(residual, attended, batch.adapters)

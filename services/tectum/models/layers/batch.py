@@ -28,7 +28,7 @@ class DecoderBatch:
     token_ids: Tensor
     positions: NDArray[np.int32]  # [axes, rows]
     media: Sequence[tuple[int, Tensor]]  # A row, and the embeddings that replace tokens from it on.
-    slots: Tensor
+    slot_mapping: Tensor
     attention: PagedBatch
     adapters: AdapterRows = ()
     cross: CrossBatch | None = None
@@ -39,7 +39,7 @@ class DecoderBatch:
             upload(self.token_ids),
             self.positions,
             [(row, transfers.upload_aside(embeddings)) for row, embeddings in self.media],
-            upload(self.slots),
+            upload(self.slot_mapping),
             self.attention.moved(upload),
             uploaded_rows(self.adapters, transfers),
             cross

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tectum.models.layers.attention import Angles, head_norms
+from tectum.models.layers.attention import CosSin, head_norms
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.linear import AdapterRows
 from tectum.models.layers.mlp import gated_mlp
@@ -36,14 +36,14 @@ class CrossAttentionLayer:
         self._mlp_gate = loader.tensor(f"{name}.cross_attn_mlp_gate", 1).tanh()
 
     def write_keys(
-        self, embeddings: Tensor, slots: Tensor, adapters: AdapterRows, pages: KvPages
+        self, embeddings: Tensor, slot_mapping: Tensor, adapters: AdapterRows, pages: KvPages
     ) -> None:
         keys, values = self._kv(embeddings, adapters).chunk(2, 1)
         self._key_norm.each_head(keys)
-        self._backend.write_cache(keys, values, slots, pages)
+        self._backend.write_cache(keys, values, slot_mapping, pages)
 
     def add_to(
-        self, residual: Tensor, batch: DecoderBatch, angles: Angles | None, pages: KvPages
+        self, residual: Tensor, batch: DecoderBatch, cos_sin: CosSin | None, pages: KvPages
     ) -> None:
         """Rows of requests with no unit pass through untouched, whatever shares their batch."""
         if (cross := batch.cross) is None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from tectum.models.layers.attention import Angles, SelfAttention, rotary_angles
+from tectum.models.layers.attention import CosSin, SelfAttention, rotary_cos_sin
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.cross_attention import CrossAttentionLayer
 from tectum.models.layers.linear import Linear
@@ -28,12 +28,12 @@ class Decoder(ABC):
     def __call__(self, batch: DecoderBatch, cache: Sequence[KvPages]) -> Tensor:
         """Write the rows' keys and values, and return the residual stream at its end."""
         residual = self.embed(batch)
-        self.run_layers(residual, batch, self.angles(batch), cache)
+        self.run_layers(residual, batch, self.cos_sin(batch), cache)
         return residual
 
-    def angles(self, batch: DecoderBatch) -> Angles | None:
+    def cos_sin(self, batch: DecoderBatch) -> CosSin | None:
         rotary = self.spec.rotary
-        return rotary_angles(rotary, batch.positions, self.backend) if rotary else None
+        return rotary_cos_sin(rotary, batch.positions, self.backend) if rotary else None
 
     @abstractmethod
     def embed(self, batch: DecoderBatch) -> Tensor:
@@ -41,7 +41,11 @@ class Decoder(ABC):
 
     @abstractmethod
     def run_layers(
-        self, residual: Tensor, batch: DecoderBatch, angles: Angles | None, cache: Sequence[KvPages]
+        self,
+        residual: Tensor,
+        batch: DecoderBatch,
+        cos_sin: CosSin | None,
+        cache: Sequence[KvPages],
     ) -> None:
         """A decode step records this and replays it, so it must not read a tensor's values."""
 
@@ -74,9 +78,9 @@ class LlamaLayer:
         self._mlp = gated_mlp(loader, f"{name}.mlp", spec)
 
     def add_to(
-        self, residual: Tensor, batch: DecoderBatch, angles: Angles | None, pages: KvPages
+        self, residual: Tensor, batch: DecoderBatch, cos_sin: CosSin | None, pages: KvPages
     ) -> None:
-        self._attention.add_to(residual, self._attention_norm(residual), batch, angles, pages)
+        self._attention.add_to(residual, self._attention_norm(residual), batch, cos_sin, pages)
         self._mlp.add_to(residual, self._mlp_norm(residual), batch.adapters)
 
 
@@ -102,11 +106,15 @@ class LlamaDecoder(Decoder):
         return residual
 
     def run_layers(
-        self, residual: Tensor, batch: DecoderBatch, angles: Angles | None, cache: Sequence[KvPages]
+        self,
+        residual: Tensor,
+        batch: DecoderBatch,
+        cos_sin: CosSin | None,
+        cache: Sequence[KvPages],
     ) -> None:
         size = self.spec.hidden_size
         for depth, (layer, pages) in enumerate(zip(self._layers, cache, strict=True), start=1):
-            layer.add_to(residual, batch, angles, pages)
+            layer.add_to(residual, batch, cos_sin, pages)
             # Deepstack: a wider embedding holds more to add after each of the first layers.
             for row, embeddings in batch.media:
                 if embeddings.shape[1] > depth * size:

@@ -47,25 +47,25 @@ class Ranks:
             )
         return max(1, spec.kv_heads // self.count)
 
-    def sum(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         if part.is_cpu:  # gloo's order of adding depends on a row's place in the batch.
             first, *rest = self._all(part)
             return sum(rest, first)
         distributed.all_reduce(part)
         return part
 
-    def join(self, part: Tensor, total: int) -> Tensor:
+    def all_gather(self, part: Tensor, total: int) -> Tensor:
         """Each rank's `share` of the columns, side by side."""
         shares = [Ranks(rank, self.count).share(total) for rank in range(self.count)]
         parts = self._all(functional.pad(part, (0, ceil_div(total, self.count) - part.shape[1])))
         return torch.cat([p[:, : s.stop - s.start] for p, s in zip(parts, shares, strict=True)], 1)
 
-    def from_first(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         if self.count > 1:
             distributed.broadcast(tensor, 0)
         return tensor
 
-    def least(self, value: int, device: torch.device) -> int:
+    def all_reduce_min(self, value: int, device: torch.device) -> int:
         return (
             min(map(int, self._all(torch.tensor([value], device=device))))
             if self.count > 1

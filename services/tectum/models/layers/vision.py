@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tectum.models.layers.attention import Angles
+from tectum.models.layers.attention import CosSin
 from tectum.models.layers.linear import Linear
 from tectum.models.layers.mlp import Mlp
 from tectum.models.layers.norm import Norm
@@ -55,14 +55,14 @@ class VisionBlock:
         self,
         residual: Tensor,
         lengths: Sequence[int],
-        angles: Angles | None = None,
+        cos_sin: CosSin | None = None,
         visible: Tensor | None = None,
     ) -> None:
         backend = self._backend
         queries, keys, values = self._qkv(self._attention_norm(residual)).chunk(3, 1)
-        if angles:
-            backend.rotary(queries, *angles)
-            backend.rotary(keys, *angles)
+        if cos_sin:
+            backend.rotary(queries, *cos_sin)
+            backend.rotary(keys, *cos_sin)
         attended = backend.varlen_attention(
             queries, keys, values, lengths, self._head_size, visible
         )

@@ -100,12 +100,12 @@ class Loader:
             for adapter in self._adapters
             if (claimed := adapter.claim(outputs, inputs))
         }
-        return Linear(backend, packed, factors, self.ranks.sum if is_summed else None)
+        return Linear(backend, packed, factors, self.ranks.all_reduce if is_summed else None)
 
     def vocabulary_head(self, name: str, tokens: int, inputs: int) -> Linear:
         part = self.linear({name: tokens}, inputs, bias=False, shares=[self.ranks.share(tokens)])
         return (
-            replace(part, complete=partial(self.ranks.join, total=tokens))
+            replace(part, complete=partial(self.ranks.all_gather, total=tokens))
             if self.ranks.count > 1
             else part
         )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tectum.models.families.opt.spec import OptSpec
-from tectum.models.layers.attention import Angles, SelfAttention
+from tectum.models.layers.attention import CosSin, SelfAttention
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.decoder import Decoder, load_vocabulary
 from tectum.models.layers.mlp import Mlp
@@ -65,7 +65,11 @@ class OptDecoder(Decoder):
         return residual
 
     def run_layers(
-        self, residual: Tensor, batch: DecoderBatch, angles: Angles | None, cache: Sequence[KvPages]
+        self,
+        residual: Tensor,
+        batch: DecoderBatch,
+        cos_sin: CosSin | None,
+        cache: Sequence[KvPages],
     ) -> None:
         for layer, pages in zip(self._layers, cache, strict=True):
             layer.add_to(residual, batch, pages)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tectum.models.families.qwen_vl.spec import QwenVlSpec
-from tectum.models.layers.attention import rotary_angles
+from tectum.models.layers.attention import rotary_cos_sin
 from tectum.models.layers.mlp import GATED_NAMES, Mlp
 from tectum.models.layers.norm import Norm
 from tectum.models.layers.vision import (
@@ -110,14 +110,14 @@ class QwenVlTower:
                 self._position_table, (height, width), mode="bilinear", align_corners=True
             )
             residual += stretched.flatten(2)[0].T[order]
-        angles = rotary_angles(
+        cos_sin = rotary_cos_sin(
             self._rotary, np.stack(np.divmod(order.int().numpy(), width)), self._backend
         )
 
         extras = []
         for index, block in enumerate(self._blocks):
             block.add_to(
-                residual, windows if index in spec.windowed_blocks else [len(residual)], angles
+                residual, windows if index in spec.windowed_blocks else [len(residual)], cos_sin
             )
             if index in self._deepstack:
                 extras.append(self._deepstack[index](residual))
