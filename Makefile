@@ -92,7 +92,8 @@ format: install ## Format Python and C++
 protos: install ## Regenerate the stubs in services/tectum/v1
 	scripts/generate_stubs.sh services
 
-generated: install tools ## Regenerate the dashboards, the chart's schema and the plain manifests
+generated: install tools ## Regenerate the table of flags, the dashboards, the chart's schema and the plain manifests
+	$(BIN)/python scripts/flag_table.py docs/configuration.md
 	$(BIN)/python scripts/dashboards.py helm/tectum/dashboards
 	$(BIN)/python scripts/values_schema.py > helm/tectum/values.schema.json
 	scripts/render_manifests.sh > k8s/manifests/tectum.yaml

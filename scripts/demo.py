@@ -61,7 +61,7 @@ def main() -> int:
     model, media = sys.argv[1], os.environ.get("MEDIA", "")
     if media and not Path(media).expanduser().is_file():
         sys.exit(f"MEDIA={media} is not a file")
-    settings = read_settings(build_parser().parse_args(["serve", model]), os.environ)
+    settings = read_settings(build_parser().parse_args(["serve", model]))
     host = reachable_host(settings.host)
     http, grpc = join_address(host, settings.port), join_address(host, settings.grpc_port)
     if http_get(http, "/healthz"):

@@ -116,7 +116,7 @@ def test_a_value_with_yaml_in_it_stays_text():
     arguments = build_parser().parse_args(
         decode["spec"]["template"]["spec"]["containers"][0]["args"]
     )
-    assert read_settings(arguments, {}).model_names == (name,)
+    assert read_settings(arguments).model_names == (name,)
 
 
 def test_the_generated_files_have_not_drifted():

@@ -6,7 +6,7 @@ import pytest
 
 _MISSING = """PIL accelerate av blake3 cachetools fastapi google.protobuf grpc llguidance matplotlib
     num2words opentelemetry peft prometheus_client psutil pydantic tectum_kernels._native
-    torchvision"""
+    annotated_types pydantic_settings torchvision"""
 
 if __name__ == "__main__":
     sys.modules.update(dict.fromkeys(_MISSING.split()))

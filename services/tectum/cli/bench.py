@@ -17,8 +17,8 @@ from tectum.bench.results import Goal, Level, Run
 from tectum.bench.targets import GrpcTarget, OpenAiTarget, Target
 from tectum.bench.workloads import WORKLOADS, Message
 from tectum.runtime.errors import StartupError
-from tectum.runtime.flag_types import format_bytes
 from tectum.runtime.settings import Settings
+from tectum.runtime.sizes import format_bytes
 
 _MAX_PREPARED_BYTES = 2 * 2**30
 

@@ -2,77 +2,95 @@
 
 import argparse
 import json
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ValidationError
 
 from tectum.runtime.errors import StartupError
-from tectum.runtime.flag_types import format_bytes
-from tectum.runtime.settings import FLAGS, Role, Settings
+from tectum.runtime.flag_types import expectation, metavar_of
+from tectum.runtime.settings import DEFAULT_MODEL, FLAGS, Flag, Role, Settings
 
 
-def option(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def flags_of(role: Role) -> list[Flag]:
+    return [flag for flag in FLAGS.values() if role in flag.roles]
 
 
-def variable(name: str) -> str:
-    return f"TECTUM_{name.upper()}"
+def add_flags(
+    parser: argparse.ArgumentParser, flags: Iterable[Flag], *, lists: bool = True
+) -> None:
+    """Without `lists`, no flag takes several values, which would swallow a positional argument."""
+    for flag in flags:
+        how: dict[str, Any] = {}
+        if flag.takes_several and lists:
+            how = {"action": "extend", "nargs": "+"}
+        elif flag.repeatable:
+            how = {"action": "append"}
+        help = f"{flag.help} (default: {flag.default_text})" if flag.default_text else flag.help
+        parser.add_argument(flag.option, metavar=metavar_of(flag.type), help=help, **how)
 
 
-def flags_of(role: Role) -> list[str]:
-    return [name for name, flag in FLAGS.items() if role in flag.roles]
-
-
-def add_flags(parser: argparse.ArgumentParser, names: Iterable[str], *, lists: bool = True) -> None:
-    defaults = vars(Settings())
-    for name in names:
-        flag, default = FLAGS[name], defaults[name]
-        if flag.metavar == "BYTES" and default:
-            default = format_bytes(default)
-        several = flag.takes_several and lists
-        parser.add_argument(
-            option(name),
-            action="extend" if several else "append" if flag.repeatable else "store",
-            nargs="+" if several else None,
-            metavar=flag.metavar,
-            help=flag.help + ("" if default in (None, ()) else f" (default: {default})"),
-        )
-
-
-def read_settings(arguments: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
-    """A flag wins over its variable. A repeatable flag's variable is separated by commas."""
+def read_settings(arguments: argparse.Namespace) -> Settings:
+    """A flag wins over its variable. The variables of other commands' flags are not read."""
     given = vars(arguments)
-    model = given.get("model") or given.get("--model")
-    values = {"model": model} if model else {}
-    for name in FLAGS.keys() & given.keys():
-        flag, source, texts = FLAGS[name], option(name), given[name]
-        if texts is None:
-            # Ignoring vLLM's name for the key would leave the server open.
-            alias = environment.get("VLLM_API_KEY") if name == "api_key" else None
-            if not (texts := environment.get(variable(name)) or alias):
-                continue
-            source, texts = variable(name), texts.split(",") if flag.repeatable else texts
-        parsed = []
-        for text in texts if flag.repeatable else [texts]:
-            try:
-                parsed.append(flag.parse(text.strip()))
-            except ValueError as error:
-                shown = "not valid" if flag.secret else repr(text)
-                raise StartupError(f"{source} is {shown}: {error}") from None
-        values[name] = tuple(parsed) if flag.repeatable else parsed[0]
-    return Settings(**values)
+    flags = {flag.variable: flag for flag in FLAGS.values() if flag.name in given}
+    typed = {key: given[flag.name] for key, flag in flags.items() if given[flag.name] is not None}
+    try:
+        values = _validate(flags.values(), typed)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        variable = str(problem["loc"][0])
+        flag = flags[variable]
+        text = problem["input"] if flag.repeatable else (os.environ | typed)[variable]
+        source = flag.option if variable in typed else variable
+        shown = "not valid" if flag.secret else repr(text)
+        raise StartupError(f"{source} is {shown}: {expectation(flag.type, error)}") from None
+    return Settings(given.get("model") or given.get("--model") or DEFAULT_MODEL, **values)
+
+
+def _validate(flags: Iterable[Flag], typed: dict[str, Any]) -> dict[str, Any]:
+    """`typed` has the command line's values, by variable. The rest come from the environment."""
+    # These are slow to import, and --help does not need them.
+    from pydantic import AliasChoices, Field, create_model
+    from pydantic_settings import BaseSettings
+
+    fields: dict[str, Any] = {}
+    for flag in flags:
+        # Ignoring vLLM's name for the key would leave the server open.
+        names = [flag.variable, "VLLM_API_KEY"] if flag.name == "api_key" else [flag.variable]
+        fields[flag.name] = (
+            Annotated[flag.type, BeforeValidator(_items if flag.repeatable else str.strip)],
+            Field(flag.default, validation_alias=AliasChoices(*names), validate_default=False),
+        )
+    config = {"case_sensitive": True, "env_ignore_empty": True, "enable_decoding": False}
+    reader = create_model("Reader", __base__=BaseSettings, __cls_kwargs__=config, **fields)
+    return dict(reader(**typed))
+
+
+def _items(given: str | list[str]) -> list[str]:
+    """A repeatable flag gives a list, and its variable is separated by commas."""
+    items = given.split(",") if isinstance(given, str) else given
+    return [item.strip() for item in items]
 
 
 def secret_variables(settings: Settings) -> dict[str, str]:
     """What `command_line` leaves out, because any user can read a command line."""
-    return {variable(n): ",".join(vars(settings)[n]) for n, flag in FLAGS.items() if flag.secret}
+    secrets = [flag for flag in FLAGS.values() if flag.secret]
+    return {flag.variable: ",".join(_texts(settings, flag)) for flag in secrets}
 
 
 def command_line(settings: Settings, role: Role) -> list[str]:
     """The arguments that give a service these settings."""
-    arguments = []
-    for name in (name for name in flags_of(role) if not FLAGS[name].secret):
-        value = vars(settings)[name]
-        for item in value if FLAGS[name].repeatable else [value]:
-            if item is not None:
-                text = json.dumps(item) if isinstance(item, dict) else item
-                arguments.append(f"{option(name)}={text}")
+    public = [flag for flag in flags_of(role) if not flag.secret]
+    arguments = [f"{flag.option}={text}" for flag in public for text in _texts(settings, flag)]
     return [*arguments, "--", settings.model]
+
+
+def _texts(settings: Settings, flag: Flag) -> list[str]:
+    value = vars(settings)[flag.name]
+    if value is None:
+        return []
+    if flag.repeatable:
+        return list(value)
+    return [json.dumps(value) if isinstance(value, dict) else str(value)]

@@ -12,7 +12,7 @@ from typing import NoReturn
 from tectum.cli import bench_flags, flags, vllm_flags
 from tectum.runtime.errors import StartupError
 from tectum.runtime.logs import configure_logging
-from tectum.runtime.settings import DEFAULT_MODEL, FLAGS, Role, Settings
+from tectum.runtime.settings import DEFAULT_MODEL, FLAGS, Flag, Role, Settings
 
 _SERVICES = {
     "gateway": (Role.GATEWAY, "run the gateway: the gRPC and OpenAI APIs"),
@@ -27,7 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"tectum {version('tectum')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add_server(name: str, help: str, names: list[str]) -> None:
+    def add_server(name: str, help: str, declared: list[Flag]) -> None:
         command = commands.add_parser(
             name, help=help, description=help, epilog=_EPILOG, allow_abbrev=False
         )
@@ -35,10 +35,10 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
         command.add_argument("--model", dest="--model", help=argparse.SUPPRESS)
         command.add_argument("--exit-with-stdin", action="store_true", help=argparse.SUPPRESS)
-        flags.add_flags(command, names)
+        flags.add_flags(command, declared)
         vllm_flags.add_flags(command)
 
-    serve_flags = [name for name, flag in FLAGS.items() if not flag.set_by_serve]
+    serve_flags = [flag for flag in FLAGS.values() if not flag.set_by_serve]
     add_server("serve", "run all three services on this machine", serve_flags)
     for name, (role, help) in _SERVICES.items():
         add_server(name, help, flags.flags_of(role))
@@ -83,7 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_connection(command: argparse.ArgumentParser, port: str) -> None:
-    flags.add_flags(command, ["host", port, "api_key"], lists=False)
+    flags.add_flags(command, [FLAGS["host"], FLAGS[port], FLAGS["api_key"]], lists=False)
     command.add_argument("--tls", action="store_true", help="connect over TLS")
     command.add_argument("--ca-cert", metavar="FILE", help="the same, trusting this authority")
     if port == "grpc_port":
@@ -94,7 +94,7 @@ def main() -> NoReturn:
     arguments, unknown = build_parser().parse_known_args(vllm_flags.respell(sys.argv[1:]))
     try:
         vllm_flags.refuse_unknown(unknown, arguments)
-        settings = flags.read_settings(arguments, os.environ)
+        settings = flags.read_settings(arguments)
         configure_logging(arguments.command, settings.log_level, settings.log_format)
         sys.exit(_run(arguments, settings))
     except StartupError as error:

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from tectum.cli import connect
 from tectum.runtime.errors import StartupError
-from tectum.runtime.flag_types import format_bytes
 from tectum.runtime.settings import Settings
+from tectum.runtime.sizes import format_bytes
 from tectum.v1 import inference_pb2 as api
 from tectum.v1.inference_pb2_grpc import InferenceServiceStub
 

@@ -12,9 +12,9 @@ from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.plan import Pixels
 from tectum.runtime.errors import StartupError
-from tectum.runtime.flag_types import format_bytes
 from tectum.runtime.metrics import Metrics
 from tectum.runtime.service import Service
+from tectum.runtime.sizes import format_bytes
 from tectum.runtime.threads import in_daemon_thread
 from tectum.v1 import encoder_pb2_grpc
 

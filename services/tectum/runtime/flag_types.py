@@ -1,124 +1,117 @@
-"""Parsers for the values of flags. Each raises ValueError, saying what it expected."""
+"""The types of flags' values, which pydantic parses from text.
+
+A string in an annotation is the metavar: the word that stands for the value in `--help`.
+"""
 
 import json
-import math
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+from annotated_types import Interval
+from pydantic import AfterValidator, BeforeValidator, Json, ValidationError
 
-
-def byte_count(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?|)b?", text.strip().lower())
-    count = int(Decimal(match[1]) * _UNITS[match[2]]) if match else 0
-    if not 0 < count < 2**63:
-        raise ValueError("expected a positive size such as 1048576 or 1MiB")
-    return count
+from tectum.runtime.sizes import parse_bytes
 
 
-def format_bytes(count: int) -> str:
-    """A short spelling that `byte_count` reads back, rounded up."""
-    for unit in ("GiB", "MiB", "KiB"):
-        size = _UNITS[unit[:2].lower()]
-        if count >= size:
-            return f"{math.ceil(count / size * 10) / 10:g}{unit}"
-    return str(count)
+def matching(pattern: str, expected: str) -> AfterValidator:
+    """Like pydantic's own `pattern`, but the error says in words what was expected."""
 
-
-def integer(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.strip().isdecimal() and least <= int(text) <= most):
-            raise ValueError(f"expected a whole number from {least} to {most}")
-        return int(text)
-
-    return parse
-
-
-def token_count(text: str) -> int:
-    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text.strip())
-    units = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-    return integer(2)(str(int(Decimal(match[1]) * units[match[2]])) if match else text)
-
-
-def number(least: float, most: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not least <= value <= most:
-            raise ValueError(f"expected a number from {least:g} to {most:g}")
-        return value
-
-    return parse
-
-
-def one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}")
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}")
         return text
 
-    return parse
+    return AfterValidator(check)
 
 
-def boolean(text: str) -> bool:
-    return one_of("true", "false")(text.lower()) == "true"
-
-
-def address(text: str) -> str:
-    if not re.fullmatch(r"\S+:\d{1,5}", text):
-        raise ValueError("expected HOST:PORT")
-    return text
-
-
-def api_key(text: str) -> str:
-    if not re.fullmatch(r"[!-+\--~]+", text):
-        raise ValueError("expected printable ASCII with no spaces or commas")
-    return text
-
-
-def folder(text: str) -> str:
+def _existing_folder(text: str) -> str:
     if not text or not Path(text).expanduser().is_dir():
         raise ValueError("expected a folder that exists")
     return str(Path(text).expanduser())
 
 
-def named_path(text: str) -> str:
+def _expand_suffix(text: str) -> int | str:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    units = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text)
+    return int(Decimal(match[1]) * units[match[2]]) if match else text
+
+
+def _named_path(text: str) -> str:
     """NAME=PATH, which vLLM also takes as JSON."""
     if text.startswith("{"):
-        fields = json_object(text)
+        fields = json.loads(text)
         text = f"{fields.get('name', '')}={fields.get('path', '')}"
-    if not all(text.partition("=")):
+    name, _, path = text.partition("=")
+    if not (name and path):
         raise ValueError("expected NAME=PATH")
     return text
 
 
-def item_limits(text: str) -> dict[str, int]:
-    """{"image": 2}, {"image": {"count": 2}} or image=2."""
-    if text.startswith("{"):
-        given = {
-            k: v.get("count") if isinstance(v, dict) else v for k, v in json_object(text).items()
-        }
-    else:
-        given = {
-            kind.strip(): count for kind, _, count in (p.partition("=") for p in text.split(","))
-        }
-    if not given.keys() <= {"image", "video", "audio"}:
-        raise ValueError('expected counts by kind, such as {"image": 4, "video": 1}')
-    return {kind: integer(0)(str(count)) for kind, count in given.items()}
+def _counts_by_kind(text: str) -> dict[str, str]:
+    """vLLM takes {"image": 2}, {"image": {"count": 2}} and image=2."""
+    if not text.startswith("{"):
+        pairs = [pair.partition("=") for pair in text.split(",")]
+        return {kind.strip(): count for kind, _, count in pairs}
+    return {
+        kind: str(limit.get("count") if isinstance(limit, dict) else limit)
+        for kind, limit in json.loads(text).items()
+    }
 
 
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"expected a JSON object ({error})") from None
-    if not isinstance(value, dict):
-        raise ValueError("expected a JSON object")
-    return value
+Count = Annotated[int, Interval(ge=0, le=2**31 - 1)]
+PositiveCount = Annotated[int, Interval(ge=1, le=2**31 - 1)]
+TokenCount = Annotated[int, Interval(ge=2, le=2**31 - 1), BeforeValidator(_expand_suffix)]
+Bytes = Annotated[int, BeforeValidator(parse_bytes), "BYTES"]
+Seconds = Annotated[float, Interval(ge=0.01, le=10**6), "SECONDS"]
+SecondsOrZero = Annotated[float, Interval(ge=0, le=10**6), "SECONDS"]
+ManySeconds = Annotated[float, Interval(ge=0.01, le=10**7), "SECONDS"]
+Port = Annotated[int, Interval(ge=1, le=65535), "PORT"]
+Host = Annotated[str, "HOST"]
+Address = Annotated[str, matching(r"\S+:\d{1,5}", "HOST:PORT"), "HOST:PORT"]
+ApiKey = Annotated[str, matching(r"[!-+\--~]+", "printable ASCII with no spaces or commas"), "KEY"]
+FileName = Annotated[str, "FILE"]
+Folder = Annotated[str, AfterValidator(_existing_folder), "FOLDER"]
+NamedPath = Annotated[str, AfterValidator(_named_path), "NAME=PATH"]
+JsonObject = Annotated[dict[str, Any], Json(), "JSON"]
+_MediaKind = Annotated[str, matching("image|video|audio", "counts of image, video or audio")]
+CountsByKind = Annotated[dict[_MediaKind, Count], BeforeValidator(_counts_by_kind), "JSON"]
+
+
+def choices_of(annotation: Any) -> tuple[str, ...]:
+    literals = [part for part in _parts(annotation) if get_origin(part) is Literal]
+    return get_args(literals[0]) if literals else ()
+
+
+def metavar_of(annotation: Any) -> str:
+    if choices := choices_of(annotation):
+        return "{" + ",".join(choices) + "}"
+    parts = list(_parts(annotation))
+    names = [part for part in parts if isinstance(part, str)]
+    if names:
+        return names[-1]
+    return "BOOL" if bool in parts else "N" if int in parts else "NAME"
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    """The annotation, and what is inside its unions, tuples and `Annotated`s."""
+    yield annotation
+    if get_origin(annotation) is not dict:
+        for argument in get_args(annotation):
+            yield from _parts(argument)
+
+
+def expectation(annotation: Any, error: ValidationError) -> str:
+    """What the first bad value should have been, without the value, which may be secret."""
+    for part in _parts(annotation):
+        if isinstance(part, Interval):  # pydantic would name only one end of the range.
+            kind = "whole number" if int in _parts(annotation) else "number"
+            return f"expected a {kind} from {part.ge} to {part.le}"
+    if choices := choices_of(annotation):
+        return f"expected one of {', '.join(choices)}"
+    if dict[str, Any] in _parts(annotation):
+        return f"expected a JSON object ({error.errors()[0]['msg']})"
+    return error.errors()[0]["msg"].removeprefix("Value error, ")

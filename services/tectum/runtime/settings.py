@@ -1,25 +1,37 @@
-"""Every flag, declared once: its default, its parser, its help and the services that read it."""
+"""Every flag, declared once: its type, its default, the services that read it and its help.
+
+`Settings` is a plain value: building one reads no environment and parses no text. `cli/flags.py`
+does both, by the types given here. After changing a flag, run `make generated` to rewrite the
+table in docs/configuration.md.
+"""
 
 import enum
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Annotated, Any, Literal, get_origin
+
+from annotated_types import Interval
 
 from tectum.runtime.errors import StartupError
 from tectum.runtime.flag_types import (
-    address,
-    api_key,
-    boolean,
-    byte_count,
-    folder,
-    integer,
-    item_limits,
-    json_object,
-    named_path,
-    number,
-    one_of,
-    token_count,
+    Address,
+    ApiKey,
+    Bytes,
+    Count,
+    CountsByKind,
+    FileName,
+    Folder,
+    Host,
+    JsonObject,
+    ManySeconds,
+    NamedPath,
+    Port,
+    PositiveCount,
+    Seconds,
+    SecondsOrZero,
+    TokenCount,
+    metavar_of,
 )
+from tectum.runtime.sizes import format_bytes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
@@ -30,383 +42,273 @@ class Role(enum.Flag):
     DECODE = enum.auto()
 
 
-_GATEWAY, _ENCODER, _DECODE = Role
-_ALL = _GATEWAY | _ENCODER | _DECODE
-_SECONDS = number(0.01, 10**6)
-_CPU_BUILDS = ("avx512_bf16", "avx512", "avx2", "neon_bf16", "neon", "portable")
-
-
 @dataclass(frozen=True)
 class Flag:
+    name: str
+    type: Any
+    default: Any
     roles: Role
-    parse: Callable[[str], object]
-    metavar: str
     help: str
-    repeatable: bool = False
-    takes_several: bool = False  # After one mention, as in vLLM: --flag a b
-    set_by_serve: bool = False
+    takes_several: bool = False  # Several values may follow one mention, as in vLLM: --flag a b
+    set_by_serve: bool = False  # `tectum serve` chooses it for its children, and does not take it.
     secret: bool = False  # Kept out of messages, and off the command lines of child processes.
 
+    @property
+    def option(self) -> str:
+        return "--" + self.name.replace("_", "-")
 
-def _flag(default: object, *details: Any, **options: Any) -> Any:
-    return field(default=default, metadata={"flag": Flag(*details, **options)})
+    @property
+    def variable(self) -> str:
+        return f"TECTUM_{self.name.upper()}"
+
+    @property
+    def repeatable(self) -> bool:
+        return get_origin(self.type) is tuple
+
+    @property
+    def default_text(self) -> str:
+        """The default as a user would type it, or nothing if the flag is unset by default."""
+        if self.default in (None, ()):
+            return ""
+        if metavar_of(self.type) == "BYTES":
+            return format_bytes(self.default)
+        if isinstance(self.default, bool):
+            return str(self.default).lower()
+        return f"{self.default:g}" if isinstance(self.default, float) else str(self.default)
 
 
-def _several(*details: Any, **options: Any) -> Any:
-    return _flag((), *details, repeatable=True, takes_several=True, **options)
+def _flag(default: Any, roles: Role, help: str, **options: bool) -> Any:
+    """The options are those of `Flag`."""
+    return field(default=default, metadata={"roles": roles, "help": help, **options})
 
 
-def _addresses(help: str) -> Any:
-    return _flag((), _GATEWAY, address, "HOST:PORT", help, repeatable=True, set_by_serve=True)
+_GATEWAY, _ENCODER, _DECODE = Role
+_ALL = _GATEWAY | _ENCODER | _DECODE
+_CpuBuild = Literal["avx512_bf16", "avx512", "avx2", "neon_bf16", "neon", "portable"]
 
 
 @dataclass(frozen=True)
 class Settings:
     model: str = DEFAULT_MODEL
 
-    host: str = _flag("127.0.0.1", _ALL, str, "HOST", "the address to listen on")
-    port: int = _flag(8000, _ALL, integer(1, 65535), "PORT", "the HTTP port")
-    grpc_port: int = _flag(50051, _ALL, integer(1, 65535), "PORT", "the gRPC port")
-    log_level: str = _flag(
-        "info", _ALL, one_of("debug", "info", "warning", "error"), "LEVEL", "the least to log"
+    # Running a service
+    host: Host = _flag("127.0.0.1", _ALL, "the address to listen on")
+    port: Port = _flag(8000, _ALL, "the HTTP port")
+    grpc_port: Port = _flag(50051, _ALL, "the gRPC port")
+    log_level: Literal["debug", "info", "warning", "error"] = _flag(
+        "info", _ALL, "the least to log"
+    )
+    log_format: Literal["text", "json"] = _flag("text", _ALL, "`json` writes one object a line")
+    otlp_traces_endpoint: Annotated[str, "URL"] | None = _flag(
+        None, _ALL, "an OTLP collector: over gRPC, or over HTTP if the URL ends in /v1/traces"
+    )
+    stall_after: Seconds = _flag(10.0, _ALL, "report work that has not advanced for this long")
+    step_timeout: Seconds = _flag(
+        300.0, _ENCODER | _DECODE, "fail /healthz when one step has run for this long"
+    )
+    drain_seconds: SecondsOrZero = _flag(
+        30.0, _ALL, "after SIGTERM, the longest to wait for running calls"
+    )
+    drain_delay: SecondsOrZero = _flag(
+        0.0, _ALL, "after SIGTERM, keep taking calls for this long, while routers catch up"
     )
 
-    log_format: str = _flag(
-        "text", _ALL, one_of("text", "json"), "FORMAT", "text, or json for one object a line"
+    # Access
+    api_key: tuple[ApiKey, ...] = _flag(
+        (), _GATEWAY, "clients must send one as a bearer token", takes_several=True, secret=True
     )
-    otlp_traces_endpoint: str | None = _flag(
-        None,
-        _ALL,
-        str,
-        "URL",
-        "an OTLP collector: over gRPC, or over HTTP if the URL ends in /v1/traces",
+    ssl_certfile: FileName | None = _flag(None, _GATEWAY, "a certificate, for TLS on both APIs")
+    ssl_keyfile: FileName | None = _flag(None, _GATEWAY, "the certificate's private key")
+    internal_tls_dir: Folder | None = _flag(
+        None, _ALL, "mutual TLS between the services, from tls.crt, tls.key and ca.crt"
     )
-    stall_after: float = _flag(
-        10.0, _ALL, _SECONDS, "SECONDS", "report work that has not advanced for this long"
-    )
-    step_timeout: float = _flag(
-        300.0,
-        _ENCODER | _DECODE,
-        _SECONDS,
-        "SECONDS",
-        "fail /healthz when one step has run for this long",
-    )
-    drain_seconds: float = _flag(
-        30.0,
-        _ALL,
-        number(0, 10**6),
-        "SECONDS",
-        "after SIGTERM, the longest to wait for running calls",
-    )
-    drain_delay: float = _flag(
-        0.0,
-        _ALL,
-        number(0, 10**6),
-        "SECONDS",
-        "after SIGTERM, keep taking calls for this long, while routers catch up",
-    )
-    api_key: tuple[str, ...] = _several(
-        _GATEWAY, api_key, "KEY", "clients must send one of these as a bearer token", secret=True
-    )
-    ssl_certfile: str | None = _flag(
-        None, _GATEWAY, str, "FILE", "serve both APIs over TLS with this certificate"
-    )
-    ssl_keyfile: str | None = _flag(None, _GATEWAY, str, "FILE", "the certificate's private key")
-    internal_tls_dir: str | None = _flag(
-        None,
-        _ALL,
-        folder,
-        "FOLDER",
-        "mutual TLS between the services, from tls.crt, tls.key and ca.crt",
-    )
-    max_connection_age: float = _flag(
-        300.0, _GATEWAY, _SECONDS, "SECONDS", "ask a client to reconnect after this long"
-    )
-    revision: str | None = _flag(
-        None, _ALL, str, "REVISION", "the model's branch, tag or commit on the hub"
-    )
-    download_dir: str | None = _flag(
-        None, _ALL, str, "FOLDER", "where models are downloaded (default: Hugging Face's cache)"
-    )
+    max_connection_age: Seconds = _flag(300.0, _GATEWAY, "ask clients to reconnect after this long")
 
-    encoder: tuple[str, ...] = _addresses("an encoder's gRPC address; repeatable")
-    decode: tuple[str, ...] = _addresses("a decode service's gRPC address; repeatable")
-    discovery: str | None = _flag(
-        None,
-        _GATEWAY,
-        one_of("kubernetes"),
-        "SOURCE",
-        "kubernetes: find encoders and decode pods through its API",
-        set_by_serve=True,
+    # Finding the other services
+    encoder: tuple[Address, ...] = _flag(
+        (), _GATEWAY, "an encoder's gRPC address; repeatable", set_by_serve=True
     )
-    discovery_selector: str = _flag(
-        "app.kubernetes.io/name=tectum",
-        _GATEWAY,
-        str,
-        "LABELS",
-        "the labels of those pods",
-        set_by_serve=True,
+    decode: tuple[Address, ...] = _flag(
+        (), _GATEWAY, "a decode service's gRPC address; repeatable", set_by_serve=True
+    )
+    include_metrics: tuple[Address, ...] = _flag(
+        (), _GATEWAY, "add the metrics at this HTTP address; repeatable", set_by_serve=True
+    )
+    discovery: Literal["kubernetes"] | None = _flag(
+        None, _GATEWAY, "find encoders and decode pods through the cluster's API", set_by_serve=True
+    )
+    discovery_selector: Annotated[str, "LABELS"] = _flag(
+        "app.kubernetes.io/name=tectum", _GATEWAY, "the labels of those pods", set_by_serve=True
     )
     discovery_namespace: str | None = _flag(
-        None,
-        _GATEWAY,
-        str,
-        "NAME",
-        "their namespace (default: the gateway's own)",
-        set_by_serve=True,
+        None, _GATEWAY, "their namespace (default: the gateway's own)", set_by_serve=True
     )
     await_gateway: bool = _flag(
         False,
         _ENCODER | _DECODE,
-        boolean,
-        "BOOL",
         "stay unready until a gateway has found this pod a partner with its weights",
         set_by_serve=True,
     )
-    pod_timeout: float = _flag(
-        5.0,
-        _GATEWAY | _DECODE,
-        _SECONDS,
-        "SECONDS",
-        "route around a pod that has been silent for this long",
+    pod_timeout: Seconds = _flag(
+        5.0, _GATEWAY | _DECODE, "route around a pod that has been silent for this long"
     )
-    empty_tier_wait: float = _flag(
-        30.0,
-        _GATEWAY,
-        number(0, 10**6),
-        "SECONDS",
-        "how long a request waits when no pod can take it",
+    empty_tier_wait: SecondsOrZero = _flag(
+        30.0, _GATEWAY, "how long a request waits when no pod can take it"
     )
-    max_failovers: int = _flag(
-        2, _GATEWAY, integer(0), "N", "pods that a request may lose without advancing"
+    max_failovers: Count = _flag(2, _GATEWAY, "pods that a request may lose without advancing")
+
+    # The model, its prompts and its sampling
+    revision: str | None = _flag(None, _ALL, "the model's branch, tag or commit on the hub")
+    download_dir: Annotated[str, "FOLDER"] | None = _flag(
+        None, _ALL, "where models are downloaded (default: Hugging Face's cache)"
     )
-    include_metrics: tuple[str, ...] = _addresses(
-        "the HTTP address of a service whose metrics /metrics should include; repeatable"
+    served_model_name: tuple[str, ...] = _flag(
+        (), _GATEWAY | _DECODE, "the model's names in the APIs (default: MODEL)", takes_several=True
     )
-    served_model_name: tuple[str, ...] = _several(
-        _GATEWAY | _DECODE, str, "NAME", "the model's names in the APIs (default: MODEL)"
+    chat_template: FileName | None = _flag(
+        None, _GATEWAY, "a chat template, or its file (default: the model's)"
     )
-    chat_template: str | None = _flag(
-        None, _GATEWAY, str, "FILE", "a chat template, or its file (default: the model's)"
+    tool_call_parser: Literal["hermes", "llama3_json"] | None = _flag(
+        None, _GATEWAY, "the format of tool calls; Qwen's is `hermes` (default: the template's)"
     )
-    tool_call_parser: str | None = _flag(
-        None,
-        _GATEWAY,
-        one_of("hermes", "llama3_json"),
-        "NAME",
-        "hermes for Qwen's format, or llama3_json (default: told from the chat template)",
+    generation_config: Literal["auto", "vllm"] = _flag(
+        "auto", _GATEWAY, "`auto` takes the model's sampling defaults; `vllm` leaves them neutral"
     )
-    generation_config: str = _flag(
-        "auto",
-        _GATEWAY,
-        one_of("auto", "vllm"),
-        "SOURCE",
-        "auto takes sampling defaults from the model; vllm leaves them neutral",
+    override_generation_config: JsonObject | None = _flag(
+        None, _GATEWAY, "sampling defaults that replace the model's"
     )
-    override_generation_config: dict[str, Any] | None = _flag(
-        None, _GATEWAY, json_object, "JSON", "sampling defaults that replace the model's"
-    )
-    seed: int | None = _flag(
-        None,
-        _GATEWAY,
-        integer(0, 2**64 - 1),
-        "N",
-        "seeds the requests that have no seed, in order of arrival",
+    seed: Annotated[int, Interval(ge=0, le=2**64 - 1)] | None = _flag(
+        None, _GATEWAY, "seeds the requests that have no seed, in order of arrival"
     )
 
-    mm_processor_kwargs: dict[str, Any] | None = _flag(
-        None,
-        _GATEWAY | _ENCODER,
-        json_object,
-        "JSON",
-        "preprocessing options, which a request may override",
+    # Media
+    mm_processor_kwargs: JsonObject | None = _flag(
+        None, _GATEWAY | _ENCODER, "preprocessing options, which a request may override"
     )
-    media_io_kwargs: dict[str, Any] | None = _flag(
+    media_io_kwargs: JsonObject | None = _flag(
         None,
         _GATEWAY,
-        json_object,
-        "JSON",
-        'video sampling, such as {"video": {"num_frames": 32}}; -1 lifts the cap on frames',
+        'video sampling, such as `{"video": {"num_frames": 32}}`; -1 lifts the cap on frames',
     )
-    limit_mm_per_prompt: dict[str, int] | None = _flag(
+    limit_mm_per_prompt: CountsByKind | None = _flag(
         None,
         _GATEWAY,
-        item_limits,
-        "JSON",
-        'the most items in a request, such as {"image": 4} (default: 999 of each kind)',
+        'the most items in a request, such as `{"image": 4}` (default: 999 of each kind)',
     )
-    allowed_local_media_path: str | None = _flag(
-        None, _GATEWAY, folder, "FOLDER", "the folder that file:// URLs may read (default: none)"
+    allowed_local_media_path: Folder | None = _flag(
+        None, _GATEWAY, "the folder that file:// URLs may read (default: none)"
     )
-    allowed_media_domains: tuple[str, ...] = _several(
+    allowed_media_domains: tuple[Host, ...] = _flag(
+        (),
         _GATEWAY,
-        str,
-        "HOST",
         "the only hosts that media is fetched from, public or not (default: any public host)",
+        takes_several=True,
     )
-    media_fetch_timeout: float = _flag(
-        30.0, _GATEWAY, _SECONDS, "SECONDS", "the longest that one download may take"
+    media_fetch_timeout: Seconds = _flag(30.0, _GATEWAY, "the longest that one download may take")
+    max_video_seconds: ManySeconds = _flag(6 * 3600.0, _GATEWAY, "the longest video")
+    max_media_pixels: PositiveCount = _flag(2**28, _GATEWAY, "the most pixels in an image or frame")
+    pixel_cache_bytes: Bytes = _flag(128 * 2**20, _GATEWAY, "resized media kept for the encoders")
+
+    # Admission
+    max_request_bytes: Bytes = _flag(256 * 2**20, _GATEWAY, "the largest request, media included")
+    max_queued_requests: Count = _flag(
+        1024, _GATEWAY | _DECODE, "live requests allowed beyond `--max-num-seqs`"
     )
-    max_video_seconds: float = _flag(
-        6 * 3600.0, _GATEWAY, number(0.01, 10**7), "SECONDS", "the longest video"
+    max_queued_bytes: Bytes = _flag(
+        2**30, _GATEWAY | _DECODE, "the bytes that live requests may hold"
     )
-    max_request_bytes: int = _flag(
-        256 * 2**20, _GATEWAY, byte_count, "BYTES", "the largest request, media included"
-    )
-    max_media_pixels: int = _flag(
-        2**28, _GATEWAY, integer(1), "N", "the most pixels in an image or a video frame"
-    )
-    pixel_cache_bytes: int = _flag(
-        128 * 2**20, _GATEWAY, byte_count, "BYTES", "resized media kept until an encoder asks"
+    max_wait: Seconds = _flag(
+        300.0, _GATEWAY | _DECODE, "end a request that makes no progress for this long"
     )
 
-    max_queued_requests: int = _flag(
-        1024, _GATEWAY | _DECODE, integer(0), "N", "live requests allowed beyond --max-num-seqs"
+    # Computation
+    dtype: Literal["auto", "bfloat16", "float32", "float", "float16", "half"] = _flag(
+        "auto", _ENCODER | _DECODE, "the type of weights and activations; `auto` is `bfloat16`"
     )
-    max_queued_bytes: int = _flag(
-        2**30, _GATEWAY | _DECODE, byte_count, "BYTES", "the bytes that live requests may hold"
-    )
-    max_wait: float = _flag(
-        300.0,
-        _GATEWAY | _DECODE,
-        _SECONDS,
-        "SECONDS",
-        "end a request that makes no progress for this long",
-    )
-
-    dtype: str = _flag(
-        "auto",
-        _ENCODER | _DECODE,
-        one_of("auto", "bfloat16", "float32", "float", "float16", "half"),
-        "DTYPE",
-        "auto, bfloat16, float32, float, float16 or half; auto is bfloat16",
-    )
-    quantization: str | None = _flag(
+    quantization: Literal["awq", "awq_marlin", "int8"] | None = _flag(
         None,
         _ENCODER | _DECODE,
-        one_of("awq", "awq_marlin", "int8"),
-        "METHOD",
-        "int8 rounds the language model as it loads, on a CPU; awq insists on an AWQ checkpoint",
+        "`int8` rounds the language model as it loads, on a CPU; `awq` insists on AWQ weights",
     )
-    device: str = _flag(
+    device: Literal["auto", "cpu", "cuda"] = _flag(
+        "auto", _ENCODER | _DECODE, "`auto` takes a GPU if there is one"
+    )
+    kernels: Literal["auto", _CpuBuild, "reference", "gpu", "triton"] = _flag(
         "auto",
         _ENCODER | _DECODE,
-        one_of("auto", "cpu", "cuda"),
-        "DEVICE",
-        "auto, cpu or cuda; auto takes a GPU if there is one",
+        "a C++ build; `reference` for plain torch; `gpu`; or `triton` for a GPU without flash-attn",
     )
-    kernels: str = _flag(
-        "auto",
-        _ENCODER | _DECODE,
-        one_of("auto", *_CPU_BUILDS, "reference", "gpu", "triton"),
-        "NAME",
-        f"a C++ build ({', '.join(_CPU_BUILDS)}); reference for plain torch; "
-        "gpu; or triton for a GPU without flash-attn",
-    )
-    threads: int | None = _flag(
-        None,
-        _ENCODER | _DECODE,
-        integer(1, 1024),
-        "N",
-        "kernel threads (default: the cores that the cgroup and the affinity mask allow)",
+    threads: Annotated[int, Interval(ge=1, le=1024)] | None = _flag(
+        None, _ENCODER | _DECODE, "kernel threads (default: what the cgroup and affinity allow)"
     )
 
-    encoder_cache_bytes: int | None = _flag(
+    # The encoder
+    encoder_cache_bytes: Bytes | None = _flag(
+        None, _ENCODER, "embeddings kept for reuse (default: 512MiB, or two of the largest unit)"
+    )
+    encoder_batch_tokens: PositiveCount | None = _flag(
         None,
         _ENCODER,
-        byte_count,
-        "BYTES",
-        "embeddings kept for reuse (default: 512MiB, or two of the largest unit)",
-    )
-    encoder_batch_tokens: int | None = _flag(
-        None,
-        _ENCODER,
-        integer(1),
-        "N",
         "media tokens encoded together; a larger unit runs alone (default: 128, or 2048 on a GPU)",
     )
-    upload_store_bytes: int = _flag(2**30, _ENCODER, byte_count, "BYTES", "room for uploaded files")
-    upload_seconds: float = _flag(
-        900.0, _ENCODER, number(0.01, 10**7), "SECONDS", "how long an upload is kept"
-    )
+    upload_store_bytes: Bytes = _flag(2**30, _ENCODER, "room for uploaded files")
+    upload_seconds: ManySeconds = _flag(900.0, _ENCODER, "how long an upload is kept")
 
-    lora_modules: tuple[str, ...] = _several(
+    # LoRA
+    lora_modules: tuple[NamedPath, ...] = _flag(
+        (),
         _GATEWAY | _DECODE,
-        named_path,
-        "NAME=PATH",
         "PEFT adapters, each a folder or a hub name, chosen by a request's model",
+        takes_several=True,
     )
-    max_loras: int = _flag(8, _DECODE, integer(1), "N", "adapters in one step")
-    max_lora_rank: int | None = _flag(
-        None, _DECODE, integer(1), "N", "refuse an adapter of a higher rank"
-    )
+    max_loras: PositiveCount = _flag(8, _DECODE, "adapters in one step")
+    max_lora_rank: PositiveCount | None = _flag(None, _DECODE, "refuse an adapter of a higher rank")
 
-    tensor_parallel_size: int = _flag(
-        1,
-        _DECODE,
-        integer(1, 64),
-        "N",
-        "processes, each with a GPU if there are any, that share the model",
+    # GPUs
+    tensor_parallel_size: Annotated[int, Interval(ge=1, le=64)] = _flag(
+        1, _DECODE, "processes, each with a GPU if there are any, that share the model"
     )
-    gpu_memory_utilization: float = _flag(
-        0.9,
-        _DECODE,
-        number(0.01, 1),
-        "PART",
-        "the part of each GPU to fill; under serve, the encoder counts too",
+    gpu_memory_utilization: Annotated[float, Interval(ge=0.01, le=1), "PART"] = _flag(
+        0.9, _DECODE, "the part of each GPU to fill; under `serve`, the encoder counts too"
     )
-    shares_gpu_with: str | None = _flag(
+    shares_gpu_with: Address | None = _flag(
+        None, _DECODE, "the HTTP address of an encoder to leave GPU memory for", set_by_serve=True
+    )
+    enforce_eager: bool = _flag(False, _DECODE, "do not replay decode steps from CUDA graphs")
+
+    # Scheduling and the KV cache
+    max_model_len: TokenCount | None = _flag(
+        None, _DECODE, "tokens of prompt and answer (default: the model's own)"
+    )
+    max_num_batched_tokens: PositiveCount | None = _flag(
+        None, _DECODE, "tokens in one step (default: 512, or 8192 on a GPU)"
+    )
+    max_num_seqs: PositiveCount = _flag(256, _DECODE, "sequences in one step")
+    stream_delay: Annotated[float, Interval(ge=0, le=10), "SECONDS"] = _flag(
+        0.04, _DECODE, "the longest that a token, but not the first or last, waits for the next"
+    )
+    block_size: PositiveCount = _flag(16, _DECODE, "tokens in a KV block; a multiple of 16")
+    kv_cache_memory_bytes: Bytes | None = _flag(
         None,
         _DECODE,
-        address,
-        "HOST:PORT",
-        "the HTTP address of an encoder whose peak on the GPU is set aside first",
-        set_by_serve=True,
-    )
-    enforce_eager: bool = _flag(
-        False, _DECODE, boolean, "BOOL", "do not replay decode steps from CUDA graphs"
-    )
-
-    max_model_len: int | None = _flag(
-        None, _DECODE, token_count, "N", "tokens of prompt and answer (default: the model's own)"
-    )
-    max_num_batched_tokens: int | None = _flag(
-        None, _DECODE, integer(1), "N", "tokens in one step (default: 512, or 8192 on a GPU)"
-    )
-    max_num_seqs: int = _flag(256, _DECODE, integer(1), "N", "sequences in one step")
-    stream_delay: float = _flag(
-        0.04,
-        _DECODE,
-        number(0, 10),
-        "SECONDS",
-        "the longest that a token, other than the first or last, waits to travel with the next",
-    )
-    block_size: int = _flag(16, _DECODE, integer(1), "N", "tokens in a KV block; a multiple of 16")
-    kv_cache_memory_bytes: int | None = _flag(
-        None,
-        _DECODE,
-        byte_count,
-        "BYTES",
         "the KV cache (default: 16 contexts, up to a quarter of memory; on a GPU, what is left)",
     )
-    swap_space: float = _flag(
-        1.0, _DECODE, number(0, 10**5), "GIB", "room for preempted requests; 0 always recomputes"
+    swap_space: Annotated[float, Interval(ge=0, le=10**5), "GIB"] = _flag(
+        1.0, _DECODE, "room for preempted requests; 0 always recomputes"
     )
-    embedding_window_bytes: int | None = _flag(
-        None,
-        _DECODE,
-        byte_count,
-        "BYTES",
-        "embeddings held until they are prefilled (default: 64MiB, or two of the largest unit)",
+    embedding_window_bytes: Bytes | None = _flag(
+        None, _DECODE, "embeddings that await prefill (default: 64MiB, or two of the largest unit)"
     )
 
     def __post_init__(self) -> None:
-        names = [
-            *self.model_names,
-            *(m.partition("=")[0] for m in self.lora_modules),
-        ]
-        for name in (name for name in self.adapters if names.count(name) > 1):
-            raise StartupError(f"--lora-modules gives the name {name!r}, which is already taken")
+        taken = set(self.model_names)
+        for module in self.lora_modules:
+            name = module.partition("=")[0]
+            if name in taken:
+                raise StartupError(
+                    f"--lora-modules gives the name {name!r}, which is already taken"
+                )
+            taken.add(name)
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -417,4 +319,6 @@ class Settings:
         return dict(module.split("=", 1) for module in self.lora_modules)
 
 
-FLAGS: dict[str, Flag] = {f.name: f.metadata["flag"] for f in fields(Settings) if f.metadata}
+FLAGS = {
+    f.name: Flag(f.name, f.type, f.default, **f.metadata) for f in fields(Settings) if f.metadata
+}

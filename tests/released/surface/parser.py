@@ -5,6 +5,8 @@ folder holds the copy that fits that release, which is used only to record it ag
 """
 
 import functools
+import os
+from unittest import mock
 
 from tectum.cli import flags, vllm_flags
 from tectum.cli.main import build_parser
@@ -16,7 +18,8 @@ def parse(arguments, environment):
     """The values, by name, that `tectum ARGUMENTS` would run with. It raises if it would refuse."""
     parsed, unknown = _parser().parse_known_args(vllm_flags.respell(arguments))
     vllm_flags.refuse_unknown(unknown, parsed)
-    settings = vars(flags.read_settings(parsed, environment))
+    with mock.patch.dict(os.environ, environment, clear=True):
+        settings = vars(flags.read_settings(parsed))
     if parsed.command in ("serve", "gateway", "encoder", "decode"):
         vllm_flags.report_flags(parsed)
         return settings

@@ -4,8 +4,8 @@ from tectum.decode.engine.engine import EngineConfig
 from tectum.protocol.limits import DecodeLimits
 from tectum.runtime.arithmetic import ceil_div
 from tectum.runtime.errors import StartupError
-from tectum.runtime.flag_types import format_bytes
 from tectum.runtime.settings import Settings
+from tectum.runtime.sizes import format_bytes
 
 DEFAULT_WINDOW_BYTES = 64 * 2**20
 _DEFAULT_CONTEXTS = 16

@@ -5,13 +5,15 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from huggingface_hub import snapshot_download
 
 from tectum.protocol.digest import digest
 from tectum.runtime.errors import StartupError
-from tectum.runtime.settings import Settings
+
+if TYPE_CHECKING:  # The settings import pydantic, which `make test-gpu` runs without.
+    from tectum.runtime.settings import Settings
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 # In order of preference. Older models, such as OPT, were published only in the second format.
@@ -38,7 +40,7 @@ class Checkpoint:
         return cls(folder)
 
     @classmethod
-    def of(cls, settings: Settings, *, with_weights: bool) -> "Checkpoint":
+    def of(cls, settings: "Settings", *, with_weights: bool) -> "Checkpoint":
         hub_options = {"revision": settings.revision, "cache_dir": settings.download_dir}
         return cls.find(settings.model, with_weights=with_weights, **hub_options)
 

@@ -3,7 +3,7 @@
 import torch
 
 from tectum.runtime.errors import StartupError
-from tectum.runtime.flag_types import format_bytes
+from tectum.runtime.sizes import format_bytes
 
 # An allowance for what torch does not count: the CUDA context, compiled kernels and NCCL's buffers.
 UNCOUNTED_BYTES = 2**30
