@@ -5,13 +5,10 @@ from functools import partial
 import psutil
 import pytest
 
-from tectum.decode.runner.load import encoder_peak
-from tectum.encoder.rehearsal import largest_batch
 from tectum.models.layers.ranks import Ranks
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
-from tectum.runtime.settings import Settings
 from tests.support import fine_tunes
 from tests.support.media import image_part, picture, user
 from tests.support.server import eventually, serving
@@ -62,11 +59,3 @@ def test_a_size_that_cannot_split_the_heads_is_refused_with_those_that_can(tiny)
     with pytest.raises(StartupError, match=r"is 3, but 4 heads and 2 key heads .* among 1, 2, 4$"):
         Ranks(0, 3).kv_heads(spec)
     assert [Ranks(rank, 4).key_features(spec).start for rank in range(4)] == [0, 0, 16, 16]
-
-
-def test_an_encoder_rehearses_its_largest_unit_and_decode_can_read_its_peak(tiny, tiny_server):
-    settings = Settings(mm_processor_kwargs={"max_pixels": 112**2})
-    batch = largest_batch(Model(Checkpoint(tiny("qwen2_vl"))), settings, 40)
-    assert [unit.rgb.shape for unit in batch] == [(1, 112, 112, 3)] * 2
-    (address,) = [a for a in tiny_server.children()["decode"].cmdline() if "shares-gpu-with" in a]
-    assert encoder_peak(address.partition("=")[2]) == 0

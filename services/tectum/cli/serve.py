@@ -75,7 +75,7 @@ def _services(settings: Settings, checkpoint: Checkpoint) -> dict[Role, Settings
 
     if encoder := inner.get(Role.ENCODER):
         inner[Role.DECODE] = replace(
-            inner[Role.DECODE], shares_gpu_with=join_address(LOOPBACK, encoder.port)
+            inner[Role.DECODE], shares_gpu_with_grpc=join_address(LOOPBACK, encoder.grpc_port)
         )
 
     def grpc_addresses(role: Role) -> tuple[str, ...]:

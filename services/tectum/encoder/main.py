@@ -5,7 +5,6 @@ import logging
 from collections.abc import Sequence
 
 from tectum.encoder.cache import CacheConfig, EncoderCache
-from tectum.encoder.rehearsal import largest_batch
 from tectum.encoder.servicer import EncoderServicer
 from tectum.encoder.uploads import UploadServicer
 from tectum.models.loading.checkpoint import Checkpoint
@@ -52,7 +51,7 @@ def _load(service: Service) -> EncoderServicer:
     # torch comes in only now: after the ports are open, and after transformers has looked for it.
     import torch
 
-    from tectum.models.loading import gpu_memory
+    from tectum.encoder.profile_run import profile_run
     from tectum.models.loading.weights import open_weights, size_for_units
 
     loader, identity = open_weights(model, settings, for_tower=True)
@@ -65,11 +64,9 @@ def _load(service: Service) -> EncoderServicer:
                 for rows in tower.encode(units)
             ]
 
-    device, peak = loader.backend.device, 0
+    device = loader.backend.device
     batch_rows = settings.encoder_batch_tokens or (2048 if device.type == "cuda" else 128)
-    if device.type == "cuda":
-        encode(largest_batch(model, settings, batch_rows))
-        peak = gpu_memory.peak_bytes(device)
+    peak = profile_run(model, settings, encode, device, batch_rows)
     service.metrics.gauge(
         "tectum_encoder_gpu_peak_bytes", "The GPU memory that its largest batch took.", lambda: peak
     )
@@ -88,6 +85,7 @@ def _load(service: Service) -> EncoderServicer:
         rows_for=tower.rows_for,
         encode=encode,
         batch_rows=batch_rows,
+        gpu_peak_bytes=peak,
     )
 
 

@@ -43,6 +43,7 @@ class EncoderServicer(
         rows_for: Callable[[tuple[int, int, int], tuple[int, ...]], int | None],
         encode: Encode,
         batch_rows: int,
+        gpu_peak_bytes: int,
     ) -> None:
         self.cache = EncoderCache(config, time.monotonic, self._notify)
         seconds = service.metrics.histogram(
@@ -56,6 +57,7 @@ class EncoderServicer(
         self._watched: dict[int, tuple[Watched, Unit]] = {}
         self._last_used = 0.0
         self._identity = identity
+        self._gpu_peak_bytes = gpu_peak_bytes
         self._row_bytes = row_bytes
         self._rows_for = rows_for
         self._notices: dict[int, Notices] = {}  # At most three for each lease.
@@ -76,7 +78,10 @@ class EncoderServicer(
     ) -> encoder_pb2.EncoderServiceDescribeResponse:
         state = self._service.state_for_gateway(request.may_serve, self.cache.lease_count)
         return encoder_pb2.EncoderServiceDescribeResponse(
-            model=self._identity, cache_bytes=self.cache.config.capacity, state=state
+            model=self._identity,
+            cache_bytes=self.cache.config.capacity,
+            state=state,
+            gpu_peak_bytes=self._gpu_peak_bytes,
         )
 
     async def Status(

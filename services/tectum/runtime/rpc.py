@@ -25,6 +25,8 @@ _MAX_DETAIL_BYTES = 2000
 _OURS = "tectum-error"
 # Sent before work on a call starts. A header, since gRPC drops a dead peer's unread messages.
 ACCEPTED = "tectum-accepted"
+# What a service answers until it has loaded. Other services match these words, so they must stay.
+STILL_LOADING = "the service is still loading"
 
 
 class Outbox(Generic[M]):
@@ -45,6 +47,19 @@ class Outbox(Generic[M]):
 
 
 def internal_channel(address: str, settings: Settings) -> grpc.aio.Channel:
+    if credentials := tls.internal_client_credentials(settings):
+        return grpc.aio.secure_channel(address, credentials, _channel_options(over_tls=True))
+    return grpc.aio.insecure_channel(address, _channel_options(over_tls=False))
+
+
+def blocking_internal_channel(address: str, settings: Settings) -> grpc.Channel:
+    """Like `internal_channel`, for a thread that has no event loop."""
+    if credentials := tls.internal_client_credentials(settings):
+        return grpc.secure_channel(address, credentials, _channel_options(over_tls=True))
+    return grpc.insecure_channel(address, _channel_options(over_tls=False))
+
+
+def _channel_options(*, over_tls: bool) -> list[tuple[str, int | str]]:
     options: dict[str, int | str] = {
         "grpc.max_receive_message_length": _INTERNAL_MESSAGE_BYTES,
         "grpc.enable_http_proxy": 0,
@@ -53,10 +68,9 @@ def internal_channel(address: str, settings: Settings) -> grpc.aio.Channel:
         # Pings end the calls to a pod that has gone silent, which would otherwise never end.
         **_pings(10),
     }
-    if credentials := tls.internal_client_credentials(settings):
+    if over_tls:
         options["grpc.ssl_target_name_override"] = tls.INTERNAL_NAME
-        return grpc.aio.secure_channel(address, credentials, list(options.items()))
-    return grpc.aio.insecure_channel(address, list(options.items()))
+    return list(options.items())
 
 
 def new_server(

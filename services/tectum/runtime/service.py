@@ -32,7 +32,6 @@ from tectum.v1.common_pb2 import PodState
 
 logger = logging.getLogger(__name__)
 
-_LOADING = "the service is still loading"
 _HEALTH_SECONDS = _FLUSH_SECONDS = 1
 _DRAIN_POLL_SECONDS = 0.05
 
@@ -176,7 +175,7 @@ class Service:
     async def _no_route(self, request: Request, error: HTTPException) -> Response:
         status, message = error.status_code, f"{error.detail}: {quoted(request.url.path)}"
         if not self._names:
-            status, message = 503, _LOADING
+            status, message = 503, rpc.STILL_LOADING
         return JSONResponse(error_body(status, message), status, error.headers)
 
 
@@ -186,7 +185,7 @@ class _WhileLoading(grpc.GenericRpcHandler):
 
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
         async def refuse(requests: object, context: rpc.Context) -> None:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, _LOADING)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, rpc.STILL_LOADING)
 
         if self._is_loading() and details.method.startswith("/tectum."):
             return grpc.stream_stream_rpc_method_handler(refuse)

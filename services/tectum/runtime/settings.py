@@ -271,8 +271,14 @@ class Settings:
     gpu_memory_utilization: Annotated[float, Interval(ge=0.01, le=1), "PART"] = _flag(
         0.9, _DECODE, "the part of each GPU to fill; under `serve`, the encoder counts too"
     )
+    shares_gpu_with_grpc: Address | None = _flag(
+        None, _DECODE, "the gRPC address of an encoder to leave GPU memory for", set_by_serve=True
+    )
     shares_gpu_with: Address | None = _flag(
-        None, _DECODE, "the HTTP address of an encoder to leave GPU memory for", set_by_serve=True
+        None, _DECODE, "the same, by the encoder's HTTP address", set_by_serve=True
+    )
+    shared_gpu_timeout: Seconds = _flag(
+        300.0, _DECODE, "give up if that encoder is silent for this long; it may load for longer"
     )
     enforce_eager: bool = _flag(False, _DECODE, "do not replay decode steps from CUDA graphs")
 

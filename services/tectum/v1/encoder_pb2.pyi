@@ -82,7 +82,12 @@ class EncoderServiceDescribeResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     CACHE_BYTES_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    GPU_PEAK_BYTES_FIELD_NUMBER: _builtins.int
     cache_bytes: _builtins.int
+    gpu_peak_bytes: _builtins.int
+    """The GPU memory that the encoder's profile run took, or 0 on a CPU. Decode leaves this much free
+    on a GPU that the two share. Older encoders do not set it.
+    """
     @_builtins.property
     def model(self) -> _common_pb2.ModelIdentity: ...
     @_builtins.property
@@ -93,12 +98,15 @@ class EncoderServiceDescribeResponse(_message.Message):
         model: _common_pb2.ModelIdentity | None = ...,
         cache_bytes: _builtins.int = ...,
         state: _common_pb2.PodState | None = ...,
+        gpu_peak_bytes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu_peak_bytes", b"_gpu_peak_bytes", "gpu_peak_bytes", b"gpu_peak_bytes", "model", b"model", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_bytes", b"cache_bytes", "model", b"model", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu_peak_bytes", b"_gpu_peak_bytes", "cache_bytes", b"cache_bytes", "gpu_peak_bytes", b"gpu_peak_bytes", "model", b"model", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__gpu_peak_bytes: _TypeAlias = _typing.Literal["gpu_peak_bytes"]  # noqa: Y015
+    _WhichOneofArgType__gpu_peak_bytes: _TypeAlias = _typing.Literal["_gpu_peak_bytes", b"_gpu_peak_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu_peak_bytes) -> _WhichOneofReturnType__gpu_peak_bytes | None: ...
 
 Global___EncoderServiceDescribeResponse: _TypeAlias = EncoderServiceDescribeResponse  # noqa: Y015
 

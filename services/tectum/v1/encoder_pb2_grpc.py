@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class EncoderServiceStub:
-    """Called by gateways.
+    """Called by gateways. A decode service that shares the encoder's GPU calls Describe too.
     """
 
     def __init__(self, channel):
@@ -53,7 +53,7 @@ class EncoderServiceStub:
 
 
 class EncoderServiceServicer:
-    """Called by gateways.
+    """Called by gateways. A decode service that shares the encoder's GPU calls Describe too.
     """
 
     def Describe(self, request, context):
@@ -103,7 +103,7 @@ def add_EncoderServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EncoderService:
-    """Called by gateways.
+    """Called by gateways. A decode service that shares the encoder's GPU calls Describe too.
     """
 
     @staticmethod

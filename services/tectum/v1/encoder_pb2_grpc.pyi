@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class EncoderServiceStub:
-    """Called by gateways."""
+    """Called by gateways. A decode service that shares the encoder's GPU calls Describe too."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -42,7 +42,7 @@ class EncoderServiceStub:
 
 @_typing.type_check_only
 class EncoderServiceAsyncStub(EncoderServiceStub):
-    """Called by gateways."""
+    """Called by gateways. A decode service that shares the encoder's GPU calls Describe too."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceDescribeRequest, _encoder_pb2.EncoderServiceDescribeResponse]  # type: ignore[assignment]
@@ -53,7 +53,7 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     """
 
 class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Called by gateways."""
+    """Called by gateways. A decode service that shares the encoder's GPU calls Describe too."""
 
     @_abc_1.abstractmethod
     def Describe(

@@ -1,8 +1,6 @@
 """Loads one rank of the decode service. Every rank runs this, and comes to the same limits."""
 
 import logging
-import re
-import time
 from dataclasses import dataclass
 
 from tectum.decode.engine.engine import EngineConfig
@@ -12,6 +10,7 @@ from tectum.decode.runner.executor import Executor
 from tectum.decode.runner.kv_tensors import block_bytes
 from tectum.decode.runner.leader import join_ranks
 from tectum.decode.runner.run_ahead import SPARE_BLOCKS
+from tectum.decode.runner.shared_gpu import encoder_peak_bytes
 from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.ranks import Ranks
 from tectum.models.loading import gpu_memory
@@ -19,7 +18,6 @@ from tectum.models.loading.weights import open_weights, size_for_units
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
 from tectum.runtime.host import usable_memory
-from tectum.runtime.http_get import http_get
 from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity
 
@@ -76,17 +74,6 @@ def load_rank(model: Model, settings: Settings, ranks: Ranks, meeting_file: str 
 def _room_on_gpu(decoder: Decoder, config: EngineConfig, settings: Settings) -> int:
     limits, ranks, device = config.limits, decoder.ranks, decoder.backend.device
     rehearse(decoder, limits.max_num_batched_tokens, limits.max_num_seqs, limits.block_size)
-    shared = settings.shares_gpu_with if ranks.rank == 0 else None
+    encoder_peak = encoder_peak_bytes(settings) if ranks.rank == 0 else 0
     utilization = 1 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
-    return ranks.all_reduce_min(
-        gpu_memory.bytes_left(device, utilization, encoder_peak(shared) if shared else 0), device
-    )
-
-
-def encoder_peak(address: str) -> int:
-    """An encoder exports it once it has loaded. If it dies instead, `serve` ends this process."""
-    logger.info("waiting for the encoder at %s to measure its peak on the GPU", address)
-    pattern = re.compile(rb"^tectum_encoder_gpu_peak_bytes (\S+)", re.MULTILINE)
-    while not (found := pattern.search(http_get(address, "/metrics") or b"")):
-        time.sleep(0.2)
-    return int(float(found[1]))
+    return ranks.all_reduce_min(gpu_memory.bytes_left(device, utilization, encoder_peak), device)
