@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := .tools/bin
 PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+# pip would compile on one core. Some packages hold files for other Pythons, which may fail.
+COMPILE_PYTHON := $(BIN)/python -m compileall -qq -j0 .venv/lib services kernels 2> /dev/null || true
 CXX_SOURCES := $(wildcard kernels/csrc/* kernels/check/*)
 
 MODEL ?= HuggingFaceTB/SmolVLM2-256M-Video-Instruct
@@ -19,10 +21,10 @@ RELEASED := 014fd86
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
 
-run: install ## Serve MODEL, and ask it QUESTION about MEDIA or a drawn picture
+run: .venv/.installed ## Serve MODEL, and ask it QUESTION about MEDIA or a drawn picture
 	@exec $(BIN)/python scripts/demo.py "$(MODEL)"
 
-install: .venv/.installed ## Set up .venv, with the command at .venv/bin/tectum
+install: .venv/.dev-tools ## Set up .venv, with the development tools and the command at .venv/bin/tectum
 
 # Without build isolation, a dependency that has no wheel is built by this setuptools too.
 .venv/.build-tools: constraints.txt
@@ -31,10 +33,17 @@ install: .venv/.installed ## Set up .venv, with the command at .venv/bin/tectum
 	$(PIP_INSTALL) scikit-build-core nanobind cmake ninja 'setuptools>=77'
 	@touch $@
 
+# Tectum and what serving needs, which is all that `make run` waits for.
 .venv/.installed: .venv/.build-tools pyproject.toml kernels/CMakeLists.txt $(CXX_SOURCES)
-	$(PIP_INSTALL) --no-compile --no-build-isolation --config-settings build-dir=build/dev --editable '.[dev]'
-	@# pip would compile on one core. Some packages hold files for other Pythons, which may fail.
-	@$(BIN)/python -m compileall -qq -j0 .venv/lib services kernels 2> /dev/null || true
+	$(PIP_INSTALL) --no-compile --no-build-isolation --config-settings build-dir=build/dev --editable .
+	@$(COMPILE_PYTHON)
+	@touch $@
+
+# The dev extra is installed from a list, because asking pip for '.[dev]' would build Tectum again.
+.venv/.dev-tools: pyproject.toml constraints.txt | .venv/.installed
+	@$(BIN)/python -c 'import sys, tomllib; extras = tomllib.load(sys.stdin.buffer)["project"]["optional-dependencies"]; print(*extras["dev"], sep="\n")' < pyproject.toml > .venv/dev-tools.txt
+	$(PIP_INSTALL) --no-compile --no-build-isolation --requirement .venv/dev-tools.txt
+	@$(COMPILE_PYTHON)
 	@touch $@
 
 tools: ## Install the programs in tools.txt from conda-forge, if micromamba is there
