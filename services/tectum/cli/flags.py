@@ -1,6 +1,7 @@
 """Settings from the command line and the environment, and back to a command line."""
 
 import argparse
+import functools
 import json
 import os
 from collections.abc import Iterable
@@ -36,8 +37,9 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     given = vars(arguments)
     flags = {flag.variable: flag for flag in FLAGS.values() if flag.name in given}
     typed = {key: given[flag.name] for key, flag in flags.items() if given[flag.name] is not None}
+    reader = _reader(tuple(flag.name for flag in flags.values()))
     try:
-        values = _validate(flags.values(), typed)
+        values = dict(reader(**typed))
     except ValidationError as error:
         problem = error.errors()[0]
         variable = str(problem["loc"][0])
@@ -49,23 +51,24 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     return Settings(given.get("model") or given.get("--model") or DEFAULT_MODEL, **values)
 
 
-def _validate(flags: Iterable[Flag], typed: dict[str, Any]) -> dict[str, Any]:
-    """`typed` has the command line's values, by variable. The rest come from the environment."""
+@functools.cache
+def _reader(names: tuple[str, ...]) -> Any:
+    """A settings class for these flags. A keyword such as TECTUM_PORT overrides that variable."""
     # These are slow to import, and --help does not need them.
     from pydantic import AliasChoices, Field, create_model
     from pydantic_settings import BaseSettings
 
     fields: dict[str, Any] = {}
-    for flag in flags:
+    for name in names:
+        flag = FLAGS[name]
         # Ignoring vLLM's name for the key would leave the server open.
-        names = [flag.variable, "VLLM_API_KEY"] if flag.name == "api_key" else [flag.variable]
-        fields[flag.name] = (
+        variables = [flag.variable, "VLLM_API_KEY"] if name == "api_key" else [flag.variable]
+        fields[name] = (
             Annotated[flag.type, BeforeValidator(_items if flag.repeatable else str.strip)],
-            Field(flag.default, validation_alias=AliasChoices(*names), validate_default=False),
+            Field(flag.default, validation_alias=AliasChoices(*variables), validate_default=False),
         )
     config = {"case_sensitive": True, "env_ignore_empty": True, "enable_decoding": False}
-    reader = create_model("Reader", __base__=BaseSettings, __cls_kwargs__=config, **fields)
-    return dict(reader(**typed))
+    return create_model("Reader", __base__=BaseSettings, __cls_kwargs__=config, **fields)
 
 
 def _items(given: str | list[str]) -> list[str]:
