@@ -18,7 +18,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ModelIdentity(_message.Message):
-    """An encoder and a decoder work together only if these are equal."""
+    """An encoder and a decode pod work together only if their identities are equal."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -55,6 +55,7 @@ class Unit(_message.Message):
     key: _builtins.bytes
     """A hash of everything that the embedding depends on."""
     rows: _builtins.int
+    """The number of embedding vectors that the tower gives for it."""
     embedding_bytes: _builtins.int
     def __init__(
         self,
@@ -79,11 +80,11 @@ class PodState(_message.Message):
     PROBLEM_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     draining: _builtins.bool
-    """It has had SIGTERM. It finishes what it has, and wants no more."""
+    """The pod has had SIGTERM. It finishes the work that it has, and wants no more."""
     problem: _builtins.str
     """Why /healthz fails, or empty."""
     load: _builtins.int
-    """Live requests, or leases on units."""
+    """The number of live requests, or on an encoder, of leases on units."""
     def __init__(
         self,
         *,

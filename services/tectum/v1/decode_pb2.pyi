@@ -86,7 +86,7 @@ class DecodeServiceDescribeResponse(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     KV_USAGE_FIELD_NUMBER: _builtins.int
     kv_usage: _builtins.float
-    """From 0 to 1."""
+    """The part of the KV cache that is in use, from 0 to 1."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelIdentity: ...
     @_builtins.property
@@ -133,6 +133,7 @@ class DecodeLimits(_message.Message):
     block_size: _builtins.int
     num_blocks: _builtins.int
     window_bytes: _builtins.int
+    """The size of the embedding window, which holds embeddings until they are prefilled."""
     cross_packing: _builtins.int
     """How many cross-attention keys fit in the room of one token."""
     def __init__(
@@ -175,7 +176,7 @@ class DecodeServiceGenerateRequest(_message.Message):
         def sampling(self) -> Global___EngineSampling: ...
         @_builtins.property
         def resumed(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeServiceGenerateRequest.Resumed]:
-            """If another pod began the request: each choice that it did not finish."""
+            """After a failover, this has each choice that the earlier pod left unfinished."""
 
         def __init__(
             self,
@@ -214,7 +215,7 @@ class DecodeServiceGenerateRequest(_message.Message):
 
     @_typing.final
     class Ready(_message.Message):
-        """Answers a Need."""
+        """Answers a Need: the unit is encoded, and can be fetched from this encoder with this lease."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -244,7 +245,7 @@ class DecodeServiceGenerateRequest(_message.Message):
     stop_choice: _builtins.int
     """This choice has met a stop string."""
     tokens_read: _builtins.int
-    """The client has read this many more tokens. A request that is far ahead of it pauses."""
+    """The client has read this many more tokens. A request pauses when it is far ahead of its client."""
     @_builtins.property
     def start(self) -> Global___DecodeServiceGenerateRequest.Start: ...
     @_builtins.property
@@ -269,10 +270,14 @@ Global___DecodeServiceGenerateRequest: _TypeAlias = DecodeServiceGenerateRequest
 
 @_typing.final
 class Plan(_message.Message):
+    """A tokenized prompt, with the places of its media."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
     class Span(_message.Message):
+        """The unit's embeddings replace the placeholder tokens from start on."""
+
         DESCRIPTOR: _descriptor.Descriptor
 
         START_FIELD_NUMBER: _builtins.int
@@ -335,7 +340,7 @@ class Plan(_message.Message):
     """Little-endian int32, [axes, tokens]."""
     cache_salt: _builtins.bytes
     adapter: _builtins.str
-    """Empty for the base model."""
+    """The name of a LoRA adapter, or empty for the base model."""
     @_builtins.property
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Plan.Span]: ...
     @_builtins.property
@@ -415,7 +420,7 @@ class EngineSampling(_message.Message):
     frequency_penalty: _builtins.float
     repetition_penalty: _builtins.float
     grammar: _builtins.str
-    """In llguidance's dialect of Lark."""
+    """The grammar for structured outputs, in llguidance's dialect of Lark."""
     prompt_logprobs: _builtins.int
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -464,7 +469,9 @@ class DecodeServiceGenerateResponse(_message.Message):
 
     @_typing.final
     class Need(_message.Message):
-        """Room is reserved for this unit. Repeated, with the same ticket, until it is settled."""
+        """Decode has reserved room for this unit, and asks the gateway to have it encoded. The message
+        is repeated, with the same ticket, until the ticket is settled.
+        """
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -496,7 +503,7 @@ class DecodeServiceGenerateResponse(_message.Message):
         def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___EngineToken]: ...
         @_builtins.property
         def phases(self) -> Global___Phases:
-            """With the first tokens."""
+            """Set only in the message that has the request's first tokens."""
 
         def __init__(
             self,
@@ -523,7 +530,7 @@ class DecodeServiceGenerateResponse(_message.Message):
     def tokens(self) -> Global___DecodeServiceGenerateResponse.Tokens: ...
     @_builtins.property
     def prompt_scores(self) -> Global___DecodeServiceGenerateResponse.Tokens:
-        """The logprobs of the prompt's next tokens, from its second on."""
+        """The next part of the prompt logprobs, which begin with the prompt's second token."""
 
     def __init__(
         self,

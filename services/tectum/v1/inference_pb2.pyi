@@ -69,7 +69,7 @@ class GenerateRequest(_message.Message):
     cache_salt: _builtins.str
     """Requests share cached prefixes and embeddings only if their salts are equal."""
     priority: _builtins.int
-    """Lower goes first. Each unit counts as arriving 10 s later. From -1000 to 1000."""
+    """From -1000 to 1000, and lower goes first. Each step of 1 counts as arriving 10 s later."""
     return_prompt_token_ids: _builtins.bool
     add_special_tokens: _builtins.bool
     """With prompt: whether to add the tokenizer's BOS, if the prompt lacks it. By default, true."""
@@ -90,7 +90,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def media_io_kwargs(self) -> _struct_pb2.Struct:
-        """Such as {"video": {"num_frames": 8}}."""
+        """How media are decoded, such as {"video": {"num_frames": 8}}."""
 
     @_builtins.property
     def media(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
@@ -98,7 +98,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]:
-        """The rest go with messages."""
+        """The fields below are used only with messages."""
 
     @_builtins.property
     def tool_choice(self) -> Global___ToolChoice: ...
@@ -328,7 +328,7 @@ class Media(_message.Message):
     def pixels(self) -> Global___RgbImage: ...
     @_builtins.property
     def frames(self) -> Global___Frames:
-        """For a video."""
+        """Only a video can be given as frames."""
 
     def __init__(
         self,
@@ -574,7 +574,7 @@ Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
 class StructuredOutputs(_message.Message):
-    """Set one."""
+    """Set exactly one of the fields."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -651,7 +651,7 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
-        """Likewise: one for each token of the prompt but the first."""
+        """Set in the stream's first message, if asked for. Each prompt token but the first has one."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
@@ -793,7 +793,7 @@ class ListModelsResponse(_message.Message):
     MODELS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     version: _builtins.str
-    """Tectum's own."""
+    """The version of Tectum."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]: ...
     def __init__(
@@ -1022,11 +1022,11 @@ class PodStatus(_message.Message):
     kv_blocks: _builtins.int
     kv_blocks_in_use: _builtins.int
     embedding_bytes: _builtins.int
-    """An encoder's cache, or a decode pod's window."""
+    """The size of an encoder's cache, or of a decode pod's embedding window."""
     embedding_bytes_in_use: _builtins.int
     @_builtins.property
     def waiting(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingRequest]:
-        """The 200 that have gone longest without advancing."""
+        """The 200 requests that have gone longest without advancing."""
 
     def __init__(
         self,
@@ -1063,15 +1063,15 @@ class WaitingRequest(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     REMEDY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """As in logs, and in the id of an HTTP response."""
+    """The same id as in the logs, and in the id of an HTTP response."""
     trace_id: _builtins.str
     age_seconds: _builtins.float
     seconds_without_progress: _builtins.float
     stalled: _builtins.bool
-    """For longer than --stall-after."""
+    """It has made no progress for longer than --stall-after."""
     reason: _builtins.str
     detail: _builtins.str
-    """What it needs, what is free, and who holds the rest."""
+    """What the request needs, what is free, and who holds the rest."""
     remedy: _builtins.str
     def __init__(
         self,
