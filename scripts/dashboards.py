@@ -1,4 +1,4 @@
-"""Writes the three Grafana dashboards into a folder. Each opens with the panel that answers it."""
+"""Writes the three Grafana dashboards into a folder. Each has its main panel first."""
 
 import json
 import sys
@@ -14,7 +14,8 @@ from grafana_foundation_sdk.models.dashboard import (
 )
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
-WIDE, HALF = 24, 12
+WIDE = 24  # Grafana's grid has this many columns.
+HALF = 12
 
 
 def series(metric: str, *labels: str) -> str:

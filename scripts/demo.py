@@ -38,15 +38,19 @@ def draw_picture(folder: Path) -> Path:
     canvas = ImageDraw.Draw(picture)
     canvas.ellipse((80, 70, 340, 330), fill="red")
     canvas.rectangle((460, 70, 720, 330), fill="blue")
-    picture.save(path := folder / "shapes.png")
+    path = folder / "shapes.png"
+    picture.save(path)
     return path
 
 
 def ask(model: str, media: str, folder: Path) -> None:
-    question, flags, about = "What is the capital of France?", [], ""
+    question = "What is the capital of France?"
+    about = ""
+    flags = []
     if media:
         is_video = (mimetypes.guess_type(media)[0] or "").startswith("video")
-        question, about = "Describe it briefly.", f" about {media}"
+        question = "Describe it briefly."
+        about = f" about {media}"
         flags = [f"--{'video' if is_video else 'image'}={media}"]
     elif family_of(Checkpoint.find(model, with_weights=False)).takes_media:
         question = "What shapes are in this picture, and what colors are they?"
@@ -58,12 +62,14 @@ def ask(model: str, media: str, folder: Path) -> None:
 
 
 def main() -> int:
-    model, media = sys.argv[1], os.environ.get("MEDIA", "")
+    model = sys.argv[1]
+    media = os.environ.get("MEDIA", "")
     if media and not Path(media).expanduser().is_file():
         sys.exit(f"MEDIA={media} is not a file")
     settings = read_settings(build_parser().parse_args(["serve", model]))
     host = reachable_host(settings.host)
-    http, grpc = join_address(host, settings.port), join_address(host, settings.grpc_port)
+    http = join_address(host, settings.port)
+    grpc = join_address(host, settings.grpc_port)
     if http_get(http, "/healthz"):
         sys.exit(f"a server is already at {http}; stop it, or set TECTUM_PORT and TECTUM_GRPC_PORT")
 

@@ -9,9 +9,9 @@ import yaml
 VALUES = Path(__file__).parents[1] / "helm/tectum/values.yaml"
 _TYPES = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 _STRINGS = {"type": "array", "items": {"type": "string"}}
-_SOME = {"type": ["integer", "string"]}
+_COUNT_OR_PERCENT = {"type": ["integer", "string"]}
 _QUANTITIES = {"type": "object", "additionalProperties": {"type": ["number", "string"]}}
-# By the last part of a value's path.
+# These schemas replace the inferred ones, for each value whose path ends in the key.
 _RULES: dict[str, Any] = {
     "mode": {"enum": ["separate", "colocated"]},
     "kind": {"enum": ["none", "hpa", "keda"]},
@@ -22,7 +22,7 @@ _RULES: dict[str, Any] = {
     "name": {"type": "string", "minLength": 1},
     "minReplicas": {"type": "integer", "minimum": 1},
     **dict.fromkeys(["extraArgs", "httpHostnames", "grpcHostnames"], _STRINGS),
-    **dict.fromkeys(["maxSurge", "maxUnavailable"], _SOME),
+    **dict.fromkeys(["maxSurge", "maxUnavailable"], _COUNT_OR_PERCENT),
     **dict.fromkeys(["requests", "limits"], _QUANTITIES),
 }
 
@@ -35,7 +35,7 @@ def schema_of(key: str, value: Any) -> Any:
         schema["minimum"] = 0
     elif isinstance(value, list):
         schema["items"] = {"type": "object"}
-    elif isinstance(value, dict) and value:  # An empty one is Kubernetes' own, and is free.
+    elif isinstance(value, dict) and value:  # An empty map goes to Kubernetes, with any keys.
         properties = {name: schema_of(name, item) for name, item in value.items()}
         schema |= {"additionalProperties": False, "properties": properties}
     return schema

@@ -11,7 +11,7 @@ from tectum.bench.workloads import Message
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadGenerator:
     target: Target
     output_tokens: int
     timeout: float
@@ -34,14 +34,14 @@ class Load:
         async def client() -> list[Sample]:
             return [await self.send(message) for message in unsent]
 
-        return [
-            s for own in await asyncio.gather(*(client() for _ in range(int(clients)))) for s in own
-        ]
+        by_client = await asyncio.gather(*(client() for _ in range(int(clients))))
+        return [sample for samples in by_client for sample in samples]
 
     async def at_rate(self, messages: Sequence[Message], rate: float) -> list[Sample]:
         """A request counts from when it was due, so a slow server cannot slow its own test."""
-        gaps = random.Random(0)  # The same arrivals for every server.
-        due, sending = time.perf_counter(), []
+        gaps = random.Random(0)  # The fixed seed gives every server the same Poisson arrivals.
+        due = time.perf_counter()
+        sending = []
         for message in messages:
             await asyncio.sleep(due - time.perf_counter())
             sending.append(asyncio.create_task(self.send(message, min(due, time.perf_counter()))))

@@ -10,11 +10,10 @@ from rich.text import Text
 
 from tectum.bench.results import Level, Run
 
-_FIRST, _BETWEEN = "First token p50, s", "Between tokens p50, ms"
 _PLOTTED = (
-    _FIRST,
+    "First token p50, s",
     "First token p99, s",
-    _BETWEEN,
+    "Between tokens p50, ms",
     "Output tokens/s",
     "Requests/s",
     "Goodput, requests/s",
@@ -36,8 +35,11 @@ def figures(level: Level) -> dict[str, float]:
             named[f"{name} {percentile}, {unit}"] = (
                 vars(times)[percentile] * scale if times else math.nan
             )
-    rates = level.tokens_per_second, level.requests_per_second, level.goodput
-    return named | dict(zip(_PLOTTED[3:], rates, strict=True))
+    return named | {
+        "Output tokens/s": level.tokens_per_second,
+        "Requests/s": level.requests_per_second,
+        "Goodput, requests/s": level.goodput,
+    }
 
 
 def print_tables(runs: Sequence[Run], console: Console) -> None:
@@ -47,28 +49,29 @@ def print_tables(runs: Sequence[Run], console: Console) -> None:
         sizes = f"{run.prompt_words} words in, {run.output_tokens} tokens out"
         title = f"{run.label}: {run.workload}, {sizes}"
         console.print(Text(title, "bold"))
-        if run.model_dump(exclude={"label", "levels"}) != first.model_dump(
-            exclude={"label", "levels"}
-        ):
+        if _settings_of(run) != _settings_of(first):
             console.print("Its settings differ from the first run's.", style="yellow")
-        baseline = {
-            v.load: figures(v)
-            for v in first.levels
-            if run is not first and run.swept == first.swept
-        }
+        baseline = {}
+        if run is not first and run.swept == first.swept:
+            baseline = {level.load: figures(level) for level in first.levels}
         table = Table(run.swept.capitalize(), box=None, pad_edge=False)
         for level in run.levels:
             table.add_column(f"{level.load:g}", justify="right")
         for name in figures(run.levels[0]):
-            table.add_row(
-                name,
-                *(_cell(figures(v)[name], baseline.get(v.load, {}).get(name)) for v in run.levels),
-            )
+            cells = [
+                _cell(figures(level)[name], baseline.get(level.load, {}).get(name))
+                for level in run.levels
+            ]
+            table.add_row(name, *cells)
         console.print(table)
         for level in run.levels:
             for error, count in level.errors.items():
                 console.print(Text(f"At {level.load:g}, {count} failed: {error!r}", "red"))
         console.print()
+
+
+def _settings_of(run: Run) -> dict[str, object]:
+    return run.model_dump(exclude={"label", "levels"})
 
 
 def _cell(value: float, baseline: float | None) -> str:
@@ -83,10 +86,10 @@ def plot(runs: Sequence[Run], file: Path) -> None:
 
     figure = Figure(figsize=(10, 5.5), layout="constrained")
     for name, axes in zip(_PLOTTED, figure.subplots(2, 3).flat, strict=True):
-        lines = [
-            axes.plot([v.load for v in run.levels], [figures(v)[name] for v in run.levels], "o-")[0]
-            for run in runs
-        ]
+        lines = []
+        for run in runs:
+            loads = [level.load for level in run.levels]
+            lines += axes.plot(loads, [figures(level)[name] for level in run.levels], "o-")
         axes.set(title=name, xlabel=runs[0].swept, ylim=(0, None))
         axes.grid(alpha=0.3)
     labels = [run.label.replace("$", r"\$") for run in runs]  # A $ would begin a formula.

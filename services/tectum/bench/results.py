@@ -12,7 +12,8 @@ from pydantic import BaseModel, Field, ValidationError
 from tectum.bench.targets import Sample
 from tectum.runtime.errors import StartupError
 
-_ERROR_CHARACTERS, _ERRORS_KEPT = 300, 5
+_ERROR_CHARACTERS = 300
+_ERRORS_KEPT = 5
 
 
 class Percentiles(BaseModel):
@@ -34,7 +35,7 @@ class Goal(BaseModel):
     """A request counts towards goodput if it meets both, in seconds."""
 
     first_token: float
-    between_tokens: float  # The request's own mean.
+    between_tokens: float  # This is compared with the mean of the request's own answer.
 
 
 class Level(BaseModel):
@@ -43,11 +44,11 @@ class Level(BaseModel):
     load: float
     answered: int
     failed: int
-    errors: dict[str, int]  # The commonest.
+    errors: dict[str, int]  # How often each of the commonest errors came.
     mean_prompt_tokens: float
-    first_token: Percentiles | None
-    between_tokens: Percentiles | None  # Of each answer's mean.
-    between_chunks: Percentiles | None  # Of every pause. A chunk may hold several tokens.
+    first_token: Percentiles | None  # Time to first token (TTFT).
+    between_tokens: Percentiles | None  # Time per output token (TPOT), as each answer's mean.
+    between_chunks: Percentiles | None  # Inter-token latency (ITL); a chunk may hold several.
     tokens_per_second: float
     requests_per_second: float
     goodput: float
@@ -57,15 +58,15 @@ class Level(BaseModel):
         answered = [sample for sample in samples if not sample.error]
         seconds = max(s.ended_at for s in samples) - min(s.sent_at for s in samples)
         # An answer made only of special tokens has no text to time.
-        starts = [s.piece_times[0] if s.piece_times else s.ended_at for s in answered]
-        waits = [start - s.sent_at for s, start in zip(answered, starts, strict=True)]
-        paces = [
+        starts = [s.chunk_times[0] if s.chunk_times else s.ended_at for s in answered]
+        ttfts = [start - s.sent_at for s, start in zip(answered, starts, strict=True)]
+        tpots = [
             (s.ended_at - start) / max(1, s.output_tokens - 1)
             for s, start in zip(answered, starts, strict=True)
         ]
         good = sum(
-            wait <= goal.first_token and pace <= goal.between_tokens
-            for wait, pace in zip(waits, paces, strict=True)
+            ttft <= goal.first_token and tpot <= goal.between_tokens
+            for ttft, tpot in zip(ttfts, tpots, strict=True)
         )
         errors = Counter(s.error[:_ERROR_CHARACTERS] for s in samples if s.error)
         return cls(
@@ -74,10 +75,10 @@ class Level(BaseModel):
             failed=errors.total(),
             errors=dict(errors.most_common(_ERRORS_KEPT)),
             mean_prompt_tokens=sum(s.prompt_tokens for s in answered) / max(1, len(answered)),
-            first_token=Percentiles.of(waits),
-            between_tokens=Percentiles.of(paces),
+            first_token=Percentiles.of(ttfts),
+            between_tokens=Percentiles.of(tpots),
             between_chunks=Percentiles.of(
-                [b - a for s in answered for a, b in itertools.pairwise(s.piece_times)]
+                [b - a for s in answered for a, b in itertools.pairwise(s.chunk_times)]
             ),
             tokens_per_second=sum(s.output_tokens for s in answered) / seconds,
             requests_per_second=len(answered) / seconds,

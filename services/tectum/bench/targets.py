@@ -1,4 +1,4 @@
-"""The two kinds of server. Each streams one answer, and notes when its pieces arrive."""
+"""The two kinds of server. Each streams one answer, and notes when its chunks arrive."""
 
 import json
 import time
@@ -14,7 +14,7 @@ from tectum.client import AsyncClient, RequestError, SamplingParams
 @dataclass
 class Sample:
     sent_at: float
-    piece_times: list[float] = field(default_factory=list)
+    chunk_times: list[float] = field(default_factory=list)
     ended_at: float = 0.0
     prompt_tokens: int = 0
     output_tokens: int = 0
@@ -69,7 +69,7 @@ class OpenAiTarget:
                 if "error" in event:
                     sample.error = str(event["error"])
                 if any(choice["delta"].get("content") for choice in event.get("choices", ())):
-                    sample.piece_times.append(time.perf_counter())
+                    sample.chunk_times.append(time.perf_counter())
                 if usage := event.get("usage"):
                     sample.prompt_tokens = usage["prompt_tokens"]
                     sample.output_tokens = usage["completion_tokens"]
@@ -90,7 +90,7 @@ class GrpcTarget:
         try:
             async for response in self._client.stream_chat([message], sampling, model=self._model):
                 if response.token_ids:
-                    sample.piece_times.append(time.perf_counter())
+                    sample.chunk_times.append(time.perf_counter())
                 sample.prompt_tokens = response.usage.prompt_tokens
                 sample.output_tokens = response.usage.completion_tokens
         except RequestError as error:

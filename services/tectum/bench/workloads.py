@@ -26,7 +26,8 @@ WORDS = [
     "table",
     "music",
 ]
-_WINDOW_SECONDS, _SLIDE_SECONDS = 16, 2
+_WINDOW_SECONDS = 16
+_SLIDE_SECONDS = 2
 
 
 def prose(words: int) -> str:
@@ -54,7 +55,8 @@ def clip(scenes: list[Image.Image]) -> Message:
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=4, options={"qp": "0", "preset": "ultrafast"})
-        stream.width, stream.height, stream.pix_fmt = *scenes[0].size, "yuv420p"
+        stream.width, stream.height = scenes[0].size
+        stream.pix_fmt = "yuv420p"
         for scene in scenes:
             for _ in range(4):
                 container.mux(stream.encode(av.VideoFrame.from_image(scene)))
@@ -78,7 +80,7 @@ def photo(words: int) -> Iterator[Message]:
 
 
 def repeated_photo(words: int) -> Iterator[Message]:
-    """Behind new text, so that only an encoder's cache can help."""
+    """The photo follows new text each time, so an encoder cache helps and a prefix cache cannot."""
     image = new_photo()
     while True:
         yield user(prose(words), image, "Describe it.")
@@ -87,11 +89,13 @@ def repeated_photo(words: int) -> Iterator[Message]:
 def sliding_video(words: int) -> Iterator[Message]:
     scenes = deque((picture(640, 360) for _ in range(_WINDOW_SECONDS)), _WINDOW_SECONDS)
     while True:
-        yield user(prose(words), clip([*scenes]), "What happens?")
+        yield user(prose(words), clip(list(scenes)), "What happens?")
         scenes.extend(picture(640, 360) for _ in range(_SLIDE_SECONDS))
 
 
 WORKLOADS: dict[str, Callable[[int], Iterator[Message]]] = {
-    workload.__name__.replace("_", "-"): workload
-    for workload in (text, photo, repeated_photo, sliding_video)
+    "text": text,
+    "photo": photo,
+    "repeated-photo": repeated_photo,
+    "sliding-video": sliding_video,
 }

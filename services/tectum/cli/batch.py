@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from tectum.cli import connect
-from tectum.cli.batch_files import Line, Results, read_lines
+from tectum.cli.batch_files import InputLine, ResultFile, read_lines
 from tectum.client.local_server import LocalServer
 from tectum.runtime.addresses import join_address, reachable_host
 from tectum.runtime.errors import StartupError
@@ -31,7 +31,7 @@ def batch(arguments: argparse.Namespace, settings: Settings) -> int:
             if arguments.input.exists() and not arguments.input.is_file():
                 raise StartupError(f"{arguments.input} must be a file, because it is read twice")
             ids = [line.id for line in read_lines(arguments.input)]
-            results = stack.enter_context(contextlib.closing(Results(arguments.output)))
+            results = stack.enter_context(contextlib.closing(ResultFile(arguments.output)))
         except (OSError, UnicodeError) as error:
             raise StartupError(str(error)) from None
         done = sum(id in results.failed_by_id for id in ids)
@@ -39,10 +39,8 @@ def batch(arguments: argparse.Namespace, settings: Settings) -> int:
         url = f"{scheme}://{join_address(reachable_host(settings.host), settings.port)}"
         if arguments.model and done < len(ids):
             server = stack.enter_context(contextlib.closing(LocalServer(arguments.model, {})))
-            url, settings = (
-                f"http://{server.http_address}",
-                replace(settings, api_key=(server.api_key,)),
-            )
+            url = f"http://{server.http_address}"
+            settings = replace(settings, api_key=(server.api_key,))
         http = httpx.AsyncClient(
             base_url=url,
             headers=connect.authorization(settings),
@@ -70,10 +68,10 @@ def batch(arguments: argparse.Namespace, settings: Settings) -> int:
 
 
 async def _answer_all(
-    lines: Iterator[Line],
+    lines: Iterator[InputLine],
     http: httpx.AsyncClient,
     concurrency: int,
-    results: Results,
+    results: ResultFile,
     advance: Callable[[], None],
 ) -> None:
     async def work() -> None:
@@ -103,7 +101,7 @@ async def _answer_all(
             ) from None
 
 
-async def _post(http: httpx.AsyncClient, line: Line) -> httpx.Response:
+async def _post(http: httpx.AsyncClient, line: InputLine) -> httpx.Response:
     """A busy or absent server is not the line's fault, so neither is recorded against it."""
     tries = 0
     while True:
@@ -114,7 +112,8 @@ async def _post(http: httpx.AsyncClient, line: Line) -> httpx.Response:
             raise StartupError(response.json()["error"]["message"])
         if response.status_code not in (429, 503):
             return response
-        tries += response.status_code == 503
+        if response.status_code == 503:
+            tries += 1
         if tries >= _MAX_TRIES_WHILE_UNAVAILABLE:
             raise httpx.ReadError(response.json()["error"]["message"])
         await asyncio.sleep(_RETRY_SECONDS)

@@ -21,8 +21,8 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Line:
-    id: str  # From its text, so that it is known again after other lines are added or edited.
+class InputLine:
+    id: str  # A hash of the text, so the line is recognized after others are added or edited.
     number: int
     custom_id: object = None
     url: str = ""
@@ -30,20 +30,21 @@ class Line:
     problem: str = ""
 
 
-def read_lines(path: Path) -> Iterator[Line]:
+def read_lines(path: Path) -> Iterator[InputLine]:
     copies: Counter[str] = Counter()
     first_use: dict[str, int] = {}
     with path.open("rb") as file:
-        utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # As PowerShell saves.
+        # PowerShell saves files as UTF-16.
+        utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     with path.open(encoding="utf-16" if utf16 else "utf-8-sig", errors="surrogateescape") as lines:
-        for number, text in enumerate(map(str.strip, lines), start=1):
-            if text:
+        for number, line in enumerate(lines, start=1):
+            if text := line.strip():
                 name = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:24]
                 copies[name] += 1
                 yield _parse(f"{_ID_PREFIX}{name}_{copies[name]}", number, text, first_use)
 
 
-def _parse(id: str, number: int, text: str, first_use: dict[str, int]) -> Line:
+def _parse(id: str, number: int, text: str, first_use: dict[str, int]) -> InputLine:
     custom_id = None
     try:
         request = json.loads(text.lstrip("\ufeff").encode())
@@ -51,24 +52,26 @@ def _parse(id: str, number: int, text: str, first_use: dict[str, int]) -> Line:
             raise ValueError("it is not a JSON object")
         if not isinstance(request.get("custom_id"), str | int):
             raise ValueError("it has no custom_id")
-        custom_id, url, body = request["custom_id"], request.get("url"), request.get("body")
+        custom_id = request["custom_id"]
+        url = request.get("url")
+        body = request.get("body")
         if first_use.setdefault(repr(custom_id), number) != number:
             raise ValueError(f"its custom_id was used on line {first_use[repr(custom_id)]}")
         if str(request.get("method", "POST")).upper() != "POST" or url not in ROUTES:
             raise ValueError(f"it must POST to {' or '.join(ROUTES)}, not to {quoted(url)}")
         if not isinstance(body, dict) or body.get("stream"):
             raise ValueError("its body must be a JSON object that does not ask for a stream")
-        return Line(id, number, custom_id, url, json.dumps(body).encode())
+        return InputLine(id, number, custom_id, url, json.dumps(body).encode())
     except UnicodeError:
         problem = "it is not UTF-8"
     except json.JSONDecodeError as error:
         problem = f"it is not valid JSON: {error.msg} at column {error.colno}"
     except (ValueError, RecursionError) as error:
         problem = str(error)
-    return Line(id, number, custom_id, problem=f"line {number}: {problem}")
+    return InputLine(id, number, custom_id, problem=f"line {number}: {problem}")
 
 
-class Results:
+class ResultFile:
     def __init__(self, path: Path) -> None:
         self._file = path.open("a+b")
         try:
@@ -93,7 +96,7 @@ class Results:
         if not line.endswith(b"\n"):
             self._file.write(b"\n")
 
-    def write(self, line: Line, response: Json | None, error: Json | None) -> None:
+    def write(self, line: InputLine, response: Json | None, error: Json | None) -> None:
         result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
         self._file.write(json.dumps(result).encode() + b"\n")
         self._file.flush()

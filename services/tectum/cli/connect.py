@@ -23,8 +23,10 @@ def channel(arguments: argparse.Namespace, settings: Settings) -> grpc.Channel:
         authority = Path(arguments.ca_cert).read_bytes() if arguments.ca_cert else None
     except OSError as error:
         raise StartupError(f"{error} (--ca-cert)") from None
-    name = [("grpc.ssl_target_name_override", arguments.server_name)] * bool(arguments.server_name)
-    return grpc.secure_channel(address, grpc.ssl_channel_credentials(authority), _OPTIONS + name)
+    options = list(_OPTIONS)
+    if arguments.server_name:
+        options.append(("grpc.ssl_target_name_override", arguments.server_name))
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(authority), options)
 
 
 def authorization(settings: Settings) -> tuple[tuple[str, str], ...]:

@@ -106,10 +106,12 @@ def main() -> NoReturn:
 def _run(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.command in ("batch", "bench", "chat", "status"):
         module = importlib.import_module(f"tectum.cli.{arguments.command}")
-        return int(vars(module)[arguments.command](arguments, settings))
+        run_command = vars(module)[arguments.command]  # The function is named as its module.
+        return int(run_command(arguments, settings))
 
     vllm_flags.report_flags(arguments)
-    if arguments.command == "serve" or not arguments.exit_with_stdin:  # `serve` has said it.
+    # A child of `serve` skips the notices about variables, which `serve` has already logged.
+    if arguments.command == "serve" or not arguments.exit_with_stdin:
         vllm_flags.report_variables(os.environ, settings.model)
     if arguments.exit_with_stdin:
         threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
@@ -119,11 +121,9 @@ def _run(arguments: argparse.Namespace, settings: Settings) -> int:
         return serve(settings)
     from tectum.runtime.service import run_service
 
-    return run_service(
-        settings,
-        _SERVICES[arguments.command][0],
-        importlib.import_module(f"tectum.{arguments.command}.main").serve,
-    )
+    role, _ = _SERVICES[arguments.command]
+    module = importlib.import_module(f"tectum.{arguments.command}.main")
+    return run_service(settings, role, module.serve)
 
 
 def _exit_when_stdin_closes() -> None:

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _STOP_SECONDS = 5
 
 Children = dict[str, subprocess.Popen[bytes]]
-# The name of a child that has exited, or a signal.
+# Each item is the name of a child that has exited, or the number of a signal that has arrived.
 Endings = queue.SimpleQueue[str | int]
 
 
@@ -43,16 +43,12 @@ def serve(settings: Settings) -> int:
             children[name] = _start(
                 name, command_line(service_settings, role), secret_variables(settings), endings
             )
-        host = reachable_host(settings.host)
-        http = f"http{'s' * bool(settings.ssl_certfile)}://{join_address(host, settings.port)}"
         while endings.empty() and not _is_ready(services):
             time.sleep(0.1)
         if endings.empty():
-            logger.info(
-                "ready in %.1f s: OpenAI's API at %s/v1, gRPC at %s",
-                *(time.monotonic() - started, http, join_address(host, settings.grpc_port)),
-            )
-        if (ended := endings.get()) == signal.SIGTERM:
+            _announce(settings, time.monotonic() - started)
+        ended = endings.get()
+        if ended == signal.SIGTERM:
             _drain(children, endings, settings.drain_seconds)
         if isinstance(ended, int):
             return 0
@@ -60,6 +56,14 @@ def serve(settings: Settings) -> int:
         return 1
     finally:
         _stop(children)
+
+
+def _announce(settings: Settings, seconds: float) -> None:
+    host = reachable_host(settings.host)
+    scheme = "https" if settings.ssl_certfile else "http"
+    url = f"{scheme}://{join_address(host, settings.port)}/v1"
+    grpc_address = join_address(host, settings.grpc_port)
+    logger.info("ready in %.1f s: OpenAI's API at %s, gRPC at %s", seconds, url, grpc_address)
 
 
 def _services(settings: Settings, checkpoint: Checkpoint) -> dict[Role, Settings]:
@@ -91,7 +95,7 @@ def _services(settings: Settings, checkpoint: Checkpoint) -> dict[Role, Settings
 
 
 def _is_ready(services: dict[Role, Settings]) -> bool:
-    """Asks our own pods first: if the gateway's port is taken, a stranger would answer for it."""
+    """Asks the gateway last, since another server would answer if it had taken that port."""
     return all(
         http_get(
             join_address(reachable_host(s.host), s.port),

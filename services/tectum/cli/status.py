@@ -18,7 +18,8 @@ from tectum.runtime.sizes import format_bytes
 from tectum.v1 import inference_pb2 as api
 from tectum.v1.inference_pb2_grpc import InferenceServiceStub
 
-_REFRESH_SECONDS, _CALL_SECONDS = 1, 10
+_REFRESH_SECONDS = 1
+_CALL_SECONDS = 10
 
 
 def status(arguments: argparse.Namespace, settings: Settings) -> int:
@@ -49,7 +50,7 @@ def status(arguments: argparse.Namespace, settings: Settings) -> int:
         while True:
             try:
                 screen.update(_report(ask()), refresh=True)
-            except StartupError as error:  # It may be restarting, which is when people watch.
+            except StartupError as error:  # Keep watching, since the server may be restarting.
                 screen.update(Text(str(error), "red"), refresh=True)
             time.sleep(_REFRESH_SECONDS)
 
@@ -59,7 +60,7 @@ def _report(response: api.StatusResponse) -> RenderableType:
         "Pod", "Address", "State", "Load", "KV blocks", "Embeddings", box=None, pad_edge=False
     )
     for pod in response.pods:
-        load = str(pod.load) + f" ({pod.running} running)" * bool(pod.load)
+        load = f"{pod.load} ({pod.running} running)" if pod.load else "0"
         blocks = f"{pod.kv_blocks_in_use}/{pod.kv_blocks}" if pod.kv_blocks else ""
         cache = (
             f"{format_bytes(pod.embedding_bytes_in_use)}/{format_bytes(pod.embedding_bytes)}"

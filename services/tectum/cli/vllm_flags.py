@@ -33,7 +33,7 @@ _SWITCHES = {
     "--skip-mm-profiling": "media need no profiling",
     "--trust-remote-code": "no code from a checkpoint is ever run",
 }
-# A flag, the values at which it has nothing to do (None for any), and the notice or the remedy.
+# For each flag: the values that are harmless, or None if all are, and the note that is shown.
 _WITH_VALUES: dict[str, tuple[tuple[str, ...] | None, str]] = {
     "--chat-template-content-format": (None, "the format is found by trying the template"),
     "--cpu-offload-gb": (("0", "0.0"), "weights are never offloaded"),
@@ -77,8 +77,9 @@ def respell(arguments: Sequence[str]) -> list[str]:
     respelled = []
     for argument in arguments[:end]:
         name, equals, value = argument.partition("=")
-        is_flag = name.startswith("--") and " " not in name
-        spelled = (name.replace("_", "-") if is_flag else _SHORT.get(name, name)) + equals + value
+        if name.startswith("--") and " " not in name:
+            name = name.replace("_", "-")
+        spelled = _SHORT.get(name, name) + equals + value
         respelled.append(_BARE.get(spelled, spelled))
     return [*respelled, *arguments[end:]]
 
@@ -91,23 +92,27 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def refuse_unknown(unknown: Sequence[str], arguments: argparse.Namespace) -> None:
-    command = arguments.command
+    if not unknown:
+        return
+    see_help = f"see `tectum {arguments.command} --help`"
     # argparse takes an unknown --flag=value for MODEL if the value has a space.
-    for argument in [vars(arguments).get("model") or "", *unknown] if unknown else ():
-        if argument.startswith("-"):
-            flag = argument.partition("=")[0]
-            remedy = _REMEDIES.get(flag, f"leave it out, or see `tectum {command} --help`")
-            raise StartupError(f"{flag} is not supported: {remedy}")
-    if unknown:
-        raise StartupError(f"{unknown[0]!r} was not expected; see `tectum {command} --help`")
+    suspects = [vars(arguments).get("model") or "", *unknown]
+    options = [argument for argument in suspects if argument.startswith("-")]
+    if not options:
+        raise StartupError(f"{unknown[0]!r} was not expected; {see_help}")
+    flag = options[0].partition("=")[0]
+    remedy = _REMEDIES.get(flag, f"leave it out, or {see_help}")
+    raise StartupError(f"{flag} is not supported: {remedy}")
 
 
 def report_flags(arguments: argparse.Namespace) -> None:
     given = vars(arguments)
-    for flag in filter(given.get, _SWITCHES):
-        logger.info("%s is not needed: %s", flag, _SWITCHES[flag])
-    for flag in filter(given.get, _WITH_VALUES):
-        harmless, note = _WITH_VALUES[flag]
+    for flag, note in _SWITCHES.items():
+        if given[flag]:
+            logger.info("%s is not needed: %s", flag, note)
+    for flag, (harmless, note) in _WITH_VALUES.items():
+        if not given[flag]:
+            continue
         if harmless and given[flag] not in harmless:
             raise StartupError(
                 f"{flag} is {given[flag]!r}, but only {harmless[0]} is supported: {note}"
@@ -117,10 +122,10 @@ def report_flags(arguments: argparse.Namespace) -> None:
 
 def report_variables(environment: Mapping[str, str], model: str) -> None:
     for name in sorted(name for name in environment if name.startswith("VLLM_")):
-        if name == "VLLM_API_KEY":  # It is honoured.
+        if name == "VLLM_API_KEY":  # This one is read, as --api-key.
             continue
         remedy = _VARIABLES.get(name, "every flag can be set as TECTUM_<FLAG> instead")
-        # The same name on another hub could be another model.
+        # This one is refused, because the same name on Hugging Face could be another model.
         is_on = environment[name].lower() in ("1", "true")
         if name == "VLLM_USE_MODELSCOPE" and is_on and not Path(model).expanduser().is_dir():
             raise StartupError(f"{name} is not supported: {remedy}")

@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self, Unpack
+from typing import BinaryIO, Self, Unpack
 
 import grpc
 
@@ -31,13 +31,13 @@ _CHUNK_BYTES = 2**20
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 
 
-class _Calls:
+class _BaseClient:
     def __init__(self, api_key: str | None, timeout: float | None) -> None:
         self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         self._timeout = timeout
 
 
-class Client(_Calls):
+class Client(_BaseClient):
     """Safe to share between threads. `timeout` is each call's deadline, in seconds."""
 
     def __init__(
@@ -116,13 +116,12 @@ class Client(_Calls):
             return self._stub.Detokenize(request, self._timeout, self._metadata).text
 
     def models(self) -> list[api.Model]:
+        request = api.ListModelsRequest()
         with _typed_errors():
-            return list(
-                self._stub.ListModels(api.ListModelsRequest(), self._timeout, self._metadata).models
-            )
+            return list(self._stub.ListModels(request, self._timeout, self._metadata).models)
 
 
-class AsyncClient(_Calls):
+class AsyncClient(_BaseClient):
     """`Client` for asyncio. Cancelling a task cancels its request."""
 
     def __init__(
@@ -187,40 +186,28 @@ class AsyncClient(_Calls):
 
     async def upload(self, file: File) -> str:
         with _typed_errors(), _opened(file) as chunks:
-            return (
-                await self._stub.Upload(chunks, timeout=self._timeout, metadata=self._metadata)
-            ).url
+            call = self._stub.Upload(chunks, timeout=self._timeout, metadata=self._metadata)
+            return (await call).url
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         request = api.TokenizeRequest(
             request=await asyncio.to_thread(prompt_request, prompt, None, {})
         )
         with _typed_errors():
-            return list(
-                (
-                    await self._stub.Tokenize(
-                        request, timeout=self._timeout, metadata=self._metadata
-                    )
-                ).token_ids
-            )
+            call = self._stub.Tokenize(request, timeout=self._timeout, metadata=self._metadata)
+            return list((await call).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         request = api.DetokenizeRequest(token_ids=token_ids)
         with _typed_errors():
-            return (
-                await self._stub.Detokenize(request, timeout=self._timeout, metadata=self._metadata)
-            ).text
+            call = self._stub.Detokenize(request, timeout=self._timeout, metadata=self._metadata)
+            return (await call).text
 
     async def models(self) -> list[api.Model]:
         request = api.ListModelsRequest()
         with _typed_errors():
-            return list(
-                (
-                    await self._stub.ListModels(
-                        request, timeout=self._timeout, metadata=self._metadata
-                    )
-                ).models
-            )
+            call = self._stub.ListModels(request, timeout=self._timeout, metadata=self._metadata)
+            return list((await call).models)
 
 
 @contextmanager
@@ -235,11 +222,13 @@ def _typed_errors() -> Iterator[None]:
 
 @contextmanager
 def _opened(file: File) -> Iterator[Iterator[api.UploadRequest]]:
-    with (
-        Path(file).expanduser().open("rb")
-        if isinstance(file, str | os.PathLike)
-        else io.BytesIO(file) as reader
-    ):
-        yield (
-            api.UploadRequest(data=chunk) for chunk in iter(lambda: reader.read(_CHUNK_BYTES), b"")
-        )
+    if isinstance(file, str | os.PathLike):
+        with Path(file).expanduser().open("rb") as reader:
+            yield _chunks(reader)
+    else:
+        yield _chunks(io.BytesIO(file))
+
+
+def _chunks(reader: BinaryIO) -> Iterator[api.UploadRequest]:
+    while chunk := reader.read(_CHUNK_BYTES):
+        yield api.UploadRequest(data=chunk)

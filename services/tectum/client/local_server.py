@@ -27,12 +27,11 @@ class LocalServer:
     def __init__(self, model: str, flags: Mapping[str, object]) -> None:
         port, grpc_port = free_ports(2)
         chosen = {"host": LOOPBACK, "port": port, "grpc_port": grpc_port, **flags}
-        # Other users of this machine can reach a loopback port too.
+        # There is always a key, because other users of this machine can reach a loopback port.
         self.api_key = str(chosen.pop("api_key", None) or secrets.token_hex(16))
-        self.http_address, self.grpc_address = (
-            join_address(reachable_host(str(chosen["host"])), int(str(chosen[name])))
-            for name in ("port", "grpc_port")
-        )
+        host = reachable_host(str(chosen["host"]))
+        self.http_address = join_address(host, int(str(chosen["port"])))
+        self.grpc_address = join_address(host, int(str(chosen["grpc_port"])))
         command = [sys.executable, "-P", "-m", "tectum", "serve", "--exit-with-stdin"]
         process = subprocess.Popen(
             [*command, *_arguments(chosen), "--", model],
@@ -66,16 +65,20 @@ def _arguments(flags: Mapping[str, object]) -> Iterator[str]:
         elif isinstance(value, Mapping):
             yield f"{flag}={json.dumps(value)}"
         elif value is not None and value is not False:
-            for item in value if isinstance(value, list | tuple) else [value]:
-                yield f"{flag}={str(item).removeprefix('torch.') if name == 'dtype' else item}"
+            if name == "dtype":
+                value = str(value).removeprefix("torch.")
+            items = value if isinstance(value, list | tuple) else [value]
+            for item in items:
+                yield f"{flag}={item}"
 
 
 def _relay(log: IO[bytes], last_lines: deque[str]) -> None:
-    # Progress bars end their lines with a carriage return.
+    # With newline="", the carriage returns of progress bars are passed on as they are.
     with io.TextIOWrapper(log, errors="replace", newline="") as lines:
         for line in lines:
             last_lines.append(line)
-            with contextlib.suppress(ValueError, OSError):  # A full pipe would stop the server.
+            # Keep reading even if our own stderr is closed, or a full pipe would stop the server.
+            with contextlib.suppress(ValueError, OSError):
                 print(line, end="", file=sys.stderr, flush=True)
 
 

@@ -48,16 +48,15 @@ class Video:
     def part(self) -> api.Part:
         if isinstance(self.source, str | os.PathLike | bytes):
             return api.Part(video=_media(self.source))
-        frames = api.Frames(images=map(_media, self.source), fps=self.fps)
+        frames = api.Frames(images=[_media(frame) for frame in self.source], fps=self.fps)
         return api.Part(video=api.Media(frames=frames))
 
 
 def fetch_image(url: str) -> PIL.Image.Image:
     """Read an image on this machine, from a URL or a path, upright and in RGB."""
     if url.lower().startswith(("http:", "https:")):
-        data = (
-            httpx.get(url, follow_redirects=True, timeout=_FETCH_SECONDS).raise_for_status().content
-        )
+        response = httpx.get(url, follow_redirects=True, timeout=_FETCH_SECONDS)
+        data = response.raise_for_status().content
     elif url.lower().startswith(("data:", "file:")):
         with urllib.request.urlopen(url) as file:
             data = file.read()
@@ -82,7 +81,7 @@ def _media(source: ImageSource) -> api.Media:
 
 def _from_array(array: NDArray[Any]) -> PIL.Image.Image:
     if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4):
-        array = np.moveaxis(array, 0, 2)  # torch's order.
+        array = np.moveaxis(array, 0, 2)  # torch puts the channels first.
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.dtype != np.uint8 or not (array.ndim == 2 or array.shape[2:] in ((3,), (4,))):

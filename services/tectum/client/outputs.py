@@ -56,7 +56,8 @@ def collect(
         _extend(choices.setdefault(response.index, CompletionOutput(response.index)), response)
         result.prompt_token_ids += response.prompt_token_ids
         if response.prompt_logprobs:
-            result.prompt_logprobs = [None, *map(_by_token, response.prompt_logprobs)]
+            entries = [_by_token(entry) for entry in response.prompt_logprobs]
+            result.prompt_logprobs = [None, *entries]  # The first token has no logprob.
         result.num_cached_tokens = response.usage.cached_tokens
         result.video_frames = list(response.usage.video_frames)
     result.outputs = [choices[index] for index in sorted(choices)]

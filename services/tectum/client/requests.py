@@ -52,8 +52,9 @@ def prompt_request(
         prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     fields = {**options, **prompt}
     media = fields.pop("multi_modal_data", None) or {}
-    for key in sorted(prompt.keys() - _PROMPT_KEYS | media.keys() - {"image", "video"}):
-        raise InvalidRequest(f"the prompt's {quoted(key)} is not supported")
+    unknown = (prompt.keys() - _PROMPT_KEYS) | (media.keys() - {"image", "video"})
+    if unknown:
+        raise InvalidRequest(f"the prompt's {quoted(min(unknown))} is not supported")
     if fields.get("prompt_token_ids") is not None:  # As in vLLM, the text is then only a label.
         fields.pop("prompt", None)
     items: list[Image | Video] = [*_images(media.get("image")), *_videos(media.get("video"))]
@@ -64,15 +65,14 @@ def chat_request(
     messages: Messages, sampling: SamplingParams | None, options: ChatOptions
 ) -> api.GenerateRequest:
     fields: dict[str, Any] = dict(options)
-    choice, parallel = fields.pop("tool_choice", "auto"), fields.pop("parallel_tool_calls", True)
-    named = (
-        {"mode": f"MODE_{choice.upper()}"}
-        if isinstance(choice, str)
-        else {"name": choice["function"]["name"]}
-    )
-    fields["tool_choice"] = named | {"single_call": not parallel}
+    choice = fields.pop("tool_choice", "auto")
+    single_call = not fields.pop("parallel_tool_calls", True)
+    if isinstance(choice, str):
+        fields["tool_choice"] = {"mode": f"MODE_{choice.upper()}", "single_call": single_call}
+    else:
+        fields["tool_choice"] = {"name": choice["function"]["name"], "single_call": single_call}
     fields["tools"] = [_tool(tool["function"]) for tool in fields.get("tools") or ()]
-    return _request(sampling, messages=[*map(_message, messages)], **fields)
+    return _request(sampling, messages=[_message(message) for message in messages], **fields)
 
 
 def _request(sampling: SamplingParams | None, **fields: Any) -> api.GenerateRequest:
@@ -84,14 +84,18 @@ def _request(sampling: SamplingParams | None, **fields: Any) -> api.GenerateRequ
 
 
 def _images(given: Any) -> list[Image]:
+    if given is None:
+        return []
     several = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 4)
-    sources = given if several else [] if given is None else [given]
+    sources = given if several else [given]
     return [source if isinstance(source, Image) else Image(source) for source in sources]
 
 
 def _videos(given: Any) -> list[Video]:
-    if given is None or isinstance(given, Video):
-        return [given] if given else []
+    if given is None:
+        return []
+    if isinstance(given, Video):
+        return [given]
     if isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping):
         return [Video(given[0], _sampled_rate(given[1]))]
     if isinstance(given, str | os.PathLike | bytes) or (len(given) and _is_frame(given[0])):
@@ -107,7 +111,8 @@ def _is_frame(item: Any) -> bool:
 
 def _sampled_rate(metadata: Json) -> float | None:
     """vLLM gives the source's rate, and which of its frames were kept."""
-    fps, kept = metadata.get("fps"), metadata.get("frames_indices")
+    fps = metadata.get("fps")
+    kept = metadata.get("frames_indices")
     if fps and kept is not None and len(kept) > 1 and kept[-1] > kept[0]:
         return float(fps * (len(kept) - 1) / (kept[-1] - kept[0]))
     return fps
@@ -120,13 +125,15 @@ def _tool(function: Json) -> api.Tool:
 
 def _message(message: Json) -> api.Message:
     content = message.get("content") or []
+    if isinstance(content, str):
+        content = [content]
     calls = [
         api.ToolCall(id=call.get("id"), **call["function"])
         for call in message.get("tool_calls") or ()
     ]
     return api.Message(
         role=message["role"],
-        parts=map(_part, [content] if isinstance(content, str) else content),
+        parts=[_part(part) for part in content],
         tool_calls=calls,
         tool_call_id=message.get("tool_call_id") or "",
         name=message.get("name") or "",

@@ -10,7 +10,7 @@ from tectum.v1 import inference_pb2 as api
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Set one."""
+    """Set exactly one of the fields."""
 
     json: Mapping[str, Any] | str | None = None
     json_object: bool = False
@@ -23,7 +23,7 @@ class SamplingParams:
     """None leaves a setting to the model's generation config."""
 
     n: int = 1
-    max_tokens: int | None = 16  # None: the context that is left.
+    max_tokens: int | None = 16  # None allows all of the context that is left.
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
@@ -50,7 +50,8 @@ class SamplingParams:
         if isinstance(self.stop, str):
             fields["stop"] = [self.stop]
         if self.structured_outputs:
-            fields["structured_outputs"] = structure = dict(vars(self.structured_outputs))
+            structure = dict(vars(self.structured_outputs))
             if isinstance(structure["json"], Mapping):
                 structure["json"] = json.dumps(structure["json"])
+            fields["structured_outputs"] = structure
         return api.Sampling(**fields)

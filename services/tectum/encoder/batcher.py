@@ -50,10 +50,12 @@ class Batcher:
                 embeddings = await asyncio.to_thread(self._encode, [pixels for _, pixels in batch])
         except Exception as error:
             if len(batch) == 1:
-                self._watchdog.failed(batch[0][0].key, error)
-                self._cache.fail(batch[0][0].key, as_request_error(error, "encoding"))
+                unit, _ = batch[0]
+                self._watchdog.failed(unit.key, error)
+                self._cache.fail(unit.key, as_request_error(error, "encoding"))
                 return
-            # Out of memory, or one bad unit. The traceback's frames still hold the batch's tensors.
+            # Either memory ran out or one unit is bad, and halving the batch deals with both. The
+            # traceback's frames still hold the batch's tensors, so they are cleared first.
             traceback.clear_frames(error.__traceback__)
             await self._run(batch[: len(batch) // 2])
             await self._run(batch[len(batch) // 2 :])

@@ -1,4 +1,4 @@
-"""The encoder's books: which units are wanted, being computed or cached, and who pins them.
+"""The cache's accounting: which units are wanted, being computed or cached, and who pins them.
 
 Room is reserved before pixels are asked for, and a lease pins its unit until it is fetched,
 given up or expired. Nothing here knows tensors or gRPC, so a simulator can drive it.
@@ -122,9 +122,10 @@ class EncoderCache:
     def take_batch(self, max_rows: int) -> list[tuple[Unit, Pixels]]:
         """The oldest units that have pixels, at least one if any. Each must be stored or failed."""
         batch: list[tuple[Unit, Pixels]] = []
+        rows = 0
         for entry in list(self._supplied):
-            max_rows -= entry.unit.rows
-            if batch and max_rows < 0:
+            rows += entry.unit.rows
+            if batch and rows > max_rows:
                 break
             entry.computing = True
             batch.append((entry.unit, self._supplied.pop(entry)))
@@ -132,10 +133,11 @@ class EncoderCache:
 
     def store(self, key: bytes, embedding: bytes) -> None:
         entry = self._entries[key]
-        entry.embedding, entry.computing = embedding, False
+        entry.embedding = embedding
+        entry.computing = False
         self._in_progress.remove(entry)
         self.misses += 1
-        self.hits += max(0, len(entry.leases) - 1)
+        self.hits += max(0, len(entry.leases) - 1)  # The other leases shared this one's work.
         for lease in entry.leases:
             self._await_holder(lease, Notice.READY)
         if not entry.leases:
@@ -184,7 +186,7 @@ class EncoderCache:
         return next(iter(self._deadlines.values()), None)
 
     def _grant_room(self) -> None:
-        """Strictly in order, so that small units cannot starve a large one."""
+        """Reserves room strictly in order of arrival, so small units cannot starve a large one."""
         capacity = self.config.capacity
         while self._without_room and len(self._in_progress) < self.config.max_in_progress:
             entry = next(iter(self._without_room))
@@ -206,6 +208,7 @@ class EncoderCache:
         self._await_holder(entry.supplier, Notice.SEND_PIXELS)
 
     def _await_holder(self, lease: int, notice: Notice) -> None:
+        """Tells the lease's holder to act, and expires the lease if it does not in time."""
         self._deadlines[lease] = self._clock() + self.config.lease_seconds
         self._notify(lease, notice)
 
@@ -227,7 +230,7 @@ class EncoderCache:
             self.used -= entry.unit.nbytes
 
     def check(self) -> None:
-        """Assert that the books balance."""
+        """Assert that the totals agree with the entries and the leases."""
         entries = self._entries.values()
         with_room = [entry for entry in entries if entry not in self._without_room]
         assert self.used == sum(entry.unit.nbytes for entry in with_room) <= self.config.capacity

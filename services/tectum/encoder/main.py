@@ -48,7 +48,8 @@ def _load(service: Service) -> EncoderServicer:
     model = Model(Checkpoint.of(settings, with_weights=True))
     if not model.family.takes_media:
         raise StartupError(f"{settings.model} takes only text, so it has no encoder to run")
-    # torch comes in only now: after the ports are open, and after transformers has looked for it.
+    # Importing torch is slow, so it waits until the ports are open. It also waits until the config
+    # is read, because transformers would load its own model code if torch were already imported.
     import torch
 
     from tectum.encoder.profile_run import profile_run

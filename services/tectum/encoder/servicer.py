@@ -60,7 +60,7 @@ class EncoderServicer(
         self._gpu_peak_bytes = gpu_peak_bytes
         self._row_bytes = row_bytes
         self._rows_for = rows_for
-        self._notices: dict[int, Notices] = {}  # At most three for each lease.
+        self._notices: dict[int, Notices] = {}  # A lease gets at most three notices.
 
     def _notices_of(self, lease: int) -> Notices:
         return self._notices.setdefault(lease, asyncio.Queue())
@@ -139,11 +139,12 @@ class EncoderServicer(
                 yield Waiting(watched, reason, watched.began, partial(self._explain, unit))
 
     def _explain(self, unit: Unit) -> str:
-        cache, capacity = self.cache, self.cache.config.capacity
-        free, seconds = capacity - cache.pinned_bytes, self._service.watchdog.step_seconds
+        capacity = self.cache.config.capacity
+        free = capacity - self.cache.pinned_bytes
+        seconds = self._service.watchdog.step_seconds
         return (
             f"a unit needs {unit.nbytes} bytes, {free} of {capacity} are free or evictable, "
-            f"{cache.queued_units} units are queued, and a batch has run for {seconds:.1f} s"
+            f"{self.cache.queued_units} units are queued, and a batch has run for {seconds:.1f} s"
         )
 
     async def _receive_pixels(
@@ -152,7 +153,8 @@ class EncoderServicer(
         data = bytearray()
         async for request in requests:
             chunk = request.pixels
-            shape, layout = (chunk.frames, chunk.height, chunk.width), tuple(chunk.layout)
+            shape = (chunk.frames, chunk.height, chunk.width)
+            layout = tuple(chunk.layout)
             size = chunk.frames * chunk.height * chunk.width * 3
             data += chunk.data
             if self._rows_for(shape, layout) != unit.rows or len(data) > size:

@@ -10,7 +10,7 @@ from tectum.runtime import rpc
 from tectum.runtime.errors import InvalidRequest, NotFound, Overloaded
 from tectum.v1 import encoder_pb2, encoder_pb2_grpc
 
-_OVERHEAD_BYTES = 1024  # Counted for each file, which bounds their number too.
+_OVERHEAD_BYTES = 1024  # Each file is charged this much more, which bounds their number too.
 
 
 class UploadServicer(encoder_pb2_grpc.UploadServiceServicer):
@@ -33,7 +33,10 @@ class UploadServicer(encoder_pb2_grpc.UploadServiceServicer):
             room = self._reserve(first.size)
             try:
                 data = bytearray(first.data)
-                while len(data) < first.size and (chunk := await anext(request_iterator, None)):
+                while len(data) < first.size:
+                    chunk = await anext(request_iterator, None)
+                    if chunk is None:
+                        break
                     data += chunk.data
             finally:
                 self._arriving -= room
@@ -53,7 +56,8 @@ class UploadServicer(encoder_pb2_grpc.UploadServiceServicer):
 
     def _reserve(self, size: int) -> int:
         """A full store refuses new files. It never evicts one that it has promised to keep."""
-        room, capacity = size + _OVERHEAD_BYTES, int(self._files.maxsize)
+        room = size + _OVERHEAD_BYTES
+        capacity = int(self._files.maxsize)
         if room > capacity:
             raise InvalidRequest(
                 f"the file has {size} bytes, too many for a store of {capacity} "

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tectum.runtime import rpc, tracing
 from tectum.runtime.errors import Unauthenticated, error_body
 
-# The kubelet and Prometheus have no key.
+# These need no key, because the kubelet and Prometheus have none.
 OPEN_PATHS = ("/health", "/healthz", "/readyz", "/metrics")
 _OPEN_SERVICE = "/grpc.health.v1.Health/"
 _REFUSAL = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' (--api-key)"
@@ -20,6 +20,7 @@ _REFUSAL = "the API key is missing or wrong; send it as 'Authorization: Bearer K
 
 def _is_allowed(authorization: str, keys: Sequence[str]) -> bool:
     scheme, _, token = authorization.partition(" ")
+    # Every key is compared, so that the time taken does not tell which one matched.
     matches = [hmac.compare_digest(token.strip().encode(), key.encode()) for key in keys]
     return scheme.lower() == "bearer" and any(matches)
 
@@ -30,13 +31,13 @@ class HttpAccess:
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["path"] not in OPEN_PATHS and not _is_allowed(
-            Headers(scope=scope).get("authorization", ""), self._keys
-        ):
-            status = Unauthenticated.http_status
-            app = JSONResponse(error_body(status, _REFUSAL), status, {"www-authenticate": "Bearer"})
-        await app(scope, receive, send)
+        authorization = Headers(scope=scope).get("authorization", "")
+        if scope["path"] in OPEN_PATHS or _is_allowed(authorization, self._keys):
+            await self._app(scope, receive, send)
+            return
+        status = Unauthenticated.http_status
+        refusal = JSONResponse(error_body(status, _REFUSAL), status, {"www-authenticate": "Bearer"})
+        await refusal(scope, receive, send)
 
 
 class GrpcAccess(grpc.aio.ServerInterceptor):

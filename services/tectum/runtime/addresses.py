@@ -11,7 +11,8 @@ def free_ports(count: int) -> list[int]:
 
 
 def _reserve_port() -> int:
-    # The side that closes first stays in TIME_WAIT, which only SO_REUSEADDR may bind over.
+    # Closing the listener's side of a connection first leaves the port in TIME_WAIT. The system
+    # then hands it to nobody, but a server that sets SO_REUSEADDR can still bind it.
     with (
         socket.create_server((LOOPBACK, 0)) as listener,
         socket.create_connection(listener.getsockname()),

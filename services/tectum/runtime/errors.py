@@ -17,21 +17,25 @@ class RequestError(Exception):
 
 
 class InvalidRequest(RequestError):
-    code, http_status = "INVALID_ARGUMENT", 400
+    code = "INVALID_ARGUMENT"
+    http_status = 400
 
 
 class NotFound(RequestError):
-    code, http_status = "NOT_FOUND", 404
+    code = "NOT_FOUND"
+    http_status = 404
 
 
 class Overloaded(RequestError):
     """A bounded queue is full; the same request may succeed later."""
 
-    code, http_status = "RESOURCE_EXHAUSTED", 429
+    code = "RESOURCE_EXHAUSTED"
+    http_status = 429
 
 
 class Unavailable(RequestError):
-    code, http_status = "UNAVAILABLE", 503
+    code = "UNAVAILABLE"
+    http_status = 503
 
 
 class PodLost(Unavailable):
@@ -39,16 +43,16 @@ class PodLost(Unavailable):
 
 
 class Unauthenticated(RequestError):
-    code, http_status = "UNAUTHENTICATED", 401
+    code = "UNAUTHENTICATED"
+    http_status = 401
 
 
 def error_for_code(code: str, message: str) -> RequestError:
     """Rebuild the error that another service sent."""
-    kinds = {
-        kind.code: kind
-        for kind in (InvalidRequest, NotFound, Overloaded, Unavailable, Unauthenticated)
-    }
-    return kinds.get(code, RequestError)(message)
+    for kind in (InvalidRequest, NotFound, Overloaded, Unavailable, Unauthenticated):
+        if kind.code == code:
+            return kind(message)
+    return RequestError(message)
 
 
 def as_request_error(error: Exception, doing: str) -> RequestError:

@@ -13,6 +13,9 @@ import psutil
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
+# The parameters of mallopt, as glibc's malloc.h numbers them.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def usable_cores(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUP) -> int:
@@ -40,10 +43,9 @@ def usable_memory(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUP) -> 
 def keep_freed_memory() -> None:
     """Stop glibc from unmapping each layer's activations, only to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 * 2**20)
-        libc.mallopt(trim_threshold, 128 * 2**20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
 
 
 def settle_memory() -> None:

@@ -44,22 +44,25 @@ class HttpServer(uvicorn.Server):
         yield  # Signals stop both servers, so they are the Service's to handle.
 
     async def main_loop(self) -> None:
-        # uvicorn wakes ten times a second to look for signals. The Date header needs only one.
+        # uvicorn's own loop wakes ten times a second to look for signals. Here a tick only
+        # refreshes the Date header, for which once a second is enough.
         while not await self.on_tick(0):  # noqa: ASYNC110
             await asyncio.sleep(1)
 
     async def _serve_call(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_or_close(message: Message) -> None:
-            if message["type"] == "http.response.start" and self._is_due(scope["client"]):
+            if message["type"] == "http.response.start" and self._should_close(scope["client"]):
                 message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
             await send(message)
 
         await self._app(scope, receive, send_or_close)
 
-    def _is_due(self, client: object) -> bool:
+    def _should_close(self, client: object) -> bool:
         """A client that reconnects is balanced again, which is how a new gateway gets traffic."""
         now = time.monotonic()
-        if is_old := now - self._first_seen.setdefault(client, now) > self._max_age:
+        age = now - self._first_seen.setdefault(client, now)
+        is_old = age > self._max_age
+        if is_old:
             del self._first_seen[client]
         return is_old or self.is_draining
 
@@ -73,7 +76,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise StartupError(
             f"cannot listen on {join_address(host, port)}: {reason} (--host, {flag})"
         ) from None
-    # Connections inherit this. It keeps a long, silent call in the tables of NATs on its way.
+    # Connections inherit TCP keepalive, which stops a NAT from forgetting a long, silent call.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if sys.platform == "linux":
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS)

@@ -9,7 +9,7 @@ from pillow_heif import register_heif_opener
 
 from tectum.runtime.errors import InvalidRequest
 
-# Pillow knows many more, and hands some of them to other programs.
+# Only these are allowed, because Pillow hands some of its other formats to external programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 # JPEG's own limit. Resizing takes memory in proportion to a side, so a one-pixel strip could
 # exhaust it while staying under the limit on pixels.
@@ -55,10 +55,12 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
 
 def as_displayed(image: Image.Image) -> Image.Image:
     image.load()  # Some formats turn themselves upright as they load.
-    turn, shown = _upright_turn(image), _to_srgb(image)
-    shown = shown if turn is None else shown.transpose(turn)
+    turn = _upright_turn(image)
+    shown = _to_srgb(image)
+    if turn is not None:
+        shown = shown.transpose(turn)
     if shown is not image:
-        shown.info = {}  # Or it would be turned and converted again.
+        shown.info = {}  # The old metadata would have it turned and converted a second time.
     return shown
 
 
@@ -74,7 +76,8 @@ def _upright_turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _to_srgb(image: Image.Image) -> Image.Image:
-    profile, alpha = image.info.get("icc_profile"), None
+    profile = image.info.get("icc_profile")
+    alpha = None
     space = "CMYK" if image.mode == "CMYK" else Image.getmodebase(image.mode).replace("P", "RGB")
     if image.mode.startswith(("I", "F")):
         image, alpha = _from_deep_grey(image)
@@ -85,19 +88,22 @@ def _to_srgb(image: Image.Image) -> Image.Image:
         # A viewer also ignores a profile that is broken.
         with contextlib.suppress(ImageCms.PyCMSError, OSError, ValueError):
             image = _apply_profile(image, space, profile)
-    image = image if image.mode == "RGB" else image.convert("RGB")
+    if image.mode != "RGB":
+        image = image.convert("RGB")
     return on_white(image, alpha) if alpha else image
 
 
 def _from_deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     """Eight-bit grey and its alpha. Pillow's own conversion would clip it to white."""
-    values, clear = np.nan_to_num(np.asarray(image)), image.info.get("transparency")
+    values = np.nan_to_num(np.asarray(image))
     white = 65535.0
-    if not image.mode.startswith("I;16"):  # These have no fixed range, so the values decide.
+    if not image.mode.startswith("I;16"):  # 32-bit modes have no fixed white, so guess it.
         brightest = float(values.max())
         white = next((w for w in (1.0, 255.0, white) if brightest <= w), brightest)
     grey = np.rint(np.clip(values * np.float32(255 / white), 0, 255)).astype(np.uint8)
-    return Image.fromarray(grey), None if clear is None else Image.fromarray(values != clear)
+    transparent = image.info.get("transparency")
+    alpha = None if transparent is None else Image.fromarray(values != transparent)
+    return Image.fromarray(grey), alpha
 
 
 def _apply_profile(image: Image.Image, mode: str, data: bytes) -> Image.Image:

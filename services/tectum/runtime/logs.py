@@ -13,13 +13,13 @@ def _ids() -> dict[str, str]:
     return {variable.name: variable.get() for variable in (request_id, trace_id) if variable.get()}
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         ids = "".join(f" {name}={value}" for name, value in _ids().items())
         return super().formatMessage(record) + ids
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, service: str) -> None:
         super().__init__()
         self._service = service
@@ -35,8 +35,8 @@ class _Json(logging.Formatter):
 
 def configure_logging(name: str, level: str, format: str) -> None:
     handler = logging.StreamHandler()
-    text = _Text(f"%(asctime)s %(levelname)-7s {name:8}%(message)s", "%H:%M:%S")
-    handler.setFormatter(_Json(name) if format == "json" else text)
+    text = _TextFormatter(f"%(asctime)s %(levelname)-7s {name:8}%(message)s", "%H:%M:%S")
+    handler.setFormatter(_JsonFormatter(name) if format == "json" else text)
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("tectum").setLevel(level.upper())

@@ -7,7 +7,7 @@ from prometheus_client import Gauge, Histogram, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import CollectorRegistry
 
-# From a decode step on a GPU to a long video on a CPU.
+# These buckets reach from a decode step on a GPU to a long video on a CPU.
 SECONDS = (
     0.001,
     0.0025,
@@ -34,7 +34,9 @@ ByLabel = Callable[[], Mapping[str, float]]
 
 
 @dataclass(eq=False)
-class _View:
+class _CallbackCollector:
+    """Reads a metric's values from their owner each time that it is scraped."""
+
     family: type[CounterMetricFamily | GaugeMetricFamily]
     name: str
     help: str
@@ -57,13 +59,15 @@ class Metrics:
         Gauge(name, help, registry=self.registry).set_function(read)
 
     def gauges(self, name: str, help: str, label: str, read: ByLabel) -> None:
-        self.registry.register(_View(GaugeMetricFamily, name, help, label, read))
+        self.registry.register(_CallbackCollector(GaugeMetricFamily, name, help, label, read))
 
     def counter(self, name: str, help: str, read: Callable[[], float]) -> None:
-        self.registry.register(_View(CounterMetricFamily, name, help, None, lambda: {"": read()}))
+        self.registry.register(
+            _CallbackCollector(CounterMetricFamily, name, help, None, lambda: {"": read()})
+        )
 
     def counters(self, name: str, help: str, label: str, read: ByLabel) -> None:
-        self.registry.register(_View(CounterMetricFamily, name, help, label, read))
+        self.registry.register(_CallbackCollector(CounterMetricFamily, name, help, label, read))
 
     def histogram(self, name: str, help: str, buckets: Sequence[float], *labels: str) -> Histogram:
         return Histogram(name, help, labels, buckets=buckets, registry=self.registry)
@@ -81,6 +85,5 @@ class Metrics:
             ("num_requests_running", "Requests that are running.", running),
             ("kv_cache_usage_perc", "The part of the KV cache in use, from 0 to 1.", kv_usage),
         ]:
-            Gauge(f"vllm:{name}", help, ["model_name"], registry=self.registry).labels(
-                model
-            ).set_function(read)
+            gauge = Gauge(f"vllm:{name}", help, ["model_name"], registry=self.registry)
+            gauge.labels(model).set_function(read)

@@ -21,16 +21,17 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _INTERNAL_MESSAGE_BYTES = 64 * 2**20
 # Clients reject a status whose metadata passes 8 KiB, and non-ASCII bytes triple on the way.
 _MAX_DETAIL_BYTES = 2000
-# Marks a status that a service chose, as against one that the transport made up.
-_OURS = "tectum-error"
-# Sent before work on a call starts. A header, since gRPC drops a dead peer's unread messages.
+# This trailer marks a status that a service chose, rather than one that gRPC made up for it.
+_SERVICE_ERROR = "tectum-error"
+# A service sends this header before it starts work on a call. It could not be a message, because
+# gRPC drops the unread messages of a peer that has died.
 ACCEPTED = "tectum-accepted"
 # What a service answers until it has loaded. Other services match these words, so they must stay.
 STILL_LOADING = "the service is still loading"
 
 
-class Outbox(Generic[M]):
-    """The sending half of a client stream, for any number of tasks: gRPC allows one writer."""
+class SendQueue(Generic[M]):
+    """Lets any number of tasks send on one client stream, where gRPC allows only one writer."""
 
     def __init__(self) -> None:
         self._queue: asyncio.Queue[M | None] = asyncio.Queue()
@@ -79,9 +80,9 @@ def new_server(
     options = {
         # A message somewhat over the limit gets through, to be refused with the flag's name.
         "grpc.max_receive_message_length": min(2 * settings.max_request_bytes, 2**31 - 1),
-        # With reuse, a second server on a taken port would silently get half of its calls.
+        # With SO_REUSEPORT, a second server on a taken port would silently get half of the calls.
         "grpc.so_reuseport": 0,
-        # Clients may ping, so that a long, silent call lives. So do we, to find dead clients.
+        # Clients may ping to keep a long, silent call alive, and we ping to find dead clients.
         "grpc.http2.min_ping_interval_without_data_ms": 5_000,
         "grpc.http2.max_ping_strikes": 0,
         **_pings(30),
@@ -116,12 +117,12 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except Exception as cause:
-        if context.done():  # A write to a caller that has just gone away.
+        if context.done():  # The caller has gone away, so the error came from writing to it.
             return
         error = report(cause)
         details = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
         # Without the mark, the gateway takes the request to another pod.
-        mark = () if isinstance(error, PodLost) else ((_OURS, "1"),)
+        mark = () if isinstance(error, PodLost) else ((_SERVICE_ERROR, "1"),)
         await context.abort(grpc.StatusCode[error.code], details, mark)
 
 
@@ -135,6 +136,6 @@ def report(cause: Exception) -> RequestError:
 
 def error_from_status(status: grpc.aio.AioRpcError, peer: str) -> RequestError:
     """The error that a pod sent, or PodLost if it was the connection that failed."""
-    if _OURS in (status.trailing_metadata() or ()):
+    if _SERVICE_ERROR in (status.trailing_metadata() or ()):
         return error_for_code(status.code().name, status.details() or "")
     return PodLost(f"the connection to the {peer} pod was lost: {status.details()}")

@@ -32,18 +32,23 @@ from tectum.v1.common_pb2 import PodState
 
 logger = logging.getLogger(__name__)
 
-_HEALTH_SECONDS = _FLUSH_SECONDS = 1
+_HEALTH_SECONDS = 1
+_FLUSH_SECONDS = 1
 _DRAIN_POLL_SECONDS = 0.05
 
 
-class _AfterStart:
-    """A running gRPC server still takes generic handlers, but warns about registered ones."""
+class _RunningServer:
+    """Lets generated code add a servicer to a gRPC server that is already running.
+
+    That code adds each method twice, as a generic handler and as a registered one. A running
+    server takes the first, and warns about the second.
+    """
 
     def __init__(self, server: grpc.aio.Server) -> None:
         self.add_generic_rpc_handlers = server.add_generic_rpc_handlers
 
     def add_registered_method_handlers(self, *_: object) -> None:
-        """The generated code adds each method in both ways."""
+        """Does nothing, since the generic handlers serve the same methods."""
 
 
 class Service:
@@ -61,14 +66,15 @@ class Service:
         self.is_needed: Callable[[], bool] = lambda: False
         self._is_public = role is Role.GATEWAY
         self._can_serve = False
-        self._held_back = settings.await_gateway
-        self._names: list[str] = []
+        self._awaits_gateway = settings.await_gateway
+        self._names: list[str] = []  # The gRPC services. There are none until loading ends.
         self._health = health.aio.HealthServicer()
         self._published: dict[str, bool] = {}
 
-        credentials = (
-            tls.public_credentials if self._is_public else tls.internal_server_credentials
-        )(settings)
+        if self._is_public:
+            credentials = tls.public_credentials(settings)
+        else:
+            credentials = tls.internal_server_credentials(settings)
         # FastAPI's own telemetry would add a second root to each trace, and could quote requests.
         quiet: Any = dict.fromkeys(
             ("tracing", "metrics", "logs", "operation_spans", "auto_configure"), False
@@ -91,7 +97,9 @@ class Service:
         self._server = rpc.new_server(
             settings, [GrpcAccess(keys)] if keys else [], is_public=self._is_public
         )
-        self.grpc: Any = _AfterStart(self._server)  # For the generated add_..._to_server functions.
+        self.grpc: Any = _RunningServer(
+            self._server
+        )  # For the generated add_..._to_server functions.
         self._server.add_generic_rpc_handlers([_WhileLoading(lambda: not self._names)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         # gRPC does not say why a port cannot be had, so find out with a plain socket.
@@ -104,7 +112,7 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        return self._can_serve and not self._held_back and not self._http_server.is_draining
+        return self._can_serve and not self._awaits_gateway and not self._http_server.is_draining
 
     def loaded(self, *service_names: str) -> None:
         """Call it once the named gRPC services have been added."""
@@ -118,7 +126,8 @@ class Service:
         await self._publish_health()
 
     def state_for_gateway(self, may_serve: bool, load: int) -> PodState:
-        self._held_back &= not may_serve
+        if may_serve:
+            self._awaits_gateway = False
         return PodState(
             draining=self._http_server.is_draining, problem=self.watchdog.problem(), load=load
         )
@@ -136,9 +145,10 @@ class Service:
             self._watch_health(),
             self._http_server.serve([self._socket]),
         ]
-        done, _ = await asyncio.wait(map(asyncio.create_task, jobs), return_when="FIRST_COMPLETED")
-        for job in done:
-            job.result()
+        tasks = [asyncio.create_task(job) for job in jobs]
+        done, _ = await asyncio.wait(tasks, return_when="FIRST_COMPLETED")
+        for task in done:
+            task.result()
 
     async def _drain(self, terminated: asyncio.Event) -> None:
         await terminated.wait()
@@ -153,7 +163,7 @@ class Service:
                 await asyncio.sleep(self.settings.drain_delay)
                 while self.is_needed():  # noqa: ASYNC110
                     await asyncio.sleep(_DRAIN_POLL_SECONDS)
-                # Both refuse new calls, and wait for those that are running.
+                # Both servers now refuse new calls, and wait for those that are running.
                 closing = [self._http_server.shutdown([self._socket])] if self._is_public else []
                 await asyncio.gather(self._server.stop(2 * seconds), *closing)
         except TimeoutError:
@@ -166,17 +176,20 @@ class Service:
             await asyncio.sleep(_HEALTH_SECONDS)
 
     async def _publish_health(self) -> None:
-        statuses, alive = health_pb2.HealthCheckResponse, not self.problem()
-        for name, holds in {"": alive, **dict.fromkeys(self._names, alive and self.ready)}.items():
-            if self._published.get(name) != holds:  # Each setting is sent to every watcher.
-                self._published[name] = holds
-                await self._health.set(name, statuses.SERVING if holds else statuses.NOT_SERVING)
+        statuses = health_pb2.HealthCheckResponse
+        alive = not self.problem()
+        by_name = {"": alive} | dict.fromkeys(self._names, alive and self.ready)
+        for name, serving in by_name.items():
+            # gRPC notifies every watcher each time a status is set, so only changes are set.
+            if self._published.get(name) != serving:
+                self._published[name] = serving
+                await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
     async def _no_route(self, request: Request, error: HTTPException) -> Response:
-        status, message = error.status_code, f"{error.detail}: {quoted(request.url.path)}"
         if not self._names:
-            status, message = 503, rpc.STILL_LOADING
-        return JSONResponse(error_body(status, message), status, error.headers)
+            return JSONResponse(error_body(503, rpc.STILL_LOADING), 503, error.headers)
+        body = error_body(error.status_code, f"{error.detail}: {quoted(request.url.path)}")
+        return JSONResponse(body, error.status_code, error.headers)
 
 
 class _WhileLoading(grpc.GenericRpcHandler):

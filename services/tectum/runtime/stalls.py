@@ -22,7 +22,7 @@ MAX_LISTED = 200
 
 @dataclass(eq=False)
 class Watched:
-    """Made inside the call that it stands for, so that it has the call's ids and span."""
+    """A call that is watched for stalls. Make it inside the call, whose ids and span it takes."""
 
     began: float = field(default_factory=time.monotonic)
     span: trace.Span = field(default_factory=trace.get_current_span)
@@ -34,7 +34,7 @@ class Waiting:
     watched: Watched
     reason: str
     advanced_at: float
-    # What it needs, what is free, and who holds the rest.
+    # Says what the work needs, what is free, and who holds the rest.
     explain: Callable[[], str]
 
 
@@ -64,7 +64,7 @@ class StallWatch:
             reported = {waiting.watched for waiting in stalled}
 
     def listing(self) -> list[WaitingRequest]:
-        """Those that have gone longest without advancing."""
+        """The waiting requests that have gone longest without advancing."""
         now = time.monotonic()
         return [
             WaitingRequest(
@@ -85,7 +85,9 @@ class StallWatch:
         return [waiting for waiting in self._find() if waiting.advanced_at <= cutoff]
 
     def _report(self, waiting: Waiting) -> None:
-        reason, detail, remedy = waiting.reason, waiting.explain(), self._remedies[waiting.reason]
+        reason = waiting.reason
+        detail = waiting.explain()
+        remedy = self._remedies[reason]
         seconds = time.monotonic() - waiting.advanced_at
         logger.warning("stalled for %.0f s on %s: %s; %s", seconds, reason, detail, remedy)
         facts = {"reason": reason, "detail": detail, "remedy": remedy}

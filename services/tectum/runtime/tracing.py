@@ -28,10 +28,8 @@ _SECONDS_BETWEEN_COMPLAINTS = 60
 def configure_tracing(service: str, endpoint: str | None) -> None:
     """Spans are exported from a thread, and dropped when its bounded queue is full."""
     variables = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
-    if (
-        not (endpoint or any(map(os.getenv, variables)))
-        or os.getenv("OTEL_TRACES_EXPORTER") == "none"
-    ):
+    has_collector = endpoint or any(os.getenv(variable) for variable in variables)
+    if not has_collector or os.getenv("OTEL_TRACES_EXPORTER") == "none":
         return
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
@@ -45,7 +43,7 @@ def configure_tracing(service: str, endpoint: str | None) -> None:
     provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
     trace.set_tracer_provider(provider)
     for handler in logging.getLogger().handlers:
-        handler.addFilter(_FewComplaints())
+        handler.addFilter(_RateLimitFilter())
 
 
 def _exporter(endpoint: str | None) -> Any:
@@ -61,15 +59,16 @@ def _exporter(endpoint: str | None) -> Any:
     return over_grpc.OTLPSpanExporter(endpoint and endpoint.replace("grpc://", "http://", 1))
 
 
-class _FewComplaints(logging.Filter):
-    """A dead collector would otherwise fill the log."""
+class _RateLimitFilter(logging.Filter):
+    """Limits OpenTelemetry's log lines, because a dead collector would otherwise fill the log."""
 
     _next_at = 0.0
 
     def filter(self, record: logging.LogRecord) -> bool:
         if not record.name.startswith("opentelemetry"):
             return True
-        if is_due := time.monotonic() >= self._next_at:
+        is_due = time.monotonic() >= self._next_at
+        if is_due:
             self._next_at = time.monotonic() + _SECONDS_BETWEEN_COMPLAINTS
         return is_due
 
@@ -89,7 +88,7 @@ def serving(name: str, headers: Mapping[str, str], *, internal: bool = False) ->
     try:
         with span(name, SpanKind.SERVER) as own:
             ids = own.get_span_context()
-            # Each call runs in a task of its own, so these end with it.
+            # Each call runs in a task of its own, so these context variables end with it.
             logs.request_id.set(given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16))
             logs.trace_id.set(trace.format_trace_id(ids.trace_id) if ids.is_valid else "")
             own.set_attribute("tectum.request.id", logs.request_id.get())
@@ -119,7 +118,7 @@ def code_of(error: BaseException) -> str:
 
 
 def metadata() -> tuple[tuple[str, str], ...]:
-    """For a call to another of our services."""
+    """The gRPC metadata that carries this request's ids to another of our services."""
     carrier = {_REQUEST_ID_HEADER: logs.request_id.get()}
     propagate.inject(carrier)
     # The client's baggage is not passed on: gRPC refuses metadata that is large or not ASCII.

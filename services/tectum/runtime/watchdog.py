@@ -53,7 +53,8 @@ class Watchdog:
 
     def problem(self) -> str:
         """Empty while healthy. A new problem is logged once."""
-        problem, stuck = self._fault, self.step_seconds > self._step_timeout
+        problem = self._fault
+        stuck = self.step_seconds > self._step_timeout
         if stuck:
             problem = f"a step has run for over {self._step_timeout:g} s (--step-timeout)"
         elif len(self._failing) >= UNRELATED_FAILURES:

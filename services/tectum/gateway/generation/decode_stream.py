@@ -19,7 +19,7 @@ class DecodeStream:
     def __init__(self, pod: DecodePod, start: ToDecode.Start, prompt: Prompt, fleet: Fleet) -> None:
         self.was_accepted = False
         self._pod = pod
-        self._outbox: rpc.Outbox[ToDecode] = rpc.Outbox()
+        self._outbox: rpc.SendQueue[ToDecode] = rpc.SendQueue()
         self._outbox.send(ToDecode(start=start))
         self._supplier = UnitSupplier(
             prompt, fleet, pod.identity, lambda ready: self.send(ToDecode(ready=ready)), self._fail

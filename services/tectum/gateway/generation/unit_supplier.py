@@ -74,7 +74,7 @@ class UnitSupplier:
             self._ready.pop(ticket, None)
 
     async def _hold_lease(self, ticket: int, unit: Unit) -> None:
-        outbox: rpc.Outbox[EncodeRequest] = rpc.Outbox()
+        outbox: rpc.SendQueue[EncodeRequest] = rpc.SendQueue()
         outbox.send(EncodeRequest(unit=wire.unit_to_wire(unit)))
         with contextlib.ExitStack() as stack:
             stack.callback(outbox.close)
@@ -105,7 +105,7 @@ class UnitSupplier:
                     raise
                 self._count_loss(unit, pod, PodLost(f"the encoder pod is {pod.state}"))
 
-    async def _send_pixels(self, unit: Unit, outbox: rpc.Outbox[EncodeRequest]) -> None:
+    async def _send_pixels(self, unit: Unit, outbox: rpc.SendQueue[EncodeRequest]) -> None:
         async with self._one_decoding:
             pixels = await self._prompt.pixels[unit.key]()
         self._sent.add(unit.key)
