@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tectum.decode.engine import block_hashes, request
+from tectum.decode.engine import block_pool, request
 from tectum.decode.engine.block_pool import BlockPool
 from tectum.decode.engine.block_tables import KvCache
 from tectum.decode.engine.embedding_window import EmbeddingWindow
@@ -37,11 +37,11 @@ def never_revoke(self, request, budget):
 
 
 def hash_without_units(parent, token_ids, positions, plan, rows):
-    return block_hashes.digest(parent, token_ids, positions)
+    return block_pool.digest(parent, token_ids, positions)
 
 
 def hash_without_positions(parent, token_ids, positions, plan, rows):
-    return block_hashes.block_hash(parent, token_ids, b"", plan, rows)
+    return block_pool.block_hash(parent, token_ids, b"", plan, rows)
 
 
 def swap_in_without_copying(self, request, swap_in=KvCache.swap_in):

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tectum.decode.engine.block_hashes import block_hash, cross_page_hash, root_hash
+from tectum.decode.engine.block_pool import block_hash, cross_page_hash, root_hash
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan, Span
 from tectum.protocol.sampling import Sampling

@@ -7,11 +7,10 @@ import time
 from collections.abc import Callable
 
 from tectum.decode.engine.engine import Engine, EngineConfig, Runner
-from tectum.decode.engine.events import Event, Waits
+from tectum.decode.engine.events import Event, Tokens, Waits
 from tectum.decode.engine.request import Wait
 from tectum.decode.engine.step import Step
 from tectum.decode.service.metrics import DecodeMetrics
-from tectum.decode.service.outbox import Outbox
 from tectum.protocol.digest import digest
 from tectum.runtime.errors import RequestError
 from tectum.runtime.metrics import Metrics
@@ -31,9 +30,9 @@ class EngineLoop:
     ) -> None:
         # Emptied before every step. Each command comes from a call that is still open.
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._outbox = Outbox(stream_delay, time.monotonic)
+        self._events = EventBuffer(stream_delay, time.monotonic)
         # Other threads may read it for a report, and must change it only through `post`.
-        self.engine = Engine(config, runner, time.monotonic, self._outbox.put)
+        self.engine = Engine(config, runner, time.monotonic, self._events.put)
         self._metrics = DecodeMetrics(metrics, self.engine)
         self._watchdog = watchdog
         self._reasons: dict[int, Wait | None] = {}
@@ -46,7 +45,7 @@ class EngineLoop:
         step_seconds = math.inf
 
         def flush(next_chance_in: float) -> None:
-            if events := self._outbox.take(next_chance_in):
+            if events := self._events.take(next_chance_in):
                 publish(events)
 
         def before_running(step: Step) -> None:
@@ -78,7 +77,7 @@ class EngineLoop:
         self._metrics.set_waits(step.waits)
         reasons = {request.id: reason for request, reason in self.engine.scheduler.wait_reasons()}
         for id, reason in reasons.items() - self._reasons.items():
-            self._outbox.put(Waits(id, reason, now))
+            self._events.put(Waits(id, reason, now))
         self._reasons = reasons
 
     def _note_outcome(self, step: Step) -> None:
@@ -96,3 +95,35 @@ class EngineLoop:
         timeout = None if wake_at is None else max(0, wake_at - time.monotonic())
         with contextlib.suppress(queue.Empty):
             self._inbox.get(timeout=timeout)(self.engine)
+
+
+class EventBuffer:
+    """The engine's events on their way out.
+
+    A message costs more than a fast step, in this process, the gateway and the client alike. So
+    tokens that come within `--stream-delay` of each other travel together.
+    """
+
+    def __init__(self, delay: float, clock: Callable[[], float]) -> None:
+        self._delay = delay
+        self._clock = clock
+        self._events: list[Event] = []
+        self._tokens: dict[int, Tokens] = {}  # Each request's entry in `_events`.
+        self._due = float("inf")
+
+    def put(self, event: Event) -> None:
+        may_wait = isinstance(event, Tokens) and not event.are_first
+        self._due = min(self._due, self._clock() + self._delay * may_wait)
+        if isinstance(event, Tokens) and may_wait:
+            if earlier := self._tokens.get(event.request_id):
+                earlier.tokens.extend(event.tokens)
+                return
+            self._tokens[event.request_id] = event
+        self._events.append(event)
+
+    def take(self, next_chance_in: float) -> list[Event]:
+        """All of the events, unless all can wait for the next chance."""
+        if self._clock() + next_chance_in < self._due:
+            return []
+        events, self._events, self._tokens, self._due = self._events, [], {}, float("inf")
+        return events
