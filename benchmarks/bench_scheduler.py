@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from tectum.decode.engine.block_tables import KvCache
+from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
 from tectum.decode.engine.request import Request
 from tectum.decode.engine.scheduler import Scheduler
@@ -25,7 +25,7 @@ LIMITS = DecodeLimits(
 
 
 def planning_seconds(waiting: int) -> list[float]:
-    kv = KvCache(LIMITS.block_size, LIMITS.num_blocks, 0)
+    kv = KvCacheManager(LIMITS.block_size, LIMITS.num_blocks, 0)
     scheduler = Scheduler(LIMITS, 1, kv, EmbeddingWindow(LIMITS.window_bytes, lambda _: None))
     random = np.random.default_rng(0)
     for number in range(RUNNING + waiting):
@@ -36,7 +36,7 @@ def planning_seconds(waiting: int) -> list[float]:
     seconds: list[float] = []
     while len(seconds) < STEPS:
         started = time.perf_counter()
-        step = scheduler.plan()
+        step = scheduler.schedule()
         elapsed = time.perf_counter() - started
         if len(step.work) == RUNNING:
             assert step.waits.total() == waiting

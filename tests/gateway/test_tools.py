@@ -89,7 +89,7 @@ def test_a_grammar_allows_what_the_choice_of_tool_allows(tiny, family, format, w
             *tokenizer.encode_raw(text, add_special_tokens=False),
             *tokenizer.stop_token_ids,
         ]:
-            if not matcher.allowed()[token_id]:
+            if not matcher.allowed_tokens()[token_id]:
                 return False
             matcher.accept(token_id)
         return True

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import bench_gpu
-from tectum.decode.runner.assembly import rehearse
+from tectum.decode.runner.assembly import profile_run
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.sampling import Sampling
@@ -77,7 +77,7 @@ def test_a_mixed_batch_matches(backend, checkpoint, name, eager):
         replace(
             job,
             sampling=replace(sampling, grammar="forced"),
-            guide=Forced(token_ids(tokens), model.spec.decoder.vocab_size),
+            matcher=Forced(token_ids(tokens), model.spec.decoder.vocab_size),
         )
         for job, tokens in zip(jobs, exact, strict=True)
     ]
@@ -114,7 +114,7 @@ def test_the_step_that_sizes_the_cache_runs(backend, checkpoint):
     decoder = Offline(checkpoint("qwen2_vl")[0], backend).decoder
     shapes, logits = [], decoder.logits
     decoder.logits = lambda rows: shapes.append(len(rows)) or logits(rows)
-    rehearse(decoder, 5, 2, 16)
+    profile_run(decoder, 5, 2, 16)
     assert shapes == [2]
 
 

@@ -12,7 +12,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tectum.decode.engine.request import Wait
+from tectum.decode.engine.request import WaitReason
 from tectum.v1.inference_pb2 import GenerateRequest
 from tectum.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.observability.conftest import attributes
@@ -209,7 +209,7 @@ def test_a_request_waits_for_a_prefix_that_another_is_computing(stack):
             waiter = eventually(
                 lambda: next((t for t in twins if (e := t.listed()) and e.reason != "step"), None)
             )
-            assert waiter.listed().reason == Wait.SHARED_PREFIX
+            assert waiter.listed().reason == WaitReason.SHARED_PREFIX
         for call in (opener, twins[0].call, twins[1].call):
             list(call)
     assert (

@@ -15,7 +15,7 @@ from pathlib import Path
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tectum.decode.engine.request import Wait
+from tectum.decode.engine.request import WaitReason
 from tectum.runtime.watchdog import Watchdog
 from tests.observability.conftest import attributes
 from tests.support.media import image_part, picture, user
@@ -162,7 +162,7 @@ def test_the_docs_list_every_metric_and_every_reason(stack):
     assert (
         set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/runbook.md").read_text(), re.M))
         == reasons
-        >= set(Wait)
+        >= set(WaitReason)
     )
 
 

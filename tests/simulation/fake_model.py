@@ -7,7 +7,7 @@ the row attended to. So a wrong, stale or unwritten block shows as a wrong token
 from zlib import crc32
 
 from tectum.decode.engine.beam_search import BeamSearch
-from tectum.decode.engine.block_tables import Route
+from tectum.decode.engine.block_tables import CopyKind
 from tectum.protocol.plan import OPEN_END, CrossSpan
 from tectum.protocol.sampling import ChoiceToken, Token, finish_after
 
@@ -21,7 +21,7 @@ def embedding_of(key):
     return b"embedding of " + key
 
 
-class FakeGuide:
+class FakeMatcher:
     def __init__(self, accepted=()):
         self.accepted = list(accepted)
 
@@ -29,15 +29,15 @@ class FakeGuide:
         self.accepted.append(token_id)
 
     def copy(self):
-        return FakeGuide(self.accepted)
+        return FakeMatcher(self.accepted)
 
 
 class FakeScores:
     def __init__(self, state, broken=False):
         self.state, self.broken = state, broken
 
-    def shaped(self, sampling, prompt, generated, guide):
-        assert guide.accepted == generated, "a grammar is out of step with its sequence"
+    def shaped(self, sampling, prompt, generated, matcher):
+        assert matcher.accepted == generated, "a grammar is out of step with its sequence"
         return self
 
     def draw(self, sampling, choice, position):
@@ -84,8 +84,8 @@ class FakeRunner:
         self.memory, self.swap = {}, {}
 
     def move(self, move):
-        source = self.swap if move.route is Route.SWAP_IN else self.memory
-        target = self.swap if move.route is Route.SWAP_OUT else self.memory
+        source = self.swap if move.route is CopyKind.SWAP_IN else self.memory
+        target = self.swap if move.route is CopyKind.SWAP_OUT else self.memory
         copies = [list(self._block(source, block)) for block in move.sources]
         target.update(zip(move.targets, copies, strict=True))
 
@@ -127,11 +127,13 @@ class FakeRunner:
         return fold(crc32(request.plan.adapter.encode()), cross + self._read(chunk.sequence, end))
 
     def _read(self, table, end):
-        return [slot for block in table.blocks for slot in self._block(self.memory, block)][:end]
+        return [slot for block in table.block_table for slot in self._block(self.memory, block)][
+            :end
+        ]
 
     def _write(self, table, row, value):
         index, offset = divmod(row, self.block_size)
-        self._block(self.memory, table.blocks[index])[offset] = value
+        self._block(self.memory, table.block_table[index])[offset] = value
 
     def _block(self, store, block):
         return store.get(block) or store.setdefault(block, [0] * self.block_size)

@@ -6,11 +6,11 @@ import pytest
 
 from tectum.decode.engine import block_pool, request
 from tectum.decode.engine.block_pool import BlockPool
-from tectum.decode.engine.block_tables import KvCache
+from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
-from tectum.decode.engine.request import Wait
+from tectum.decode.engine.request import WaitReason
 from tectum.decode.engine.scheduler import Scheduler
-from tectum.decode.engine.step import Budget
+from tectum.decode.engine.step import SchedulingBudget
 from tectum.encoder.cache import EncoderCache
 from tests.simulation.world import simulate
 
@@ -19,7 +19,7 @@ SEEDS = range(2000)
 
 def test_every_request_finishes_with_its_own_tokens_and_everything_comes_back():
     seen = sum(map(simulate, SEEDS), Counter())
-    exercised = [*Wait, "swap", "recompute", "prefix hit", "lease expired", "message lost"]
+    exercised = [*WaitReason, "swap", "recompute", "prefix hit", "lease expired", "message lost"]
     exercised += ["finished", "InvalidRequest", "Overloaded", "Unavailable", "RequestError"]
     assert [what for what in exercised if seen[what] < 20] == []
 
@@ -44,13 +44,13 @@ def hash_without_positions(parent, token_ids, positions, plan, rows):
     return block_pool.block_hash(parent, token_ids, b"", plan, rows)
 
 
-def swap_in_without_copying(self, request, swap_in=KvCache.swap_in):
+def swap_in_without_copying(self, request, swap_in=KvCacheManager.swap_in):
     swap_in(self, request)
     self.moves.pop()
 
 
 def remove_without_freeing_cross_pages(self, request, remove=Scheduler.remove):
-    request.cross.blocks = []
+    request.cross.block_table = []
     remove(self, request)
 
 
@@ -68,10 +68,20 @@ MUTATIONS = {
     "no preemption": (Scheduler, "_victims", lambda *_: iter(()), "first waits"),
     "a block hash blind to units": (request, "block_hash", hash_without_units, "wrong tokens"),
     "a block hash blind to positions": (request, "block_hash", hash_without_positions, "wrong"),
-    "a swap that copies nothing back": (KvCache, "swap_in", swap_in_without_copying, "wrong"),
+    "a swap that copies nothing back": (
+        KvCacheManager,
+        "swap_in",
+        swap_in_without_copying,
+        "wrong",
+    ),
     "leaked cross pages": (Scheduler, "remove", remove_without_freeing_cross_pages, "counts"),
     "no second Need": (EmbeddingWindow, "ask_again", lambda _: None, "stalled"),
-    "later requests start first": (Budget, "close", lambda _, reason: reason, "later one started"),
+    "later requests start first": (
+        SchedulingBudget,
+        "close",
+        lambda _, reason: reason,
+        "later one started",
+    ),
 }
 
 

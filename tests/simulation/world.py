@@ -11,13 +11,19 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tectum.decode.engine.engine import Engine
-from tectum.decode.engine.events import Ended, Need, PromptScores, Settled, Tokens
-from tectum.decode.engine.request import Residence, Wait
+from tectum.decode.engine.events import Ended, Need, PromptLogprobs, Settled, Tokens
+from tectum.decode.engine.request import RequestStatus, WaitReason
 from tectum.encoder.cache import EncoderCache, Notice
 from tectum.protocol.plan import Unit
 from tectum.runtime.errors import InvalidRequest, Overloaded, RequestError, Unavailable
 from tests.simulation import workload
-from tests.simulation.fake_model import FakeGuide, FakeRunner, answer_alone, by_choice, embedding_of
+from tests.simulation.fake_model import (
+    FakeMatcher,
+    FakeRunner,
+    answer_alone,
+    by_choice,
+    embedding_of,
+)
 
 STEP_SECONDS = 0.01
 # Simulated time allowed after the faults stop. Passing runs need a small part of it.
@@ -122,7 +128,7 @@ class World:
         self.step()
 
     def step(self):
-        before = {request: request.residence for request in self.engine.requests}
+        before = {request: request.status for request in self.engine.requests}
         step = self.engine.step()
         self.check_step(step, before)
         self.route_events()
@@ -140,7 +146,7 @@ class World:
                     self.send(self.on_need, client, event.ticket, unit)
                 case Settled():
                     self.send(self.hang_up, event.ticket)
-                case PromptScores():
+                case PromptLogprobs():
                     client.scored_rows += [token.id for token in event.tokens]
                 case Tokens():
                     self.on_tokens(client, event)
@@ -157,7 +163,9 @@ class World:
         client.admitted = client.ending is None
         if job.sampling.grammar:
             compiled_at = self.now + self.rng.uniform(0, 0.3)
-            self.at(compiled_at, self.tell_engine, self.engine.set_guide, request_id, FakeGuide())
+            self.at(
+                compiled_at, self.tell_engine, self.engine.set_grammar, request_id, FakeMatcher()
+            )
 
     def cancel(self):
         request_id = self.rng.randrange(len(self.clients))
@@ -272,15 +280,21 @@ class World:
 
         # Progress rests on this: the first request that can be served waits for no other.
         first = min(
-            (r for r in [*live, *step.work] if reasons.get(r) not in (Wait.CLIENT, Wait.GRAMMAR)),
+            (
+                r
+                for r in [*live, *step.work]
+                if reasons.get(r) not in (WaitReason.CLIENT, WaitReason.GRAMMAR)
+            ),
             key=lambda request: request.order,
             default=None,
         )
-        assert reasons.get(first) in (None, Wait.ENCODER), f"the first waits on {reasons[first]}"
+        assert reasons.get(first) in (None, WaitReason.ENCODER), (
+            f"the first waits on {reasons[first]}"
+        )
 
-        started = [r.order for r in step.work if before[r] is Residence.NEW]
+        started = [r.order for r in step.work if before[r] is RequestStatus.NEW]
         for request, reason in reasons.items():
-            if reason is Wait.KV_BLOCKS and before[request] is not Residence.NEW:
+            if reason is WaitReason.KV_BLOCKS and before[request] is not RequestStatus.NEW:
                 assert all(order < request.order for order in started), "a later one started"
 
     def check_ending(self):

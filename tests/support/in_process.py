@@ -9,7 +9,7 @@ from tectum.decode.engine.request import Request
 from tectum.decode.engine.step import Chunk
 from tectum.decode.runner.executor import Executor
 from tectum.decode.runner.inputs import decoder_batch
-from tectum.decode.runner.kv_tensors import KvMemory
+from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.gateway.api.openai.requests import ChatBody
 from tectum.gateway.media.sources import SourceFetcher
@@ -58,13 +58,13 @@ class InProcess:
         for token_id in answer[:-1]:
             request.append(sequence, token_id)
         for table in request.tables:
-            table.blocks = [next(blocks) for _ in range(0, table.length, _BLOCK)]
+            table.block_table = [next(blocks) for _ in range(0, table.length, _BLOCK)]
         rows = (self.tower.encode([pixels])[0].contiguous() for pixels in pixels_of(prompt))
         media = [
             *zip(request.spans, (bytearray(r.view(torch.uint8).numpy()) for r in rows), strict=True)
         ]
 
-        memory = KvMemory(self.decoder, _BLOCK, next(blocks), 0)
+        memory = KvTensors(self.decoder, _BLOCK, next(blocks), 0)
         for span, embedding in media[: len(prompt.plan.cross_spans)]:
             start, end = span.start + cross.length, span.end + cross.length
             ModelRunner(Executor(self.decoder, memory)).forward(

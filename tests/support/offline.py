@@ -37,7 +37,7 @@ class Job:
     adapter: str = ""
     seed: int = 0
     arrives_at: int = 0  # A step.
-    guide: object = None
+    matcher: object = None
     tokens: list = field(default_factory=list, init=False)
     times: list = field(default_factory=list, init=False)
 
@@ -48,7 +48,7 @@ class Forced:
     def __init__(self, token_ids, vocab_size):
         self._token_ids, self._vocab_size = list(token_ids), vocab_size
 
-    def allowed(self):
+    def allowed_tokens(self):
         return np.arange(self._vocab_size) == self._token_ids[0]
 
     def accept(self, _):
@@ -118,8 +118,8 @@ class Offline:
                     live[request_id := next(self._ids)] = job
                     job.tokens, job.times = [], [time.perf_counter()]
                     self.engine.add(request_id, plan, job.sampling)
-                    if job.guide:
-                        self.engine.set_guide(request_id, job.guide)
+                    if job.matcher:
+                        self.engine.set_grammar(request_id, job.matcher)
             self.engine.step()
             while self._events:
                 self._handle(self._events.pop(0), live)

@@ -7,7 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tectum.decode.engine.block_tables import Route
+from tectum.decode.engine.block_tables import CopyKind
 from tectum.decode.engine.request import Request
 from tectum.decode.engine.step import Chunk
 from tectum.decode.runner.inputs import cross_keys, decoder_batch
@@ -127,7 +127,7 @@ def test_no_family_leaves_a_tensor_on_the_host(monkeypatch, tiny, tmp_path, name
         offline.executor,
     )
     for table in request.tables:
-        table.blocks = [0] * 8
+        table.block_table = [0] * 8
     media = tuple((span, bytearray(span.unit.nbytes)) for span in request.spans)
     (sequence,), memory = request.sequences, executor.memory
     chunk = Chunk(request, sequence, 0, sequence.length, True, () if plan.cross_spans else media)
@@ -144,7 +144,7 @@ def test_no_family_leaves_a_tensor_on_the_host(monkeypatch, tiny, tmp_path, name
         token_ids, _ = device_sampler.draw(
             executor.logits([sequence.length - 1]), [chunk], backend.transfers
         )
-        executor.move(Route.COPY, [0], [1])
-        executor.replays.record_all()
+        executor.move(CopyKind.COPY, [0], [1])
+        executor.graphs.capture_all()
     assert token_ids.is_meta
     assert launches

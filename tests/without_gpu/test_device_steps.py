@@ -1,4 +1,4 @@
-"""Sampling on the device, running ahead and replays, on C++ kernels whose bits are fixed."""
+"""Sampling on the device, running ahead and graphs, on C++ kernels whose bits are fixed."""
 
 from dataclasses import replace
 
@@ -43,7 +43,7 @@ def jobs_for(name, model):
             units * (seed % 2),
             seed=seed,
             arrives_at=7 * (seed // 3),
-            guide=forced if sampling.grammar else None,
+            matcher=forced if sampling.grammar else None,
         )
         for seed, sampling in enumerate(SAMPLINGS)
     ]
@@ -101,7 +101,7 @@ def test_a_replayed_step_gives_the_bits_of_a_plain_one(tiny, tmp_path, name, is_
     offline = Offline(Model(Checkpoint(folder)), CpuBackend(torch.bfloat16))
     jobs = [Job(replace(SAMPLINGS[0], max_tokens=9 * seed + 9), 5, seed=seed) for seed in range(3)]
     assert offline.start(eager=True).run(jobs) == offline.start().run(jobs)
-    recorded = offline.executor.replays._recorded
+    recorded = offline.executor.graphs._recorded
     # torch's own work cannot be recorded, so such a model keeps its Python.
     assert {size: step.__name__ == "replay" for size, step in recorded.items()} == dict.fromkeys(
         [1, 2, 3], is_native

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tectum.decode.engine.engine import EngineConfig, Runner
 from tectum.decode.engine.events import Event
 from tectum.decode.sampling.grammars import GrammarCompiler
-from tectum.decode.service.engine_thread import EngineLoop
+from tectum.decode.service.engine_thread import EngineThread
 from tectum.decode.service.servicer import DecodeServicer
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 async def serve(service: Service) -> None:
     model, identity, config, runner = await in_daemon_thread(lambda: _load(service), "load")
-    loop = EngineLoop(
+    loop = EngineThread(
         config, runner, service.metrics, service.watchdog, service.settings.stream_delay
     )
     limits, engine = config.limits, loop.engine

@@ -29,7 +29,7 @@ class Sampling:
     prompt_logprobs: int | None = None  # Like top_logprobs, for the prompt's tokens.
 
     @property
-    def shapes_logits(self) -> bool:
+    def needs_logits_processors(self) -> bool:
         penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
         return bool(penalties or self.min_tokens or self.logit_bias or self.grammar)
 

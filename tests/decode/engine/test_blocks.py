@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from tectum.decode.engine.block_tables import Route
+from tectum.decode.engine.block_tables import CopyKind
 from tectum.decode.engine.events import Need
-from tectum.decode.engine.request import Wait
+from tectum.decode.engine.request import WaitReason
 from tests.decode.engine.harness import Harness, plan_of, text, unit
 from tests.simulation.fake_model import cross_spans
 
@@ -24,7 +24,7 @@ def test_forks_share_the_prompt_and_copy_its_last_block_when_they_write():
     harness.add(plan_of(text(10)), n=3)
     assert (harness.step(), harness.pool.in_use) == ({0: 10}, 3)
     assert (harness.step(), harness.pool.in_use) == ({0: 3}, 5)
-    assert [move.route for move in harness.last.moves] == [Route.COPY] * 2
+    assert [move.route for move in harness.last.moves] == [CopyKind.COPY] * 2
     harness.finish()
 
 
@@ -71,7 +71,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     for number in range(3):
         harness.add(plan_of(text(16), text(2, number + 1)))
     assert harness.step() == {0: 18}
-    assert harness.waits() == {1: Wait.SHARED_PREFIX, 2: Wait.SHARED_PREFIX}
+    assert harness.waits() == {1: WaitReason.SHARED_PREFIX, 2: WaitReason.SHARED_PREFIX}
     assert harness.step() == {0: 1, 1: 2, 2: 2}
     harness.finish()
 
@@ -112,11 +112,11 @@ def crowded(**overrides):
 def test_the_last_in_order_is_swapped_out_and_comes_back_without_recomputing():
     harness = crowded(num_swap_blocks=2)
     assert harness.step() == {0: 1, 1: 1}
-    assert (harness.waits(), harness.engine.kv.swap.in_use) == ({2: Wait.KV_BLOCKS}, 2)
+    assert (harness.waits(), harness.engine.kv.swap.in_use) == ({2: WaitReason.KV_BLOCKS}, 2)
     while 2 not in (rows := harness.step()):
         pass
     assert rows[2] == 1
-    assert [move.route for move in harness.last.moves] == [Route.SWAP_IN]
+    assert [move.route for move in harness.last.moves] == [CopyKind.SWAP_IN]
     harness.finish()
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tectum.decode.engine.events import Need, Tokens
-from tectum.decode.engine.request import Residence, Wait
+from tectum.decode.engine.request import RequestStatus, WaitReason
 from tectum.runtime.errors import InvalidRequest, Overloaded, RequestError, Unavailable
 from tests.decode.engine.harness import LIMITS, Harness, plan_of, text, unit
 from tests.simulation.fake_model import BREAKS_FORWARD, BREAKS_SAMPLING, cross_spans
@@ -69,28 +69,36 @@ STATES = {
     "queued": (
         {"max_num_seqs": 1},
         lambda h: [h.add(plan_of(text(2)), priority=-order) for order in range(3)],
-        (Residence.NEW, Wait.SEQ_SLOTS),
+        (RequestStatus.NEW, WaitReason.SEQ_SLOTS),
     ),
-    "parked": ({}, parked, (Residence.NEW, Wait.EMBEDDING_WINDOW)),
-    "awaiting a unit": ({}, lambda h: h.add(plan_of(unit("a"))), (Residence.NEW, Wait.ENCODER)),
+    "parked": ({}, parked, (RequestStatus.NEW, WaitReason.EMBEDDING_WINDOW)),
+    "awaiting a unit": (
+        {},
+        lambda h: h.add(plan_of(unit("a"))),
+        (RequestStatus.NEW, WaitReason.ENCODER),
+    ),
     "half prefilled": (
         {"max_num_batched_tokens": 3},
         lambda h: (h.add(plan_of(unit("a"), unit("b"))), h.step(), h.deliver()),
-        (Residence.RESIDENT, None),
+        (RequestStatus.RESIDENT, None),
     ),
-    "decoding": ({}, lambda h: h.add(plan_of(text(5)), n=3), (Residence.RESIDENT, None)),
+    "decoding": ({}, lambda h: h.add(plan_of(text(5)), n=3), (RequestStatus.RESIDENT, None)),
     "searching": (
         {},
         lambda h: h.add(plan_of(text(5)), n=3, use_beam_search=True),
-        (Residence.RESIDENT, None),
+        (RequestStatus.RESIDENT, None),
     ),
     "paused": (
         {"max_unread_tokens": 1},
         lambda h: (h.add(plan_of(text(5))), h.step()),
-        (Residence.RESIDENT, Wait.CLIENT),
+        (RequestStatus.RESIDENT, WaitReason.CLIENT),
     ),
-    "swapped": (TIGHT | {"num_swap_blocks": 9}, preempted, (Residence.SWAPPED, Wait.KV_BLOCKS)),
-    "dropped": (TIGHT, preempted, (Residence.DROPPED, Wait.KV_BLOCKS)),
+    "swapped": (
+        TIGHT | {"num_swap_blocks": 9},
+        preempted,
+        (RequestStatus.SWAPPED, WaitReason.KV_BLOCKS),
+    ),
+    "dropped": (TIGHT, preempted, (RequestStatus.PREEMPTED, WaitReason.KV_BLOCKS)),
 }
 
 
@@ -101,7 +109,7 @@ def test_an_abort_in_any_state_frees_everything(state):
     arrange(harness)
     harness.step()
     (request,) = (request for request in harness.engine.requests if request.id == 0)
-    assert (request.residence, harness.waits().get(0)) == expected
+    assert (request.status, harness.waits().get(0)) == expected
     harness.engine.abort(0)
     harness.engine.abort(0)
     harness.finish(besides=[0])
@@ -143,7 +151,7 @@ def test_a_failure_while_planning_fails_only_that_request():
     harness = Harness()
     broken = harness.add(plan_of(text(9)))
     harness.add(plan_of(text(3, 1)))
-    harness.engine.requests[0].sequences[0].hashes = None
+    harness.engine.requests[0].sequences[0].block_hashes = None
     assert harness.step() == {1: 3}
     assert "TypeError" in str(harness.error(broken))
     harness.finish(besides=[broken])

@@ -1,7 +1,7 @@
 """Budgets, order and the embedding window."""
 
 from tectum.decode.engine.events import Ended, Need, Settled
-from tectum.decode.engine.request import Wait
+from tectum.decode.engine.request import WaitReason
 from tests.decode.engine.harness import Harness, plan_of, text, unit
 
 
@@ -29,7 +29,7 @@ def test_the_token_budget_holds():
     for number in range(4):
         harness.add(plan_of(text(6, number)))
     assert harness.step() == {0: 6, 1: 4}
-    assert harness.waits() == {2: Wait.TOKEN_BUDGET, 3: Wait.TOKEN_BUDGET}
+    assert harness.waits() == {2: WaitReason.TOKEN_BUDGET, 3: WaitReason.TOKEN_BUDGET}
     harness.finish()
 
 
@@ -39,7 +39,7 @@ def test_the_sequence_budget_counts_forks():
     harness.add(plan_of(text(2, 1)))
     harness.add(plan_of(text(2, 2)))
     harness.step()
-    assert (harness.step(), harness.waits()) == ({0: 2, 1: 1}, {2: Wait.SEQ_SLOTS})
+    assert (harness.step(), harness.waits()) == ({0: 2, 1: 1}, {2: WaitReason.SEQ_SLOTS})
     harness.finish()
 
 
@@ -47,7 +47,7 @@ def test_the_adapter_budget_does_not_count_the_base_model():
     harness = Harness(max_loras=2)
     for adapter in ("a", "", "b", "a", "c"):
         harness.add(plan_of(text(2), adapter=adapter))
-    assert (list(harness.step()), harness.waits()) == ([0, 1, 2, 3], {4: Wait.LORA_SLOTS})
+    assert (list(harness.step()), harness.waits()) == ([0, 1, 2, 3], {4: WaitReason.LORA_SLOTS})
     harness.finish()
 
 
@@ -70,7 +70,9 @@ def test_waiting_for_the_encoder_or_the_window_holds_back_no_text():
         harness.add(plan_of(unit(number), text(1)))
     plain = harness.add(plan_of(text(3)))
     assert harness.step() == {plain: 3}
-    assert [*harness.waits().values()] == [Wait.ENCODER] * 2 + [Wait.EMBEDDING_WINDOW] * 2
+    assert [*harness.waits().values()] == [WaitReason.ENCODER] * 2 + [
+        WaitReason.EMBEDDING_WINDOW
+    ] * 2
     harness.finish()
 
 
@@ -84,7 +86,7 @@ def test_an_earlier_request_revokes_window_room_and_the_late_reply_is_dropped():
     assert harness.of(Settled) == [Settled(later, revoked.ticket)]
     harness.engine.deliver(revoked.ticket, b"stale")
     assert harness.step() == {}
-    assert harness.waits() == {earlier: Wait.ENCODER, later: Wait.EMBEDDING_WINDOW}
+    assert harness.waits() == {earlier: WaitReason.ENCODER, later: WaitReason.EMBEDDING_WINDOW}
     harness.finish()
 
 

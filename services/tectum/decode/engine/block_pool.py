@@ -65,7 +65,7 @@ class BlockPool:
         else:
             self._empty.append(block)
 
-    def publish(self, block: int, content_hash: bytes) -> None:
+    def cache_block(self, block: int, content_hash: bytes) -> None:
         """Offer a full, computed block to later prompts. The first copy of any content stays."""
         if content_hash not in self._by_hash:
             self._by_hash[content_hash] = block

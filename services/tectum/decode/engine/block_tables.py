@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tectum.decode.engine.block_pool import BlockPool
-from tectum.decode.engine.request import Request, Residence, Sequence
+from tectum.decode.engine.request import Request, RequestStatus, Sequence
 from tectum.runtime.arithmetic import ceil_div
 
 
-class Route(enum.Enum):
+class CopyKind(enum.Enum):
     COPY = enum.auto()
     SWAP_OUT = enum.auto()
     SWAP_IN = enum.auto()
@@ -22,12 +22,12 @@ class Route(enum.Enum):
 @dataclass(frozen=True, slots=True)
 class Move:
     request: Request
-    route: Route
+    route: CopyKind
     sources: list[int]
     targets: list[int]
 
 
-class KvCache:
+class KvCacheManager:
     def __init__(self, block_size: int, num_blocks: int, num_swap_blocks: int) -> None:
         self.block_size = block_size
         self.pool = BlockPool(num_blocks)
@@ -36,98 +36,108 @@ class KvCache:
 
     def can_append(self, sequence: Sequence) -> bool:
         """The usual case in decoding: the next row falls in a block that is the sequence's own."""
-        index, offset = divmod(sequence.computed, self.block_size)
-        return offset > 0 and not self.pool.is_shared(sequence.blocks[index])
+        index, offset = divmod(sequence.num_computed_tokens, self.block_size)
+        return offset > 0 and not self.pool.is_shared(sequence.block_table[index])
 
     def blocks_to_write(self, sequence: Sequence, end: int) -> int:
         """How many blocks `prepare_write` would take."""
-        missing = ceil_div(end, self.block_size) - len(sequence.blocks)
+        missing = ceil_div(end, self.block_size) - len(sequence.block_table)
         return max(0, missing) + self._next_row_is_shared(sequence)
 
     def prepare_write(self, request: Request, sequence: Sequence, end: int) -> None:
         """Give the sequence blocks of its own for its rows from `computed` to `end`."""
         if self._next_row_is_shared(sequence):
-            index = sequence.computed // self.block_size
-            shared, own = sequence.blocks[index], self.pool.allocate()
-            sequence.blocks[index] = own
-            self.moves.append(Move(request, Route.COPY, [shared], [own]))
+            index = sequence.num_computed_tokens // self.block_size
+            shared, own = sequence.block_table[index], self.pool.allocate()
+            sequence.block_table[index] = own
+            self.moves.append(Move(request, CopyKind.COPY, [shared], [own]))
             self.pool.release(shared)
-        while len(sequence.blocks) * self.block_size < end:
-            sequence.blocks.append(self.pool.allocate())
+        while len(sequence.block_table) * self.block_size < end:
+            sequence.block_table.append(self.pool.allocate())
 
     def _next_row_is_shared(self, sequence: Sequence) -> bool:
-        index, offset = divmod(sequence.computed, self.block_size)
-        return offset > 0 and self.pool.is_shared(sequence.blocks[index])
+        index, offset = divmod(sequence.num_computed_tokens, self.block_size)
+        return offset > 0 and self.pool.is_shared(sequence.block_table[index])
 
     def blocks_to_catch_up(self, request: Request) -> int:
         """How many more blocks the request needs to hold every token that it already has."""
-        missing = sum(ceil_div(t.length, self.block_size) - len(t.blocks) for t in request.tables)
-        if request.regrouping:
+        missing = sum(
+            ceil_div(t.length, self.block_size) - len(t.block_table) for t in request.tables
+        )
+        if request.forks_again:
             missing -= (len(request.sequences) - 1) * (request.prompt_length // self.block_size)
-        if request.residence is Residence.SWAPPED:
+        if request.status is RequestStatus.SWAPPED:
             missing += len(self.blocks_of(request))
         return missing
 
     def blocks_of(self, request: Request) -> set[int]:
-        return {block for table in request.tables for block in table.blocks}
+        return {block for table in request.tables for block in table.block_table}
 
     def reuse_cached(self, sequence: Sequence, limit: int) -> None:
         """Skip ahead over blocks that the cache already has, to row `limit` at most."""
-        for index in range(sequence.computed // self.block_size, limit // self.block_size):
-            block = self.pool.find(sequence.hashes[index])
+        for index in range(
+            sequence.num_computed_tokens // self.block_size, limit // self.block_size
+        ):
+            block = self.pool.find(sequence.block_hashes[index])
             if block is None:
                 return
             self.pool.share(block)
             # A finished block replaces the half-done one that this sequence was working on.
-            for unfinished in sequence.blocks[index : index + 1]:
+            for unfinished in sequence.block_table[index : index + 1]:
                 self.pool.release(unfinished)
-            sequence.blocks[index : index + 1] = [block]
-            sequence.computed = (index + 1) * self.block_size
+            sequence.block_table[index : index + 1] = [block]
+            sequence.num_computed_tokens = (index + 1) * self.block_size
 
     def mark_computed(self, sequence: Sequence, end: int) -> None:
-        sequence.computed = end
-        while sequence.published < end // self.block_size:
-            index = sequence.published
-            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
-            sequence.published += 1
+        sequence.num_computed_tokens = end
+        while sequence.num_cached_blocks < end // self.block_size:
+            index = sequence.num_cached_blocks
+            self.pool.cache_block(sequence.block_table[index], sequence.block_hashes[index])
+            sequence.num_cached_blocks += 1
 
     def fork(self, parent: Sequence, child: Sequence) -> Sequence:
         """Let a child with no blocks share all that the parent has computed."""
-        child.blocks = [self.pool.share(block) for block in parent.blocks]
-        child.computed, child.published = parent.computed, parent.published
+        child.block_table = [self.pool.share(block) for block in parent.block_table]
+        child.num_computed_tokens, child.num_cached_blocks = (
+            parent.num_computed_tokens,
+            parent.num_cached_blocks,
+        )
         return child
 
     def free(self, request: Request, tables: Iterable[Sequence]) -> None:
-        pool = self.swap if request.residence is Residence.SWAPPED else self.pool
+        pool = self.swap if request.status is RequestStatus.SWAPPED else self.pool
         for table in tables:
-            _release_tail_first(pool, table.blocks)
-            table.blocks, table.computed, table.published = [], 0, 0
+            _release_tail_first(pool, table.block_table)
+            table.block_table, table.num_computed_tokens, table.num_cached_blocks = [], 0, 0
 
     def swap_out(self, request: Request) -> None:
-        self._relocate(request, Route.SWAP_OUT, self.pool, self.swap)
-        request.residence = Residence.SWAPPED
+        self._relocate(request, CopyKind.SWAP_OUT, self.pool, self.swap)
+        request.status = RequestStatus.SWAPPED
 
     def swap_in(self, request: Request) -> None:
-        self._relocate(request, Route.SWAP_IN, self.swap, self.pool)
-        request.residence = Residence.RESIDENT
+        self._relocate(request, CopyKind.SWAP_IN, self.swap, self.pool)
+        request.status = RequestStatus.RESIDENT
 
-    def _relocate(self, request: Request, route: Route, old: BlockPool, new: BlockPool) -> None:
+    def _relocate(self, request: Request, route: CopyKind, old: BlockPool, new: BlockPool) -> None:
         """Blocks that the request's sequences shared stay shared."""
         places: dict[int, int] = {}
         for table in request.tables:
-            for block in table.blocks:
+            for block in table.block_table:
                 places[block] = new.share(places[block]) if block in places else new.allocate()
-            _release_tail_first(old, table.blocks)
-            table.blocks, table.published = [places[block] for block in table.blocks], 0
+            _release_tail_first(old, table.block_table)
+            table.block_table, table.num_cached_blocks = (
+                [places[block] for block in table.block_table],
+                0,
+            )
         self.moves.append(Move(request, route, list(places), list(places.values())))
 
     def check(self, requests: Iterable[Request]) -> None:
         resident: list[int] = []
         swapped: list[int] = []
         for request in requests:
-            held = swapped if request.residence is Residence.SWAPPED else resident
+            held = swapped if request.status is RequestStatus.SWAPPED else resident
             for table in request.tables:
-                held += table.blocks
+                held += table.block_table
         self.pool.check(resident)
         self.swap.check(swapped)
 

@@ -14,7 +14,7 @@ Embedding = bytes | bytearray
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class Reservation:
     ticket: int
     request: Request
     span: Span
@@ -32,8 +32,8 @@ class EmbeddingWindow:
         self.used = 0
         self.peak = 0
         self._emit = emit
-        self._slots: dict[Request, deque[Slot]] = {}
-        self._awaited: dict[int, Slot] = {}
+        self._slots: dict[Request, deque[Reservation]] = {}
+        self._awaited: dict[int, Reservation] = {}
         self._tickets = itertools.count(1)
 
     @property
@@ -59,7 +59,7 @@ class EmbeddingWindow:
         return self.used + span.unit.nbytes <= self.capacity
 
     def reserve(self, request: Request, span: Span) -> None:
-        slot = Slot(next(self._tickets), request, span)
+        slot = Reservation(next(self._tickets), request, span)
         self._slots.setdefault(request, deque()).append(slot)
         self._awaited[slot.ticket] = slot
         self.used += span.unit.nbytes
@@ -70,7 +70,7 @@ class EmbeddingWindow:
         for slot in self._awaited.values():
             self._ask(slot)
 
-    def _ask(self, slot: Slot) -> None:
+    def _ask(self, slot: Reservation) -> None:
         self._emit(Need(slot.request.id, slot.ticket, slot.span.unit.key))
 
     def deliver(self, ticket: int, embedding: Embedding) -> Request | None:
@@ -104,7 +104,7 @@ class EmbeddingWindow:
         while request in self._slots:
             self.revoke_last(request)
 
-    def _free(self, slot: Slot) -> None:
+    def _free(self, slot: Reservation) -> None:
         self.used -= slot.span.unit.nbytes
         if not self._slots[slot.request]:
             del self._slots[slot.request]

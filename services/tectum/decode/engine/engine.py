@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tectum.decode.engine.beam_search import BeamSearch
-from tectum.decode.engine.block_tables import KvCache, Move
+from tectum.decode.engine.block_tables import KvCacheManager, Move
 from tectum.decode.engine.embedding_window import Embedding, EmbeddingWindow
-from tectum.decode.engine.events import Ended, Event, PromptScores, Tokens
-from tectum.decode.engine.request import REMEDIES, Guide, Request
+from tectum.decode.engine.events import Ended, Event, PromptLogprobs, Tokens
+from tectum.decode.engine.request import REMEDIES, GrammarMatcher, Request
 from tectum.decode.engine.scheduler import Scheduler
 from tectum.decode.engine.step import Chunk, Step
 from tectum.protocol.limits import DecodeLimits
@@ -42,7 +42,7 @@ class Scores(Protocol):
         sampling: Sampling,
         prompt: NDArray[np.int32],
         generated: list[int],
-        guide: Guide | None,
+        matcher: GrammarMatcher | None,
     ) -> "Scores":
         """With penalties, biases and the grammar applied to what `draw` may choose."""
 
@@ -87,7 +87,7 @@ class Engine:
     ) -> None:
         limits = config.limits
         self.config = config
-        self.kv = KvCache(limits.block_size, limits.num_blocks, config.num_swap_blocks)
+        self.kv = KvCacheManager(limits.block_size, limits.num_blocks, config.num_swap_blocks)
         self.window = EmbeddingWindow(limits.window_bytes, emit)
         self.scheduler = Scheduler(limits, config.max_loras, self.kv, self.window)
         self.running: Mapping[Request, list[Chunk]] = {}  # The work of the latest step.
@@ -171,7 +171,7 @@ class Engine:
             return
         request = live.request
         for sequence in request.sequences:
-            if sequence.choice == choice and sequence.generated:
+            if sequence.choice == choice and sequence.output_token_ids:
                 self.scheduler.finish_sequence(request, sequence)
                 break
         if not request.sequences:
@@ -185,12 +185,12 @@ class Engine:
         if request := self.window.deliver(ticket, embedding):
             self._note_progress(request)
 
-    def set_guide(self, request_id: int, guide: Guide) -> None:
+    def set_grammar(self, request_id: int, matcher: GrammarMatcher) -> None:
         if live := self._live.get(request_id):
             for sequence in live.request.sequences:
-                sequence.guide = guide.copy()
-                for token_id in sequence.generated:
-                    sequence.guide.accept(token_id)
+                sequence.matcher = matcher.copy()
+                for token_id in sequence.output_token_ids:
+                    sequence.matcher.accept(token_id)
             live.request.awaits_grammar = False
             self._note_progress(live.request)
 
@@ -204,7 +204,7 @@ class Engine:
     def step(self, before_running: Callable[[Step], None] = lambda _: None) -> Step:
         """Plan and run one step. If it has no work and no failures, wait for an event."""
         self._handle_timers()
-        step = self.scheduler.plan()
+        step = self.scheduler.schedule()
         self.running = step.work
         before_running(step)
         for move in step.moves:
@@ -262,12 +262,12 @@ class Engine:
         self.scheduler.commit(request, chunks)
         self._note_progress(request)
         if scored := chunks[0].prompt_scores:
-            request.unscored_rows = request.unscored_rows[len(scored) :]
-            self._emit(PromptScores(request.id, scored))
+            request.prompt_logprob_rows = request.prompt_logprob_rows[len(scored) :]
+            self._emit(PromptLogprobs(request.id, scored))
         if not scores:
             return
         live = self._live[request.id]
-        if are_first := not request.sequences[0].generated:
+        if are_first := not request.sequences[0].output_token_ids:
             self.prompt_tokens["hit"] += request.cached_tokens
             self.prompt_tokens["miss"] += request.prompt_length - request.cached_tokens
         if live.beams:
@@ -282,23 +282,23 @@ class Engine:
 
     def _extend_choices(self, request: Request, scores: list[Scores]) -> list[ChoiceToken]:
         sampling, lead = request.sampling, request.sequences[0]
-        if not lead.generated:
+        if not lead.output_token_ids:
             request.sequences += [self.kv.fork(lead, lead.copy(i)) for i in range(1, sampling.n)]
             scores = scores * sampling.n
         tokens, finished = [], []
         for sequence, row in zip(request.sequences, scores, strict=True):
-            if sampling.shapes_logits:
+            if sampling.needs_logits_processors:
                 row = row.shaped(
-                    sampling, request.plan.token_ids, sequence.generated, sequence.guide
+                    sampling, request.plan.token_ids, sequence.output_token_ids, sequence.matcher
                 )
             token = row.draw(sampling, sequence.choice, sequence.length)
             request.append(sequence, token.id)
-            finish = finish_after(token.id, len(sequence.generated), sampling)
+            finish = finish_after(token.id, len(sequence.output_token_ids), sampling)
             tokens.append(ChoiceToken(sequence.choice, token, finish))
             if finish:
                 finished.append(sequence)
-            elif sequence.guide:
-                sequence.guide.accept(token.id)
+            elif sequence.matcher:
+                sequence.matcher.accept(token.id)
         for sequence in finished:
             self.scheduler.finish_sequence(request, sequence)
         return tokens

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tectum.decode.engine.request import Wait
+from tectum.decode.engine.request import WaitReason
 from tectum.protocol.sampling import ChoiceToken, Token
 from tectum.runtime.errors import RequestError
 
@@ -33,7 +33,7 @@ class Tokens:
 
 
 @dataclass(frozen=True, slots=True)
-class PromptScores:
+class PromptLogprobs:
     """The logprobs of the prompt's next tokens, from its second on."""
 
     request_id: int
@@ -45,7 +45,7 @@ class Waits:
     """The request has begun to wait for this reason, or to run if there is none."""
 
     request_id: int
-    reason: Wait | None
+    reason: WaitReason | None
     since: float
 
 
@@ -57,4 +57,4 @@ class Ended:
     error: RequestError | None
 
 
-Event = Need | Settled | PromptScores | Tokens | Waits | Ended
+Event = Need | Settled | PromptLogprobs | Tokens | Waits | Ended

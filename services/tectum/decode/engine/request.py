@@ -15,7 +15,7 @@ from tectum.protocol.sampling import Sampling
 from tectum.runtime.arithmetic import ceil_div
 
 
-class Wait(enum.StrEnum):
+class WaitReason(enum.StrEnum):
     """Why a request did not advance in a step."""
 
     TOKEN_BUDGET = "token_budget"
@@ -30,33 +30,33 @@ class Wait(enum.StrEnum):
 
 
 REMEDIES = {
-    Wait.TOKEN_BUDGET: "raise --max-num-batched-tokens, or add a decode pod",
-    Wait.SEQ_SLOTS: "raise --max-num-seqs, or add a decode pod",
-    Wait.LORA_SLOTS: "raise --max-loras",
-    Wait.KV_BLOCKS: "raise --kv-cache-memory-bytes, or add a decode pod",
-    Wait.EMBEDDING_WINDOW: "raise --embedding-window-bytes, or speed up the encoders",
-    Wait.ENCODER: "check that the encoder pods answer, or add one",
-    Wait.SHARED_PREFIX: "see what the earlier request is waiting for",
-    Wait.GRAMMAR: "simplify the schema or pattern",
-    Wait.CLIENT: "the client must read its stream",
+    WaitReason.TOKEN_BUDGET: "raise --max-num-batched-tokens, or add a decode pod",
+    WaitReason.SEQ_SLOTS: "raise --max-num-seqs, or add a decode pod",
+    WaitReason.LORA_SLOTS: "raise --max-loras",
+    WaitReason.KV_BLOCKS: "raise --kv-cache-memory-bytes, or add a decode pod",
+    WaitReason.EMBEDDING_WINDOW: "raise --embedding-window-bytes, or speed up the encoders",
+    WaitReason.ENCODER: "check that the encoder pods answer, or add one",
+    WaitReason.SHARED_PREFIX: "see what the earlier request is waiting for",
+    WaitReason.GRAMMAR: "simplify the schema or pattern",
+    WaitReason.CLIENT: "the client must read its stream",
 }
 
 
-class Residence(enum.Enum):
+class RequestStatus(enum.Enum):
     NEW = enum.auto()  # Has not run. It may hold blocks that it found in the cache.
     RESIDENT = enum.auto()
     SWAPPED = enum.auto()  # Its tables name blocks of the swap space.
-    DROPPED = enum.auto()  # Preempted without a copy, so it recomputes.
+    PREEMPTED = enum.auto()  # Preempted without a copy, so it recomputes.
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     """A sequence's place in its grammar."""
 
-    def allowed(self) -> NDArray[np.bool_]: ...
+    def allowed_tokens(self) -> NDArray[np.bool_]: ...
 
     def accept(self, token_id: int) -> None: ...
 
-    def copy(self) -> "Guide": ...
+    def copy(self) -> "GrammarMatcher": ...
 
 
 @dataclass(slots=True, eq=False)
@@ -64,25 +64,25 @@ class Sequence:
     """A choice or a beam, with its block table."""
 
     length: int
-    hashes: list[bytes]  # Of each full block, computed or not.
+    block_hashes: list[bytes]  # Of each full block, computed or not.
     choice: int = 0
-    generated: list[int] = field(default_factory=list)
-    blocks: list[int] = field(default_factory=list)
-    computed: int = 0  # Rows whose keys and values are in `blocks`.
-    published: int = 0  # Blocks offered to the prefix cache.
-    guide: Guide | None = None
+    output_token_ids: list[int] = field(default_factory=list)
+    block_table: list[int] = field(default_factory=list)
+    num_computed_tokens: int = 0  # Rows whose keys and values are in `blocks`.
+    num_cached_blocks: int = 0  # Blocks offered to the prefix cache.
+    matcher: GrammarMatcher | None = None
 
     def copy(self, choice: int) -> "Sequence":
         """The same tokens, with no blocks yet."""
-        hashes, generated = self.hashes.copy(), self.generated.copy()
+        hashes, generated = self.block_hashes.copy(), self.output_token_ids.copy()
         return replace(
             self,
             choice=choice,
-            hashes=hashes,
-            generated=generated,
-            guide=self.guide and self.guide.copy(),
-            blocks=[],
-            computed=0,
+            block_hashes=hashes,
+            output_token_ids=generated,
+            matcher=self.matcher and self.matcher.copy(),
+            block_table=[],
+            num_computed_tokens=0,
         )
 
 
@@ -107,15 +107,15 @@ class Request:
         # Units in the order of their use. Cross units come first, at negative rows.
         self.spans = (*cross_spans, *plan.spans)
 
-        self.residence = Residence.NEW
+        self.status = RequestStatus.NEW
         self.decoding = False  # Each sequence lacks only the token that it last sampled.
-        self.regrouping = False  # After a drop, one sequence rebuilds the prompt for all.
+        self.forks_again = False  # After a drop, one sequence rebuilds the prompt for all.
         self.paused = False
         self.awaits_grammar = bool(sampling.grammar)
-        self.unscored_rows = range(
+        self.prompt_logprob_rows = range(
             0 if sampling.prompt_logprobs is None else self.prompt_length - 1
         )
-        self.wait: Wait | None = None
+        self.wait: WaitReason | None = None
         self.cached_tokens = 0
         self.furthest_row = 0  # Finding its own blocks again after a drop is not a cache hit.
 
@@ -126,18 +126,21 @@ class Request:
     @property
     def cursor(self) -> int:
         """The first row still to compute, in the numbering of `spans`."""
-        return self.cross.computed - self.cross.length or self.sequences[0].computed
+        return (
+            self.cross.num_computed_tokens - self.cross.length
+            or self.sequences[0].num_computed_tokens
+        )
 
     def next_prefill(self) -> tuple[Sequence, int] | None:
         """The table to fill next and the row to fill it to, or None once it only decodes."""
         lead = self.sequences[0]
-        if self.cross.computed < self.cross.length:
+        if self.cross.num_computed_tokens < self.cross.length:
             return self.cross, self.cross.length
-        if self.regrouping or not lead.generated:
+        if self.forks_again or not lead.output_token_ids:
             return lead, self.prompt_length
         # Last tokens are left for a decode step, because beams must be scored together.
         for sequence in self.sequences:
-            if sequence.computed < sequence.length - 1:
+            if sequence.num_computed_tokens < sequence.length - 1:
                 return sequence, sequence.length - 1
         return None
 
@@ -148,17 +151,17 @@ class Request:
             self.sequences.append(sequence := prompt.copy(choice))
             for token_id in token_ids:
                 self.append(sequence, token_id)
-        self.regrouping = len(self.sequences) > 1
+        self.forks_again = len(self.sequences) > 1
 
     def append(self, sequence: Sequence, token_id: int) -> None:
-        sequence.generated.append(token_id)
+        sequence.output_token_ids.append(token_id)
         sequence.length += 1
         if sequence.length % self._block_size == 0:
             self._hash_full_blocks(sequence)
 
     def token_ids(self, sequence: Sequence, start: int, end: int) -> NDArray[np.int32]:
         first, last = (max(0, row - self.prompt_length) for row in (start, end))
-        generated = np.array(sequence.generated[first:last], dtype=np.int32)
+        generated = np.array(sequence.output_token_ids[first:last], dtype=np.int32)
         return np.concatenate([self.plan.token_ids[start:end], generated])
 
     def positions(self, start: int, end: int) -> NDArray[np.int32]:
@@ -170,7 +173,7 @@ class Request:
         return np.concatenate([prompt, generated[None].repeat(len(prompt), axis=0)], axis=1)
 
     def _hash_full_blocks(self, sequence: Sequence) -> None:
-        size, hashes = self._block_size, sequence.hashes
+        size, hashes = self._block_size, sequence.block_hashes
         for start in range(len(hashes) * size, sequence.length - size + 1, size):
             parent = hashes[-1] if hashes else root_hash(self.plan)
             token_ids = self.token_ids(sequence, start, start + size).tobytes()

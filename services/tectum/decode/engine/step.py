@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tectum.decode.engine.block_tables import Move
 from tectum.decode.engine.embedding_window import Embedding
-from tectum.decode.engine.request import Request, Sequence, Wait
+from tectum.decode.engine.request import Request, Sequence, WaitReason
 from tectum.protocol.plan import Span
 from tectum.protocol.sampling import Token
 
@@ -25,7 +25,7 @@ class Chunk:
     @property
     def rows_to_score(self) -> range:
         """The rows that predict a prompt token whose logprob is still wanted."""
-        unscored = self.request.unscored_rows
+        unscored = self.request.prompt_logprob_rows
         return range(max(self.start, unscored.start), min(self.end, unscored.stop))
 
 
@@ -34,12 +34,12 @@ class Step:
     work: dict[Request, list[Chunk]] = field(default_factory=dict)
     moves: list[Move] = field(default_factory=list)
     tokens: int = 0
-    waits: Counter[Wait] = field(default_factory=Counter)  # Every live request without work.
+    waits: Counter[WaitReason] = field(default_factory=Counter)  # Every live request without work.
     failures: list[tuple[Request, Exception]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
-class Budget:
+class SchedulingBudget:
     """What the requests so far in the order have left for the rest."""
 
     tokens: int
@@ -51,15 +51,15 @@ class Budget:
     blocks_being_filled: set[bytes] = field(default_factory=set)
     paused: list[Request] = field(default_factory=list)
     # Set once a request is short of something that a later one would take by starting.
-    closed: Wait | None = None
+    closed: WaitReason | None = None
     window_closed: bool = False
 
-    def refusal(self, adapter: str, sequences: int) -> Wait | None:
+    def refusal(self, adapter: str, sequences: int) -> WaitReason | None:
         if sequences > self.seq_slots:
-            return Wait.SEQ_SLOTS
+            return WaitReason.SEQ_SLOTS
         if adapter and adapter not in self.adapters and len(self.adapters) >= self.lora_slots:
-            return Wait.LORA_SLOTS
-        return Wait.TOKEN_BUDGET if sequences > self.tokens else None
+            return WaitReason.LORA_SLOTS
+        return WaitReason.TOKEN_BUDGET if sequences > self.tokens else None
 
     def prefill_tokens(self) -> int:
         return self.tokens - min(self.decodes_ahead, self.seq_slots - 1)
@@ -70,6 +70,6 @@ class Budget:
         if adapter:
             self.adapters.add(adapter)
 
-    def close(self, reason: Wait) -> Wait:
+    def close(self, reason: WaitReason) -> WaitReason:
         self.closed = self.closed or reason
         return reason

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tectum.decode.engine.block_tables import Route
-from tectum.decode.runner.graphs import Replays
-from tectum.decode.runner.kv_tensors import KvMemory
+from tectum.decode.engine.block_tables import CopyKind
+from tectum.decode.runner.graphs import DecodeGraphs
+from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.models.layers.batch import DecoderBatch, uploaded_rows
 from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.linear import AdapterRows
@@ -16,15 +16,17 @@ from tectum.models.layers.linear import AdapterRows
 class Executor:
     """Arguments are on the host and results on the device. Every rank gets the same calls."""
 
-    def __init__(self, decoder: Decoder, memory: KvMemory, replays: Replays | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder, memory: KvTensors, graphs: DecodeGraphs | None = None
+    ) -> None:
         self.decoder = decoder
         self.memory = memory
-        self.replays = replays
+        self.graphs = graphs
         self.drawn = torch.empty(0)  # The first rank's tokens for `forward_drawn`, on its device.
         self._transfers = decoder.backend.transfers
         self._residual = torch.empty(0)
 
-    def move(self, route: Route, sources: list[int], targets: list[int]) -> None:
+    def move(self, route: CopyKind, sources: list[int], targets: list[int]) -> None:
         self.memory.move(route, sources, targets)
 
     def write_cross_keys(self, embeddings: Tensor, slots: Tensor, adapters: AdapterRows) -> None:
@@ -39,8 +41,8 @@ class Executor:
 
     def forward(self, batch: DecoderBatch) -> None:
         batch = batch.uploaded(self._transfers)
-        if self.replays and self.replays.takes(batch):
-            self._residual = self.replays.run(batch)
+        if self.graphs and self.graphs.takes(batch):
+            self._residual = self.graphs.run(batch)
         else:
             self._residual = self.decoder(batch, self.memory.layers)
 

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tectum.decode.runner.kv_tensors import KvMemory
+from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.decoder import Decoder
 from tectum_kernels import PagedBatch
 
 
-class Replays:
-    def __init__(self, decoder: Decoder, memory: KvMemory, max_rows: int, max_pages: int) -> None:
+class DecodeGraphs:
+    def __init__(self, decoder: Decoder, memory: KvTensors, max_rows: int, max_pages: int) -> None:
         spec, sizes = decoder.spec, decoder.backend.replay_sizes
         self.sizes = sizes[: bisect_left(sizes, max_rows) + 1]
         self._decoder = decoder
@@ -53,7 +53,7 @@ class Replays:
         self._run(rows, size)
         return self._residual[:rows]
 
-    def record_all(self) -> None:
+    def capture_all(self) -> None:
         """For a back end that takes filler rows. Smaller sizes reuse the memory of larger ones."""
         for size in reversed(self.sizes):
             self._run(0, size)

@@ -11,7 +11,7 @@ from torch import Tensor
 from tectum.decode.engine.embedding_window import Embedding
 from tectum.decode.engine.request import Request
 from tectum.decode.engine.step import Chunk
-from tectum.decode.runner.kv_tensors import KvMemory
+from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.models.layers.batch import CrossBatch, DecoderBatch
 from tectum.models.layers.linear import AdapterRows
 from tectum.protocol.plan import Span
@@ -21,12 +21,12 @@ from tectum_kernels import PagedBatch
 Ints = NDArray[np.int32]
 
 
-def decoder_batch(chunks: list[Chunk], memory: KvMemory, dtype: torch.dtype) -> DecoderBatch:
+def decoder_batch(chunks: list[Chunk], memory: KvTensors, dtype: torch.dtype) -> DecoderBatch:
     size, row_starts = memory.block_size, _row_starts(chunks)
-    table = np.zeros((len(chunks), max(len(c.sequence.blocks) for c in chunks)), np.int32)
+    table = np.zeros((len(chunks), max(len(c.sequence.block_table) for c in chunks)), np.int32)
     media = []
     for index, chunk in enumerate(chunks):
-        table[index, : len(chunk.sequence.blocks)] = chunk.sequence.blocks
+        table[index, : len(chunk.sequence.block_table)] = chunk.sequence.block_table
         if chunk.media:
             media += _media_rows(chunk, int(row_starts[index]), dtype)
 
@@ -61,7 +61,7 @@ def _decode_rows(chunks: list[Chunk]) -> tuple[Ints, Ints, Ints, Ints]:
     columns = [
         range(len(chunks)),
         [c.start for c in chunks],
-        [c.sequence.generated[c.start - c.request.prompt_length] for c in chunks],
+        [c.sequence.output_token_ids[c.start - c.request.prompt_length] for c in chunks],
         *[[c.start + c.request.position_shift for c in chunks]]
         * len(chunks[0].request.plan.positions),
     ]
@@ -70,7 +70,7 @@ def _decode_rows(chunks: list[Chunk]) -> tuple[Ints, Ints, Ints, Ints]:
 
 
 def cross_keys(
-    chunk: Chunk, memory: KvMemory, dtype: torch.dtype
+    chunk: Chunk, memory: KvTensors, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, AdapterRows]:
     """For a chunk of a cross table: the unit's uncached rows, their slots and their adapter."""
     ((span, embedding),), request, size = chunk.media, chunk.request, memory.block_size
@@ -119,7 +119,7 @@ def _adapter_rows(chunks: list[Chunk]) -> AdapterRows:
     return [(adapter, torch.tensor(numbers)) for adapter, numbers in rows.items()]
 
 
-def _cross_batch(all_chunks: list[Chunk], memory: KvMemory) -> CrossBatch | None:
+def _cross_batch(all_chunks: list[Chunk], memory: KvTensors) -> CrossBatch | None:
     has_keys = [bool(chunk.request.plan.cross_spans) for chunk in all_chunks]
     if not any(has_keys):
         return None
@@ -145,7 +145,7 @@ def _cross_batch(all_chunks: list[Chunk], memory: KvMemory) -> CrossBatch | None
     )
 
 
-def _key_sets(chunk: Chunk, memory: KvMemory) -> list[tuple[Ints, Ints]]:
+def _key_sets(chunk: Chunk, memory: KvTensors) -> list[tuple[Ints, Ints]]:
     """For each unit that the chunk attends to: its pages, and how many keys each row sees."""
     request, rows, sets = chunk.request, np.arange(chunk.start, chunk.end), []
     spans = request.plan.cross_spans
@@ -157,7 +157,7 @@ def _key_sets(chunk: Chunk, memory: KvMemory) -> list[tuple[Ints, Ints]]:
     return sets
 
 
-def _unit_pages(request: Request, place: Span, memory: KvMemory) -> Ints:
+def _unit_pages(request: Request, place: Span, memory: KvTensors) -> Ints:
     size, cross = memory.block_size, request.cross
     first, end = (place.start + cross.length) // size, ceil_div(place.end + cross.length, size)
-    return memory.cross_pages(cross.blocks[first:end])
+    return memory.cross_pages(cross.block_table[first:end])

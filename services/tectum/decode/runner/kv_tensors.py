@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tectum.decode.engine.block_tables import Route
+from tectum.decode.engine.block_tables import CopyKind
 from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.ranks import ALONE, Ranks
 from tectum.models.spec import DecoderSpec
@@ -19,7 +19,7 @@ def block_bytes(spec: DecoderSpec, backend: Backend, block_size: int, ranks: Ran
     return spec.pages_per_block * 2 * ranks.kv_heads(spec) * elements * backend.dtype.itemsize
 
 
-class KvMemory:
+class KvTensors:
     """A block holds a page for each self-attention layer, or several for each cross layer."""
 
     def __init__(
@@ -48,17 +48,17 @@ class KvMemory:
             for keys, values in shares
         ]
 
-    def move(self, route: Route, sources: list[int], targets: list[int]) -> None:
+    def move(self, route: CopyKind, sources: list[int], targets: list[int]) -> None:
         transfers, by_block = self._transfers, self._blocks.movedim(3, 0)
         for start in range(0, len(sources), _BLOCKS_MOVED_TOGETHER):
             old, new = (
                 blocks[start : start + _BLOCKS_MOVED_TOGETHER] for blocks in (sources, targets)
             )
-            if route is Route.SWAP_IN:
+            if route is CopyKind.SWAP_IN:
                 moving = transfers.restore_aside(self._swap, old)
             else:
                 moving = by_block[transfers.upload(torch.tensor(old))]
-            if route is Route.SWAP_OUT:
+            if route is CopyKind.SWAP_OUT:
                 transfers.save_aside(moving, self._swap, new)
             else:
                 by_block[transfers.upload(torch.tensor(new))] = moving

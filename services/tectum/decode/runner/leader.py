@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from tectum.decode.engine.block_tables import Route
+from tectum.decode.engine.block_tables import CopyKind
 from tectum.decode.runner.executor import Executor
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.linear import AdapterRows
@@ -90,10 +90,10 @@ class Followers:
 
 class Leader(Executor):
     def __init__(self, own: Executor, followers: Followers) -> None:
-        super().__init__(own.decoder, own.memory, own.replays)
+        super().__init__(own.decoder, own.memory, own.graphs)
         self._followers = followers
 
-    def move(self, route: Route, sources: list[int], targets: list[int]) -> None:
+    def move(self, route: CopyKind, sources: list[int], targets: list[int]) -> None:
         self._on_all(super().move, route, sources, targets)
 
     def write_cross_keys(self, embeddings: Tensor, slots: Tensor, adapters: AdapterRows) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tectum.decode.engine.engine import EngineConfig
 from tectum.decode.runner import sizing
-from tectum.decode.runner.assembly import assemble, rehearse
+from tectum.decode.runner.assembly import assemble, profile_run
 from tectum.decode.runner.executor import Executor
 from tectum.decode.runner.kv_tensors import block_bytes
 from tectum.decode.runner.leader import join_ranks
@@ -25,13 +25,13 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedRank:
     identity: ModelIdentity
     config: EngineConfig
     executor: Executor
 
 
-def load_rank(model: Model, settings: Settings, ranks: Ranks, meeting_file: str = "") -> Loaded:
+def load_rank(model: Model, settings: Settings, ranks: Ranks, meeting_file: str = "") -> LoadedRank:
     loader, identity = open_weights(model, settings, ranks)
     spec, device = model.spec.decoder, loader.backend.device
     try:
@@ -68,12 +68,12 @@ def load_rank(model: Model, settings: Settings, ranks: Ranks, meeting_file: str 
     eager = settings.enforce_eager and loader.backend.is_asynchronous
     if settings.enforce_eager and not eager and not ranks.rank:
         logger.info("--enforce-eager is not needed: the model runs on the CPU")
-    return Loaded(identity, config, assemble(decoder, config, eager=eager))
+    return LoadedRank(identity, config, assemble(decoder, config, eager=eager))
 
 
 def _room_on_gpu(decoder: Decoder, config: EngineConfig, settings: Settings) -> int:
     limits, ranks, device = config.limits, decoder.ranks, decoder.backend.device
-    rehearse(decoder, limits.max_num_batched_tokens, limits.max_num_seqs, limits.block_size)
+    profile_run(decoder, limits.max_num_batched_tokens, limits.max_num_seqs, limits.block_size)
     encoder_peak = encoder_peak_bytes(settings) if ranks.rank == 0 else 0
     utilization = 1 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
     return ranks.all_reduce_min(gpu_memory.bytes_left(device, utilization, encoder_peak), device)

@@ -44,7 +44,7 @@ class ModelRunner:
         if not self._backend.is_asynchronous:
             return [*map(Logits, logits.numpy())]
         # While prompts are coming in, the next step is not worth guessing.
-        is_steady = len(sampled) == len(chunks) and all(c.sequence.generated for c in chunks)
+        is_steady = len(sampled) == len(chunks) and all(c.sequence.output_token_ids for c in chunks)
         scores = self._score_on_device(sampled, logits, run_ahead=is_steady)
         return [scores[chunk] for chunk in chunks if chunk.samples]
 
@@ -61,7 +61,7 @@ class ModelRunner:
         end, last_rows = 0, {}
         for chunk in of_tokens:
             start, end = end, end + chunk.end - chunk.start
-            if chunk.request.unscored_rows:
+            if chunk.request.prompt_logprob_rows:
                 chunk.prompt_scores = list(self._score_prompt(chunk, start - chunk.start))
             if chunk.samples:
                 last_rows[chunk] = end - 1

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from tectum.decode.engine.block_tables import Route
+from tectum.decode.engine.block_tables import CopyKind
 from tectum.decode.engine.request import Sequence
 from tectum.decode.engine.step import Chunk
 from tectum.decode.runner.executor import Executor
@@ -36,15 +36,17 @@ class RunAhead:
         guesses, following = {}, []
         for index, chunk in enumerate(chunks):
             # The 0 stands in for the token that the device holds.
-            sequence = replace(chunk.sequence, generated=[*chunk.sequence.generated, 0])
+            sequence = replace(
+                chunk.sequence, output_token_ids=[*chunk.sequence.output_token_ids, 0]
+            )
             row, spare = chunk.end, None
-            if len(sequence.generated) >= chunk.request.sampling.max_tokens:
+            if len(sequence.output_token_ids) >= chunk.request.sampling.max_tokens:
                 continue
             if row % memory.block_size == 0:
                 if not spares:
                     return
                 spare = spares.pop()
-                sequence.blocks = [*sequence.blocks[: row // memory.block_size], spare]
+                sequence.block_table = [*sequence.block_table[: row // memory.block_size], spare]
             guesses[chunk.sequence, row] = (len(kept), spare)
             following.append(Chunk(chunk.request, sequence, row, row + 1, samples=True))
             kept.append(index)
@@ -71,8 +73,8 @@ class RunAhead:
             if spare is not None:
                 spares.append(spare)
                 blocks.append(
-                    chunk.sequence.blocks[chunk.start // self._executor.memory.block_size]
+                    chunk.sequence.block_table[chunk.start // self._executor.memory.block_size]
                 )
         if spares:
-            self._executor.move(Route.COPY, spares, blocks)
+            self._executor.move(CopyKind.COPY, spares, blocks)
         return done, self._executor.select(logits, places)

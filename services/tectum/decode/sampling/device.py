@@ -23,7 +23,9 @@ _COLDEST, _HOTTEST = 1e-30, 1e30  # Within these, a float32 quotient is never Na
 def is_one_draw(chunk: Chunk) -> bool:
     """Beams, and a prompt that forks into choices, need the whole row."""
     sampling = chunk.request.sampling
-    return not sampling.use_beam_search and (sampling.n == 1 or bool(chunk.sequence.generated))
+    return not sampling.use_beam_search and (
+        sampling.n == 1 or bool(chunk.sequence.output_token_ids)
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,10 +52,13 @@ def draw(
 ) -> tuple[Tensor, Callable[[], list[Drawn]]]:
     """The token ids on the device, and a function that waits for the host's copy."""
     samplings, values = [chunk.request.sampling for chunk in chunks], logits
-    if any(sampling.shapes_logits for sampling in samplings):
+    if any(sampling.needs_logits_processors for sampling in samplings):
         rows = [
             History(
-                c.request.sampling, c.request.plan.token_ids, c.sequence.generated, c.sequence.guide
+                c.request.sampling,
+                c.request.plan.token_ids,
+                c.sequence.output_token_ids,
+                c.sequence.matcher,
             )
             for c in chunks
         ]

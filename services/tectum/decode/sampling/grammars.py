@@ -16,12 +16,12 @@ from tectum.runtime.errors import InvalidRequest
 _COMPILING_THREADS = 2
 
 
-class Matcher:
+class LlguidanceMatcher:
     def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
         self._matcher = matcher
         self._vocab_size = vocab_size
 
-    def allowed(self) -> NDArray[np.bool_]:
+    def allowed_tokens(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
         if self._matcher.is_error():
             reason = " ".join(self._matcher.get_error().partition("\n  ")[0].split())[:400]
@@ -31,8 +31,8 @@ class Matcher:
     def accept(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)  # A failure shows in the next mask.
 
-    def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._vocab_size)
+    def copy(self) -> "LlguidanceMatcher":
+        return LlguidanceMatcher(self._matcher.deep_copy(), self._vocab_size)
 
 
 class GrammarCompiler:
@@ -42,19 +42,19 @@ class GrammarCompiler:
         self._threads = ThreadPoolExecutor(_COMPILING_THREADS, "grammar")
         self._loading = threading.Lock()
 
-    async def compile(self, grammar: str) -> Matcher:
+    async def compile(self, grammar: str) -> LlguidanceMatcher:
         return await asyncio.get_running_loop().run_in_executor(
             self._threads, self._compile, grammar
         )
 
-    def _compile(self, grammar: str) -> Matcher:
+    def _compile(self, grammar: str) -> LlguidanceMatcher:
         with self._loading:
             tokenizer = self._tokenizer
         limits = LLParserLimits(verbose_errors=False)
-        matcher = Matcher(
+        matcher = LlguidanceMatcher(
             LLMatcher(tokenizer, grammar, log_level=0, limits=limits), self._vocab_size
         )
-        matcher.allowed()  # The first mask is the slowest, and reports a bad grammar.
+        matcher.allowed_tokens()  # The first mask is the slowest, and reports a bad grammar.
         return matcher
 
     @cached_property

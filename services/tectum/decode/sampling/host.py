@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tectum.decode.engine.request import Guide
+from tectum.decode.engine.request import GrammarMatcher
 from tectum.decode.sampling.logits_processors import History, shape
 from tectum.protocol.digest import digest
 from tectum.protocol.sampling import Sampling, Token
@@ -22,9 +22,9 @@ class Logits:
         sampling: Sampling,
         prompt: NDArray[np.int32],
         generated: list[int],
-        guide: Guide | None,
+        matcher: GrammarMatcher | None,
     ) -> "Logits":
-        history = History(sampling, prompt, generated, guide)
+        history = History(sampling, prompt, generated, matcher)
         (values,) = shape(torch.from_numpy(self._values)[None], [history], lambda tensor: tensor)
         return Logits(self._values, Logits(values.numpy()))
 

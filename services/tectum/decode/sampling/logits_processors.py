@@ -9,7 +9,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from tectum.decode.engine.request import Guide
+from tectum.decode.engine.request import GrammarMatcher
 from tectum.protocol.sampling import Sampling
 
 
@@ -19,8 +19,8 @@ class History:
 
     sampling: Sampling
     prompt: NDArray[np.int32]
-    generated: list[int]
-    guide: Guide | None
+    output_token_ids: list[int]
+    matcher: GrammarMatcher | None
 
 
 def shape(logits: Tensor, rows: Sequence[History], upload: Callable[[Tensor], Tensor]) -> Tensor:
@@ -33,11 +33,11 @@ def shape(logits: Tensor, rows: Sequence[History], upload: Callable[[Tensor], Te
         biases.add(row, [*sampling.logit_bias], [*sampling.logit_bias.values()])
         if sampling.repetition_penalty != 1:
             repeats.add(row, prompt[prompt < width], sampling.repetition_penalty)
-            repeats.add(row, history.generated, sampling.repetition_penalty)
+            repeats.add(row, history.output_token_ids, sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
-            ids, counts = np.unique(history.generated, return_counts=True)
+            ids, counts = np.unique(history.output_token_ids, return_counts=True)
             penalties.add(row, ids, sampling.presence_penalty + sampling.frequency_penalty * counts)
-        if len(history.generated) < sampling.min_tokens:
+        if len(history.output_token_ids) < sampling.min_tokens:
             stops.add(row, [*sampling.stop_token_ids], -np.inf)
 
     for places, bias in biases.uploaded(upload):
@@ -47,8 +47,10 @@ def shape(logits: Tensor, rows: Sequence[History], upload: Callable[[Tensor], Te
     for places, penalty in penalties.uploaded(upload):
         flat[places] -= penalty
     for row, history in enumerate(rows):
-        if history.guide:
-            values[row].masked_fill_(upload(torch.from_numpy(~history.guide.allowed())), -torch.inf)
+        if history.matcher:
+            values[row].masked_fill_(
+                upload(torch.from_numpy(~history.matcher.allowed_tokens())), -torch.inf
+            )
     for places, never in stops.uploaded(upload):
         going_on = flat.index_put((places,), never).view_as(values)
         # A grammar that has ended overrules min_tokens.

@@ -9,7 +9,7 @@ import heapq
 from collections.abc import Callable, Mapping
 
 from tectum.decode.engine.engine import Engine
-from tectum.decode.engine.request import Request, Residence, Wait
+from tectum.decode.engine.request import Request, RequestStatus, WaitReason
 
 _HOLDERS_NAMED, _TRIES = 3, 3
 
@@ -22,7 +22,7 @@ class Diagnosis:
         self._name_of = name_of
         self._holders = functools.cache(self._find_holders)
 
-    def explain(self, request_id: int, reason: Wait) -> str:
+    def explain(self, request_id: int, reason: WaitReason) -> str:
         for _ in range(_TRIES):
             try:
                 if request := self._engine.request(request_id):
@@ -31,39 +31,39 @@ class Diagnosis:
                 continue
         return "it is changing state"
 
-    def _explain(self, request: Request, reason: Wait) -> str:
+    def _explain(self, request: Request, reason: WaitReason) -> str:
         engine, limits = self._engine, self._engine.config.limits
         match reason:
-            case Wait.KV_BLOCKS:
+            case WaitReason.KV_BLOCKS:
                 needed, free = (
                     max(1, engine.kv.blocks_to_catch_up(request)),
                     engine.kv.pool.available,
                 )
                 lack = f"it needs {needed} KV blocks, {free} of {limits.num_blocks} are free"
-            case Wait.EMBEDDING_WINDOW:
+            case WaitReason.EMBEDDING_WINDOW:
                 span, size = engine.window.next_unreserved(request), engine.window.capacity
                 needed, free = span.unit.nbytes if span else 0, size - engine.window.used
                 lack = f"it needs {needed} bytes of the window, {free} of {size} are free"
-            case Wait.TOKEN_BUDGET:
+            case WaitReason.TOKEN_BUDGET:
                 lack = f"a step's {limits.max_num_batched_tokens} tokens are all taken"
-            case Wait.SEQ_SLOTS:
+            case WaitReason.SEQ_SLOTS:
                 lack = f"it needs {len(request.sequences)} of a step's {limits.seq_slots} sequences"
-            case Wait.LORA_SLOTS:
+            case WaitReason.LORA_SLOTS:
                 lack = f"a step's {engine.config.max_loras} adapters are all taken"
-            case Wait.ENCODER:
+            case WaitReason.ENCODER:
                 asked = engine.window.awaited_by(request)
                 return f"it has asked for {asked} of the {len(request.spans)} units in its prompt"
-            case Wait.SHARED_PREFIX:
+            case WaitReason.SHARED_PREFIX:
                 return "an earlier request is computing the prefix that they share"
-            case Wait.GRAMMAR:
+            case WaitReason.GRAMMAR:
                 return (
                     f"its grammar of {len(request.sampling.grammar)} characters is being compiled"
                 )
-            case Wait.CLIENT:
+            case WaitReason.CLIENT:
                 return f"its client has left {engine.config.max_unread_tokens} tokens unread"
         return f"{lack}, and {self._holders(reason)}"
 
-    def _find_holders(self, reason: Wait) -> str:
+    def _find_holders(self, reason: WaitReason) -> str:
         held = self._holdings(reason)
         largest = heapq.nlargest(_HOLDERS_NAMED, filter(held.get, held), key=held.__getitem__)
         named = [f"{self._name_of(request.id)} holds {held[request]}" for request in largest]
@@ -73,18 +73,18 @@ class Diagnosis:
             or "nobody holds any"
         )
 
-    def _holdings(self, reason: Wait) -> Mapping[Request, int]:
+    def _holdings(self, reason: WaitReason) -> Mapping[Request, int]:
         engine = self._engine
         match reason:
-            case Wait.KV_BLOCKS:
-                resident = (r for r in engine.requests if r.residence is not Residence.SWAPPED)
+            case WaitReason.KV_BLOCKS:
+                resident = (r for r in engine.requests if r.status is not RequestStatus.SWAPPED)
                 return {request: len(engine.kv.blocks_of(request)) for request in resident}
-            case Wait.EMBEDDING_WINDOW:
+            case WaitReason.EMBEDDING_WINDOW:
                 return {request: engine.window.held_by(request) for request in engine.requests}
-            case Wait.TOKEN_BUDGET:
+            case WaitReason.TOKEN_BUDGET:
                 return {
                     r: sum(c.end - c.start for c in chunks) for r, chunks in engine.running.items()
                 }
-            case Wait.SEQ_SLOTS:
+            case WaitReason.SEQ_SLOTS:
                 return {request: len(chunks) for request, chunks in engine.running.items()}
         return {request: int(bool(request.plan.adapter)) for request in engine.running}

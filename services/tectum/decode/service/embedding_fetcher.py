@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _MAX_CHANNELS = 256
 
 
-class Fetcher:
+class EmbeddingFetcher:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         # An evicted channel closes when its last call lets go of it.

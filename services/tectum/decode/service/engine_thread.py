@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from tectum.decode.engine.engine import Engine, EngineConfig, Runner
 from tectum.decode.engine.events import Event, Tokens, Waits
-from tectum.decode.engine.request import Wait
+from tectum.decode.engine.request import WaitReason
 from tectum.decode.engine.step import Step
 from tectum.decode.service.metrics import DecodeMetrics
 from tectum.protocol.digest import digest
@@ -19,7 +19,7 @@ from tectum.runtime.watchdog import Watchdog
 Command = Callable[[Engine], None]
 
 
-class EngineLoop:
+class EngineThread:
     def __init__(
         self,
         config: EngineConfig,
@@ -35,7 +35,7 @@ class EngineLoop:
         self.engine = Engine(config, runner, time.monotonic, self._events.put)
         self._metrics = DecodeMetrics(metrics, self.engine)
         self._watchdog = watchdog
-        self._reasons: dict[int, Wait | None] = {}
+        self._reasons: dict[int, WaitReason | None] = {}
         self._last_plan: object = None
 
     def post(self, command: Command) -> None:

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 
 from tectum.decode.engine.engine import Engine
-from tectum.decode.engine.request import Wait
+from tectum.decode.engine.request import WaitReason
 from tectum.decode.engine.step import Step
 from tectum.runtime.metrics import COUNTS, SECONDS, Metrics
 
@@ -13,8 +13,8 @@ from tectum.runtime.metrics import COUNTS, SECONDS, Metrics
 class DecodeMetrics:
     def __init__(self, metrics: Metrics, engine: Engine) -> None:
         self._lock = threading.Lock()
-        self._wait_seconds = {reason.value: 0.0 for reason in Wait}
-        self._waits: Counter[Wait] = Counter()
+        self._wait_seconds = {reason.value: 0.0 for reason in WaitReason}
+        self._waits: Counter[WaitReason] = Counter()
         self._waits_since = 0.0
         self._peak_tokens = 0
         pool, swap, window = engine.kv.pool, engine.kv.swap, engine.window
@@ -33,7 +33,7 @@ class DecodeMetrics:
             "tectum_waiting_requests",
             "Requests that the last step left out.",
             "reason",
-            lambda: {r.value: self._waits[r] for r in Wait},
+            lambda: {r.value: self._waits[r] for r in WaitReason},
         )
         metrics.counter(
             "tectum_kv_evictions_total", "Cached blocks that were reused.", lambda: pool.evictions
@@ -71,7 +71,7 @@ class DecodeMetrics:
             self._requests.observe(len(step.work))
             self._seconds.observe(seconds)
 
-    def set_waits(self, waits: Counter[Wait]) -> None:
+    def set_waits(self, waits: Counter[WaitReason]) -> None:
         """The counters rise at this rate until the next call, even while the engine sleeps."""
         with self._lock:
             now = time.monotonic()
@@ -82,4 +82,4 @@ class DecodeMetrics:
     def _wait_seconds_so_far(self) -> dict[str, float]:
         with self._lock:
             elapsed = time.monotonic() - self._waits_since
-            return {r.value: self._wait_seconds[r] + self._waits[r] * elapsed for r in Wait}
+            return {r.value: self._wait_seconds[r] + self._waits[r] * elapsed for r in WaitReason}

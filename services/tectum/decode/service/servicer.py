@@ -9,9 +9,9 @@ from tectum.decode.engine.events import Event, Waits
 from tectum.decode.engine.request import REMEDIES
 from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.decode.service.diagnosis import Diagnosis
-from tectum.decode.service.embedding_fetcher import Fetcher
-from tectum.decode.service.engine_thread import EngineLoop
-from tectum.decode.service.stream import Stream
+from tectum.decode.service.embedding_fetcher import EmbeddingFetcher
+from tectum.decode.service.engine_thread import EngineThread
+from tectum.decode.service.stream import GenerateStream
 from tectum.models.spec import ModelSpec
 from tectum.protocol import wire
 from tectum.protocol.plan import Plan
@@ -36,7 +36,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
     def __init__(
         self,
         service: Service,
-        loop: EngineLoop,
+        loop: EngineThread,
         spec: ModelSpec,
         identity: ModelIdentity,
         grammars: GrammarCompiler,
@@ -47,9 +47,9 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
         self._spec = spec
         self._identity = identity
         self._grammars = grammars
-        self._fetcher = Fetcher(service.settings)
+        self._fetcher = EmbeddingFetcher(service.settings)
         self._request_ids = itertools.count()
-        self._streams: dict[int, Stream] = {}
+        self._streams: dict[int, GenerateStream] = {}
 
     def dispatch(self, events: list[Event]) -> None:
         for event in events:
@@ -103,7 +103,9 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
         plan, sampling = self._read_plan(start), wire.sampling_from_wire(start.sampling)
         resumed = {choice.choice: list(choice.token_ids) for choice in start.resumed}
         request_id = next(self._request_ids)
-        stream = self._streams[request_id] = Stream(request_id, plan, self._loop, self._fetcher)
+        stream = self._streams[request_id] = GenerateStream(
+            request_id, plan, self._loop, self._fetcher
+        )
         self._loop.post(
             lambda engine: engine.add(request_id, plan, sampling, start.priority, resumed)
         )
@@ -121,12 +123,12 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
 
     async def _compile(self, request_id: int, grammar: str) -> None:
         try:
-            guide = await self._grammars.compile(grammar)
+            matcher = await self._grammars.compile(grammar)
         except Exception as cause:
             error = as_request_error(cause, "compiling the grammar")
             self._loop.post(lambda engine: engine.abort(request_id, error))
         else:
-            self._loop.post(lambda engine: engine.set_guide(request_id, guide))
+            self._loop.post(lambda engine: engine.set_grammar(request_id, matcher))
 
     def _read_plan(self, start: Request.Start) -> Plan:
         decoder = self._spec.decoder

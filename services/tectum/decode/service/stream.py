@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from tectum.decode.engine.events import Ended, Event, Need, PromptScores, Settled, Tokens
-from tectum.decode.service.embedding_fetcher import Fetcher
-from tectum.decode.service.engine_thread import EngineLoop
+from tectum.decode.engine.events import Ended, Event, Need, PromptLogprobs, Settled, Tokens
+from tectum.decode.service.embedding_fetcher import EmbeddingFetcher
+from tectum.decode.service.engine_thread import EngineThread
 from tectum.decode.service.timeline import Timeline
 from tectum.protocol import wire
 from tectum.protocol.plan import Plan, Unit
@@ -15,8 +15,10 @@ from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as Request
 from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as Response
 
 
-class Stream:
-    def __init__(self, request_id: int, plan: Plan, loop: EngineLoop, fetcher: Fetcher) -> None:
+class GenerateStream:
+    def __init__(
+        self, request_id: int, plan: Plan, loop: EngineThread, fetcher: EmbeddingFetcher
+    ) -> None:
         # Bounded by the engine, which pauses a request whose tokens go unread, then ends it.
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self.timeline = Timeline()
@@ -38,7 +40,7 @@ class Stream:
                     if fetch := self._fetches.pop(ticket, None):
                         fetch.cancel()
                     await context.write(Response(settled=ticket))
-                case PromptScores(_, scores):
+                case PromptLogprobs(_, scores):
                     scored = (wire.token_to_wire(ChoiceToken(0, token, None)) for token in scores)
                     await context.write(Response(prompt_scores=Response.Tokens(tokens=scored)))
                 case Tokens(_, tokens, cached):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from opentelemetry import trace
 
-from tectum.decode.engine.request import Wait
+from tectum.decode.engine.request import WaitReason
 from tectum.runtime import tracing
 from tectum.runtime.stalls import Watched
 from tectum.v1.decode_pb2 import Phases
@@ -18,18 +18,18 @@ MAX_WAIT_SPANS = 256
 class Timeline:
     def __init__(self) -> None:
         self.watched = Watched()
-        self.reason: Wait | None = None
+        self.reason: WaitReason | None = None
         self.is_scheduled = False  # Until then it waits for the step that was running when it came.
         self._parent = trace.set_span_in_context(self.watched.span)
         self._since = self.watched.began
-        self._seconds: defaultdict[Wait | None, float] = defaultdict(float)
+        self._seconds: defaultdict[WaitReason | None, float] = defaultdict(float)
         self._wait: trace.Span = trace.INVALID_SPAN
         self._waits = 0
         self._stage: trace.Span | None = None
         self._has_tokens = False
         self._fetches, self._fetching_since, self._fetch_seconds = 0, 0.0, 0.0
 
-    def change(self, reason: Wait | None, at: float) -> None:
+    def change(self, reason: WaitReason | None, at: float) -> None:
         """From `at` on, the request waits for this reason, or runs."""
         if self.is_scheduled:
             self._seconds[self.reason] += at - self._since
@@ -67,7 +67,7 @@ class Timeline:
         if self._stage:
             self._stage.end()
         self._stage = self._start("decode", None)
-        prefill, media = self._seconds[None] + now - self._since, self._seconds[Wait.ENCODER]
+        prefill, media = self._seconds[None] + now - self._since, self._seconds[WaitReason.ENCODER]
         fetch = min(media, self._fetch_seconds)
         queue = max(0.0, now - self.watched.began - prefill - media)
         return Phases(encode=media - fetch, fetch=fetch, queue=queue, prefill=prefill)
