@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import bench_gpu
-from tectum.decode.runner.assembly import profile_run
+from tectum.decode.runner.profile_run import profile_run
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.protocol.sampling import Sampling

@@ -12,7 +12,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tectum.decode.engine.request import WaitReason
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.v1.inference_pb2 import GenerateRequest
 from tectum.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.observability.conftest import attributes

@@ -15,7 +15,7 @@ from pathlib import Path
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tectum.decode.engine.request import WaitReason
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.runtime.watchdog import Watchdog
 from tests.observability.conftest import attributes
 from tests.support.media import image_part, picture, user

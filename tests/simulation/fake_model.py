@@ -4,12 +4,16 @@ A slot holds a hash of its row's token, position, embedding and adapter, and of 
 the row attended to. So a wrong, stale or unwritten block shows as a wrong token.
 """
 
+from dataclasses import replace
 from zlib import crc32
 
+import numpy as np
+
 from tectum.decode.engine.beam_search import BeamSearch
-from tectum.decode.engine.block_tables import CopyKind
+from tectum.decode.engine.runner_api import CopyKind, CrossKeysInput, RunnerOutput, SamplingState
 from tectum.protocol.plan import OPEN_END, CrossSpan
 from tectum.protocol.sampling import ChoiceToken, Token, finish_after
+from tectum.runtime.arithmetic import ceil_div
 
 VOCABULARY = 12
 MEDIA_TOKEN = VOCABULARY
@@ -22,8 +26,13 @@ def embedding_of(key):
 
 
 class FakeMatcher:
+    """Which tokens it forbids depends on all that it has accepted, so it must be kept in step."""
+
     def __init__(self, accepted=()):
         self.accepted = list(accepted)
+
+    def allowed_tokens(self):
+        return np.arange(VOCABULARY) % 3 != hash(tuple(self.accepted)) % 3
 
     def accept(self, token_id):
         self.accepted.append(token_id)
@@ -32,26 +41,32 @@ class FakeMatcher:
         return FakeMatcher(self.accepted)
 
 
-class FakeScores:
-    def __init__(self, state, broken=False):
-        self.state, self.broken = state, broken
+def token_after(hidden, token_id):
+    return Token(token_id, -(hash((hidden, token_id)) % 2**40) / 2**38)
 
-    def shaped(self, sampling, prompt, generated, matcher):
-        assert matcher.accepted == generated, "a grammar is out of step with its sequence"
-        return self
 
-    def draw(self, sampling, choice, position):
-        if self.broken:
-            raise FloatingPointError("poisoned logits")
-        return self._token(hash((self.state, sampling.seed, choice, position)) % VOCABULARY)
+def draw(hidden, state, choice):
+    allowed = range(VOCABULARY)
+    if state.grammar_mask is not None:
+        allowed = np.flatnonzero(state.grammar_mask).tolist()
+    number = hash((hidden, state.sampling.seed, choice, state.position, state.output_token_ids))
+    return token_after(hidden, allowed[number % len(allowed)])
 
-    def best(self, sampling, count):
-        if self.broken:
-            raise FloatingPointError("poisoned logits")
-        return sorted(map(self._token, range(VOCABULARY)), key=lambda token: -token.logprob)[:count]
 
-    def _token(self, token_id):
-        return Token(token_id, -(hash((self.state, token_id)) % 2**40) / 2**38)
+def best(hidden, count):
+    tokens = [token_after(hidden, token_id) for token_id in range(VOCABULARY)]
+    return tuple(sorted(tokens, key=lambda token: -token.logprob)[:count])
+
+
+def sample(hidden, state):
+    if BREAKS_SAMPLING in state.prompt_token_ids.tolist():
+        return RunnerOutput(error=FloatingPointError("poisoned logits"))
+    if state.sampling.use_beam_search:
+        return RunnerOutput(branches=best(hidden, state.num_branches))
+    if state.num_branches:
+        choices = range(state.num_branches)
+        return RunnerOutput(branches=tuple(draw(hidden, state, choice) for choice in choices))
+    return RunnerOutput(tokens=(draw(hidden, state, state.choice),))
 
 
 def fold(state, slots):
@@ -73,9 +88,9 @@ def cross_spans(*units):
     return tuple(CrossSpan(0, OPEN_END, unit.rows, unit) for unit in units)
 
 
-def cross_rows(plan, unit, embedding, limits):
-    padded = -(-unit.rows // (limits.block_size * limits.cross_packing)) * limits.block_size
-    return [hash((crc32(embedding + plan.adapter.encode()), row)) for row in range(padded)]
+def cross_rows(adapter, unit, embedding, limits):
+    padded = ceil_div(unit.rows, limits.block_size * limits.cross_packing) * limits.block_size
+    return [hash((crc32(embedding + adapter.encode()), row)) for row in range(padded)]
 
 
 class FakeRunner:
@@ -83,60 +98,68 @@ class FakeRunner:
         self.limits, self.block_size = limits, limits.block_size
         self.memory, self.swap = {}, {}
 
-    def move(self, move):
-        source = self.swap if move.route is CopyKind.SWAP_IN else self.memory
-        target = self.swap if move.route is CopyKind.SWAP_OUT else self.memory
-        copies = [list(self._block(source, block)) for block in move.sources]
-        target.update(zip(move.targets, copies, strict=True))
+    def copy_blocks(self, copy):
+        source = self.swap if copy.kind is CopyKind.SWAP_IN else self.memory
+        target = self.swap if copy.kind is CopyKind.SWAP_OUT else self.memory
+        contents = [list(self._block(source, block)) for block in copy.sources]
+        target.update(zip(copy.targets, contents, strict=True))
 
-    def forward(self, chunks):
-        scores = []
-        for chunk in chunks:
-            if chunk.sequence is chunk.request.cross:
-                ((span, embedding),) = chunk.media
-                rows = cross_rows(chunk.request.plan, span.unit, embedding, self.limits)
-                for row, value in enumerate(rows, start=chunk.end - len(rows)):
-                    if row >= chunk.start:
-                        self._write(chunk.sequence, row, value)
+    def execute_model(self, inputs):
+        for item in inputs:
+            if isinstance(item, CrossKeysInput):
+                self._write_cross_keys(item)
             else:
-                self._compute(chunk)
-                chunk.prompt_scores = [*map(Token, chunk.rows_to_score)]
+                self._forward(item)
         # Read only after every write, as a layer does, so that a clobbered slot is seen.
-        for chunk in chunks:
-            if chunk.samples:
-                broken = BREAKS_SAMPLING in chunk.request.plan.token_ids.tolist()
-                scores.append(FakeScores(self._attend(chunk, chunk.end), broken))
-        return scores
+        return [self._output(item) for item in inputs]
 
-    def _compute(self, chunk):
-        request = chunk.request
-        token_ids = request.token_ids(chunk.sequence, chunk.start, chunk.end).tolist()
-        if BREAKS_FORWARD in token_ids:
+    def _write_cross_keys(self, keys):
+        rows = cross_rows(keys.adapter, keys.unit, keys.embedding, self.limits)
+        for row in range(keys.start // self.limits.cross_packing, len(rows)):
+            self._write(keys.block_table, row, rows[row])
+
+    def _forward(self, sequence):
+        if BREAKS_FORWARD in sequence.token_ids:
             raise RuntimeError("poisoned prompt")
-        positions = request.positions(chunk.start, chunk.end).tolist()
-        state = self._attend(chunk, chunk.start)
-        rows = input_rows(token_ids, positions, chunk.start, chunk.media)
-        for row, value in enumerate(rows, start=chunk.start):
-            slot = hash((value, state))
-            self._write(chunk.sequence, row, slot)
-            state = hash((state, slot))
+        hidden = self._attend(sequence, sequence.start)
+        rows = input_rows(
+            sequence.token_ids, sequence.positions, sequence.start, sequence.embeddings
+        )
+        for row, value in enumerate(rows, start=sequence.start):
+            slot = hash((value, hidden))
+            self._write(sequence.block_table, row, slot)
+            hidden = hash((hidden, slot))
 
-    def _attend(self, chunk, end):
-        request = chunk.request
-        cross = self._read(request.cross, request.cross.length)
-        return fold(crc32(request.plan.adapter.encode()), cross + self._read(chunk.sequence, end))
+    def _output(self, item):
+        if isinstance(item, CrossKeysInput):
+            return RunnerOutput()
+        output = RunnerOutput()
+        if item.sample:
+            output = sample(self._attend(item, item.end), item.sample)
+        if wanted := item.prompt_logprobs:
+            rows = enumerate(wanted.next_token_ids, start=wanted.start)
+            logprobs = tuple(Token(token_id, logprob=-row) for row, token_id in rows)
+            output = replace(output, prompt_logprobs=logprobs)
+        return output
 
-    def _read(self, table, end):
-        return [slot for block in table.block_table for slot in self._block(self.memory, block)][
-            :end
-        ]
+    def _attend(self, sequence, end):
+        slots = [slot for keys in sequence.cross_keys for slot in self._read(keys.block_table)]
+        slots += self._read(sequence.block_table)[:end]
+        return fold(crc32(sequence.adapter.encode()), slots)
 
-    def _write(self, table, row, value):
+    def _read(self, block_table):
+        return [slot for block in block_table for slot in self._block(self.memory, block)]
+
+    def _write(self, block_table, row, value):
         index, offset = divmod(row, self.block_size)
-        self._block(self.memory, table.block_table[index])[offset] = value
+        self._block(self.memory, block_table[index])[offset] = value
 
     def _block(self, store, block):
         return store.get(block) or store.setdefault(block, [0] * self.block_size)
+
+
+def prompt_logprobs_alone(plan):
+    return [Token(token_id, -row) for row, token_id in enumerate(plan.token_ids[1:].tolist())]
 
 
 def answer_alone(plan, sampling, limits):
@@ -153,7 +176,7 @@ def answer_alone(plan, sampling, limits):
 
     state = crc32(plan.adapter.encode())
     for unit in plan.cross_units:
-        state = fold(state, cross_rows(plan, unit, embedding_of(unit.key), limits))
+        state = fold(state, cross_rows(plan.adapter, unit, embedding_of(unit.key), limits))
     media = [(span, embedding_of(span.unit.key)) for span in plan.spans]
     prompt = extend(state, input_rows(plan.token_ids.tolist(), plan.positions.tolist(), 0, media))
 
@@ -162,14 +185,23 @@ def answer_alone(plan, sampling, limits):
         search, states = BeamSearch(sampling), [prompt]
         for index in range(sampling.max_tokens):
             count = search.candidates_per_beam
-            survivors = search.advance([FakeScores(s).best(sampling, count) for s in states])
+            survivors = search.advance([best(state, count) for state in states])
             if not (states := [after(states[i], token, index) for i, token in survivors]):
                 break
         return by_choice(search.results())
     for choice in range(sampling.n):
-        state = prompt
+        state, so_far = prompt, []
         for index in range(sampling.max_tokens):
-            token = FakeScores(state).draw(sampling, choice, len(plan.token_ids) + index)
+            sampling_state = SamplingState(
+                sampling,
+                choice,
+                position=len(plan.token_ids) + index,
+                prompt_token_ids=plan.token_ids,
+                output_token_ids=tuple(so_far) if sampling.repetition_penalty != 1 else (),
+                grammar_mask=FakeMatcher(so_far).allowed_tokens() if sampling.grammar else None,
+            )
+            token = draw(state, sampling_state, choice)
+            so_far.append(token.id)
             tokens.append(ChoiceToken(choice, token, finish_after(token.id, index + 1, sampling)))
             if tokens[-1].finish:
                 break

@@ -8,9 +8,9 @@ from tectum.decode.engine import block_pool, request
 from tectum.decode.engine.block_pool import BlockPool
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
-from tectum.decode.engine.request import WaitReason
 from tectum.decode.engine.scheduler import Scheduler
 from tectum.decode.engine.step import SchedulingBudget
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.encoder.cache import EncoderCache
 from tests.simulation.world import simulate
 
@@ -37,16 +37,16 @@ def never_revoke(self, request, budget):
 
 
 def hash_without_units(parent, token_ids, positions, plan, rows):
-    return block_pool.digest(parent, token_ids, positions)
+    return block_pool.digest(parent, repr((token_ids, positions)).encode())
 
 
 def hash_without_positions(parent, token_ids, positions, plan, rows):
-    return block_pool.block_hash(parent, token_ids, b"", plan, rows)
+    return block_pool.block_hash(parent, token_ids, (), plan, rows)
 
 
 def swap_in_without_copying(self, request, swap_in=KvCacheManager.swap_in):
     swap_in(self, request)
-    self.moves.pop()
+    self.pending_copies.pop()
 
 
 def remove_without_freeing_cross_pages(self, request, remove=Scheduler.remove):

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tectum.decode.engine.engine import EngineConfig
+from tectum.decode.engine.config import EngineConfig
 from tectum.encoder.cache import CacheConfig
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan, Span, Unit
 from tectum.protocol.sampling import Sampling
+from tectum.runtime.arithmetic import ceil_div
 from tests.simulation.fake_model import (
     BREAKS_FORWARD,
     BREAKS_SAMPLING,
@@ -44,7 +45,7 @@ def engine_config(rng):
         max_num_seqs=rng.choice([1, 2, 3, 4, 16, 16]),
         max_num_batched_tokens=rng.choice([1, 3, 5, 8, 16, 64]),
         block_size=block_size,
-        num_blocks=-(-max_model_len // block_size) + rng.choice([0, 0, 0, 1, 3, 30]),
+        num_blocks=ceil_div(max_model_len, block_size) + rng.choice([0, 0, 0, 1, 3, 30]),
         window_bytes=rng.choice([7, 9, 9, 12, 20, 100]),
         cross_packing=rng.choice([1, 2]),
     )
@@ -95,6 +96,7 @@ def jobs(rng, limits):
             seed=rng.randrange(3),
             stop_token_ids=frozenset(rng.choice([[], [0]])),
             use_beam_search=(beams := rng.random() < 0.15),
+            repetition_penalty=rng.choice([1.0, 1.0, 2.0]),
             grammar="grammar" * (rng.random() < 0.15 and not beams),
             prompt_logprobs=0 if rng.random() < 0.1 else None,
         )

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 
 from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.events import Ended, Need, PromptLogprobs, Settled, Tokens
-from tectum.decode.engine.request import RequestStatus, WaitReason
+from tectum.decode.engine.request import RequestStatus
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.encoder.cache import EncoderCache, Notice
 from tectum.protocol.plan import Unit
 from tectum.runtime.errors import InvalidRequest, Overloaded, RequestError, Unavailable
@@ -23,6 +24,7 @@ from tests.simulation.fake_model import (
     answer_alone,
     by_choice,
     embedding_of,
+    prompt_logprobs_alone,
 )
 
 STEP_SECONDS = 0.01
@@ -34,7 +36,7 @@ FINISH_WITHIN_SECONDS = 120
 class Client:
     job: workload.Job
     tokens: list = field(default_factory=list)
-    scored_rows: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
     stopped_choices: set = field(default_factory=set)
     reads_again_at: float = 0.0
     admitted: bool = False
@@ -147,7 +149,7 @@ class World:
                 case Settled():
                     self.send(self.hang_up, event.ticket)
                 case PromptLogprobs():
-                    client.scored_rows += [token.id for token in event.tokens]
+                    client.prompt_logprobs += event.tokens
                 case Tokens():
                     self.on_tokens(client, event)
                 case Ended():
@@ -266,7 +268,8 @@ class World:
         limits, scheduler = self.config.limits, self.engine.scheduler
         scheduler.check()
         chunks = [chunk for chunks in step.work.values() for chunk in chunks]
-        rows = sum(c.end - c.start for c in chunks if c.sequence is not c.request.cross)
+        cross_tables = {request.cross for request in step.work}
+        rows = sum(c.end - c.start for c in chunks if c.sequence not in cross_tables)
         assert all(chunk.end > chunk.start for chunk in chunks)
         assert rows == step.tokens <= limits.max_num_batched_tokens
         assert len(chunks) <= limits.max_num_seqs
@@ -323,8 +326,8 @@ class World:
             raise AssertionError("a sound request failed") from error
         got = by_choice(client.tokens)
         if got and job.sampling.prompt_logprobs is not None:
-            assert client.scored_rows == [*range(len(job.plan.token_ids) - 1)], (
-                "wrong prompt scores"
+            assert client.prompt_logprobs == prompt_logprobs_alone(job.plan), (
+                "wrong prompt logprobs"
             )
         expected = answer_alone(job.plan, job.sampling, self.config.limits)
         if job.resumed:

@@ -74,7 +74,7 @@ async def run_while_busy(self, receive, run=DecodeStream.run):
 
 
 if __name__ == "__main__":
-    ModelRunner.forward = with_faults(ModelRunner.forward)
+    ModelRunner.execute_model = with_faults(ModelRunner.execute_model)
     QwenVlTower.encode = with_faults(encode_fatally)
     GrammarCompiler._compile = compile_slowly
     wire.plan_from_wire = read_or_die

@@ -7,8 +7,9 @@ import torch
 
 from tectum.decode.engine.request import Request
 from tectum.decode.engine.step import Chunk
+from tectum.decode.engine.step_inputs import runner_input
 from tectum.decode.runner.executor import Executor
-from tectum.decode.runner.inputs import decoder_batch
+from tectum.decode.runner.inputs import prepare_inputs
 from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.gateway.api.openai.requests import ChatBody
@@ -64,14 +65,12 @@ class InProcess:
             *zip(request.spans, (bytearray(r.view(torch.uint8).numpy()) for r in rows), strict=True)
         ]
 
-        memory = KvTensors(self.decoder, _BLOCK, next(blocks), 0)
+        kv_cache = KvTensors(self.decoder, _BLOCK, next(blocks))
+        runner = ModelRunner(Executor(self.decoder, kv_cache))
         for span, embedding in media[: len(prompt.plan.cross_spans)]:
             start, end = span.start + cross.length, span.end + cross.length
-            ModelRunner(Executor(self.decoder, memory)).forward(
-                [Chunk(request, cross, start, end, False, ((span, embedding),))]
-            )
-        chunk = Chunk(request, sequence, 0, sequence.length, True, tuple(media))
-        residual = self.decoder(
-            decoder_batch([chunk], memory, self.decoder.backend.dtype), memory.layers
-        )
-        return self.decoder.logits(residual[-len(answer) :])
+            chunk = Chunk(cross, start, end, embeddings=((span, embedding),))
+            runner.execute_model([runner_input(request, chunk)])
+        chunk = Chunk(sequence, 0, sequence.length, embeddings=tuple(media))
+        batch = prepare_inputs([runner_input(request, chunk)], kv_cache)
+        return self.decoder.logits(self.decoder(batch, kv_cache.layers)[-len(answer) :])

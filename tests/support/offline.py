@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from tectum.decode.engine.engine import Engine, EngineConfig
+from tectum.decode.engine.config import EngineConfig
+from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.events import Ended, Need, Tokens
-from tectum.decode.runner.assembly import assemble
+from tectum.decode.runner.executor import build_executor
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.models.loading.loader import Loader
 from tectum.models.loading.tensor_files import TensorFiles
@@ -83,7 +84,7 @@ class Offline:
         packing = self.spec.decoder.cross_packing
         limits = DecodeLimits(context, sequences, tokens, block_size, blocks, 2**28, packing)
         config = EngineConfig(limits, swap_blocks, 64, 2**30, 600, 2, max_unread_tokens=2**20)
-        self.executor = assemble(self.decoder, config, eager=eager)
+        self.executor = build_executor(self.decoder, config, eager=eager)
         self.engine = Engine(
             config, ModelRunner(self.executor), time.monotonic, self._events.append
         )

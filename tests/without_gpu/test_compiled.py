@@ -7,10 +7,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tectum.decode.engine.block_tables import CopyKind
 from tectum.decode.engine.request import Request
+from tectum.decode.engine.runner_api import BlockCopy, CopyKind
 from tectum.decode.engine.step import Chunk
-from tectum.decode.runner.inputs import cross_keys, decoder_batch
+from tectum.decode.engine.step_inputs import runner_input
+from tectum.decode.runner.inputs import prepare_cross_keys, prepare_inputs
 from tectum.decode.sampling import device as device_sampler
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
@@ -129,22 +130,19 @@ def test_no_family_leaves_a_tensor_on_the_host(monkeypatch, tiny, tmp_path, name
     for table in request.tables:
         table.block_table = [0] * 8
     media = tuple((span, bytearray(span.unit.nbytes)) for span in request.spans)
-    (sequence,), memory = request.sequences, executor.memory
-    chunk = Chunk(request, sequence, 0, sequence.length, True, () if plan.cross_spans else media)
+    (sequence,), kv_cache = request.sequences, executor.kv_cache
+    chunk = Chunk(sequence, 0, sequence.length, True, () if plan.cross_spans else media)
+    prefill = runner_input(request, chunk)
     with OneDevice():
         for pixels in offline._pixels.values():
             assert offline.tower.encode([pixels])[0].is_meta
         if plan.cross_spans:
-            executor.write_cross_keys(
-                *cross_keys(
-                    Chunk(request, request.cross, 0, 16, False, media), memory, backend.dtype
-                )
-            )
-        executor.forward(decoder_batch([chunk], memory, backend.dtype))
-        token_ids, _ = device_sampler.draw(
-            executor.logits([sequence.length - 1]), [chunk], backend.transfers
-        )
-        executor.move(CopyKind.COPY, [0], [1])
+            keys = runner_input(request, Chunk(request.cross, 0, 16, embeddings=media))
+            executor.write_cross_keys(*prepare_cross_keys(keys, kv_cache))
+        executor.forward(prepare_inputs([prefill], kv_cache))
+        logits = executor.compute_logits([sequence.length - 1])
+        token_ids = device_sampler.sample(logits, [prefill.sample], backend.transfers).token_ids
+        executor.copy_blocks(BlockCopy(CopyKind.COPY, (0,), (1,)))
         executor.graphs.capture_all()
     assert token_ids.is_meta
     assert launches

@@ -71,9 +71,9 @@ def test_the_device_draws_the_hosts_tokens_while_it_runs_ahead(tiny, monkeypatch
         Offline(model, CpuBackend(torch.float32)).start(eager=True).run(jobs_for(name, model))
     )
 
-    def counting(self, chunks):
-        done, logits = take(self, chunks)
-        taken.extend(chunk.start % 16 for chunk in done)
+    def counting(self, sequences):
+        done, logits = take(self, sequences)
+        taken.extend(sequence.start % 16 for sequence in done)
         return done, logits
 
     monkeypatch.setattr(RunAhead, "take", counting)
@@ -101,7 +101,7 @@ def test_a_replayed_step_gives_the_bits_of_a_plain_one(tiny, tmp_path, name, is_
     offline = Offline(Model(Checkpoint(folder)), CpuBackend(torch.bfloat16))
     jobs = [Job(replace(SAMPLINGS[0], max_tokens=9 * seed + 9), 5, seed=seed) for seed in range(3)]
     assert offline.start(eager=True).run(jobs) == offline.start().run(jobs)
-    recorded = offline.executor.graphs._recorded
+    recorded = offline.executor.graphs._graphs
     # torch's own work cannot be recorded, so such a model keeps its Python.
     assert {size: step.__name__ == "replay" for size, step in recorded.items()} == dict.fromkeys(
         [1, 2, 3], is_native

@@ -4,8 +4,9 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from tectum.decode.engine.engine import EngineConfig, Runner
+from tectum.decode.engine.config import EngineConfig
 from tectum.decode.engine.events import Event
+from tectum.decode.engine.runner_api import Runner
 from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.decode.service.engine_thread import EngineThread
 from tectum.decode.service.servicer import DecodeServicer

@@ -29,9 +29,12 @@ class Sampling:
     prompt_logprobs: int | None = None  # Like top_logprobs, for the prompt's tokens.
 
     @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
     def needs_logits_processors(self) -> bool:
-        penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalties or self.min_tokens or self.logit_bias or self.grammar)
+        return bool(self.has_penalties or self.min_tokens or self.logit_bias or self.grammar)
 
 
 class Finish(enum.Enum):

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tectum.decode.engine.engine import Engine, EngineConfig
+from tectum.decode.engine.config import EngineConfig
+from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.events import Ended, Need, Tokens
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan, Span, Unit, consecutive_positions

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from tectum.decode.engine.block_tables import CopyKind
 from tectum.decode.engine.events import Need
-from tectum.decode.engine.request import WaitReason
+from tectum.decode.engine.runner_api import CopyKind
+from tectum.decode.engine.wait_reasons import WaitReason
 from tests.decode.engine.harness import Harness, plan_of, text, unit
 from tests.simulation.fake_model import cross_spans
 
@@ -24,7 +24,7 @@ def test_forks_share_the_prompt_and_copy_its_last_block_when_they_write():
     harness.add(plan_of(text(10)), n=3)
     assert (harness.step(), harness.pool.in_use) == ({0: 10}, 3)
     assert (harness.step(), harness.pool.in_use) == ({0: 3}, 5)
-    assert [move.route for move in harness.last.moves] == [CopyKind.COPY] * 2
+    assert [copy.kind for _, copy in harness.last.copies] == [CopyKind.COPY] * 2
     harness.finish()
 
 
@@ -116,7 +116,7 @@ def test_the_last_in_order_is_swapped_out_and_comes_back_without_recomputing():
     while 2 not in (rows := harness.step()):
         pass
     assert rows[2] == 1
-    assert [move.route for move in harness.last.moves] == [CopyKind.SWAP_IN]
+    assert [copy.kind for _, copy in harness.last.copies] == [CopyKind.SWAP_IN]
     harness.finish()
 
 

@@ -3,10 +3,11 @@
 import pytest
 
 from tectum.decode.engine.events import Need, Tokens
-from tectum.decode.engine.request import RequestStatus, WaitReason
+from tectum.decode.engine.request import RequestStatus
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.runtime.errors import InvalidRequest, Overloaded, RequestError, Unavailable
 from tests.decode.engine.harness import LIMITS, Harness, plan_of, text, unit
-from tests.simulation.fake_model import BREAKS_FORWARD, BREAKS_SAMPLING, cross_spans
+from tests.simulation.fake_model import BREAKS_FORWARD, BREAKS_SAMPLING, FakeMatcher, cross_spans
 
 
 @pytest.mark.parametrize(
@@ -157,11 +158,27 @@ def test_a_failure_while_planning_fails_only_that_request():
     harness.finish(besides=[broken])
 
 
+def test_a_grammar_that_cannot_be_followed_fails_only_its_request():
+    class DeadEnd(FakeMatcher):
+        def allowed_tokens(self):
+            raise InvalidRequest("a dead end")
+
+        def copy(self):
+            return self
+
+    harness = Harness()
+    broken = harness.add(plan_of(text(5)), grammar="grammar")
+    harness.add(plan_of(text(3, 1)))
+    harness.engine.set_grammar(broken, DeadEnd())
+    harness.finish(besides=[broken])
+    assert str(harness.error(broken)) == "a dead end"
+
+
 def test_a_failed_copy_fails_only_its_request():
     harness = Harness()
     forked = harness.add(plan_of(text(5)), n=2)
     harness.add(plan_of(text(3, 1)))
-    harness.runner.move = lambda move: 1 / 0
+    harness.runner.copy_blocks = lambda copy: 1 / 0
     harness.finish(besides=[forked])
     assert "ZeroDivisionError" in str(harness.error(forked))
 

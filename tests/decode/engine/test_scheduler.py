@@ -1,7 +1,7 @@
 """Budgets, order and the embedding window."""
 
 from tectum.decode.engine.events import Ended, Need, Settled
-from tectum.decode.engine.request import WaitReason
+from tectum.decode.engine.wait_reasons import WaitReason
 from tests.decode.engine.harness import Harness, plan_of, text, unit
 
 

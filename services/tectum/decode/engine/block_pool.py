@@ -4,9 +4,10 @@ The cache finds a block by its hash. Two blocks have the same hash only if they 
 keys and values.
 """
 
+from array import array
 from bisect import bisect_right
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tectum.protocol.digest import digest
 from tectum.protocol.plan import Plan, Unit
@@ -88,8 +89,15 @@ def root_hash(plan: Plan) -> bytes:
     return digest(plan.adapter.encode(), plan.cache_salt, *cross)
 
 
-def block_hash(parent: bytes, token_ids: bytes, positions: bytes, plan: Plan, rows: range) -> bytes:
-    fields = [parent, token_ids, positions]
+def block_hash(
+    parent: bytes,
+    token_ids: Sequence[int],
+    positions: Sequence[Sequence[int]],
+    plan: Plan,
+    rows: range,
+) -> bytes:
+    """Covers the units in these rows too, since a placeholder's token id says nothing of them."""
+    fields = [parent, *(array("i", numbers).tobytes() for numbers in (token_ids, *positions))]
     index = bisect_right(plan.spans, rows.start, key=lambda span: span.end)
     while index < len(plan.spans) and plan.spans[index].start < rows.stop:
         span = plan.spans[index]

@@ -1,30 +1,15 @@
 """Block tables: growth, forks, copy-on-write, prefix reuse and swapping.
 
 Asking how many blocks something takes is separate from taking them. No tensor is touched here:
-copies are noted in `moves`, which the runner carries out in order before the step.
+copies are noted in `pending_copies`, and the runner makes them in order before the step.
 """
 
-import enum
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from tectum.decode.engine.block_pool import BlockPool
 from tectum.decode.engine.request import Request, RequestStatus, Sequence
+from tectum.decode.engine.runner_api import BlockCopy, CopyKind
 from tectum.runtime.arithmetic import ceil_div
-
-
-class CopyKind(enum.Enum):
-    COPY = enum.auto()
-    SWAP_OUT = enum.auto()
-    SWAP_IN = enum.auto()
-
-
-@dataclass(frozen=True, slots=True)
-class Move:
-    request: Request
-    route: CopyKind
-    sources: list[int]
-    targets: list[int]
 
 
 class KvCacheManager:
@@ -32,7 +17,7 @@ class KvCacheManager:
         self.block_size = block_size
         self.pool = BlockPool(num_blocks)
         self.swap = BlockPool(num_swap_blocks)
-        self.moves: list[Move] = []
+        self.pending_copies: list[tuple[Request, BlockCopy]] = []
 
     def can_append(self, sequence: Sequence) -> bool:
         """The usual case in decoding: the next row falls in a block that is the sequence's own."""
@@ -50,7 +35,7 @@ class KvCacheManager:
             index = sequence.num_computed_tokens // self.block_size
             shared, own = sequence.block_table[index], self.pool.allocate()
             sequence.block_table[index] = own
-            self.moves.append(Move(request, CopyKind.COPY, [shared], [own]))
+            self.pending_copies.append((request, BlockCopy(CopyKind.COPY, (shared,), (own,))))
             self.pool.release(shared)
         while len(sequence.block_table) * self.block_size < end:
             sequence.block_table.append(self.pool.allocate())
@@ -118,7 +103,7 @@ class KvCacheManager:
         self._relocate(request, CopyKind.SWAP_IN, self.swap, self.pool)
         request.status = RequestStatus.RESIDENT
 
-    def _relocate(self, request: Request, route: CopyKind, old: BlockPool, new: BlockPool) -> None:
+    def _relocate(self, request: Request, kind: CopyKind, old: BlockPool, new: BlockPool) -> None:
         """Blocks that the request's sequences shared stay shared."""
         places: dict[int, int] = {}
         for table in request.tables:
@@ -129,7 +114,9 @@ class KvCacheManager:
                 [places[block] for block in table.block_table],
                 0,
             )
-        self.moves.append(Move(request, route, list(places), list(places.values())))
+        self.pending_copies.append(
+            (request, BlockCopy(kind, tuple(places), tuple(places.values())))
+        )
 
     def check(self, requests: Iterable[Request]) -> None:
         resident: list[int] = []

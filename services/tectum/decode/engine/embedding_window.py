@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from tectum.decode.engine.events import Event, Need, Settled
 from tectum.decode.engine.request import Request
+from tectum.decode.engine.runner_api import Embedding
 from tectum.protocol.plan import Span
-
-Embedding = bytes | bytearray
 
 
 @dataclass(slots=True, eq=False)

@@ -1,27 +1,26 @@
 """The life of a request in the decode service: admission, steps, and its one ending.
 
-The model, the clock and the receiver of events are arguments, so a simulator can drive all of it.
+This is vLLM's EngineCore. The model runner, the clock and the receiver of events are arguments, so
+a simulator can drive all of it.
 """
 
-import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tectum.decode.engine.beam_search import BeamSearch
-from tectum.decode.engine.block_tables import KvCacheManager, Move
-from tectum.decode.engine.embedding_window import Embedding, EmbeddingWindow
+from tectum.decode.engine.block_tables import KvCacheManager
+from tectum.decode.engine.config import EngineConfig
+from tectum.decode.engine.embedding_window import EmbeddingWindow
 from tectum.decode.engine.events import Ended, Event, PromptLogprobs, Tokens
-from tectum.decode.engine.request import REMEDIES, GrammarMatcher, Request
+from tectum.decode.engine.output_processor import OutputProcessor
+from tectum.decode.engine.request import GrammarMatcher, Request
+from tectum.decode.engine.runner_api import Embedding, Runner, RunnerInput, RunnerOutput
 from tectum.decode.engine.scheduler import Scheduler
 from tectum.decode.engine.step import Chunk, Step
-from tectum.protocol.limits import DecodeLimits
+from tectum.decode.engine.step_inputs import runner_input
+from tectum.decode.engine.wait_reasons import REMEDIES
 from tectum.protocol.plan import Plan
-from tectum.protocol.sampling import ChoiceToken, Sampling, Token, finish_after
+from tectum.protocol.sampling import Sampling
 from tectum.runtime.errors import (
     InvalidRequest,
     Overloaded,
@@ -30,49 +29,14 @@ from tectum.runtime.errors import (
     as_request_error,
 )
 
+# Priority shifts a request's arrival time, so urgent ones overtake it only for a bounded while.
 SECONDS_PER_PRIORITY = 10.0
 ASK_AGAIN_SECONDS = 1.0
 
 
-class Scores(Protocol):
-    """The model's opinion of one sequence's next token."""
-
-    def shaped(
-        self,
-        sampling: Sampling,
-        prompt: NDArray[np.int32],
-        generated: list[int],
-        matcher: GrammarMatcher | None,
-    ) -> "Scores":
-        """With penalties, biases and the grammar applied to what `draw` may choose."""
-
-    def draw(self, sampling: Sampling, choice: int, position: int) -> Token: ...
-
-    def best(self, sampling: Sampling, count: int) -> list[Token]: ...
-
-
-class Runner(Protocol):
-    def move(self, move: Move) -> None: ...
-
-    def forward(self, chunks: list[Chunk]) -> Sequence[Scores]:
-        """Compute the chunks, and score those that sample. Running one again must be harmless."""
-
-
-@dataclass(frozen=True, slots=True)
-class EngineConfig:
-    limits: DecodeLimits
-    num_swap_blocks: int
-    max_queued_requests: int
-    max_queued_bytes: int
-    max_wait: float
-    max_loras: int = 1
-    max_unread_tokens: int = 1024
-
-
 @dataclass(slots=True)
-class _Live:
+class _LiveRequest:
     request: Request
-    beams: BeamSearch | None
     progress_at: float
     unread_tokens: int = 0
 
@@ -93,10 +57,13 @@ class Engine:
         self.running: Mapping[Request, list[Chunk]] = {}  # The work of the latest step.
         self.admitted = 0
         self.prompt_tokens = {"hit": 0, "miss": 0}
+        self._output_processor = OutputProcessor(self.scheduler, self.kv)
         self._runner = runner
         self._clock = clock
         self._emit = emit
-        self._live: OrderedDict[int, _Live] = OrderedDict()  # Longest without progress first.
+        self._live: OrderedDict[int, _LiveRequest] = (
+            OrderedDict()
+        )  # Longest without progress first.
         self._plan_bytes = 0
         self._ask_again_at = 0.0
 
@@ -140,8 +107,7 @@ class Engine:
         except Exception as error:
             self._emit(Ended(request_id, as_request_error(error, "admitting the request")))
             return
-        beams = BeamSearch(sampling) if sampling.use_beam_search else None
-        self._live[request_id] = _Live(request, beams, now)
+        self._live[request_id] = _LiveRequest(request, progress_at=now)
         self._plan_bytes += plan.nbytes + len(sampling.grammar)
         self.scheduler.add(request)
         self.admitted += 1
@@ -167,7 +133,7 @@ class Engine:
     def stop_choice(self, request_id: int, choice: int) -> None:
         """End one choice, because the gateway found its stop string."""
         live = self._live.get(request_id)
-        if live is None or live.beams:
+        if live is None or live.request.beam_search:
             return
         request = live.request
         for sequence in request.sequences:
@@ -186,6 +152,7 @@ class Engine:
             self._note_progress(request)
 
     def set_grammar(self, request_id: int, matcher: GrammarMatcher) -> None:
+        """Start a request whose grammar has been compiled. A resumed one has tokens already."""
         if live := self._live.get(request_id):
             for sequence in live.request.sequences:
                 sequence.matcher = matcher.copy()
@@ -202,20 +169,27 @@ class Engine:
         return min(expiry, self._ask_again_at) if self.window.awaits_units else expiry
 
     def step(self, before_running: Callable[[Step], None] = lambda _: None) -> Step:
-        """Plan and run one step. If it has no work and no failures, wait for an event."""
+        """Schedule and run one step. After one with no work and no failures, wait for an event."""
         self._handle_timers()
         step = self.scheduler.schedule()
         self.running = step.work
         before_running(step)
-        for move in step.moves:
+        # Whatever goes wrong from here on ends only the request that it went wrong for.
+        for request, copy in step.copies:
             try:
-                self._runner.move(move)
+                self._runner.copy_blocks(copy)
             except Exception as error:
-                step.failures.append((move.request, error))
-                step.work.pop(move.request, None)
-        for request, scores in self._forward(step.work, step.failures).items():
+                step.failures.append((request, error))
+                step.work.pop(request, None)
+        inputs = {}
+        for request, chunks in step.work.items():
             try:
-                self._advance(request, step.work[request], scores)
+                inputs[request] = [runner_input(request, chunk) for chunk in chunks]
+            except Exception as error:
+                step.failures.append((request, error))
+        for request, outputs in self._execute(inputs, step.failures).items():
+            try:
+                self._update_from_output(request, step.work[request], outputs)
             except Exception as error:
                 step.failures.append((request, error))
         for request, cause in step.failures:
@@ -232,91 +206,59 @@ class Engine:
             cause = f", waiting on {reason}: {REMEDIES[reason]}" if reason else ""
             message = f"the request made no progress for {max_wait:g} s (--max-wait){cause}"
             self._end(oldest.request, Unavailable(message))
-        # Eviction, a lost encoder and a failed fetch need no paths of their own: all end here.
+        # Asking again is the one remedy for an evicted unit, a lost encoder and a failed fetch.
         if now >= self._ask_again_at:
             self.window.ask_again()
             self._ask_again_at = now + ASK_AGAIN_SECONDS
 
-    def _forward(
-        self, work: dict[Request, list[Chunk]], failures: list[tuple[Request, Exception]]
-    ) -> dict[Request, list[Scores]]:
-        """Run a batch. If it fails, halve it until the culprits stand alone."""
-        if not work:
+    def _execute(
+        self, inputs: dict[Request, list[RunnerInput]], failures: list[tuple[Request, Exception]]
+    ) -> dict[Request, list[RunnerOutput]]:
+        """Run a batch. If it fails, halve it until the requests at fault stand alone."""
+        if not inputs:
             return {}
+        batch = [item for items in inputs.values() for item in items]
         try:
-            scores = iter(self._runner.forward([*itertools.chain.from_iterable(work.values())]))
+            outputs = iter(self._runner.execute_model(batch))
         except Exception as error:
-            items = list(work.items())
-            if len(items) == 1:
-                failures.append((items[0][0], error))
+            if len(inputs) == 1:
+                (request,) = inputs
+                failures.append((request, error))
                 return {}
         else:
-            return {
-                request: [next(scores) for chunk in chunks if chunk.samples]
-                for request, chunks in work.items()
-            }
-        first, second = dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
-        return self._forward(first, failures) | self._forward(second, failures)
+            return {request: [next(outputs) for _ in items] for request, items in inputs.items()}
+        # The halves run outside the handler, whose traceback holds the failed batch's tensors.
+        pairs = list(inputs.items())
+        first, second = dict(pairs[: len(pairs) // 2]), dict(pairs[len(pairs) // 2 :])
+        return self._execute(first, failures) | self._execute(second, failures)
 
-    def _advance(self, request: Request, chunks: list[Chunk], scores: list[Scores]) -> None:
+    def _update_from_output(
+        self, request: Request, chunks: list[Chunk], outputs: list[RunnerOutput]
+    ) -> None:
+        """A request's work in a step is one prefill chunk, or one decode for each sequence."""
         self.scheduler.commit(request, chunks)
         self._note_progress(request)
-        if scored := chunks[0].prompt_scores:
-            request.prompt_logprob_rows = request.prompt_logprob_rows[len(scored) :]
-            self._emit(PromptLogprobs(request.id, scored))
-        if not scores:
+        if logprobs := outputs[0].prompt_logprobs:
+            request.prompt_logprob_rows = request.prompt_logprob_rows[len(logprobs) :]
+            self._emit(PromptLogprobs(request.id, logprobs))
+        if not chunks[0].samples:
             return
-        live = self._live[request.id]
-        if are_first := not request.sequences[0].output_token_ids:
+        are_first = not request.sequences[0].output_token_ids
+        if are_first:
             self.prompt_tokens["hit"] += request.cached_tokens
             self.prompt_tokens["miss"] += request.prompt_length - request.cached_tokens
-        if live.beams:
-            tokens = self._extend_beams(request, live.beams, scores)
-        else:
-            tokens = self._extend_choices(request, scores)
-        if tokens:
+        for output in outputs:
+            if output.error:
+                raise output.error
+        if tokens := self._output_processor.process(request, outputs):
             self._emit(Tokens(request.id, tokens, request.cached_tokens, are_first))
-            self._count_unread(live, len(tokens))
+            self._count_unread(self._live[request.id], len(tokens))
         if not request.sequences:
             self._end(request, None)
 
-    def _extend_choices(self, request: Request, scores: list[Scores]) -> list[ChoiceToken]:
-        sampling, lead = request.sampling, request.sequences[0]
-        if not lead.output_token_ids:
-            request.sequences += [self.kv.fork(lead, lead.copy(i)) for i in range(1, sampling.n)]
-            scores = scores * sampling.n
-        tokens, finished = [], []
-        for sequence, row in zip(request.sequences, scores, strict=True):
-            if sampling.needs_logits_processors:
-                row = row.shaped(
-                    sampling, request.plan.token_ids, sequence.output_token_ids, sequence.matcher
-                )
-            token = row.draw(sampling, sequence.choice, sequence.length)
-            request.append(sequence, token.id)
-            finish = finish_after(token.id, len(sequence.output_token_ids), sampling)
-            tokens.append(ChoiceToken(sequence.choice, token, finish))
-            if finish:
-                finished.append(sequence)
-            elif sequence.matcher:
-                sequence.matcher.accept(token.id)
-        for sequence in finished:
-            self.scheduler.finish_sequence(request, sequence)
-        return tokens
-
-    def _extend_beams(
-        self, request: Request, beams: BeamSearch, scores: list[Scores]
-    ) -> list[ChoiceToken]:
-        candidates = [row.best(request.sampling, beams.candidates_per_beam) for row in scores]
-        survivors = beams.advance(candidates)
-        parents = request.sequences
-        request.sequences = [self.kv.fork(parents[i], parents[i].copy(0)) for i, _ in survivors]
-        self.kv.free(request, parents)
-        for sequence, (_, token) in zip(request.sequences, survivors, strict=True):
-            request.append(sequence, token.id)
-        return [] if survivors else beams.results()
-
-    def _count_unread(self, live: _Live, tokens: int) -> None:
-        live.unread_tokens = max(0, live.unread_tokens + tokens)  # Some may be another pod's.
+    def _count_unread(self, live: _LiveRequest, tokens: int) -> None:
+        # After a failover, the gateway also acknowledges tokens that the earlier pod sent.
+        live.unread_tokens = max(0, live.unread_tokens + tokens)
         live.request.paused = live.unread_tokens >= self.config.max_unread_tokens
 
     def _note_progress(self, request: Request) -> None:
@@ -331,8 +273,9 @@ class Engine:
 
 
 def _check_resumed(resumed: Mapping[int, list[int]], sampling: Sampling) -> None:
-    unfinished = all(
-        c < sampling.n and 0 < len(ids) < sampling.max_tokens for c, ids in resumed.items()
+    are_unfinished = all(
+        choice < sampling.n and 0 < len(token_ids) < sampling.max_tokens
+        for choice, token_ids in resumed.items()
     )
-    if sampling.use_beam_search or sampling.prompt_logprobs is not None or not unfinished:
+    if sampling.use_beam_search or sampling.prompt_logprobs is not None or not are_unfinished:
         raise InvalidRequest("only choices that were begun and not finished can be resumed")

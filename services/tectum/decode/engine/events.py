@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tectum.decode.engine.request import WaitReason
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.sampling import ChoiceToken, Token
 from tectum.runtime.errors import RequestError
 
@@ -28,7 +28,7 @@ class Settled:
 class Tokens:
     request_id: int
     tokens: list[ChoiceToken]
-    cached_tokens: int
+    cached_tokens: int  # Of the prompt, found in the prefix cache.
     are_first: bool = False
 
 
@@ -37,7 +37,7 @@ class PromptLogprobs:
     """The logprobs of the prompt's next tokens, from its second on."""
 
     request_id: int
-    tokens: list[Token]
+    tokens: tuple[Token, ...]
 
 
 @dataclass(frozen=True, slots=True)

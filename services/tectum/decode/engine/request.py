@@ -2,55 +2,32 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tectum.decode.engine.beam_search import BeamSearch
 from tectum.decode.engine.block_pool import block_hash, cross_page_hash, root_hash
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan, Span
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.arithmetic import ceil_div
 
 
-class WaitReason(enum.StrEnum):
-    """Why a request did not advance in a step."""
-
-    TOKEN_BUDGET = "token_budget"
-    SEQ_SLOTS = "seq_slots"
-    LORA_SLOTS = "lora_slots"
-    KV_BLOCKS = "kv_blocks"
-    EMBEDDING_WINDOW = "embedding_window"
-    ENCODER = "encoder"
-    SHARED_PREFIX = "shared_prefix"
-    GRAMMAR = "grammar"
-    CLIENT = "client"
-
-
-REMEDIES = {
-    WaitReason.TOKEN_BUDGET: "raise --max-num-batched-tokens, or add a decode pod",
-    WaitReason.SEQ_SLOTS: "raise --max-num-seqs, or add a decode pod",
-    WaitReason.LORA_SLOTS: "raise --max-loras",
-    WaitReason.KV_BLOCKS: "raise --kv-cache-memory-bytes, or add a decode pod",
-    WaitReason.EMBEDDING_WINDOW: "raise --embedding-window-bytes, or speed up the encoders",
-    WaitReason.ENCODER: "check that the encoder pods answer, or add one",
-    WaitReason.SHARED_PREFIX: "see what the earlier request is waiting for",
-    WaitReason.GRAMMAR: "simplify the schema or pattern",
-    WaitReason.CLIENT: "the client must read its stream",
-}
-
-
 class RequestStatus(enum.Enum):
-    NEW = enum.auto()  # Has not run. It may hold blocks that it found in the cache.
-    RESIDENT = enum.auto()
-    SWAPPED = enum.auto()  # Its tables name blocks of the swap space.
-    PREEMPTED = enum.auto()  # Preempted without a copy, so it recomputes.
+    """Where a request's keys and values are."""
+
+    NEW = enum.auto()  # It has not run, though it may hold blocks that it found in the cache.
+    RESIDENT = enum.auto()  # In the KV cache.
+    SWAPPED = enum.auto()  # In the swap space, whose blocks its tables now name.
+    PREEMPTED = enum.auto()  # Nowhere: they were dropped, and will be recomputed.
 
 
 class GrammarMatcher(Protocol):
-    """A sequence's place in its grammar."""
+    """A sequence's place in the grammar of its structured output."""
 
     def allowed_tokens(self) -> NDArray[np.bool_]: ...
 
@@ -63,26 +40,23 @@ class GrammarMatcher(Protocol):
 class Sequence:
     """A choice or a beam, with its block table."""
 
-    length: int
+    length: int  # In tokens, the prompt's included.
     block_hashes: list[bytes]  # Of each full block, computed or not.
     choice: int = 0
     output_token_ids: list[int] = field(default_factory=list)
-    block_table: list[int] = field(default_factory=list)
-    num_computed_tokens: int = 0  # Rows whose keys and values are in `blocks`.
-    num_cached_blocks: int = 0  # Blocks offered to the prefix cache.
     matcher: GrammarMatcher | None = None
+    block_table: list[int] = field(default_factory=list)
+    num_computed_tokens: int = 0  # Those whose keys and values are in its blocks.
+    num_cached_blocks: int = 0  # Those that it has offered to the prefix cache.
 
     def copy(self, choice: int) -> "Sequence":
         """The same tokens, with no blocks yet."""
-        hashes, generated = self.block_hashes.copy(), self.output_token_ids.copy()
-        return replace(
-            self,
+        return Sequence(
+            length=self.length,
+            block_hashes=self.block_hashes.copy(),
             choice=choice,
-            block_hashes=hashes,
-            output_token_ids=generated,
-            matcher=self.matcher and self.matcher.copy(),
-            block_table=[],
-            num_computed_tokens=0,
+            output_token_ids=self.output_token_ids.copy(),
+            matcher=self.matcher.copy() if self.matcher else None,
         )
 
 
@@ -96,40 +70,49 @@ class Request:
         self.order = (order, id)
         self.prompt_length = len(plan.token_ids)
         self._block_size = limits.block_size
-        # From a generated token's row to its position.
-        self.position_shift = int(plan.positions.max()) + 1 - self.prompt_length
+        # A generated token's position less its row. It is vLLM's mrope_position_delta, and is 0
+        # for a model whose positions simply count the tokens.
+        self._position_delta = int(plan.positions.max()) + 1 - self.prompt_length
 
         # The unfinished sequences. There is one until the first token forks it.
         self.sequences = [Sequence(self.prompt_length, [])]
         self._hash_full_blocks(self.sequences[0])
-        # The second kind of page: cross-attention keys, shared by all sequences. Most have none.
+        self.beam_search = BeamSearch(sampling) if sampling.use_beam_search else None
+        # Cross-attention keys have a block table of their own, which all the sequences share.
+        # For most models it is empty.
         self.cross, cross_spans = _lay_out_cross_pages(plan, limits)
-        # Units in the order of their use. Cross units come first, at negative rows.
+        # The units in the order of their use. Cross units are needed before the prompt's first
+        # row, so they are numbered as if they stood before it, at negative rows.
         self.spans = (*cross_spans, *plan.spans)
 
         self.status = RequestStatus.NEW
         self.decoding = False  # Each sequence lacks only the token that it last sampled.
-        self.forks_again = False  # After a drop, one sequence rebuilds the prompt for all.
-        self.paused = False
+        # Several sequences have lost their blocks. The first recomputes the prompt, and the others
+        # then fork from it again.
+        self.forks_again = False
+        self.paused = False  # Its client has too many tokens unread.
         self.awaits_grammar = bool(sampling.grammar)
-        self.prompt_logprob_rows = range(
-            0 if sampling.prompt_logprobs is None else self.prompt_length - 1
-        )
         self.wait: WaitReason | None = None
+        # The rows whose logprob for the prompt's next token is still to be sent.
+        self.prompt_logprob_rows = range(0)
+        if sampling.prompt_logprobs is not None:
+            self.prompt_logprob_rows = range(self.prompt_length - 1)
         self.cached_tokens = 0
-        self.furthest_row = 0  # Finding its own blocks again after a drop is not a cache hit.
+        # The most of the prompt that it has ever had. Finding its own blocks again after a
+        # preemption does not count as a cache hit.
+        self.furthest_row = 0
 
     @property
     def tables(self) -> list[Sequence]:
+        """Everything of the request's that has a block table."""
         return [self.cross, *self.sequences]
 
     @property
     def cursor(self) -> int:
         """The first row still to compute, in the numbering of `spans`."""
-        return (
-            self.cross.num_computed_tokens - self.cross.length
-            or self.sequences[0].num_computed_tokens
-        )
+        if self.cross.num_computed_tokens < self.cross.length:
+            return self.cross.num_computed_tokens - self.cross.length
+        return self.sequences[0].num_computed_tokens
 
     def next_prefill(self) -> tuple[Sequence, int] | None:
         """The table to fill next and the row to fill it to, or None once it only decodes."""
@@ -138,18 +121,19 @@ class Request:
             return self.cross, self.cross.length
         if self.forks_again or not lead.output_token_ids:
             return lead, self.prompt_length
-        # Last tokens are left for a decode step, because beams must be scored together.
+        # Each sequence's last token is left for a decode step, because beams must be scored
+        # in the same step.
         for sequence in self.sequences:
             if sequence.num_computed_tokens < sequence.length - 1:
                 return sequence, sequence.length - 1
         return None
 
-    def resume(self, generated: Mapping[int, list[int]]) -> None:
-        """Take over choices that another pod began, as if this one had dropped their blocks."""
-        prompt, self.sequences = self.sequences[0], []
-        for choice, token_ids in generated.items():
-            self.sequences.append(sequence := prompt.copy(choice))
-            for token_id in token_ids:
+    def resume(self, output_token_ids: Mapping[int, list[int]]) -> None:
+        """Take over choices that another pod began, as if this pod had preempted them."""
+        (prompt,) = self.sequences
+        self.sequences = [prompt.copy(choice) for choice in output_token_ids]
+        for sequence in self.sequences:
+            for token_id in output_token_ids[sequence.choice]:
                 self.append(sequence, token_id)
         self.forks_again = len(self.sequences) > 1
 
@@ -159,31 +143,40 @@ class Request:
         if sequence.length % self._block_size == 0:
             self._hash_full_blocks(sequence)
 
-    def token_ids(self, sequence: Sequence, start: int, end: int) -> NDArray[np.int32]:
-        first, last = (max(0, row - self.prompt_length) for row in (start, end))
-        generated = np.array(sequence.output_token_ids[first:last], dtype=np.int32)
-        return np.concatenate([self.plan.token_ids[start:end], generated])
+    def token_ids(self, sequence: Sequence, start: int, end: int) -> tuple[int, ...]:
+        """Of the rows from `start` to `end`, which may lie in the prompt, the answer or both."""
+        prompt_length = self.prompt_length
+        if start >= prompt_length:
+            return tuple(sequence.output_token_ids[start - prompt_length : end - prompt_length])
+        output = sequence.output_token_ids[: max(0, end - prompt_length)]
+        return (*self.plan.token_ids[start:end].tolist(), *output)
 
-    def positions(self, start: int, end: int) -> NDArray[np.int32]:
-        prompt = self.plan.positions[:, start:end]
-        if end <= self.prompt_length:
-            return prompt
-        shift = self.position_shift
-        generated = np.arange(max(start, self.prompt_length) + shift, end + shift, dtype=np.int32)
-        return np.concatenate([prompt, generated[None].repeat(len(prompt), axis=0)], axis=1)
+    def positions(self, start: int, end: int) -> tuple[tuple[int, ...], ...]:
+        """Of the same rows, for each axis."""
+        delta = self._position_delta
+        output = tuple(range(max(start, self.prompt_length) + delta, end + delta))
+        if start >= self.prompt_length:
+            return (output,) * len(self.plan.positions)
+        return tuple((*axis, *output) for axis in self.plan.positions[:, start:end].tolist())
+
+    def cross_blocks(self, span: Span) -> tuple[int, ...]:
+        """The blocks that hold the keys of a cross unit in `spans`."""
+        first = (span.start + self.cross.length) // self._block_size
+        end = ceil_div(span.end + self.cross.length, self._block_size)
+        return tuple(self.cross.block_table[first:end])
 
     def _hash_full_blocks(self, sequence: Sequence) -> None:
         size, hashes = self._block_size, sequence.block_hashes
         for start in range(len(hashes) * size, sequence.length - size + 1, size):
             parent = hashes[-1] if hashes else root_hash(self.plan)
-            token_ids = self.token_ids(sequence, start, start + size).tobytes()
-            positions = self.positions(start, start + size).tobytes()
+            token_ids = self.token_ids(sequence, start, start + size)
+            positions = self.positions(start, start + size)
             rows = range(start, start + size)
             hashes.append(block_hash(parent, token_ids, positions, self.plan, rows))
 
 
 def _lay_out_cross_pages(plan: Plan, limits: DecodeLimits) -> tuple[Sequence, list[Span]]:
-    """Each unit starts on a page of its own, so that its pages can be cached alone."""
+    """Each unit starts in a block of its own, so that its blocks can be cached alone."""
     block_size, packing = limits.block_size, limits.cross_packing
     hashes: list[bytes] = []
     starts = []

@@ -12,8 +12,9 @@ from operator import attrgetter
 
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
-from tectum.decode.engine.request import Request, RequestStatus, Sequence, WaitReason
+from tectum.decode.engine.request import Request, RequestStatus, Sequence
 from tectum.decode.engine.step import Chunk, SchedulingBudget, Step
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.limits import DecodeLimits
 from tectum.runtime.arithmetic import ceil_div
 
@@ -91,7 +92,8 @@ class Scheduler:
         if budget.window_closed:
             self._park_those_without_room()
         step.tokens = limits.max_num_batched_tokens - budget.tokens
-        step.moves, self._kv.moves = self._kv.moves, []
+        step.copies = self._kv.pending_copies
+        self._kv.pending_copies = []
         return step
 
     def commit(self, request: Request, chunks: list[Chunk]) -> None:
@@ -174,7 +176,7 @@ class Scheduler:
             end = sequence.length
             if not (can_append(sequence) or self._make_writable(request, sequence, end, budget)):
                 return budget.close(WaitReason.KV_BLOCKS)
-            chunks.append(Chunk(request, sequence, end - 1, end, True))
+            chunks.append(Chunk(sequence, end - 1, end, samples=True))
         budget.spend(adapter, count, count)
         return chunks
 
@@ -248,9 +250,9 @@ class Scheduler:
         if sequence is request.cross:  # One whole unit at a time.
             size = self._kv.block_size
             end = ceil_div(media[0][0].end + sequence.length, size) * size
-            return Chunk(request, sequence, sequence.num_computed_tokens, end, False, (media[0],))
+            return Chunk(sequence, sequence.num_computed_tokens, end, embeddings=(media[0],))
         end = min(goal, missing.start) if missing else goal
-        return Chunk(request, sequence, sequence.num_computed_tokens, end, False, tuple(media))
+        return Chunk(sequence, sequence.num_computed_tokens, end, embeddings=tuple(media))
 
     def _reserve_window(self, request: Request, budget: SchedulingBudget) -> None:
         window = self._window

@@ -1,40 +1,33 @@
-"""One step's work, and the budgets that fill up while it is planned."""
+"""One step's work, and the budget that is spent while it is scheduled."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tectum.decode.engine.block_tables import Move
-from tectum.decode.engine.embedding_window import Embedding
-from tectum.decode.engine.request import Request, Sequence, WaitReason
+from tectum.decode.engine.request import Request, Sequence
+from tectum.decode.engine.runner_api import BlockCopy, Embedding
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.plan import Span
-from tectum.protocol.sampling import Token
 
 
 @dataclass(slots=True, eq=False)
 class Chunk:
     """Rows [start, end) of a sequence, or of the request's cross-attention table."""
 
-    request: Request
     sequence: Sequence
     start: int
     end: int
-    samples: bool
-    media: tuple[tuple[Span, Embedding], ...] = ()
-    prompt_scores: list[Token] | None = None  # The runner's answer for `rows_to_score`.
-
-    @property
-    def rows_to_score(self) -> range:
-        """The rows that predict a prompt token whose logprob is still wanted."""
-        unscored = self.request.prompt_logprob_rows
-        return range(max(self.start, unscored.start), min(self.end, unscored.stop))
+    samples: bool = False  # It ends with the sequence's last token, so it yields the next.
+    embeddings: tuple[tuple[Span, Embedding], ...] = ()
 
 
 @dataclass(slots=True)
 class Step:
     work: dict[Request, list[Chunk]] = field(default_factory=dict)
-    moves: list[Move] = field(default_factory=list)
+    # To be made in order before the forward pass. One that fails ends the request beside it.
+    copies: list[tuple[Request, BlockCopy]] = field(default_factory=list)
     tokens: int = 0
-    waits: Counter[WaitReason] = field(default_factory=Counter)  # Every live request without work.
+    # Every live request that has no work is counted here, under its one reason.
+    waits: Counter[WaitReason] = field(default_factory=Counter)
     failures: list[tuple[Request, Exception]] = field(default_factory=list)
 
 
@@ -47,21 +40,26 @@ class SchedulingBudget:
     lora_slots: int
     decodes_ahead: int  # Later sequences that want one token each. Prefills leave those alone.
     adapters: set[str] = field(default_factory=set)
-    promised_blocks: int = 0  # Earlier prompts will need these, so nothing may start on them.
-    blocks_being_filled: set[bytes] = field(default_factory=set)
-    paused: list[Request] = field(default_factory=list)
-    # Set once a request is short of something that a later one would take by starting.
+    promised_blocks: int = 0  # Earlier prompts will need these, so no later one may count on them.
+    blocks_being_filled: set[bytes] = field(default_factory=set)  # By their hashes.
+    paused: list[Request] = field(default_factory=list)  # Anyone may take their blocks.
+    # Set once a request is short of something that a later one would take by starting. From then
+    # on, no request starts or resumes in this step.
     closed: WaitReason | None = None
-    window_closed: bool = False
+    window_closed: bool = False  # The same, for room in the embedding window.
 
     def refusal(self, adapter: str, sequences: int) -> WaitReason | None:
+        """Why this many sequences cannot join the step, if they cannot."""
         if sequences > self.seq_slots:
             return WaitReason.SEQ_SLOTS
         if adapter and adapter not in self.adapters and len(self.adapters) >= self.lora_slots:
             return WaitReason.LORA_SLOTS
-        return WaitReason.TOKEN_BUDGET if sequences > self.tokens else None
+        if sequences > self.tokens:
+            return WaitReason.TOKEN_BUDGET
+        return None
 
     def prefill_tokens(self) -> int:
+        """The tokens left, less one for each later decode that can get a slot beside a prefill."""
         return self.tokens - min(self.decodes_ahead, self.seq_slots - 1)
 
     def spend(self, adapter: str, sequences: int, tokens: int) -> None:

@@ -1,13 +1,14 @@
-"""One rank's part of the model and of the KV cache. It knows tensors, and nothing of requests."""
+"""One rank's part of the model and of the KV cache: vLLM's worker. It knows only tensors."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from tectum.decode.engine.block_tables import CopyKind
+from tectum.decode.engine.config import EngineConfig
+from tectum.decode.engine.runner_api import BlockCopy
 from tectum.decode.runner.graphs import DecodeGraphs
-from tectum.decode.runner.kv_tensors import KvTensors
+from tectum.decode.runner.kv_tensors import NUM_SPARE_BLOCKS, KvTensors
 from tectum.models.layers.batch import DecoderBatch, uploaded_rows
 from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.linear import AdapterRows
@@ -17,50 +18,75 @@ class Executor:
     """Arguments are on the host and results on the device. Every rank gets the same calls."""
 
     def __init__(
-        self, decoder: Decoder, memory: KvTensors, graphs: DecodeGraphs | None = None
+        self, decoder: Decoder, kv_cache: KvTensors, graphs: DecodeGraphs | None = None
     ) -> None:
         self.decoder = decoder
-        self.memory = memory
+        self.kv_cache = kv_cache
         self.graphs = graphs
-        self.drawn = torch.empty(0)  # The first rank's tokens for `forward_drawn`, on its device.
+        # Set on the first rank before `forward_sampled`. It is not an argument because arguments
+        # travel to the other ranks through the host, which would have to wait for the device.
+        self.sampled_token_ids = torch.empty(0)
         self._transfers = decoder.backend.transfers
-        self._residual = torch.empty(0)
+        self._hidden_states = torch.empty(0)
 
-    def move(self, route: CopyKind, sources: list[int], targets: list[int]) -> None:
-        self.memory.move(route, sources, targets)
+    def copy_blocks(self, copy: BlockCopy) -> None:
+        self.kv_cache.copy_blocks(copy)
 
-    def write_cross_keys(self, embeddings: Tensor, slots: Tensor, adapters: AdapterRows) -> None:
-        transfers = self._transfers
-        keys = (
-            transfers.upload_aside(embeddings),
-            transfers.upload(slots),
-            uploaded_rows(adapters, transfers),
-        )
+    def write_cross_keys(
+        self, embeddings: Tensor, slot_mapping: Tensor, adapters: AdapterRows
+    ) -> None:
+        embeddings = self._transfers.upload_aside(embeddings)
+        slot_mapping = self._transfers.upload(slot_mapping)
+        adapters = uploaded_rows(adapters, self._transfers)
         for index, layer in self.decoder.cross_layers.items():
-            layer.write_keys(*keys, self.memory.layers[index])
+            layer.write_keys(embeddings, slot_mapping, adapters, self.kv_cache.layers[index])
 
     def forward(self, batch: DecoderBatch) -> None:
-        batch = batch.uploaded(self._transfers)
-        if self.graphs and self.graphs.takes(batch):
-            self._residual = self.graphs.run(batch)
+        self._forward(batch)
+
+    def forward_sampled(self, batch: DecoderBatch) -> None:
+        """The same, but for `sampled_token_ids`, which the host has not seen yet."""
+        ranks = self.decoder.ranks
+        if ranks.rank == 0:
+            token_ids = self.sampled_token_ids
         else:
-            self._residual = self.decoder(batch, self.memory.layers)
+            device = self.decoder.backend.device
+            token_ids = torch.empty(len(batch.token_ids), dtype=torch.int64, device=device)
+        self._forward(replace(batch, token_ids=ranks.broadcast(token_ids)))
 
-    def forward_drawn(self, batch: DecoderBatch) -> None:
-        """The same, for tokens that the host has not seen yet."""
-        ranks, device = self.decoder.ranks, self.decoder.backend.device
-        tokens = (
-            torch.empty(len(batch.slot_mapping), dtype=torch.int64, device=device)
-            if ranks.rank
-            else self.drawn
-        )
-        Executor.forward(self, replace(batch, token_ids=ranks.broadcast(tokens)))
-
-    def logits(self, rows: list[int]) -> Tensor:
+    def compute_logits(self, rows: list[int]) -> Tensor:
         """For some rows of the last forward pass."""
-        return self.decoder.logits(self.select(self._residual, rows))
+        return self.decoder.logits(self.select(self._hidden_states, rows))
 
     def select(self, tensor: Tensor, rows: list[int]) -> Tensor:
-        if rows == [*range(len(tensor))]:
+        if rows == list(range(len(tensor))):
             return tensor
         return tensor[self._transfers.upload(torch.tensor(rows))]
+
+    def _forward(self, batch: DecoderBatch) -> None:
+        batch = batch.uploaded(self._transfers)
+        if self.graphs and self.graphs.can_replay(batch):
+            self._hidden_states = self.graphs.replay(batch)
+        else:
+            self._hidden_states = self.decoder(batch, self.kv_cache.layers)
+
+
+def build_executor(decoder: Decoder, config: EngineConfig, *, eager: bool) -> Executor:
+    """Allocate the KV cache and, unless `eager`, get ready to replay decode steps."""
+    limits = config.limits
+    kv_cache = KvTensors(
+        decoder,
+        limits.block_size,
+        limits.num_blocks,
+        num_swap_blocks=config.num_swap_blocks,
+        num_spare_blocks=NUM_SPARE_BLOCKS if decoder.backend.is_asynchronous else 0,
+    )
+    if eager:
+        return Executor(decoder, kv_cache)
+    max_blocks = limits.blocks_for(limits.max_model_len)
+    graphs = DecodeGraphs(decoder, kv_cache, limits.seq_slots, max_blocks)
+    if decoder.backend.device.type == "cuda":
+        # Capturing a CUDA graph is slow, so no request should have to wait for it.
+        with torch.inference_mode():
+            graphs.capture_all()
+    return Executor(decoder, kv_cache, graphs)

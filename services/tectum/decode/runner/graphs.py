@@ -1,7 +1,7 @@
-"""Decode steps, recorded once for each batch size and then replayed without Python.
+"""Decode steps, captured once for each batch size and then replayed without Python.
 
-A recording is a CUDA graph on a GPU, and a list of C++ calls on a CPU. Either way it reads fixed
-tensors, into which each step's inputs are copied.
+On a GPU a capture is a CUDA graph. On a CPU it is a list of C++ calls. Either way it reads static
+buffers, into which each step's inputs are copied.
 """
 
 from bisect import bisect_left
@@ -16,65 +16,80 @@ from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.decoder import Decoder
 from tectum_kernels import PagedBatch
 
+PAD_SLOT_ID = -1  # The cache write skips a row with this slot.
+
 
 class DecodeGraphs:
-    def __init__(self, decoder: Decoder, memory: KvTensors, max_rows: int, max_pages: int) -> None:
+    def __init__(
+        self, decoder: Decoder, kv_cache: KvTensors, max_num_seqs: int, max_blocks: int
+    ) -> None:
         spec, sizes = decoder.spec, decoder.backend.replay_sizes
-        self.sizes = sizes[: bisect_left(sizes, max_rows) + 1]
+        # Up to the first size that holds the largest batch.
+        self.capture_sizes = sizes[: bisect_left(sizes, max_num_seqs) + 1]
         self._decoder = decoder
-        self._memory = memory
-        self._recorded: dict[int, Callable[[], None]] = {}
-        rows, device = max(self.sizes, default=0), decoder.backend.device
-        self._residual = torch.zeros(rows, spec.hidden_size, device=device)
-        self._angles = torch.zeros(2, rows, spec.head_size // 2, device=device)
-        self._row_starts = torch.arange(rows + 1, dtype=torch.int32, device=device)
-        self._slots, self._page_table, self._key_ranges = (
-            self._row_starts.new_zeros(rows, *shape) for shape in ((), (max_pages,), (2,))
-        )
+        self._kv_cache = kv_cache
+        self._graphs: dict[int, Callable[[], None]] = {}
 
-    def takes(self, batch: DecoderBatch) -> bool:
-        is_plain = not (batch.media or batch.adapters or batch.cross)
-        return (
-            is_plain
-            and batch.attention.most_rows == 1
-            and len(batch.slot_mapping) <= len(self._slots)
-        )
+        rows = self._max_rows = max(self.capture_sizes, default=0)
+        device = decoder.backend.device
+        self._hidden_states = torch.zeros(rows, spec.hidden_size, device=device)
+        self._cos = torch.zeros(rows, spec.head_size // 2, device=device)
+        self._sin = torch.zeros(rows, spec.head_size // 2, device=device)
+        self._query_start_loc = torch.arange(rows + 1, dtype=torch.int32, device=device)
+        self._slot_mapping = torch.zeros(rows, dtype=torch.int32, device=device)
+        self._block_tables = torch.zeros(rows, max_blocks, dtype=torch.int32, device=device)
+        self._key_ranges = torch.zeros(rows, 2, dtype=torch.int32, device=device)
 
-    def run(self, batch: DecoderBatch) -> Tensor:
-        """The residual stream at its end, which lasts until the next call."""
+    def can_replay(self, batch: DecoderBatch) -> bool:
+        if batch.media or batch.adapters or batch.cross:
+            return False
+        return batch.attention.most_rows == 1 and len(batch.slot_mapping) <= self._max_rows
+
+    def replay(self, batch: DecoderBatch) -> Tensor:
+        """The hidden states after the last layer. The next call overwrites them."""
         rows, attention = len(batch.slot_mapping), batch.attention
-        size = self.sizes[bisect_left(self.sizes, rows)]
-        self._residual[:rows] = self._decoder.embed(batch)
-        for index, wave in enumerate(self._decoder.cos_sin(batch) or ()):
-            self._angles[index, :rows] = wave
-        self._slots[:rows] = batch.slot_mapping
-        self._page_table[:rows, : attention.page_table.shape[1]] = attention.page_table
+        self._hidden_states[:rows] = self._decoder.embed(batch)
+        if cos_sin := self._decoder.cos_sin(batch):
+            self._cos[:rows], self._sin[:rows] = cos_sin
+        self._slot_mapping[:rows] = batch.slot_mapping
+        self._block_tables[:rows, : attention.page_table.shape[1]] = attention.page_table
         self._key_ranges[:rows] = attention.key_ranges
-        self._run(rows, size)
-        return self._residual[:rows]
+        padded_size = self.capture_sizes[bisect_left(self.capture_sizes, rows)]
+        self._run(rows, padded_size)
+        return self._hidden_states[:rows]
 
     def capture_all(self) -> None:
-        """For a back end that takes filler rows. Smaller sizes reuse the memory of larger ones."""
-        for size in reversed(self.sizes):
+        """Capture each size on padding alone, largest first, so the others reuse its memory."""
+        for size in reversed(self.capture_sizes):
             self._run(0, size)
 
     def _run(self, rows: int, size: int) -> None:
-        if rows < size:
-            self._residual[rows:size].zero_()
-            self._slots[rows:size].fill_(-1)
+        if rows < size:  # The rest is padding, which writes no keys and reads none.
+            self._hidden_states[rows:size].zero_()
+            self._slot_mapping[rows:size].fill_(PAD_SLOT_ID)
             self._key_ranges[rows:size].zero_()
-        if size in self._recorded:
-            self._recorded[size]()
-        else:
-            self._recorded[size] = self._decoder.backend.record(self._step(size))
+        if size in self._graphs:
+            self._graphs[size]()
+        else:  # Capturing runs the step as well.
+            self._graphs[size] = self._decoder.backend.record(self._step(size))
 
     def _step(self, size: int) -> Callable[[], None]:
-        decoder, residual, slots = self._decoder, self._residual[:size], self._slots[:size]
-        attention = PagedBatch(
-            self._row_starts[: size + 1], self._page_table[:size], self._key_ranges[:size], 1
+        """The layers, on the first `size` rows of the static buffers."""
+        batch = DecoderBatch(
+            # The layers read neither tokens nor positions, only what `replay` made of them.
+            token_ids=self._slot_mapping[:0],
+            positions=np.zeros((1, 0), np.int32),
+            media=(),
+            slot_mapping=self._slot_mapping[:size],
+            attention=PagedBatch(
+                row_starts=self._query_start_loc[: size + 1],
+                page_table=self._block_tables[:size],
+                key_ranges=self._key_ranges[:size],
+                most_rows=1,
+            ),
         )
-        # Tokens and positions have done their work before the layers run.
-        batch = DecoderBatch(slots[:0], np.zeros((1, 0), np.int32), (), slots, attention)
-        angles = (self._angles[0, :size], self._angles[1, :size]) if decoder.spec.rotary else None
-        cache = self._memory.layers
-        return lambda: decoder.run_layers(residual, batch, angles, cache)
+        hidden_states = self._hidden_states[:size]
+        cos_sin = (self._cos[:size], self._sin[:size]) if self._decoder.spec.rotary else None
+        return lambda: self._decoder.run_layers(
+            hidden_states, batch, cos_sin, self._kv_cache.layers
+        )

@@ -1,4 +1,4 @@
-"""Turns a step's chunks into the tensors that a decoder takes."""
+"""Turns a step's inputs into the tensors that a decoder takes: vLLM's `_prepare_inputs`."""
 
 from collections import defaultdict
 from itertools import accumulate
@@ -8,156 +8,148 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tectum.decode.engine.embedding_window import Embedding
-from tectum.decode.engine.request import Request
-from tectum.decode.engine.step import Chunk
+from tectum.decode.engine.runner_api import CrossKeysInput, Embedding, SequenceInput
 from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.models.layers.batch import CrossBatch, DecoderBatch
 from tectum.models.layers.linear import AdapterRows
-from tectum.protocol.plan import Span
-from tectum.runtime.arithmetic import ceil_div
+from tectum.protocol.plan import Unit
 from tectum_kernels import PagedBatch
 
 Ints = NDArray[np.int32]
 
 
-def decoder_batch(chunks: list[Chunk], memory: KvTensors, dtype: torch.dtype) -> DecoderBatch:
-    size, row_starts = memory.block_size, _row_starts(chunks)
-    table = np.zeros((len(chunks), max(len(c.sequence.block_table) for c in chunks)), np.int32)
+def prepare_inputs(sequences: list[SequenceInput], kv_cache: KvTensors) -> DecoderBatch:
+    """The rows of all the sequences, end to end."""
+    starts = query_start_loc(sequences)
+    block_tables = np.zeros((len(sequences), max(len(s.block_table) for s in sequences)), np.int32)
+    token_ids: list[int] = []
+    positions: list[list[int]] = [[] for _ in sequences[0].positions]
+    rows: list[int] = []  # Of each token, in its own sequence.
     media = []
-    for index, chunk in enumerate(chunks):
-        table[index, : len(chunk.sequence.block_table)] = chunk.sequence.block_table
-        if chunk.media:
-            media += _media_rows(chunk, int(row_starts[index]), dtype)
+    for index, sequence in enumerate(sequences):
+        block_tables[index, : len(sequence.block_table)] = sequence.block_table
+        if sequence.embeddings:
+            media += _embedding_rows(sequence, len(token_ids), kv_cache.dtype)
+        token_ids += sequence.token_ids
+        rows += range(sequence.start, sequence.end)
+        for axis, own in zip(positions, sequence.positions, strict=True):
+            axis.extend(own)
 
-    are_decodes = all(c.end - 1 == c.start >= c.request.prompt_length for c in chunks)
-    owners, rows, token_ids, positions = (_decode_rows if are_decodes else _any_rows)(chunks)
-    ranges = np.zeros((len(rows), 2), np.int32)
-    ranges[:, 1] = rows + 1
-    key_counts = np.array([chunk.end for chunk in chunks], np.int32)
+    row_array = np.array(rows, np.int32)
+    sequence_of_row = np.arange(len(sequences)).repeat(np.diff(starts))
+    block_index, offset = np.divmod(row_array, kv_cache.block_size)
+    slot_mapping = block_tables[sequence_of_row, block_index] * kv_cache.block_size + offset
+    # Causal attention: a row reads the keys from the first up to its own.
+    key_ranges = np.zeros((len(rows), 2), np.int32)
+    key_ranges[:, 1] = row_array + 1
+    seq_lens = np.array([sequence.end for sequence in sequences], np.int32)
     return DecoderBatch(
-        token_ids=torch.from_numpy(token_ids),
-        positions=positions,
+        token_ids=torch.from_numpy(np.array(token_ids, np.int32)),
+        positions=np.array(positions, np.int32),
         media=media,
-        slot_mapping=torch.from_numpy(table[owners, rows // size] * size + rows % size),
-        attention=_paged(row_starts, table, ranges, torch.from_numpy(key_counts)),
-        adapters=_adapter_rows(chunks),
-        cross=_cross_batch(chunks, memory),
+        slot_mapping=torch.from_numpy(slot_mapping),
+        attention=_attention_metadata(starts, block_tables, key_ranges, seq_lens),
+        adapters=_adapter_rows(sequences),
+        cross=_cross_batch(sequences, kv_cache),
     )
 
 
-def _any_rows(chunks: list[Chunk]) -> tuple[Ints, Ints, Ints, Ints]:
-    """For each row: its chunk, its place in its sequence, its token and its positions."""
-    return (
-        np.arange(len(chunks), dtype=np.int32).repeat([c.end - c.start for c in chunks]),
-        np.concatenate([np.arange(c.start, c.end, dtype=np.int32) for c in chunks]),
-        np.concatenate([c.request.token_ids(c.sequence, c.start, c.end) for c in chunks]),
-        np.concatenate([c.request.positions(c.start, c.end) for c in chunks], axis=1),
-    )
-
-
-def _decode_rows(chunks: list[Chunk]) -> tuple[Ints, Ints, Ints, Ints]:
-    """The same for one generated row each, with no array made for each chunk."""
-    columns = [
-        range(len(chunks)),
-        [c.start for c in chunks],
-        [c.sequence.output_token_ids[c.start - c.request.prompt_length] for c in chunks],
-        *[[c.start + c.request.position_shift for c in chunks]]
-        * len(chunks[0].request.plan.positions),
-    ]
-    table = np.array(columns, np.int32)
-    return table[0], table[1], table[2], table[3:]
-
-
-def cross_keys(
-    chunk: Chunk, memory: KvTensors, dtype: torch.dtype
+def prepare_cross_keys(
+    keys: CrossKeysInput, kv_cache: KvTensors
 ) -> tuple[Tensor, Tensor, AdapterRows]:
-    """For a chunk of a cross table: the unit's uncached rows, their slots and their adapter."""
-    ((span, embedding),), request, size = chunk.media, chunk.request, memory.block_size
-    first = (chunk.start - request.cross.length - span.start) * span.packing
-    rows = np.arange(first, span.unit.rows, dtype=np.int32)
-    slots = _unit_pages(request, span, memory)[rows // size] * size + rows % size
-    adapters = [(request.plan.adapter, torch.arange(len(rows)))]
-    return _rows_of(span, embedding, dtype)[first:], torch.from_numpy(slots), adapters
+    """The unit's rows that are not cached yet, their slot mapping, and their adapter."""
+    rows = np.arange(keys.start, keys.unit.rows, dtype=np.int32)
+    page_index, offset = np.divmod(rows, kv_cache.block_size)
+    slot_mapping = kv_cache.cross_pages(keys.block_table)[page_index] * kv_cache.block_size + offset
+    embeddings = _as_tensor(keys.unit, keys.embedding, kv_cache.dtype)[keys.start :]
+    return embeddings, torch.from_numpy(slot_mapping), [(keys.adapter, torch.arange(len(rows)))]
 
 
-def _row_starts(chunks: list[Chunk]) -> Ints:
-    return np.array([0, *accumulate(chunk.end - chunk.start for chunk in chunks)], np.int32)
+def query_start_loc(sequences: list[SequenceInput]) -> Ints:
+    """Where each sequence's rows begin in the batch, and then where the last one's end."""
+    return np.array([0, *accumulate(len(s.token_ids) for s in sequences)], np.int32)
 
 
-def _paged(
-    row_starts: Ints, table: Ints, ranges: Ints, key_counts: Tensor | None = None
+def _attention_metadata(
+    starts: Ints, block_tables: Ints, key_ranges: Ints, seq_lens: Ints | None = None
 ) -> PagedBatch:
-    starts, pages, keys = map(torch.from_numpy, (row_starts, table, ranges))
     return PagedBatch(
-        starts, pages, keys, int((row_starts[1:] - row_starts[:-1]).max()), key_counts
+        row_starts=torch.from_numpy(starts),
+        page_table=torch.from_numpy(block_tables),
+        key_ranges=torch.from_numpy(key_ranges),
+        most_rows=int(np.diff(starts).max()),
+        key_counts=None if seq_lens is None else torch.from_numpy(seq_lens),
     )
 
 
-def _rows_of(span: Span, embedding: Embedding, dtype: torch.dtype) -> Tensor:
-    return torch.frombuffer(embedding, dtype=dtype).view(span.unit.rows, -1)
+def _as_tensor(unit: Unit, embedding: Embedding, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(embedding, dtype=dtype).view(unit.rows, -1)
 
 
-def _media_rows(chunk: Chunk, first_row: int, dtype: torch.dtype) -> list[tuple[int, Tensor]]:
+def _embedding_rows(
+    sequence: SequenceInput, first_row: int, dtype: torch.dtype
+) -> list[tuple[int, Tensor]]:
     """The parts of units that fall in the chunk, which may begin and end inside one."""
     parts = []
-    for span, embedding in chunk.media:
-        start, end = max(span.start, chunk.start), min(span.end, chunk.end)
+    for span, embedding in sequence.embeddings:
+        start = max(span.start, sequence.start)
+        end = min(span.end, sequence.end)
         if start < end:
-            rows = _rows_of(span, embedding, dtype)[start - span.start : end - span.start]
-            parts.append((first_row + start - chunk.start, rows))
+            rows = _as_tensor(span.unit, embedding, dtype)[start - span.start : end - span.start]
+            parts.append((first_row + start - sequence.start, rows))
     return parts
 
 
-def _adapter_rows(chunks: list[Chunk]) -> AdapterRows:
+def _adapter_rows(sequences: list[SequenceInput]) -> AdapterRows:
+    """For each LoRA adapter in the batch, the rows that use it."""
     rows: defaultdict[str, list[int]] = defaultdict(list)
-    end = 0
-    for chunk in chunks:
-        start, end = end, end + chunk.end - chunk.start
-        if adapter := chunk.request.plan.adapter:
-            rows[adapter] += range(start, end)
+    start = 0
+    for sequence in sequences:
+        end = start + len(sequence.token_ids)
+        if sequence.adapter:
+            rows[sequence.adapter] += range(start, end)
+        start = end
     return [(adapter, torch.tensor(numbers)) for adapter, numbers in rows.items()]
 
 
-def _cross_batch(all_chunks: list[Chunk], memory: KvTensors) -> CrossBatch | None:
-    has_keys = [bool(chunk.request.plan.cross_spans) for chunk in all_chunks]
-    if not any(has_keys):
+def _cross_batch(batch: list[SequenceInput], kv_cache: KvTensors) -> CrossBatch | None:
+    """Cross-attention's metadata, which covers only the sequences that have cross keys."""
+    sequences = [sequence for sequence in batch if sequence.cross_keys]
+    if not sequences:
         return None
-    chunks = [chunk for chunk, has in zip(all_chunks, has_keys, strict=True) if has]
-    key_sets, row_starts = [_key_sets(chunk, memory) for chunk in chunks], _row_starts(chunks)
-    count = max(map(len, key_sets))
-    table = np.zeros(
-        (len(chunks), count, max(len(p) for sets in key_sets for p, _ in sets)), np.int32
-    )
-    ranges = np.zeros((row_starts[-1], count, 2), np.int32)
+    starts = query_start_loc(sequences)
+    key_sets = [_key_sets(sequence, kv_cache) for sequence in sequences]
+    max_sets = max(len(sets) for sets in key_sets)
+    max_pages = max(len(pages) for sets in key_sets for pages, _ in sets)
+    page_tables = np.zeros((len(sequences), max_sets, max_pages), np.int32)
+    key_ranges = np.zeros((starts[-1], max_sets, 2), np.int32)
     for index, sets in enumerate(key_sets):
-        for number, (pages, ends) in enumerate(sets):
-            table[index, number, : len(pages)] = pages
-            ranges[row_starts[index] : row_starts[index + 1], number, 1] = ends
-    after = [np.arange(c.start, c.end) >= c.request.plan.cross_spans[0].start for c in chunks]
+        for number, (pages, key_counts) in enumerate(sets):
+            page_tables[index, number, : len(pages)] = pages
+            key_ranges[starts[index] : starts[index + 1], number, 1] = key_counts
+
+    has_keys = [bool(sequence.cross_keys) for sequence in batch]
+    rows = np.flatnonzero(np.repeat(has_keys, np.diff(query_start_loc(batch))))
+    after_a_unit = [np.arange(s.start, s.end) >= s.cross_keys[0].span.start for s in sequences]
     return CrossBatch(
-        rows=torch.from_numpy(np.repeat(has_keys, np.diff(_row_starts(all_chunks))).nonzero()[0]),
-        attention=_paged(
-            row_starts, table.reshape(-1, table.shape[2]), ranges.reshape(len(ranges), -1)
+        rows=torch.from_numpy(rows),
+        attention=_attention_metadata(
+            starts, page_tables.reshape(-1, max_pages), key_ranges.reshape(len(key_ranges), -1)
         ),
-        adapters=_adapter_rows(chunks),
-        after_a_unit=torch.from_numpy(np.concatenate(after)).float()[:, None],
+        adapters=_adapter_rows(sequences),
+        after_a_unit=torch.from_numpy(np.concatenate(after_a_unit)).float()[:, None],
     )
 
 
-def _key_sets(chunk: Chunk, memory: KvTensors) -> list[tuple[Ints, Ints]]:
-    """For each unit that the chunk attends to: its pages, and how many keys each row sees."""
-    request, rows, sets = chunk.request, np.arange(chunk.start, chunk.end), []
-    spans = request.plan.cross_spans
-    for span, place in zip(spans, request.spans, strict=False):
-        ends = np.where((span.start <= rows) & (rows < span.end), span.keys, 0)
-        ends[rows < spans[0].start] = span.unit.rows
-        if ends.any():
-            sets.append((_unit_pages(request, place, memory), ends))
+def _key_sets(sequence: SequenceInput, kv_cache: KvTensors) -> list[tuple[Ints, Ints]]:
+    """For each unit that the rows attend to: its pages, and how many of its keys each row sees."""
+    rows = np.arange(sequence.start, sequence.end)
+    before_any_unit = rows < sequence.cross_keys[0].span.start
+    sets = []
+    for keys in sequence.cross_keys:
+        span = keys.span
+        key_counts = np.where((span.start <= rows) & (rows < span.end), span.keys, 0)
+        key_counts[before_any_unit] = span.unit.rows  # As `CrossSpan` lays down.
+        if key_counts.any():
+            sets.append((kv_cache.cross_pages(keys.block_table), key_counts))
     return sets
-
-
-def _unit_pages(request: Request, place: Span, memory: KvTensors) -> Ints:
-    size, cross = memory.block_size, request.cross
-    first, end = (place.start + cross.length) // size, ceil_div(place.end + cross.length, size)
-    return memory.cross_pages(cross.block_table[first:end])

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from tectum.decode.engine.block_tables import CopyKind
+from tectum.decode.engine.runner_api import BlockCopy
 from tectum.decode.runner.executor import Executor
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.linear import AdapterRows
@@ -89,24 +89,28 @@ class Followers:
 
 
 class Leader(Executor):
+    """The first rank's executor. It has every other rank make each call too."""
+
     def __init__(self, own: Executor, followers: Followers) -> None:
-        super().__init__(own.decoder, own.memory, own.graphs)
+        super().__init__(own.decoder, own.kv_cache, own.graphs)
         self._followers = followers
 
-    def move(self, route: CopyKind, sources: list[int], targets: list[int]) -> None:
-        self._on_all(super().move, route, sources, targets)
+    def copy_blocks(self, copy: BlockCopy) -> None:
+        self._on_all(super().copy_blocks, copy)
 
-    def write_cross_keys(self, embeddings: Tensor, slots: Tensor, adapters: AdapterRows) -> None:
-        self._on_all(super().write_cross_keys, embeddings, slots, adapters)
+    def write_cross_keys(
+        self, embeddings: Tensor, slot_mapping: Tensor, adapters: AdapterRows
+    ) -> None:
+        self._on_all(super().write_cross_keys, embeddings, slot_mapping, adapters)
 
     def forward(self, batch: DecoderBatch) -> None:
         self._on_all(super().forward, batch)
 
-    def forward_drawn(self, batch: DecoderBatch) -> None:
-        self._on_all(super().forward_drawn, batch)
+    def forward_sampled(self, batch: DecoderBatch) -> None:
+        self._on_all(super().forward_sampled, batch)
 
-    def logits(self, rows: list[int]) -> Tensor:
-        logits: Tensor = self._on_all(super().logits, rows)
+    def compute_logits(self, rows: list[int]) -> Tensor:
+        logits: Tensor = self._on_all(super().compute_logits, rows)
         return logits
 
     def _on_all(self, method: Callable[..., Any], *arguments: object) -> Any:

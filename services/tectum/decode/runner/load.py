@@ -3,13 +3,12 @@
 import logging
 from dataclasses import dataclass
 
-from tectum.decode.engine.engine import EngineConfig
+from tectum.decode.engine.config import EngineConfig
 from tectum.decode.runner import sizing
-from tectum.decode.runner.assembly import assemble, profile_run
-from tectum.decode.runner.executor import Executor
-from tectum.decode.runner.kv_tensors import block_bytes
+from tectum.decode.runner.executor import Executor, build_executor
+from tectum.decode.runner.kv_tensors import NUM_SPARE_BLOCKS, block_bytes
 from tectum.decode.runner.leader import join_ranks
-from tectum.decode.runner.run_ahead import SPARE_BLOCKS
+from tectum.decode.runner.profile_run import profile_run
 from tectum.decode.runner.shared_gpu import encoder_peak_bytes
 from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.ranks import Ranks
@@ -64,11 +63,11 @@ def load_rank(model: Model, settings: Settings, ranks: Ranks, meeting_file: str 
     if ranks.count > 1:
         join_ranks(ranks, device, meeting_file)
     if device.type == "cuda":
-        config = size(_room_on_gpu(decoder, config, settings) - SPARE_BLOCKS * bytes_per_block)
+        config = size(_room_on_gpu(decoder, config, settings) - NUM_SPARE_BLOCKS * bytes_per_block)
     eager = settings.enforce_eager and loader.backend.is_asynchronous
     if settings.enforce_eager and not eager and not ranks.rank:
         logger.info("--enforce-eager is not needed: the model runs on the CPU")
-    return LoadedRank(identity, config, assemble(decoder, config, eager=eager))
+    return LoadedRank(identity, config, build_executor(decoder, config, eager=eager))
 
 
 def _room_on_gpu(decoder: Decoder, config: EngineConfig, settings: Settings) -> int:

@@ -1,94 +1,107 @@
-"""Runs a step's chunks through the model."""
+"""Runs a step's inputs through the model, and samples."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from tectum.decode.engine.block_tables import Move
-from tectum.decode.engine.engine import Scores
-from tectum.decode.engine.step import Chunk
+from tectum.decode.engine.runner_api import (
+    BlockCopy,
+    CrossKeysInput,
+    PromptLogprobsInput,
+    RunnerInput,
+    RunnerOutput,
+    SamplingState,
+    SequenceInput,
+)
 from tectum.decode.runner.executor import Executor
-from tectum.decode.runner.inputs import cross_keys, decoder_batch
+from tectum.decode.runner.inputs import prepare_cross_keys, prepare_inputs
 from tectum.decode.runner.run_ahead import RunAhead
-from tectum.decode.sampling import device as device_sampler
-from tectum.decode.sampling.host import Logits
+from tectum.decode.sampling import device, host
 from tectum.protocol.sampling import Token
 
-ROWS_SCORED_TOGETHER = 64  # A row of logits is as wide as the vocabulary.
+# A row of logits is as wide as the vocabulary, so a long prompt's rows are not all held at once.
+_PROMPT_LOGPROB_ROWS = 64
 
 
 class ModelRunner:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._backend = executor.decoder.backend
-        self._ahead = RunAhead(executor)
+        self._run_ahead = RunAhead(executor)
 
     @torch.inference_mode()
-    def move(self, move: Move) -> None:
-        self._ahead.forget()
-        self._executor.move(move.route, move.sources, move.targets)
+    def copy_blocks(self, copy: BlockCopy) -> None:
+        self._run_ahead.discard()  # The rows that it wrote may be in blocks that now change hands.
+        self._executor.copy_blocks(copy)
 
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk]) -> list[Scores]:
-        sampled, logits = self._ahead.take(chunks)
-        done = set(sampled)
-        if rest := self._compute([chunk for chunk in chunks if chunk not in done]):
-            computed = self._executor.logits([*rest.values()])
-            sampled, logits = (
-                [*sampled, *rest],
-                computed if logits is None else torch.cat([logits, computed]),
-            )
-        if logits is None:
-            return []
-        if not self._backend.is_asynchronous:
-            return [*map(Logits, logits.numpy())]
-        # While prompts are coming in, the next step is not worth guessing.
-        is_steady = len(sampled) == len(chunks) and all(c.sequence.output_token_ids for c in chunks)
-        scores = self._score_on_device(sampled, logits, run_ahead=is_steady)
-        return [scores[chunk] for chunk in chunks if chunk.samples]
-
-    def _compute(self, chunks: list[Chunk]) -> dict[Chunk, int]:
-        """Returns the last row of each chunk that samples."""
-        executor, dtype, of_tokens = self._executor, self._backend.dtype, []
-        for chunk in chunks:
-            if chunk.sequence is chunk.request.cross:
-                executor.write_cross_keys(*cross_keys(chunk, executor.memory, dtype))
+    def execute_model(self, inputs: list[RunnerInput]) -> list[RunnerOutput]:
+        sequences = []
+        for item in inputs:
+            if isinstance(item, CrossKeysInput):
+                self._executor.write_cross_keys(*prepare_cross_keys(item, self._executor.kv_cache))
             else:
-                of_tokens.append(chunk)
-        if of_tokens:
-            executor.forward(decoder_batch(of_tokens, executor.memory, dtype))
-        end, last_rows = 0, {}
-        for chunk in of_tokens:
-            start, end = end, end + chunk.end - chunk.start
-            if chunk.request.prompt_logprob_rows:
-                chunk.prompt_scores = list(self._score_prompt(chunk, start - chunk.start))
-            if chunk.samples:
-                last_rows[chunk] = end - 1
-        return last_rows
+                sequences.append(item)
 
-    def _score_on_device(
-        self, chunks: list[Chunk], logits: Tensor, *, run_ahead: bool
-    ) -> dict[Chunk, Scores]:
-        scores: dict[Chunk, Scores] = {}
-        for row, chunk in enumerate(chunks):
-            if not device_sampler.is_one_draw(chunk):
-                scores[chunk] = Logits(logits[row].cpu().numpy())
-        if drawing := {chunk: row for row, chunk in enumerate(chunks) if chunk not in scores}:
-            logits = self._executor.select(logits, [*drawing.values()])
-            token_ids, wait = device_sampler.draw(logits, [*drawing], self._backend.transfers)
-            if run_ahead and not scores:
-                self._ahead.start(chunks, token_ids)
-            scores.update(zip(drawing, wait(), strict=True))
-        return scores
+        # Some decodes may have been computed already, while the engine scheduled this step.
+        ran_ahead, logits = self._run_ahead.take(sequences)
+        first_rows = self._forward([s for s in sequences if s not in ran_ahead])
+        last_rows = {s: row + len(s.token_ids) - 1 for s, row in first_rows.items() if s.sample}
+        if last_rows:
+            fresh = self._executor.compute_logits(list(last_rows.values()))
+            logits = fresh if logits is None else torch.cat([logits, fresh])
 
-    def _score_prompt(self, chunk: Chunk, offset: int) -> Iterator[Token]:
-        """`offset` takes a row of the prompt to its row in the batch."""
-        rows, request = chunk.rows_to_score, chunk.request
-        for first in rows[::ROWS_SCORED_TOGETHER]:
-            end = min(rows.stop, first + ROWS_SCORED_TOGETHER)
-            logits = self._executor.logits([*range(first + offset, end + offset)]).cpu().numpy()
-            for row, token_id in zip(
-                logits, request.plan.token_ids[first + 1 : end + 1].tolist(), strict=True
-            ):
-                yield Logits(row).score(token_id, request.sampling.prompt_logprobs or 0)
+        outputs: dict[RunnerInput, RunnerOutput] = {item: RunnerOutput() for item in inputs}
+        if logits is not None:
+            states = {s: s.sample for s in [*ran_ahead, *last_rows] if s.sample}
+            sampled = self._sample(logits, states, is_whole_step=len(states) == len(inputs))
+            outputs.update(zip(states, sampled, strict=True))
+        for sequence, row in first_rows.items():
+            if wanted := sequence.prompt_logprobs:
+                logprobs = self._prompt_logprobs(wanted, row + wanted.start - sequence.start)
+                outputs[sequence] = replace(outputs[sequence], prompt_logprobs=logprobs)
+        return list(outputs.values())
+
+    def _forward(self, batch: list[SequenceInput]) -> dict[SequenceInput, int]:
+        """Returns the row of the batch at which each sequence begins."""
+        if not batch:
+            return {}
+        tensors = prepare_inputs(batch, self._executor.kv_cache)
+        self._executor.forward(tensors)
+        return dict(zip(batch, tensors.attention.row_starts.tolist(), strict=False))
+
+    def _sample(
+        self, logits: Tensor, states: dict[SequenceInput, SamplingState], *, is_whole_step: bool
+    ) -> list[RunnerOutput]:
+        """An output for each row of logits."""
+        if not self._backend.is_asynchronous:
+            rows = zip(logits.numpy(), states.values(), strict=True)
+            return [host.sample(row, state) for row, state in rows]
+
+        outputs: dict[int, RunnerOutput] = {}
+        on_device: dict[int, SamplingState] = {}
+        for row, state in enumerate(states.values()):
+            if state.num_branches:
+                outputs[row] = host.sample(logits[row].cpu().numpy(), state)
+            else:
+                on_device[row] = state
+        if on_device:
+            selected = self._executor.select(logits, list(on_device))
+            pending = device.sample(selected, list(on_device.values()), self._backend.transfers)
+            # While prompts are coming in, the next step is too likely to differ from this one.
+            only_decodes = all(state.num_output_tokens for state in states.values())
+            if is_whole_step and only_decodes and not outputs:
+                self._run_ahead.start(states, pending.token_ids)
+            outputs.update(zip(on_device, pending.wait(), strict=True))
+        return [outputs[row] for row in range(len(states))]
+
+    def _prompt_logprobs(self, wanted: PromptLogprobsInput, first_row: int) -> tuple[Token, ...]:
+        tokens = []
+        for start in range(0, len(wanted.next_token_ids), _PROMPT_LOGPROB_ROWS):
+            token_ids = wanted.next_token_ids[start : start + _PROMPT_LOGPROB_ROWS]
+            rows = range(first_row + start, first_row + start + len(token_ids))
+            logits = self._executor.compute_logits(list(rows)).cpu().numpy()
+            for row, token_id in zip(logits, token_ids, strict=True):
+                tokens.append(host.LogitsRow(row).with_logprobs(token_id, wanted.top_logprobs))
+        return tuple(tokens)

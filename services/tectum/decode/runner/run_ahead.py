@@ -1,80 +1,93 @@
 """Starts the next decode step on the device before the host has seen this step's tokens.
 
-The engine then plans that step while it runs. What the plan leaves out is thrown away, which is
-harmless: the guess wrote one row past each sequence's end, in a block of its own or a spare one.
+The engine then schedules that step while it runs, as with vLLM's async scheduling. Whatever the
+engine leaves out of the step is thrown away. That is harmless, because running ahead writes only
+one row past each sequence's end, in a block that is the sequence's own or a spare one.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from tectum.decode.engine.block_tables import CopyKind
-from tectum.decode.engine.request import Sequence
-from tectum.decode.engine.step import Chunk
+from tectum.decode.engine.runner_api import BlockCopy, CopyKind, SamplingState, SequenceInput
 from tectum.decode.runner.executor import Executor
-from tectum.decode.runner.inputs import decoder_batch
+from tectum.decode.runner.inputs import prepare_inputs
 
-# The last blocks of the memory, which the pool does not know. They take rows that open a block.
-SPARE_BLOCKS = 32
+_RowKey = tuple[int, int, int]  # A request, one of its choices, and a row of that sequence.
+
+
+@dataclass(frozen=True, slots=True)
+class _ComputedRow:
+    logits_row: int
+    # A row that begins a block goes to a spare one, since the engine has not allocated its own yet.
+    spare_block: int | None
 
 
 class RunAhead:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        # For a sequence and one of its rows: its place in `_logits`, and its spare block if any.
-        self._guesses: dict[tuple[Sequence, int], tuple[int, int | None]] = {}
+        self._block_size = executor.kv_cache.block_size
+        self._rows: dict[_RowKey, _ComputedRow] = {}
         self._logits: Tensor | None = None
 
-    def forget(self) -> None:
-        self._guesses, self._logits = {}, None
+    def discard(self) -> None:
+        self._rows = {}
+        self._logits = None
 
-    def start(self, chunks: list[Chunk], token_ids: Tensor) -> None:
-        """Each chunk is a decode whose token is in `token_ids`."""
-        executor, memory = self._executor, self._executor.memory
-        spares = list(range(memory.num_blocks - SPARE_BLOCKS, memory.num_blocks))
-        kept: list[int] = []
-        guesses, following = {}, []
-        for index, chunk in enumerate(chunks):
-            # The 0 stands in for the token that the device holds.
-            sequence = replace(
-                chunk.sequence, output_token_ids=[*chunk.sequence.output_token_ids, 0]
-            )
-            row, spare = chunk.end, None
-            if len(sequence.output_token_ids) >= chunk.request.sampling.max_tokens:
+    def start(self, decodes: dict[SequenceInput, SamplingState], token_ids: Tensor) -> None:
+        """Run the step that follows these decodes. `token_ids` is what they sampled, in order."""
+        executor = self._executor
+        spare_blocks = list(executor.kv_cache.spare_blocks)
+        rows: dict[_RowKey, _ComputedRow] = {}
+        batch: list[SequenceInput] = []
+        continuing: list[int] = []
+        for index, (decode, state) in enumerate(decodes.items()):
+            if state.num_output_tokens + 1 >= state.sampling.max_tokens:
                 continue
-            if row % memory.block_size == 0:
-                if not spares:
+            block_table, spare_block = decode.block_table, None
+            if decode.end % self._block_size == 0:
+                if not spare_blocks:
                     return
-                spare = spares.pop()
-                sequence.block_table = [*sequence.block_table[: row // memory.block_size], spare]
-            guesses[chunk.sequence, row] = (len(kept), spare)
-            following.append(Chunk(chunk.request, sequence, row, row + 1, samples=True))
-            kept.append(index)
-        if following:
-            executor.drawn = executor.select(token_ids, kept)
-            executor.forward_drawn(decoder_batch(following, memory, executor.decoder.backend.dtype))
-            self._guesses, self._logits = guesses, executor.logits([*range(len(kept))])
+                spare_block = spare_blocks.pop()
+                block_table = (*block_table[: decode.end // self._block_size], spare_block)
+            rows[decode.request_id, state.choice, decode.end] = _ComputedRow(
+                len(batch), spare_block
+            )
+            next_positions = tuple((axis[-1] + 1,) for axis in decode.positions)
+            # The old token stays as a stand-in, and `forward_sampled` replaces it on the device.
+            batch.append(
+                replace(decode, start=decode.end, positions=next_positions, block_table=block_table)
+            )
+            continuing.append(index)
+        if batch:
+            executor.sampled_token_ids = executor.select(token_ids, continuing)
+            executor.forward_sampled(prepare_inputs(batch, executor.kv_cache))
+            self._logits = executor.compute_logits(list(range(len(batch))))
+            self._rows = rows
 
-    def take(self, chunks: list[Chunk]) -> tuple[list[Chunk], Tensor | None]:
-        """The chunks that are computed already, and their logits."""
-        guesses, logits = self._guesses, self._logits
-        self.forget()
-        done = [
-            c
-            for c in chunks
-            if c.samples and c.end == c.start + 1 and (c.sequence, c.start) in guesses
-        ]
-        if logits is None or not done:
-            return [], None
-        places, spares, blocks = [], [], []
-        for chunk in done:
-            place, spare = guesses[chunk.sequence, chunk.start]
-            places.append(place)
-            if spare is not None:
-                spares.append(spare)
-                blocks.append(
-                    chunk.sequence.block_table[chunk.start // self._executor.memory.block_size]
-                )
-        if spares:
-            self._executor.move(CopyKind.COPY, spares, blocks)
-        return done, self._executor.select(logits, places)
+    def take(
+        self, sequences: list[SequenceInput]
+    ) -> tuple[dict[SequenceInput, int], Tensor | None]:
+        """Those of the sequences that are computed already, and their logits in the same order."""
+        rows, logits = self._rows, self._logits
+        self.discard()
+        if logits is None:
+            return {}, None
+        found: dict[SequenceInput, int] = {}
+        spare_blocks, own_blocks = [], []
+        for sequence in sequences:
+            if sequence.sample is None or len(sequence.token_ids) != 1:
+                continue
+            row = rows.get((sequence.request_id, sequence.sample.choice, sequence.start))
+            if row is None:
+                continue
+            found[sequence] = row.logits_row
+            if row.spare_block is not None:
+                spare_blocks.append(row.spare_block)
+                own_blocks.append(sequence.block_table[sequence.start // self._block_size])
+        if not found:
+            return {}, None
+        if spare_blocks:
+            copy = BlockCopy(CopyKind.COPY, tuple(spare_blocks), tuple(own_blocks))
+            self._executor.copy_blocks(copy)
+        return found, self._executor.select(logits, list(found.values()))

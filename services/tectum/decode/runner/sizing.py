@@ -1,6 +1,6 @@
 """From flags and a model's shape to the engine's limits, refusing what could never work."""
 
-from tectum.decode.engine.engine import EngineConfig
+from tectum.decode.engine.config import EngineConfig
 from tectum.protocol.limits import DecodeLimits
 from tectum.runtime.arithmetic import ceil_div
 from tectum.runtime.errors import StartupError

@@ -1,121 +1,112 @@
-"""Choosing a whole step's tokens on the device, so that no row of logits has to leave it.
+"""The sampler on the device. It takes a whole batch, so that no row of logits has to leave it.
 
-It follows the rules of `sampler.py`, and draws with the same numbers.
+It follows the rules of `host.py`, and draws with the same random numbers.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
 
-from tectum.decode.engine.step import Chunk
+from tectum.decode.engine.runner_api import RunnerOutput, SamplingState
 from tectum.decode.sampling.host import uniform
-from tectum.decode.sampling.logits_processors import History, shape
-from tectum.protocol.sampling import Sampling, Token
+from tectum.decode.sampling.logits_processors import apply_logits_processors
+from tectum.protocol.sampling import Token
 from tectum_kernels import Transfers
 
-_COLDEST, _HOTTEST = 1e-30, 1e30  # Within these, a float32 quotient is never NaN.
-
-
-def is_one_draw(chunk: Chunk) -> bool:
-    """Beams, and a prompt that forks into choices, need the whole row."""
-    sampling = chunk.request.sampling
-    return not sampling.use_beam_search and (
-        sampling.n == 1 or bool(chunk.sequence.output_token_ids)
-    )
+# Dividing a float32 logit by a temperature within these bounds never gives NaN.
+_MIN_TEMPERATURE = 1e-30
+_MAX_TEMPERATURE = 1e30
 
 
 @dataclass(frozen=True, slots=True)
-class Drawn:
-    """The engine's `Scores`, for a row that has been shaped and drawn from already."""
+class PendingTokens:
+    """Tokens that the device is sampling. The next step can use them before the host sees them."""
 
-    token: Token
-    peak: float
+    token_ids: Tensor
+    _states: Sequence[SamplingState]
+    _wait_for_rows: Callable[[], Tensor]
 
-    def shaped(self, *_: object) -> Self:
-        return self
-
-    def draw(self, sampling: Sampling, choice: int, position: int) -> Token:
-        if not math.isfinite(self.peak):
-            raise FloatingPointError(f"the model produced a logit of {self.peak}")
-        return self.token
-
-    def best(self, sampling: Sampling, count: int) -> list[Token]:
-        raise TypeError("beams are scored on the host")
+    def wait(self) -> list[RunnerOutput]:
+        rows = self._wait_for_rows().tolist()
+        return [_unpack(row, state) for row, state in zip(rows, self._states, strict=True)]
 
 
-def draw(
-    logits: Tensor, chunks: list[Chunk], transfers: Transfers
-) -> tuple[Tensor, Callable[[], list[Drawn]]]:
-    """The token ids on the device, and a function that waits for the host's copy."""
-    samplings, values = [chunk.request.sampling for chunk in chunks], logits
-    if any(sampling.needs_logits_processors for sampling in samplings):
-        rows = [
-            History(
-                c.request.sampling,
-                c.request.plan.token_ids,
-                c.sequence.output_token_ids,
-                c.sequence.matcher,
-            )
-            for c in chunks
-        ]
-        values = shape(logits, rows, transfers.upload)
-    peaks, token_ids = values.max(1)
-    if warm := [row for row, sampling in enumerate(samplings) if sampling.temperature]:
-        index = transfers.upload(torch.tensor(warm))
-        token_ids[index] = _sample(
-            values[index] - peaks[index, None], [chunks[row] for row in warm], transfers
-        )
-
-    columns = [token_ids[:, None], peaks[:, None]]
-    counts = [sampling.top_logprobs for sampling in samplings]
-    if any(count is not None for count in counts):
-        logprobs = logits.log_softmax(1)
-        top = logprobs.topk(min(logits.shape[1], max(count or 0 for count in counts)))
-        columns += [
-            logprobs.gather(1, token_ids[:, None]),
-            torch.stack([top.indices.float(), top.values], 2).flatten(1),
-        ]
-    wait = transfers.download(torch.cat([column.float() for column in columns], 1))
-    return token_ids, lambda: [*map(_drawn, wait().tolist(), counts)]
+def sample(logits: Tensor, states: Sequence[SamplingState], transfers: Transfers) -> PendingTokens:
+    """One token for each row. A sequence that branches must be sampled on the host instead."""
+    processed = logits
+    if any(state.sampling.needs_logits_processors for state in states):
+        processed = apply_logits_processors(logits, states, transfers.upload)
+    max_logits, token_ids = processed.max(1)  # Greedy rows need no more than this.
+    random_rows = [row for row, state in enumerate(states) if state.sampling.temperature]
+    if random_rows:
+        index = transfers.upload(torch.tensor(random_rows))
+        shifted = processed[index] - max_logits[index, None]
+        token_ids[index] = _random_sample(shifted, [states[row] for row in random_rows], transfers)
+    packed = _pack(token_ids, max_logits, logits, states)
+    return PendingTokens(token_ids, states, transfers.download(packed))
 
 
-def _sample(shifted: Tensor, chunks: list[Chunk], transfers: Transfers) -> Tensor:
-    """The likeliest token of each row of `shifted` is at 0."""
-    samplings, width = [chunk.request.sampling for chunk in chunks], shifted.shape[1]
-    settings = [
+def _random_sample(shifted: Tensor, states: list[SamplingState], transfers: Transfers) -> Tensor:
+    """Temperature, min-p, top-k and top-p. `shifted` is each row's logits less their maximum."""
+    vocab_size = shifted.shape[1]
+    parameters = [
         (
-            min(_HOTTEST, max(_COLDEST, s.temperature)),
-            s.min_p,
-            min(s.top_k or width, width),
-            s.top_p,
-            uniform(s.seed, chunk.sequence.choice, chunk.end),
+            min(_MAX_TEMPERATURE, max(_MIN_TEMPERATURE, state.sampling.temperature)),
+            state.sampling.min_p,
+            min(state.sampling.top_k or vocab_size, vocab_size),
+            state.sampling.top_p,
+            uniform(state.sampling.seed, state.choice, state.position),
         )
-        for s, chunk in zip(samplings, chunks, strict=True)
+        for state in states
     ]
-    temperature, min_p, top_k, top_p, point = transfers.upload(
-        torch.tensor(settings, dtype=torch.float64).T[..., None].contiguous()
-    )
+    # All five travel in one copy, and each arrives as a column of [rows, 1].
+    columns = torch.tensor(parameters, dtype=torch.float64).T[..., None].contiguous()
+    temperature, min_p, top_k, top_p, point = transfers.upload(columns)
+
     weights = (shifted / temperature.float()).exp()
     weights *= weights >= min_p.float()
-    if any(s.top_k or s.top_p < 1 for s in samplings):
+    if any(state.sampling.top_k or state.sampling.top_p < 1 for state in states):
         descending, order = shifted.sort(1, descending=True)
-        kept = descending >= descending.gather(1, top_k.long() - 1)
-        mass = (weights.gather(1, order) * kept).cumsum(1, dtype=torch.float64)
-        last = torch.searchsorted(mass, top_p * mass[:, -1:]).minimum(top_k.long() - 1)
-        weights *= shifted >= descending.gather(1, last)
-    bounds = weights.cumsum(1, dtype=torch.float64)
-    # A row with a NaN fails later, but its token must still be safe to look up.
-    return torch.searchsorted(bounds, point * bounds[:, -1:], right=True).clamp(max=width - 1)[:, 0]
+        kth = top_k.long() - 1
+        in_top_k = descending >= descending.gather(1, kth)
+        mass = (weights.gather(1, order) * in_top_k).cumsum(1, dtype=torch.float64)
+        last_kept = torch.searchsorted(mass, top_p * mass[:, -1:]).minimum(kth)
+        weights *= shifted >= descending.gather(1, last_kept)
+    cdf = weights.cumsum(1, dtype=torch.float64)
+    token_ids = torch.searchsorted(cdf, point * cdf[:, -1:], right=True)[:, 0]
+    # A row with a NaN fails once the host sees it, but the next step may look its token up first.
+    return token_ids.clamp(max=vocab_size - 1)
 
 
-def _drawn(row: list[float], alternatives: int | None) -> Drawn:
-    if alternatives is None:
-        return Drawn(Token(int(row[0])), row[1])
-    top = [*zip(map(int, row[3::2]), row[4::2], strict=True)][:alternatives]
-    return Drawn(
-        Token(int(row[0]), row[2], tuple(sorted(top, key=lambda pair: (-pair[1], pair[0])))), row[1]
-    )
+def _pack(
+    token_ids: Tensor, max_logits: Tensor, logits: Tensor, states: Sequence[SamplingState]
+) -> Tensor:
+    """All that the host needs, as one float32 tensor so that it takes one copy.
+
+    A row has the token and the largest logit. If any request wants logprobs, the token's logprob
+    follows, and then the id and the logprob of each of the likeliest tokens.
+    """
+    columns = [token_ids[:, None], max_logits[:, None]]
+    counts = [s.sampling.top_logprobs for s in states if s.sampling.top_logprobs is not None]
+    if counts:
+        logprobs = logits.log_softmax(1)
+        top = logprobs.topk(min(logits.shape[1], max(counts)))
+        columns.append(logprobs.gather(1, token_ids[:, None]))
+        columns.append(torch.stack([top.indices.float(), top.values], 2).flatten(1))
+    return torch.cat([column.float() for column in columns], 1)
+
+
+def _unpack(row: list[float], state: SamplingState) -> RunnerOutput:
+    token_id, max_logit, *logprobs = row
+    if not math.isfinite(max_logit):
+        return RunnerOutput(error=FloatingPointError(f"the model produced a logit of {max_logit}"))
+    count = state.sampling.top_logprobs
+    if count is None:
+        return RunnerOutput(tokens=(Token(int(token_id)),))
+    logprob, *pairs = logprobs
+    top = list(zip(map(int, pairs[0::2]), pairs[1::2], strict=True))[:count]
+    top.sort(key=lambda pair: (-pair[1], pair[0]))  # Ties go to the lower id, as on the host.
+    return RunnerOutput(tokens=(Token(int(token_id), logprob, tuple(top)),))

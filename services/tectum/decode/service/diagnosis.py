@@ -9,7 +9,8 @@ import heapq
 from collections.abc import Callable, Mapping
 
 from tectum.decode.engine.engine import Engine
-from tectum.decode.engine.request import Request, RequestStatus, WaitReason
+from tectum.decode.engine.request import Request, RequestStatus
+from tectum.decode.engine.wait_reasons import WaitReason
 
 _HOLDERS_NAMED, _TRIES = 3, 3
 

@@ -6,10 +6,12 @@ import queue
 import time
 from collections.abc import Callable
 
-from tectum.decode.engine.engine import Engine, EngineConfig, Runner
+from tectum.decode.engine.config import EngineConfig
+from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.events import Event, Tokens, Waits
-from tectum.decode.engine.request import WaitReason
+from tectum.decode.engine.runner_api import Runner
 from tectum.decode.engine.step import Step
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.decode.service.metrics import DecodeMetrics
 from tectum.protocol.digest import digest
 from tectum.runtime.errors import RequestError

@@ -5,8 +5,8 @@ import time
 from collections import Counter
 
 from tectum.decode.engine.engine import Engine
-from tectum.decode.engine.request import WaitReason
 from tectum.decode.engine.step import Step
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.runtime.metrics import COUNTS, SECONDS, Metrics
 
 

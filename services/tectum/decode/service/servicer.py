@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 from tectum.decode.engine.events import Event, Waits
-from tectum.decode.engine.request import REMEDIES
+from tectum.decode.engine.wait_reasons import REMEDIES
 from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.decode.service.diagnosis import Diagnosis
 from tectum.decode.service.embedding_fetcher import EmbeddingFetcher

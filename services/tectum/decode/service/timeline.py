@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from opentelemetry import trace
 
-from tectum.decode.engine.request import WaitReason
+from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.runtime import tracing
 from tectum.runtime.stalls import Watched
 from tectum.v1.decode_pb2 import Phases

@@ -1,0 +1,16 @@
+"""The sizes and limits that an engine runs with. `runner/sizing.py` derives them from the flags."""
+
+from dataclasses import dataclass
+
+from tectum.protocol.limits import DecodeLimits
+
+
+@dataclass(frozen=True, slots=True)
+class EngineConfig:
+    limits: DecodeLimits  # The part that gateways are told, so that they can refuse early.
+    num_swap_blocks: int
+    max_queued_requests: int
+    max_queued_bytes: int
+    max_wait: float
+    max_loras: int = 1
+    max_unread_tokens: int = 1024

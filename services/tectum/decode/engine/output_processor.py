@@ -1,0 +1,58 @@
+"""Appends the runner's tokens to a request's sequences, and forks and finishes them."""
+
+from tectum.decode.engine.beam_search import BeamSearch
+from tectum.decode.engine.block_tables import KvCacheManager
+from tectum.decode.engine.request import Request
+from tectum.decode.engine.runner_api import RunnerOutput
+from tectum.decode.engine.scheduler import Scheduler
+from tectum.protocol.sampling import ChoiceToken, finish_after
+
+
+class OutputProcessor:
+    def __init__(self, scheduler: Scheduler, kv: KvCacheManager) -> None:
+        self._scheduler = scheduler
+        self._kv = kv
+
+    def process(self, request: Request, outputs: list[RunnerOutput]) -> list[ChoiceToken]:
+        """Takes an output for each of the request's sequences, and returns the tokens to send."""
+        if request.beam_search:
+            return self._extend_beams(request, request.beam_search, outputs)
+        return self._extend_choices(request, outputs)
+
+    def _extend_choices(self, request: Request, outputs: list[RunnerOutput]) -> list[ChoiceToken]:
+        if first_tokens := outputs[0].branches:
+            # Parallel sampling: the prompt was prefilled once, and now forks into its choices.
+            (prompt,) = request.sequences
+            for choice in range(1, len(first_tokens)):
+                request.sequences.append(self._kv.fork(prompt, prompt.copy(choice)))
+            outputs = [RunnerOutput(tokens=(token,)) for token in first_tokens]
+
+        new_tokens, finished = [], []
+        for sequence, output in zip(request.sequences, outputs, strict=True):
+            for token in output.tokens:
+                request.append(sequence, token.id)
+                finish = finish_after(token.id, len(sequence.output_token_ids), request.sampling)
+                new_tokens.append(ChoiceToken(sequence.choice, token, finish))
+                if finish:
+                    finished.append(sequence)
+                    break
+                if sequence.matcher:
+                    sequence.matcher.accept(token.id)
+        # Only now, because the scheduler looks at the others to see what the request does next.
+        for sequence in finished:
+            self._scheduler.finish_sequence(request, sequence)
+        return new_tokens
+
+    def _extend_beams(
+        self, request: Request, search: BeamSearch, outputs: list[RunnerOutput]
+    ) -> list[ChoiceToken]:
+        """Any beam may still lose, so nothing is sent until the search has ended."""
+        survivors = search.advance([output.branches for output in outputs])
+        parents = request.sequences
+        request.sequences = []
+        for index, token in survivors:
+            beam = self._kv.fork(parents[index], parents[index].copy(choice=0))
+            request.append(beam, token.id)
+            request.sequences.append(beam)
+        self._kv.free(request, parents)
+        return [] if survivors else search.results()

@@ -1,0 +1,121 @@
+"""What the engine and the model runner exchange: vLLM's SchedulerOutput and ModelRunnerOutput.
+
+All of it is plain values. The runner never sees a live request, so it cannot change one, and a
+batch that has failed can be given to it again in halves.
+"""
+
+import enum
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tectum.protocol.plan import CrossSpan, Span, Unit
+from tectum.protocol.sampling import Sampling, Token
+
+Embedding = bytes | bytearray  # A unit's rows, in the model's dtype.
+BlockTable = tuple[int, ...]
+
+
+class CopyKind(enum.Enum):
+    COPY = enum.auto()  # Within the KV cache, as for copy-on-write.
+    SWAP_OUT = enum.auto()
+    SWAP_IN = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class BlockCopy:
+    """Each source block is copied to the target at the same index."""
+
+    kind: CopyKind
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SamplingState:
+    """Everything besides the logits that decides a sequence's next token."""
+
+    sampling: Sampling
+    choice: int
+    position: int  # Of the token to be sampled, counting from the start of the prompt.
+    prompt_token_ids: NDArray[np.int32]
+    # Only penalties read the answer so far, so it is left empty for a request that has none.
+    output_token_ids: tuple[int, ...] = ()
+    grammar_mask: NDArray[np.bool_] | None = None  # True for each token that the grammar allows.
+    # If set, the sequence branches here. The runner then returns this many beam candidates, or
+    # else one draw for each of this many choices.
+    num_branches: int = 0
+
+    @property
+    def num_output_tokens(self) -> int:
+        return self.position - len(self.prompt_token_ids)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptLogprobsInput:
+    """Asks for the logprob that each row from `start` on gives to the prompt's next token."""
+
+    start: int
+    next_token_ids: tuple[int, ...]
+    top_logprobs: int
+
+
+@dataclass(frozen=True, slots=True)
+class CrossKeys:
+    """A unit that a sequence reads through cross-attention, and the blocks that hold its keys."""
+
+    span: CrossSpan
+    block_table: BlockTable
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SequenceInput:
+    """The next rows of one sequence: a chunk of a prefill, or the one row of a decode."""
+
+    request_id: int
+    start: int  # The rows before this one are in the KV cache already.
+    token_ids: tuple[int, ...]
+    positions: tuple[tuple[int, ...], ...]  # [axes, rows]
+    block_table: BlockTable
+    adapter: str = ""
+    embeddings: tuple[tuple[Span, Embedding], ...] = ()  # They replace the tokens of their spans.
+    cross_keys: tuple[CrossKeys, ...] = ()
+    prompt_logprobs: PromptLogprobsInput | None = None
+    sample: SamplingState | None = None  # None until a chunk reaches the end of its sequence.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class CrossKeysInput:
+    """A unit whose cross-attention keys and values are to be written to the KV cache."""
+
+    unit: Unit
+    embedding: Embedding
+    start: int  # The unit's rows before this one are in the KV cache already.
+    block_table: BlockTable
+    adapter: str = ""
+
+
+RunnerInput = SequenceInput | CrossKeysInput
+
+
+@dataclass(frozen=True, slots=True)
+class RunnerOutput:
+    """What came of one input. It is empty if the input asked for nothing."""
+
+    tokens: tuple[Token, ...] = ()  # What the sequence goes on with, in order.
+    branches: tuple[Token, ...] = ()  # Instead, rivals for its next token: see `num_branches`.
+    prompt_logprobs: tuple[Token, ...] = ()
+    error: Exception | None = None  # Its logits were unusable. The other inputs are unharmed.
+
+
+class Runner(Protocol):
+    def copy_blocks(self, copy: BlockCopy) -> None: ...
+
+    def execute_model(self, inputs: list[RunnerInput]) -> list[RunnerOutput]:
+        """One output for each input. Running an input a second time must be harmless."""

@@ -1,0 +1,76 @@
+"""Copies what the runner needs out of a live request, for each chunk that has been scheduled."""
+
+from tectum.decode.engine.request import Request, Sequence
+from tectum.decode.engine.runner_api import (
+    CrossKeys,
+    CrossKeysInput,
+    PromptLogprobsInput,
+    RunnerInput,
+    SamplingState,
+    SequenceInput,
+)
+from tectum.decode.engine.step import Chunk
+
+
+def runner_input(request: Request, chunk: Chunk) -> RunnerInput:
+    sequence = chunk.sequence
+    if sequence is request.cross:
+        return _cross_keys_input(request, chunk)
+    return SequenceInput(
+        request_id=request.id,
+        start=chunk.start,
+        token_ids=request.token_ids(sequence, chunk.start, chunk.end),
+        positions=request.positions(chunk.start, chunk.end),
+        block_table=tuple(sequence.block_table),
+        adapter=request.plan.adapter,
+        embeddings=chunk.embeddings,
+        cross_keys=_cross_keys(request) if request.plan.cross_spans else (),
+        prompt_logprobs=_prompt_logprobs(request, chunk) if request.prompt_logprob_rows else None,
+        sample=_sampling_state(request, sequence) if chunk.samples else None,
+    )
+
+
+def _sampling_state(request: Request, sequence: Sequence) -> SamplingState:
+    sampling = request.sampling
+    num_branches = 0
+    if request.beam_search:
+        num_branches = request.beam_search.candidates_per_beam
+    elif sampling.n > 1 and not sequence.output_token_ids:
+        num_branches = sampling.n
+    return SamplingState(
+        sampling=sampling,
+        choice=sequence.choice,
+        position=sequence.length,
+        prompt_token_ids=request.plan.token_ids,
+        output_token_ids=tuple(sequence.output_token_ids) if sampling.has_penalties else (),
+        grammar_mask=sequence.matcher.allowed_tokens() if sequence.matcher else None,
+        num_branches=num_branches,
+    )
+
+
+def _prompt_logprobs(request: Request, chunk: Chunk) -> PromptLogprobsInput:
+    start = max(chunk.start, request.prompt_logprob_rows.start)
+    end = min(chunk.end, request.prompt_logprob_rows.stop)
+    return PromptLogprobsInput(
+        start=start,
+        next_token_ids=request.token_ids(chunk.sequence, start + 1, end + 1),
+        top_logprobs=request.sampling.prompt_logprobs or 0,
+    )
+
+
+def _cross_keys(request: Request) -> tuple[CrossKeys, ...]:
+    # `request.spans` begins with the cross units, in the order of the plan.
+    pairs = zip(request.plan.cross_spans, request.spans, strict=False)
+    return tuple(CrossKeys(span, request.cross_blocks(place)) for span, place in pairs)
+
+
+def _cross_keys_input(request: Request, chunk: Chunk) -> CrossKeysInput:
+    ((span, embedding),) = chunk.embeddings
+    cached_slots = chunk.start - (span.start + request.cross.length)
+    return CrossKeysInput(
+        unit=span.unit,
+        embedding=embedding,
+        start=cached_slots * span.packing,
+        block_table=request.cross_blocks(span),
+        adapter=request.plan.adapter,
+    )
