@@ -1,1 +1,4 @@
-"""The decode service: scheduler, paged KV cache, sampling and the model runner."""
+"""The decode service: the language model and its paged KV cache.
+
+A request passes `service`, `engine`, `runner` and `sampling`, in that order.
+"""

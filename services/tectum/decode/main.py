@@ -22,12 +22,13 @@ logger = logging.getLogger(__name__)
 
 async def serve(service: Service) -> None:
     model, identity, config, runner = await in_daemon_thread(lambda: _load(service), "load")
-    loop = EngineThread(
+    engine_thread = EngineThread(
         config, runner, service.metrics, service.watchdog, service.settings.stream_delay
     )
-    limits, engine = config.limits, loop.engine
+    engine = engine_thread.engine
+    limits = config.limits
     grammars = GrammarCompiler(model.checkpoint, model.spec.decoder.vocab_size)
-    servicer = DecodeServicer(service, loop, model.spec, identity, grammars)
+    servicer = DecodeServicer(service, engine_thread, model.spec, identity, grammars)
     servicer.stalls.export(
         service.metrics,
         "tectum_stalled_requests",
@@ -51,7 +52,7 @@ async def serve(service: Service) -> None:
         event_loop.call_soon_threadsafe(servicer.dispatch, events)
 
     await asyncio.gather(
-        in_daemon_thread(lambda: loop.run(publish), "engine"), servicer.stalls.run()
+        in_daemon_thread(lambda: engine_thread.run(publish), "engine"), servicer.stalls.run()
     )
 
 
@@ -59,7 +60,8 @@ def _load(service: Service) -> tuple[Model, ModelIdentity, EngineConfig, Runner]
     logger.info("loading the language model")
     settings = service.settings
     model = Model(Checkpoint.of(settings, with_weights=True))
-    # torch comes in only now: after the ports are open, and after transformers has looked for it.
+    # torch comes in only now. Importing it is slow, so the ports are opened first, and
+    # transformers, which `Model` loads, must not see it.
     from tectum.decode.runner.leader import Followers, Leader
     from tectum.decode.runner.load import load_rank
     from tectum.decode.runner.model_runner import ModelRunner
@@ -73,6 +75,6 @@ def _load(service: Service) -> tuple[Model, ModelIdentity, EngineConfig, Runner]
     followers = Followers(
         replace(settings, model=str(model.checkpoint.folder)), service.watchdog.faulted
     )
-    loaded = load_rank(model, settings, ranks, followers.meeting_file)
+    loaded = load_rank(model, settings, ranks, followers.rendezvous_file)
     followers.joined()
     return model, loaded.identity, loaded.config, ModelRunner(Leader(loaded.executor, followers))

@@ -75,6 +75,7 @@ class DecodeLimits:
             check_unit_fits(unit, self.window_bytes, "--embedding-window-bytes")
 
     def _shared_blocks(self, plan: Plan) -> int:
+        """Those that all of a request's sequences share: cross keys, and the prompt's full ones."""
         per_block = self.block_size * self.cross_packing
         cross = sum(ceil_div(unit.rows, per_block) for unit in plan.cross_units)
         return cross + len(plan.token_ids) // self.block_size

@@ -56,6 +56,8 @@ class CrossSpan:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Plan:
+    """vLLM's nearest is a TokensPrompt with its multimodal placeholders."""
+
     token_ids: NDArray[np.int32]
     # [axes, tokens]: one axis for ordinary rotary embeddings, three for M-RoPE. Generated tokens
     # count on from the largest position, on every axis.

@@ -72,7 +72,8 @@ def plan_from_wire(message: decode_pb2.Plan, vocab_size: int, axes: int, row_byt
     if len(outside):
         raise InvalidRequest(f"token id {outside[0]} is outside the vocabulary of {vocab_size}")
     spans = tuple(Span(s.start, unit_from_wire(s.unit, row_bytes)) for s in message.spans)
-    bounds = [*(row for span in spans for row in (span.start, span.end)), len(token_ids)]
+    bounds = [row for span in spans for row in (span.start, span.end)]
+    bounds.append(len(token_ids))
     if bounds != sorted(bounds):
         raise InvalidRequest("a plan's spans must lie inside the prompt, in order, without overlap")
     positions = np.frombuffer(message.positions, _INT32).reshape(axes, len(token_ids))
@@ -92,7 +93,7 @@ def sampling_to_wire(sampling: Sampling) -> decode_pb2.EngineSampling:
 def sampling_from_wire(message: decode_pb2.EngineSampling) -> Sampling:
     if not (message.max_tokens and message.n and 0 <= message.temperature < math.inf):
         raise InvalidRequest("sampling needs max_tokens, n and a finite temperature")
-    # Fields are listed only if they are set, and proto3 counts a zero as unset.
+    # ListFields leaves out a field that is zero, which matters where our default is not zero.
     fields: dict[str, Any] = {"temperature": 0.0, "length_penalty": 0.0}
     fields |= {field.name: value for field, value in message.ListFields()}
     fields |= {

@@ -59,7 +59,7 @@ def preempted(harness):
     harness.add(plan_of(text(24, 1)), max_tokens=1, priority=-1)
 
 
-def parked(harness):
+def without_window_room(harness):
     harness.add(plan_of(unit("mine")))
     harness.add(plan_of(unit("theirs", nbytes=100)), priority=-1)
 
@@ -72,7 +72,11 @@ STATES = {
         lambda h: [h.add(plan_of(text(2)), priority=-order) for order in range(3)],
         (RequestStatus.NEW, WaitReason.SEQ_SLOTS),
     ),
-    "parked": ({}, parked, (RequestStatus.NEW, WaitReason.EMBEDDING_WINDOW)),
+    "without window room": (
+        {},
+        without_window_room,
+        (RequestStatus.NEW, WaitReason.EMBEDDING_WINDOW),
+    ),
     "awaiting a unit": (
         {},
         lambda h: h.add(plan_of(unit("a"))),

@@ -26,16 +26,14 @@ class BeamSearch:
 
     def advance(self, candidates: Sequence[Sequence[Token]]) -> list[tuple[int, Token]]:
         """From each beam's best tokens, the next beams as (parent, token). Empty at the end."""
-        width, length = self._sampling.n, len(self._beams[0].tokens) + 1
+        width = self._sampling.n
+        length = len(self._beams[0].tokens) + 1
         normalizer = length**self._sampling.length_penalty
-        ranked = sorted(
-            (
-                (beam.score + token.logprob, parent, token)
-                for parent, (beam, tokens) in enumerate(zip(self._beams, candidates, strict=True))
-                for token in tokens
-            ),
-            key=lambda candidate: -candidate[0],
-        )
+        ranked = []
+        for parent, (beam, tokens) in enumerate(zip(self._beams, candidates, strict=True)):
+            ranked += [(beam.score + token.logprob, parent, token) for token in tokens]
+        ranked.sort(key=lambda candidate: -candidate[0])
+
         beams, survivors = [], []
         for rank, (score, parent, token) in enumerate(ranked):
             finish = finish_after(token.id, length, self._sampling)
@@ -44,16 +42,18 @@ class BeamSearch:
                 survivors.append((parent, token))
                 if len(beams) == width:
                     break
-            elif rank < width:
+            elif rank < width:  # An ending counts only if it is among the step's best candidates.
                 tokens = (*self._beams[parent].tokens, token)
                 self._finished.append(_Hypothesis(score / normalizer, tokens, finish))
         self._beams = beams
         self._finished = sorted(self._finished, key=lambda done: -done.score)[:width]
 
-        may_improve = beams and (
-            len(self._finished) < width or beams[0].score / normalizer > self._finished[-1].score
-        )
-        return survivors if may_improve else []
+        if not beams:
+            return []
+        is_full = len(self._finished) == width
+        if is_full and beams[0].score / normalizer <= self._finished[-1].score:
+            return []  # Even the best live beam is no better than the worst finished one.
+        return survivors
 
     def results(self) -> list[ChoiceToken]:
         """The finished beams as choices, best first."""

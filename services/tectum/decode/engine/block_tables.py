@@ -27,11 +27,12 @@ class KvCacheManager:
     def blocks_to_write(self, sequence: Sequence, end: int) -> int:
         """How many blocks `prepare_write` would take."""
         missing = ceil_div(end, self.block_size) - len(sequence.block_table)
-        return max(0, missing) + self._next_row_is_shared(sequence)
+        copies = 1 if self._next_row_is_shared(sequence) else 0
+        return max(0, missing) + copies
 
     def prepare_write(self, request: Request, sequence: Sequence, end: int) -> None:
-        """Give the sequence blocks of its own for its rows from `computed` to `end`."""
-        if self._next_row_is_shared(sequence):
+        """Give the sequence blocks of its own for its next rows, up to `end`."""
+        if self._next_row_is_shared(sequence):  # Copy on write.
             index = sequence.num_computed_tokens // self.block_size
             shared, own = sequence.block_table[index], self.pool.allocate()
             sequence.block_table[index] = own
@@ -46,10 +47,10 @@ class KvCacheManager:
 
     def blocks_to_catch_up(self, request: Request) -> int:
         """How many more blocks the request needs to hold every token that it already has."""
-        missing = sum(
-            ceil_div(t.length, self.block_size) - len(t.block_table) for t in request.tables
-        )
-        if request.forks_again:
+        missing = 0
+        for table in request.tables:
+            missing += ceil_div(table.length, self.block_size) - len(table.block_table)
+        if request.forks_again:  # The prompt's full blocks will be shared, so they count once.
             missing -= (len(request.sequences) - 1) * (request.prompt_length // self.block_size)
         if request.status is RequestStatus.SWAPPED:
             missing += len(self.blocks_of(request))
@@ -60,20 +61,21 @@ class KvCacheManager:
 
     def reuse_cached(self, sequence: Sequence, limit: int) -> None:
         """Skip ahead over blocks that the cache already has, to row `limit` at most."""
-        for index in range(
-            sequence.num_computed_tokens // self.block_size, limit // self.block_size
-        ):
+        first = sequence.num_computed_tokens // self.block_size
+        for index in range(first, limit // self.block_size):
             block = self.pool.find(sequence.block_hashes[index])
             if block is None:
                 return
             self.pool.share(block)
-            # A finished block replaces the half-done one that this sequence was working on.
-            for unfinished in sequence.block_table[index : index + 1]:
-                self.pool.release(unfinished)
-            sequence.block_table[index : index + 1] = [block]
+            if index < len(sequence.block_table):  # It replaces the block that was half done.
+                self.pool.release(sequence.block_table[index])
+                sequence.block_table[index] = block
+            else:
+                sequence.block_table.append(block)
             sequence.num_computed_tokens = (index + 1) * self.block_size
 
     def mark_computed(self, sequence: Sequence, end: int) -> None:
+        """Record that the rows before `end` are written, and cache the blocks that are full."""
         sequence.num_computed_tokens = end
         while sequence.num_cached_blocks < end // self.block_size:
             index = sequence.num_cached_blocks
@@ -83,17 +85,17 @@ class KvCacheManager:
     def fork(self, parent: Sequence, child: Sequence) -> Sequence:
         """Let a child with no blocks share all that the parent has computed."""
         child.block_table = [self.pool.share(block) for block in parent.block_table]
-        child.num_computed_tokens, child.num_cached_blocks = (
-            parent.num_computed_tokens,
-            parent.num_cached_blocks,
-        )
+        child.num_computed_tokens = parent.num_computed_tokens
+        child.num_cached_blocks = parent.num_cached_blocks
         return child
 
     def free(self, request: Request, tables: Iterable[Sequence]) -> None:
         pool = self.swap if request.status is RequestStatus.SWAPPED else self.pool
         for table in tables:
             _release_tail_first(pool, table.block_table)
-            table.block_table, table.num_computed_tokens, table.num_cached_blocks = [], 0, 0
+            table.block_table = []
+            table.num_computed_tokens = 0
+            table.num_cached_blocks = 0
 
     def swap_out(self, request: Request) -> None:
         self._relocate(request, CopyKind.SWAP_OUT, self.pool, self.swap)
@@ -105,20 +107,21 @@ class KvCacheManager:
 
     def _relocate(self, request: Request, kind: CopyKind, old: BlockPool, new: BlockPool) -> None:
         """Blocks that the request's sequences shared stay shared."""
-        places: dict[int, int] = {}
+        targets: dict[int, int] = {}
         for table in request.tables:
             for block in table.block_table:
-                places[block] = new.share(places[block]) if block in places else new.allocate()
+                if block in targets:
+                    new.share(targets[block])
+                else:
+                    targets[block] = new.allocate()
             _release_tail_first(old, table.block_table)
-            table.block_table, table.num_cached_blocks = (
-                [places[block] for block in table.block_table],
-                0,
-            )
-        self.pending_copies.append(
-            (request, BlockCopy(kind, tuple(places), tuple(places.values())))
-        )
+            table.block_table = [targets[block] for block in table.block_table]
+            table.num_cached_blocks = 0
+        copy = BlockCopy(kind, tuple(targets), tuple(targets.values()))
+        self.pending_copies.append((request, copy))
 
     def check(self, requests: Iterable[Request]) -> None:
+        """Assert that these requests' tables account for every block that is in use."""
         resident: list[int] = []
         swapped: list[int] = []
         for request in requests:

@@ -14,6 +14,8 @@ from tectum.protocol.plan import Span
 
 @dataclass(slots=True, eq=False)
 class Reservation:
+    """Room for one unit. Its ticket names it in the messages to and from the gateway."""
+
     ticket: int
     request: Request
     span: Span
@@ -21,9 +23,9 @@ class Reservation:
 
 
 class EmbeddingWindow:
-    """A request's slots are always for its very next units, with no gaps.
+    """A request's reservations are always for its very next units, with no gaps.
 
-    So room that it holds is never useless to it for want of an earlier unit.
+    So the room that it holds is never useless to it for want of an earlier unit.
     """
 
     def __init__(self, capacity: int, emit: Callable[[Event], None]) -> None:
@@ -31,7 +33,7 @@ class EmbeddingWindow:
         self.used = 0
         self.peak = 0
         self._emit = emit
-        self._slots: dict[Request, deque[Reservation]] = {}
+        self._reservations: dict[Request, deque[Reservation]] = {}
         self._awaited: dict[int, Reservation] = {}
         self._tickets = itertools.count(1)
 
@@ -40,17 +42,21 @@ class EmbeddingWindow:
         return bool(self._awaited)
 
     def holds(self, request: Request) -> bool:
-        return request in self._slots
+        return request in self._reservations
 
     def held_by(self, request: Request) -> int:
-        return sum(slot.span.unit.nbytes for slot in self._slots.get(request, ()))
+        """In bytes."""
+        held = self._reservations.get(request, ())
+        return sum(reservation.span.unit.nbytes for reservation in held)
 
     def awaited_by(self, request: Request) -> int:
-        return sum(slot.embedding is None for slot in self._slots.get(request, ()))
+        """In units."""
+        held = self._reservations.get(request, ())
+        return sum(reservation.embedding is None for reservation in held)
 
     def next_unreserved(self, request: Request) -> Span | None:
-        slots = self._slots.get(request)
-        row = slots[-1].span.end if slots else request.cursor
+        held = self._reservations.get(request)
+        row = held[-1].span.end if held else request.cursor
         index = bisect_right(request.spans, row, key=lambda span: span.end)
         return request.spans[index] if index < len(request.spans) else None
 
@@ -58,62 +64,63 @@ class EmbeddingWindow:
         return self.used + span.unit.nbytes <= self.capacity
 
     def reserve(self, request: Request, span: Span) -> None:
-        slot = Reservation(next(self._tickets), request, span)
-        self._slots.setdefault(request, deque()).append(slot)
-        self._awaited[slot.ticket] = slot
+        reservation = Reservation(next(self._tickets), request, span)
+        self._reservations.setdefault(request, deque()).append(reservation)
+        self._awaited[reservation.ticket] = reservation
         self.used += span.unit.nbytes
         self.peak = max(self.peak, self.used)
-        self._ask(slot)
+        self._ask(reservation)
 
     def ask_again(self) -> None:
-        for slot in self._awaited.values():
-            self._ask(slot)
+        for reservation in self._awaited.values():
+            self._ask(reservation)
 
-    def _ask(self, slot: Reservation) -> None:
-        self._emit(Need(slot.request.id, slot.ticket, slot.span.unit.key))
+    def _ask(self, reservation: Reservation) -> None:
+        self._emit(Need(reservation.request.id, reservation.ticket, reservation.span.unit.key))
 
     def deliver(self, ticket: int, embedding: Embedding) -> Request | None:
-        """Fill a slot. A second reply, or a reply to a revoked ticket, is dropped."""
-        slot = self._awaited.pop(ticket, None)
-        if slot is None:
+        """Fill a reservation, and return its owner. A second or a late reply is dropped."""
+        reservation = self._awaited.pop(ticket, None)
+        if reservation is None:
             return None
-        slot.embedding = embedding
-        self._emit(Settled(slot.request.id, ticket))
-        return slot.request
+        reservation.embedding = embedding
+        self._emit(Settled(reservation.request.id, ticket))
+        return reservation.request
 
     def arrived(self, request: Request) -> tuple[list[tuple[Span, Embedding]], Span | None]:
         """The embeddings that can be used now, and the first unit that is missing."""
         ready: list[tuple[Span, Embedding]] = []
-        for slot in self._slots.get(request, ()):
-            if slot.embedding is None:
-                return ready, slot.span
-            ready.append((slot.span, slot.embedding))
+        for reservation in self._reservations.get(request, ()):
+            if reservation.embedding is None:
+                return ready, reservation.span
+            ready.append((reservation.span, reservation.embedding))
         return ready, self.next_unreserved(request)
 
     def free_passed(self, request: Request) -> None:
         """Free the units whose rows are now in the KV cache."""
-        slots = self._slots.get(request)
-        while slots and slots[0].span.end <= request.cursor:
-            self._free(slots.popleft())
+        held = self._reservations.get(request)
+        while held and held[0].span.end <= request.cursor:
+            self._free(held.popleft())
 
     def revoke_last(self, request: Request) -> None:
-        self._free(self._slots[request].pop())
+        self._free(self._reservations[request].pop())
 
     def release(self, request: Request) -> None:
-        while request in self._slots:
+        while request in self._reservations:
             self.revoke_last(request)
 
-    def _free(self, slot: Reservation) -> None:
-        self.used -= slot.span.unit.nbytes
-        if not self._slots[slot.request]:
-            del self._slots[slot.request]
-        if self._awaited.pop(slot.ticket, None):
-            self._emit(Settled(slot.request.id, slot.ticket))
+    def _free(self, reservation: Reservation) -> None:
+        self.used -= reservation.span.unit.nbytes
+        if not self._reservations[reservation.request]:
+            del self._reservations[reservation.request]
+        if self._awaited.pop(reservation.ticket, None):
+            self._emit(Settled(reservation.request.id, reservation.ticket))
 
     def check(self) -> None:
-        slots = [slot for held in self._slots.values() for slot in held]
-        assert self.used == sum(slot.span.unit.nbytes for slot in slots) <= self.capacity
-        assert self._awaited.keys() == {slot.ticket for slot in slots if slot.embedding is None}
-        for request, held in self._slots.items():
+        """Assert that the books balance."""
+        everything = [reservation for held in self._reservations.values() for reservation in held]
+        assert self.used == sum(r.span.unit.nbytes for r in everything) <= self.capacity
+        assert self._awaited.keys() == {r.ticket for r in everything if r.embedding is None}
+        for request, held in self._reservations.items():
             upcoming = [span for span in request.spans if span.end > request.cursor]
-            assert [slot.span for slot in held] == upcoming[: len(held)], "a gap in the window"
+            assert [r.span for r in held] == upcoming[: len(held)], "a gap in the window"

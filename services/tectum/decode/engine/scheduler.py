@@ -1,7 +1,8 @@
-"""Decides what runs in each step. docs/scheduler.md argues why every admitted request finishes.
+"""Decides what runs in each step: continuous batching, chunked prefill and preemption.
 
 A step is one pass over the live requests in their one order. Each takes what it needs from what
-earlier ones left, and may take blocks and window room away from later ones.
+earlier ones left, and may take blocks and window room away from later ones. docs/scheduler.md
+argues why every admitted request then finishes.
 """
 
 from bisect import bisect_left, insort
@@ -19,9 +20,8 @@ from tectum.protocol.limits import DecodeLimits
 from tectum.runtime.arithmetic import ceil_div
 
 _order = attrgetter("order")
-_RESIDENT = (
-    RequestStatus.RESIDENT
-)  # Looking a member up is slow enough to show in a step's planning.
+# Looking an enum's member up is slow enough to show when hundreds of requests are decoding.
+_RESIDENT = RequestStatus.RESIDENT
 
 
 class Scheduler:
@@ -32,20 +32,22 @@ class Scheduler:
         self._max_loras = max_loras
         self._kv = kv
         self._window = window
-        # All three are sorted. Only active requests hold anything, and only they are visited in
-        # every step. The other two lists are read from the head, so their length costs nothing.
+        # All three lists are sorted. Only active requests hold anything, and only they are visited
+        # in every step. The other two lists are read from the head, so their length costs nothing.
         self._active: list[Request] = []
-        self._queued: list[Request] = []
-        self._parked: list[Request] = []  # Apart, so that text need not queue behind media.
-        self._closed_by: WaitReason | None = None
+        self._waiting: list[Request] = []
+        # Requests that found no room in the embedding window wait apart from the others, so that
+        # text does not queue behind media.
+        self._waiting_for_window: list[Request] = []
+        self._closed_by: WaitReason | None = None  # What stopped the last step from taking more.
         self.preemptions: Counter[str] = Counter()
 
     def add(self, request: Request) -> None:
-        insort(self._queued, request, key=_order)
+        insort(self._waiting, request, key=_order)
 
     def remove(self, request: Request) -> None:
         """The one release path, whatever the ending and whatever the request holds."""
-        for requests in (self._active, self._queued, self._parked):
+        for requests in (self._active, self._waiting, self._waiting_for_window):
             if (index := _index_in(requests, request)) is not None:
                 del requests[index]
         self._window.release(request)
@@ -53,27 +55,30 @@ class Scheduler:
 
     def wait_reason(self, request: Request) -> WaitReason | None:
         """Why the request had no work in the last step."""
-        if _index_in(self._parked, request) is not None:
+        if _index_in(self._waiting_for_window, request) is not None:
             return WaitReason.EMBEDDING_WINDOW
-        if _index_in(self._queued, request) is not None:
+        if _index_in(self._waiting, request) is not None:
             return self._closed_by
         return request.wait
 
     def wait_reasons(self) -> Iterator[tuple[Request, WaitReason | None]]:
         yield from ((request, request.wait) for request in self._active)
-        yield from ((request, self._closed_by) for request in self._queued)
-        yield from ((request, WaitReason.EMBEDDING_WINDOW) for request in self._parked)
+        yield from ((request, self._closed_by) for request in self._waiting)
+        yield from ((request, WaitReason.EMBEDDING_WINDOW) for request in self._waiting_for_window)
 
     def schedule(self) -> Step:
         step = Step()
         decodes = sum(len(r.sequences) for r in self._active if r.decoding and not r.paused)
         limits = self._limits
         budget = SchedulingBudget(
-            limits.max_num_batched_tokens, limits.seq_slots, self._max_loras, decodes
+            tokens=limits.max_num_batched_tokens,
+            seq_slots=limits.seq_slots,
+            lora_slots=self._max_loras,
+            decodes_ahead=decodes,
         )
         for request in self._in_order(budget):
             try:
-                outcome = self._place(request, budget)
+                outcome = self._schedule_request(request, budget)
             except Exception as error:
                 step.failures.append((request, error))
                 continue
@@ -85,12 +90,12 @@ class Scheduler:
                 step.waits[outcome] += 1
 
         self._closed_by = budget.closed
-        if budget.closed and self._queued:
-            step.waits[budget.closed] += len(self._queued)
-        if self._parked:
-            step.waits[WaitReason.EMBEDDING_WINDOW] += len(self._parked)
+        if budget.closed and self._waiting:
+            step.waits[budget.closed] += len(self._waiting)
+        if self._waiting_for_window:
+            step.waits[WaitReason.EMBEDDING_WINDOW] += len(self._waiting_for_window)
         if budget.window_closed:
-            self._park_those_without_room()
+            self._set_aside_those_without_room()
         step.tokens = limits.max_num_batched_tokens - budget.tokens
         step.copies = self._kv.pending_copies
         self._kv.pending_copies = []
@@ -120,33 +125,39 @@ class Scheduler:
 
     def _in_order(self, budget: SchedulingBudget) -> Iterator[Request]:
         """Merge the three lists. A waiting request becomes active when its turn comes."""
-        active, queued, parked = self._active, self._queued, self._parked
+        active = self._active
         index = 0
         while True:
-            lane = None
-            if not budget.closed:
-                if parked and not budget.window_closed:
-                    lane = parked
-                if queued and (lane is None or queued[0].order < lane[0].order):
-                    lane = queued
-            if lane and (index == len(active) or lane[0].order < active[index].order):
-                active.insert(index, lane.pop(0))
+            queue = None if budget.closed else self._next_queue(budget)
+            if queue and (index == len(active) or queue[0].order < active[index].order):
+                active.insert(index, queue.pop(0))
             elif index == len(active):
                 return
             yield active[index]
             index += 1
 
-    def _park_those_without_room(self) -> None:
+    def _next_queue(self, budget: SchedulingBudget) -> list[Request]:
+        """Of the two waiting lists, the one whose head may start first. It may be empty."""
+        waiting, for_window = self._waiting, self._waiting_for_window
+        if budget.window_closed or not for_window:
+            return waiting
+        if waiting and waiting[0].order < for_window[0].order:
+            return waiting
+        return for_window
+
+    def _set_aside_those_without_room(self) -> None:
         active = []
         for request in self._active:
             if request.wait is WaitReason.EMBEDDING_WINDOW and request.status is RequestStatus.NEW:
                 self._preempt(request)
-                insort(self._parked, request, key=_order)
+                insort(self._waiting_for_window, request, key=_order)
             else:
                 active.append(request)
         self._active = active
 
-    def _place(self, request: Request, budget: SchedulingBudget) -> list[Chunk] | WaitReason:
+    def _schedule_request(
+        self, request: Request, budget: SchedulingBudget
+    ) -> list[Chunk] | WaitReason:
         if request.paused:
             self._window.release(request)
             budget.paused.append(request)
@@ -161,36 +172,40 @@ class Scheduler:
             if request.status is not RequestStatus.NEW and not self._resume(request, budget):
                 return budget.close(WaitReason.KV_BLOCKS)
         if request.decoding:
-            return self._place_decode(request, budget)
-        outcome = self._place_prefill(request, budget)
+            return self._schedule_decode(request, budget)
+        outcome = self._schedule_prefill(request, budget)
+        # A prefill that is under way keeps a claim on the blocks that the rest of it will need.
         if isinstance(outcome, list) or request.status is RequestStatus.PREEMPTED:
             budget.promised_blocks += self._kv.blocks_to_catch_up(request)
         return outcome
 
-    def _place_decode(self, request: Request, budget: SchedulingBudget) -> list[Chunk] | WaitReason:
+    def _schedule_decode(
+        self, request: Request, budget: SchedulingBudget
+    ) -> list[Chunk] | WaitReason:
         count, adapter = len(request.sequences), request.plan.adapter
         if refusal := budget.refusal(adapter, count):
             return budget.close(refusal)
-        chunks, can_append = [], self._kv.can_append
+        chunks = []
         for sequence in request.sequences:
             end = sequence.length
-            if not (can_append(sequence) or self._make_writable(request, sequence, end, budget)):
+            has_slot = self._kv.can_append(sequence)
+            if not has_slot and not self._allocate_slots(request, sequence, end, budget):
                 return budget.close(WaitReason.KV_BLOCKS)
             chunks.append(Chunk(sequence, end - 1, end, samples=True))
         budget.spend(adapter, count, count)
         return chunks
 
-    def _place_prefill(
+    def _schedule_prefill(
         self, request: Request, budget: SchedulingBudget
     ) -> list[Chunk] | WaitReason:
         adapter = request.plan.adapter
         sequence, goal = self._skip_cached_rows(request)
         next_block = sequence.num_computed_tokens // self._kv.block_size
-        can_follow = (
-            next_block + 1
-        ) * self._kv.block_size < goal and not request.prompt_logprob_rows
-        if can_follow and sequence.block_hashes[next_block] in budget.blocks_being_filled:
-            # It takes a slot, so that a crowd with one prefix does not all become active at once.
+        next_block_end = (next_block + 1) * self._kv.block_size
+        may_reuse_it = next_block_end < goal and not request.prompt_logprob_rows
+        if may_reuse_it and sequence.block_hashes[next_block] in budget.blocks_being_filled:
+            # An earlier request computes this block in this step, so wait and take it from the
+            # cache. Waiting takes a slot, or a crowd with one prefix would all become active.
             if refusal := budget.refusal(adapter, 1):
                 return budget.close(refusal)
             budget.spend(adapter, 1, 0)
@@ -201,37 +216,39 @@ class Scheduler:
             return chunk
         if refusal := budget.refusal(adapter, 1):
             return budget.close(refusal)
+        tokens = 0  # Cross keys do not count against the step's tokens.
         if sequence is not request.cross:
             chunk.end = min(chunk.end, chunk.start + budget.prefill_tokens())
-            if chunk.end <= chunk.start:
+            tokens = chunk.end - chunk.start
+            if tokens <= 0:
                 return budget.close(WaitReason.TOKEN_BUDGET)
             chunk.samples = chunk.end == sequence.length
         if request.status is RequestStatus.NEW and not self._would_fit(request, budget):
             return budget.close(WaitReason.KV_BLOCKS)
-        if not self._make_writable(request, sequence, chunk.end, budget):
+        if not self._allocate_slots(request, sequence, chunk.end, budget):
             return budget.close(WaitReason.KV_BLOCKS)
 
         request.status = RequestStatus.RESIDENT
-        budget.spend(adapter, 1, 0 if sequence is request.cross else chunk.end - chunk.start)
-        budget.blocks_being_filled.update(sequence.block_hashes[next_block : next_block + 1])
+        budget.spend(adapter, 1, tokens)
+        if next_block < len(sequence.block_hashes):  # A last, partial block has no hash.
+            budget.blocks_being_filled.add(sequence.block_hashes[next_block])
         return [chunk]
 
     def _skip_cached_rows(self, request: Request) -> tuple[Sequence, int]:
+        """Take what the prefix cache has, and return the request's next prefill after that."""
         self._kv.reuse_cached(request.cross, request.cross.length)
         prefill = request.next_prefill()
         assert prefill is not None
         sequence, goal = prefill
         if sequence is not request.cross:
-            # The last row always runs: it gives the logits, or the block that forks copy.
-            # So do rows whose logprobs are wanted.
-            unscored = request.prompt_logprob_rows
-            self._kv.reuse_cached(sequence, unscored.start if unscored else goal - 1)
-            if (
-                not sequence.output_token_ids
-                and sequence.num_computed_tokens > request.furthest_row
-            ):
-                request.cached_tokens += sequence.num_computed_tokens - request.furthest_row
-                request.furthest_row = sequence.num_computed_tokens
+            # Rows whose logprobs are wanted must be computed, and so must the last row, which
+            # gives the logits, or the block that forks will copy.
+            wanted = request.prompt_logprob_rows
+            self._kv.reuse_cached(sequence, wanted.start if wanted else goal - 1)
+            skipped = sequence.num_computed_tokens - request.furthest_row
+            if skipped > 0 and not sequence.output_token_ids:
+                request.cached_tokens += skipped
+                request.furthest_row += skipped
         self._window.free_passed(request)
         return sequence, goal
 
@@ -240,19 +257,21 @@ class Scheduler:
     ) -> Chunk | WaitReason:
         """Reserve window room, and return the longest chunk that lacks no embedding."""
         self._reserve_window(request, budget)
-        media, missing = self._window.arrived(request)
+        arrived, missing = self._window.arrived(request)
         if missing:
             reserved = self._window.holds(request)
             if not reserved and request.status is RequestStatus.NEW:
                 return WaitReason.EMBEDDING_WINDOW
             if missing.start <= request.cursor:
                 return WaitReason.ENCODER if reserved else WaitReason.EMBEDDING_WINDOW
-        if sequence is request.cross:  # One whole unit at a time.
+        start = sequence.num_computed_tokens
+        if sequence is request.cross:  # Cross keys are written one whole unit at a time.
+            span, embedding = arrived[0]
             size = self._kv.block_size
-            end = ceil_div(media[0][0].end + sequence.length, size) * size
-            return Chunk(sequence, sequence.num_computed_tokens, end, embeddings=(media[0],))
+            end = ceil_div(span.end + sequence.length, size) * size
+            return Chunk(sequence, start, end, embeddings=((span, embedding),))
         end = min(goal, missing.start) if missing else goal
-        return Chunk(sequence, sequence.num_computed_tokens, end, embeddings=tuple(media))
+        return Chunk(sequence, start, end, embeddings=tuple(arrived))
 
     def _reserve_window(self, request: Request, budget: SchedulingBudget) -> None:
         window = self._window
@@ -279,7 +298,7 @@ class Scheduler:
         return True
 
     def _would_fit(self, request: Request, budget: SchedulingBudget) -> bool:
-        """Starting what has no room for its own prompt would only waste the work."""
+        """Whether there are blocks for all its tokens. If not, starting would waste the work."""
         short = self._kv.blocks_to_catch_up(request) + budget.promised_blocks
         short -= self._kv.pool.available
         victims = self._victims(request, budget)
@@ -287,7 +306,7 @@ class Scheduler:
             short -= len(self._kv.blocks_of(victim))
         return short <= 0
 
-    def _make_writable(
+    def _allocate_slots(
         self, request: Request, sequence: Sequence, end: int, budget: SchedulingBudget
     ) -> bool:
         if count := self._kv.blocks_to_write(sequence, end):
@@ -309,15 +328,15 @@ class Scheduler:
     def _victims(self, request: Request, budget: SchedulingBudget) -> Iterator[Request]:
         """Whose blocks the request may take. None of them has work in this step yet."""
         for other in chain(budget.paused, self._last_first_after(request)):
-            if other.status is not RequestStatus.SWAPPED and any(
-                t.block_table for t in other.tables
-            ):
+            has_blocks = any(table.block_table for table in other.tables)
+            if has_blocks and other.status is not RequestStatus.SWAPPED:
                 yield other
 
     def _last_first_after(self, request: Request) -> Iterator[Request]:
         return takewhile(lambda other: other is not request, reversed(self._active))
 
     def _preempt(self, request: Request) -> None:
+        """Take its blocks: swap them out if they fit in the swap space, or else drop them."""
         self._window.release(request)
         if request.status is RequestStatus.RESIDENT:
             if len(self._kv.blocks_of(request)) <= self._kv.swap.available:
@@ -326,7 +345,8 @@ class Scheduler:
                 return
             self.preemptions["recompute"] += 1
             request.status = RequestStatus.PREEMPTED
-        # One that has not run since it was last here holds only cached blocks, and loses no work.
+        # A request that was new, or preempted already, holds only blocks from the prefix cache. It
+        # loses no work, so it is not counted.
         self._kv.free(request, request.tables)
         request.decoding = False
         request.forks_again = len(request.sequences) > 1
@@ -337,7 +357,7 @@ class Scheduler:
         """Assert that only active requests hold anything, and that the books balance."""
         self._kv.check(self._active)
         self._window.check()
-        assert not any(map(self._window.holds, chain(self._queued, self._parked)))
+        assert not any(map(self._window.holds, chain(self._waiting, self._waiting_for_window)))
 
 
 def _index_in(requests: list[Request], request: Request) -> int | None:

@@ -15,21 +15,23 @@ from tectum.runtime.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 
-# The first rank waits for the others in every step, so it is never more than a step ahead.
+# The queue stays short: the first rank waits for the others in every step, so it is never more than
+# a step ahead.
 Messages = queue.SimpleQueue[tuple[Any, ...]]
 
 
 def follow(rank: int, messages: Messages) -> NoReturn:
-    settings, meeting_file = messages.get()
+    settings, rendezvous_file = messages.get()
     configure_logging(f"decode rank {rank}", settings.log_level, settings.log_format)
     model = Model(Checkpoint.of(settings, with_weights=True))
-    import torch  # Only after transformers has looked for it.
+    # torch comes in only now, so that transformers, which `Model` loads, does not see it.
+    import torch
 
     from tectum.decode.runner.load import load_rank
     from tectum.models.layers.ranks import Ranks
 
     ranks = Ranks(rank, settings.tensor_parallel_size)
-    executor = load_rank(model, settings, ranks, meeting_file).executor
+    executor = load_rank(model, settings, ranks, rendezvous_file).executor
     with torch.inference_mode():
         while True:
             method, *arguments = messages.get()
@@ -37,7 +39,7 @@ def follow(rank: int, messages: Messages) -> NoReturn:
 
 
 def _read(messages: Messages) -> None:
-    """In a thread, so that a rank that is stuck in a step still ends with the first."""
+    """Runs in a thread, so that even a rank that is stuck in a step exits when the first does."""
     try:
         while True:
             messages.put(pickle.load(sys.stdin.buffer))

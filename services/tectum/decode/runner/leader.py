@@ -1,4 +1,4 @@
-"""The ranks of one decode service. The first runs the engine, and repeats its calls to the rest."""
+"""Tensor parallelism, as the first rank sees it. It runs the engine, and the others follow it."""
 
 import io
 import logging
@@ -25,19 +25,19 @@ from tectum.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-# Ranks may finish loading far apart. A stuck step is the watchdog's business.
-_PATIENCE = timedelta(hours=2)
+# It is this long because ranks may finish loading far apart. The watchdog reports a stuck step.
+_COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
-def join_ranks(ranks: Ranks, device: torch.device, meeting_file: str) -> None:
+def join_ranks(ranks: Ranks, device: torch.device, rendezvous_file: str) -> None:
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # They are on one machine.
         os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
     distributed.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        f"file://{meeting_file}",
-        _PATIENCE,
-        ranks.count,
-        ranks.rank,
+        backend="nccl" if device.type == "cuda" else "gloo",
+        init_method=f"file://{rendezvous_file}",
+        timeout=_COLLECTIVE_TIMEOUT,
+        world_size=ranks.count,
+        rank=ranks.rank,
     )
 
 
@@ -46,7 +46,7 @@ class Followers:
 
     def __init__(self, settings: Settings, report_fault: Callable[[str], None]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="tectum-ranks-")
-        self.meeting_file = f"{self._folder.name}/meeting"
+        self.rendezvous_file = f"{self._folder.name}/rendezvous"
         self.fault = ""
         self._report_fault = report_fault
         self._have_joined = False
@@ -57,7 +57,7 @@ class Followers:
             )
             for rank in range(1, settings.tensor_parallel_size)
         }
-        self.send(settings, self.meeting_file)
+        self.send(settings, self.rendezvous_file)
         for rank in self._children:
             threading.Thread(target=self._watch, args=[rank], daemon=True).start()
 
@@ -67,14 +67,15 @@ class Followers:
 
     def send(self, *message: object) -> None:
         """The pipe is private to our own children, so a pickle is safe on it."""
-        _Pickler(data := io.BytesIO()).dump(message)
+        data = io.BytesIO()
+        _Pickler(data).dump(message)
         for child in self._children.values():
             assert child.stdin
             child.stdin.write(data.getbuffer())
             child.stdin.flush()
 
     def fail(self, fault: str) -> None:
-        """Ranks that are out of step cannot recover, and ending them frees any that waits."""
+        """Kill the followers. They cannot get back in step, and the first rank may be waiting."""
         self.fault = self.fault or fault
         self._report_fault(self.fault)
         for child in self._children.values():
@@ -82,7 +83,8 @@ class Followers:
 
     def _watch(self, rank: int) -> None:
         self.fail(f"rank {rank} has exited with status {self._children[rank].wait()}")
-        if not self._have_joined:  # The first rank would wait for it, where nothing can interrupt.
+        if not self._have_joined:
+            # The first rank would wait for it in init_process_group, which cannot be interrupted.
             logger.error("%s", self.fault)
             self._folder.cleanup()
             os._exit(1)
@@ -126,7 +128,7 @@ class Leader(Executor):
 
 
 class _Pickler(pickle.Pickler):
-    """torch's own way is slow, and sends all of the storage behind a view."""
+    """Pickles a tensor as its bytes. torch's own way is slow, and sends a view's whole storage."""
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -136,6 +138,6 @@ class _Pickler(pickle.Pickler):
 
 
 def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    return (
-        torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.empty(shape, dtype=dtype)
-    )
+    if not data:  # torch.frombuffer refuses an empty buffer.
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(data, dtype=dtype).view(shape)

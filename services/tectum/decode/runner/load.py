@@ -1,6 +1,7 @@
 """Loads one rank of the decode service. Every rank runs this, and comes to the same limits."""
 
 import logging
+import sys
 from dataclasses import dataclass
 
 from tectum.decode.engine.config import EngineConfig
@@ -30,7 +31,9 @@ class LoadedRank:
     executor: Executor
 
 
-def load_rank(model: Model, settings: Settings, ranks: Ranks, meeting_file: str = "") -> LoadedRank:
+def load_rank(
+    model: Model, settings: Settings, ranks: Ranks, rendezvous_file: str = ""
+) -> LoadedRank:
     loader, identity = open_weights(model, settings, ranks)
     spec, device = model.spec.decoder, loader.backend.device
     try:
@@ -56,21 +59,23 @@ def load_rank(model: Model, settings: Settings, ranks: Ranks, meeting_file: str 
             on_gpu=device.type == "cuda",
         )
 
-    # What can be refused before a long load is refused now.
-    config = size(2**60 if device.type == "cuda" else usable_memory() // ranks.count)
+    # Flags that cannot work are refused now, before the long load. On a GPU, the room for the cache
+    # is known only afterwards, so until then it counts as unlimited.
+    config = size(sys.maxsize if device.type == "cuda" else usable_memory() // ranks.count)
     with loader.adapting(settings.adapters, settings.max_lora_rank):
         decoder = model.load_decoder(loader)
     if ranks.count > 1:
-        join_ranks(ranks, device, meeting_file)
+        join_ranks(ranks, device, rendezvous_file)
     if device.type == "cuda":
         config = size(_room_on_gpu(decoder, config, settings) - NUM_SPARE_BLOCKS * bytes_per_block)
     eager = settings.enforce_eager and loader.backend.is_asynchronous
-    if settings.enforce_eager and not eager and not ranks.rank:
+    if settings.enforce_eager and not eager and ranks.rank == 0:
         logger.info("--enforce-eager is not needed: the model runs on the CPU")
     return LoadedRank(identity, config, build_executor(decoder, config, eager=eager))
 
 
 def _room_on_gpu(decoder: Decoder, config: EngineConfig, settings: Settings) -> int:
+    """The bytes that every rank can give to the KV cache: vLLM's determine_available_memory."""
     limits, ranks, device = config.limits, decoder.ranks, decoder.backend.device
     profile_run(decoder, limits.max_num_batched_tokens, limits.max_num_seqs, limits.block_size)
     encoder_peak = encoder_peak_bytes(settings) if ranks.rank == 0 else 0

@@ -42,10 +42,11 @@ def engine_config(
         remedy = f"--kv-cache-memory-bytes to {format_bytes(context_bytes)}"
         if on_gpu and not settings.kv_cache_memory_bytes:
             remedy = "--gpu-memory-utilization or --tensor-parallel-size"
+        if fits:
+            remedy += f", or lower --max-model-len to {fits}"
         raise StartupError(
             f"a KV cache of {format_bytes(cache_bytes)} holds {fits} tokens, fewer than one "
             f"context of {max_model_len}: raise {remedy}"
-            + (f", or lower --max-model-len to {fits}" * bool(fits))
         )
     limits = DecodeLimits(
         max_model_len=max_model_len,

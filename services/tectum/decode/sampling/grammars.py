@@ -1,4 +1,7 @@
-"""Grammars, compiled away from the step loop, and the tokens that they allow."""
+"""Structured outputs with llguidance: compiling a grammar, and its bitmask of allowed tokens.
+
+Compiling can be slow, so it has threads of its own and never holds up a step.
+"""
 
 import asyncio
 import threading
@@ -29,7 +32,7 @@ class LlguidanceMatcher:
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
 
     def accept(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)  # A failure shows in the next mask.
+        self._matcher.consume_token(token_id)  # If this fails, `allowed_tokens` reports it.
 
     def copy(self) -> "LlguidanceMatcher":
         return LlguidanceMatcher(self._matcher.deep_copy(), self._vocab_size)

@@ -12,11 +12,12 @@ from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.request import Request, RequestStatus
 from tectum.decode.engine.wait_reasons import WaitReason
 
-_HOLDERS_NAMED, _TRIES = 3, 3
+_HOLDERS_NAMED = 3
+_TRIES = 3
 
 
 class Diagnosis:
-    """Of one moment: it finds the holders of each resource once, for all who wait on it."""
+    """Make one for each report. It finds each resource's holders once, for all who wait on it."""
 
     def __init__(self, engine: Engine, name_of: Callable[[int], str]) -> None:
         self._engine = engine
@@ -28,7 +29,7 @@ class Diagnosis:
             try:
                 if request := self._engine.request(request_id):
                     return self._explain(request, reason)
-            except (RuntimeError, LookupError):
+            except (RuntimeError, LookupError):  # A step changed a collection that was being read.
                 continue
         return "it is changing state"
 
@@ -36,14 +37,14 @@ class Diagnosis:
         engine, limits = self._engine, self._engine.config.limits
         match reason:
             case WaitReason.KV_BLOCKS:
-                needed, free = (
-                    max(1, engine.kv.blocks_to_catch_up(request)),
-                    engine.kv.pool.available,
-                )
+                needed = max(1, engine.kv.blocks_to_catch_up(request))
+                free = engine.kv.pool.available
                 lack = f"it needs {needed} KV blocks, {free} of {limits.num_blocks} are free"
             case WaitReason.EMBEDDING_WINDOW:
-                span, size = engine.window.next_unreserved(request), engine.window.capacity
-                needed, free = span.unit.nbytes if span else 0, size - engine.window.used
+                span = engine.window.next_unreserved(request)
+                needed = span.unit.nbytes if span else 0
+                size = engine.window.capacity
+                free = size - engine.window.used
                 lack = f"it needs {needed} bytes of the window, {free} of {size} are free"
             case WaitReason.TOKEN_BUDGET:
                 lack = f"a step's {limits.max_num_batched_tokens} tokens are all taken"
@@ -65,14 +66,14 @@ class Diagnosis:
         return f"{lack}, and {self._holders(reason)}"
 
     def _find_holders(self, reason: WaitReason) -> str:
-        held = self._holdings(reason)
-        largest = heapq.nlargest(_HOLDERS_NAMED, filter(held.get, held), key=held.__getitem__)
-        named = [f"{self._name_of(request.id)} holds {held[request]}" for request in largest]
-        others = sum(map(bool, held.values())) - len(named)
-        return (
-            ", ".join(named + [f"{others} others hold the rest"] * bool(others))
-            or "nobody holds any"
-        )
+        held = {request: amount for request, amount in self._holdings(reason).items() if amount}
+        if not held:
+            return "nobody holds any"
+        largest = heapq.nlargest(_HOLDERS_NAMED, held, key=lambda request: held[request])
+        parts = [f"{self._name_of(request.id)} holds {held[request]}" for request in largest]
+        if others := len(held) - len(largest):
+            parts.append(f"{others} others hold the rest")
+        return ", ".join(parts)
 
     def _holdings(self, reason: WaitReason) -> Mapping[Request, int]:
         engine = self._engine
@@ -88,4 +89,4 @@ class Diagnosis:
                 }
             case WaitReason.SEQ_SLOTS:
                 return {request: len(chunks) for request, chunks in engine.running.items()}
-        return {request: int(bool(request.plan.adapter)) for request in engine.running}
+        return {request: 1 for request in engine.running if request.plan.adapter}

@@ -28,11 +28,13 @@ class EmbeddingFetcher:
             self._channels[address] = rpc.internal_channel(address, self._settings)
         stub = encoder_pb2_grpc.EncoderCacheServiceStub(self._channels[address])
         call = stub.Fetch(encoder_pb2.FetchRequest(key=unit.key, lease=lease))
-        embedding, chunks, seconds = bytearray(), aiter(call), self._settings.pod_timeout
+        chunks = aiter(call)
+        embedding = bytearray()
         try:
-            while len(embedding) <= unit.nbytes and (
-                chunk := await asyncio.wait_for(anext(chunks, None), seconds)
-            ):
+            while len(embedding) <= unit.nbytes:
+                chunk = await asyncio.wait_for(anext(chunks, None), self._settings.pod_timeout)
+                if chunk is None:
+                    break
                 embedding += chunk.data
         except (grpc.aio.AioRpcError, TimeoutError, asyncio.CancelledError) as error:
             if rpc.task_is_cancelled():

@@ -30,7 +30,7 @@ class EngineThread:
         watchdog: Watchdog,
         stream_delay: float,
     ) -> None:
-        # Emptied before every step. Each command comes from a call that is still open.
+        # It needs no bound: it is emptied before every step, and only open calls post to it.
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._events = EventBuffer(stream_delay, time.monotonic)
         # Other threads may read it for a report, and must change it only through `post`.
@@ -38,12 +38,13 @@ class EngineThread:
         self._metrics = DecodeMetrics(metrics, self.engine)
         self._watchdog = watchdog
         self._reasons: dict[int, WaitReason | None] = {}
-        self._last_plan: object = None
+        self._last_schedule: object = None
 
     def post(self, command: Command) -> None:
         self._inbox.put(command)
 
     def run(self, publish: Callable[[list[Event]], None]) -> None:
+        """The busy loop, which never returns. `publish` is called on this thread."""
         step_seconds = math.inf
 
         def flush(next_chance_in: float) -> None:
@@ -52,15 +53,16 @@ class EngineThread:
 
         def before_running(step: Step) -> None:
             self._note_waits(step)
-            # Needs go out before the model runs, so that the encoder works meanwhile. Only a decode
-            # step is known to be about as short as the last.
+            # Events go out before the model runs, so that an encoder can work meanwhile. Tokens may
+            # stay behind only before a decode step, which will be about as short as the last one.
             is_decode = step.work and all(request.decoding for request in step.work)
             flush(step_seconds if is_decode else math.inf)
 
         while True:
             with self._watchdog.step():
                 for _ in range(self._inbox.qsize()):
-                    self._inbox.get()(self.engine)
+                    command = self._inbox.get()
+                    command(self.engine)
                 step = self.engine.step(before_running)
                 step_seconds = self._watchdog.step_seconds
                 self._metrics.count_step(step, step_seconds)
@@ -72,14 +74,16 @@ class EngineThread:
                 self._sleep()
 
     def _note_waits(self, step: Step) -> None:
-        plan = (step.waits, set(step.work), self.engine.admitted)
-        if plan == self._last_plan:  # The usual case, which must not cost a pass over the queue.
-            return
-        self._last_plan, now = plan, time.monotonic()
+        """Tell each stream whose wait reason has changed."""
+        schedule = (step.waits, set(step.work), self.engine.admitted)
+        if schedule == self._last_schedule:
+            return  # The usual case, which must not cost a pass over the whole queue.
+        self._last_schedule = schedule
+        now = time.monotonic()
         self._metrics.set_waits(step.waits)
         reasons = {request.id: reason for request, reason in self.engine.scheduler.wait_reasons()}
-        for id, reason in reasons.items() - self._reasons.items():
-            self._events.put(Waits(id, reason, now))
+        for request_id, reason in reasons.items() - self._reasons.items():
+            self._events.put(Waits(request_id, reason, now))
         self._reasons = reasons
 
     def _note_outcome(self, step: Step) -> None:
@@ -87,7 +91,7 @@ class EngineThread:
             if not isinstance(error, RequestError):
                 keys = (unit.key for unit in request.plan.units)
                 self._watchdog.failed(digest(request.plan.token_ids.tobytes(), *keys), error)
-        # A prefill can succeed on a broken model, whose first token then fails.
+        # Only a sampled token shows that the model works: a prefill succeeds even on NaN weights.
         failed = {request for request, _ in step.failures}
         if any(chunks[0].samples and r not in failed for r, chunks in step.work.items()):
             self._watchdog.succeeded()
@@ -96,7 +100,8 @@ class EngineThread:
         wake_at = self.engine.wake_at()
         timeout = None if wake_at is None else max(0, wake_at - time.monotonic())
         with contextlib.suppress(queue.Empty):
-            self._inbox.get(timeout=timeout)(self.engine)
+            command = self._inbox.get(timeout=timeout)
+            command(self.engine)
 
 
 class EventBuffer:
@@ -111,21 +116,25 @@ class EventBuffer:
         self._clock = clock
         self._events: list[Event] = []
         self._tokens: dict[int, Tokens] = {}  # Each request's entry in `_events`.
-        self._due = float("inf")
+        self._due = math.inf
 
     def put(self, event: Event) -> None:
-        may_wait = isinstance(event, Tokens) and not event.are_first
-        self._due = min(self._due, self._clock() + self._delay * may_wait)
-        if isinstance(event, Tokens) and may_wait:
+        if isinstance(event, Tokens) and not event.are_first:
+            self._due = min(self._due, self._clock() + self._delay)
             if earlier := self._tokens.get(event.request_id):
                 earlier.tokens.extend(event.tokens)
                 return
             self._tokens[event.request_id] = event
+        else:
+            self._due = min(self._due, self._clock())
         self._events.append(event)
 
     def take(self, next_chance_in: float) -> list[Event]:
-        """All of the events, unless all can wait for the next chance."""
+        """All of the events, or none if they can all wait for this many seconds more."""
         if self._clock() + next_chance_in < self._due:
             return []
-        events, self._events, self._tokens, self._due = self._events, [], {}, float("inf")
+        events = self._events
+        self._events = []
+        self._tokens = {}
+        self._due = math.inf
         return events

@@ -21,7 +21,7 @@ from tectum.runtime.service import Service
 from tectum.runtime.stalls import StallWatch, Waiting
 from tectum.v1 import decode_pb2, decode_pb2_grpc
 from tectum.v1.common_pb2 import ModelIdentity
-from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as Request
+from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.inference_pb2 import PodStatus
 
 # Not one of the scheduler's reasons: the step itself is slow or stuck.
@@ -36,14 +36,14 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
     def __init__(
         self,
         service: Service,
-        loop: EngineThread,
+        engine_thread: EngineThread,
         spec: ModelSpec,
         identity: ModelIdentity,
         grammars: GrammarCompiler,
     ) -> None:
         self.stalls = StallWatch(service.settings.stall_after, _REMEDIES, self._waiting)
         self._service = service
-        self._loop = loop
+        self._engine_thread = engine_thread
         self._spec = spec
         self._identity = identity
         self._grammars = grammars
@@ -54,7 +54,8 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
     def dispatch(self, events: list[Event]) -> None:
         for event in events:
             if stream := self._streams.get(event.request_id):
-                if isinstance(event, Waits):  # Not queued: a stream may be stuck in a write.
+                # A wait skips the queue, since the stream may be stuck writing to its gateway.
+                if isinstance(event, Waits):
                     stream.timeline.change(event.reason, event.since)
                 else:
                     stream.events.put_nowait(event)
@@ -62,7 +63,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
     async def Describe(
         self, request: decode_pb2.DecodeServiceDescribeRequest, context: rpc.Context
     ) -> decode_pb2.DecodeServiceDescribeResponse:
-        engine = self._loop.engine
+        engine = self._engine_thread.engine
         return decode_pb2.DecodeServiceDescribeResponse(
             model=self._identity,
             limits=wire.limits_to_wire(engine.config.limits),
@@ -74,7 +75,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
     async def Status(
         self, request: decode_pb2.DecodeServiceStatusRequest, context: rpc.Context
     ) -> decode_pb2.DecodeServiceStatusResponse:
-        engine = self._loop.engine
+        engine = self._engine_thread.engine
         status = PodStatus(
             load=len(self._streams),
             running=len(engine.running),
@@ -87,7 +88,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
         return decode_pb2.DecodeServiceStatusResponse(status=status)
 
     async def Generate(  # type: ignore[override]  # It writes to the context rather than yield.
-        self, request_iterator: AsyncIterator[Request], context: rpc.Context
+        self, request_iterator: AsyncIterator[ToDecode], context: rpc.Context
     ) -> None:
         async with rpc.errors_as_status(context):
             with tracing.serving("generate", rpc.headers(context), internal=True):
@@ -98,15 +99,16 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
                 await self._generate(first.start, request_iterator, context)
 
     async def _generate(
-        self, start: Request.Start, replies: AsyncIterator[Request], context: rpc.Context
+        self, start: ToDecode.Start, replies: AsyncIterator[ToDecode], context: rpc.Context
     ) -> None:
-        plan, sampling = self._read_plan(start), wire.sampling_from_wire(start.sampling)
+        plan = self._read_plan(start)
+        sampling = wire.sampling_from_wire(start.sampling)
         resumed = {choice.choice: list(choice.token_ids) for choice in start.resumed}
         request_id = next(self._request_ids)
         stream = self._streams[request_id] = GenerateStream(
-            request_id, plan, self._loop, self._fetcher
+            request_id, plan, self._engine_thread, self._fetcher
         )
-        self._loop.post(
+        self._engine_thread.post(
             lambda engine: engine.add(request_id, plan, sampling, start.priority, resumed)
         )
         helpers = [asyncio.create_task(stream.read(replies))]
@@ -119,33 +121,35 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
                 helper.cancel()
             stream.close()
             del self._streams[request_id]
-            self._loop.post(lambda engine: engine.abort(request_id))
+            self._engine_thread.post(lambda engine: engine.abort(request_id))
 
     async def _compile(self, request_id: int, grammar: str) -> None:
         try:
             matcher = await self._grammars.compile(grammar)
         except Exception as cause:
             error = as_request_error(cause, "compiling the grammar")
-            self._loop.post(lambda engine: engine.abort(request_id, error))
+            self._engine_thread.post(lambda engine: engine.abort(request_id, error))
         else:
-            self._loop.post(lambda engine: engine.set_grammar(request_id, matcher))
+            self._engine_thread.post(lambda engine: engine.set_grammar(request_id, matcher))
 
-    def _read_plan(self, start: Request.Start) -> Plan:
+    def _read_plan(self, start: ToDecode.Start) -> Plan:
         decoder = self._spec.decoder
         row_bytes = self._spec.embedding_row_bytes(self._identity.dtype)
         plan = wire.plan_from_wire(
             start.plan, decoder.input_vocab_size, decoder.position_axes, row_bytes
         )
-        if plan.spans if decoder.cross_layers else plan.cross_spans:
+        unusable_spans = plan.spans if decoder.cross_layers else plan.cross_spans
+        if unusable_spans:
             raise InvalidRequest("this model does not read units in the way that the plan asks")
         if plan.adapter and plan.adapter not in self._service.settings.adapters:
             raise NotFound(f"the adapter {quoted(plan.adapter)} is not loaded (--lora-modules)")
         return plan
 
     def _waiting(self) -> Iterator[Waiting]:
-        engine, step_seconds = self._loop.engine, self._service.watchdog.step_seconds
+        engine = self._engine_thread.engine
+        step_seconds = self._service.watchdog.step_seconds
         diagnosis = Diagnosis(engine, self._name_of)
-        # While one step takes that long, every reason from its plan is out of date.
+        # Once a step has run for this long, the reasons that its scheduling gave are out of date.
         is_stuck = step_seconds >= self._service.settings.stall_after
 
         def about_the_step() -> str:
@@ -169,6 +173,6 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
 
     def _name_of(self, request_id: int) -> str:
         stream = self._streams.get(request_id)
-        return (
-            stream.timeline.watched.context[logs.request_id][:8] if stream else "an ended request"
-        )
+        if stream is None:
+            return "an ended request"
+        return stream.timeline.watched.context[logs.request_id][:8]

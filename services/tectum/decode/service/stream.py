@@ -11,19 +11,19 @@ from tectum.protocol import wire
 from tectum.protocol.plan import Plan, Unit
 from tectum.protocol.sampling import ChoiceToken
 from tectum.runtime import rpc
-from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as Request
-from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as Response
+from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
+from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
 
 
 class GenerateStream:
     def __init__(
-        self, request_id: int, plan: Plan, loop: EngineThread, fetcher: EmbeddingFetcher
+        self, request_id: int, plan: Plan, engine_thread: EngineThread, fetcher: EmbeddingFetcher
     ) -> None:
         # Bounded by the engine, which pauses a request whose tokens go unread, then ends it.
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self.timeline = Timeline()
         self._request_id = request_id
-        self._loop = loop
+        self._engine_thread = engine_thread
         self._fetcher = fetcher
         self._units = {unit.key: unit for unit in plan.units}
         self._needed: dict[int, Unit] = {}
@@ -34,32 +34,36 @@ class GenerateStream:
             match await self.events.get():
                 case Need(_, ticket, key) if ticket not in self._fetches:
                     self._needed[ticket] = self._units[key]
-                    await context.write(Response(need=Response.Need(ticket=ticket, key=key)))
+                    await context.write(FromDecode(need=FromDecode.Need(ticket=ticket, key=key)))
                 case Settled(_, ticket):
                     self._needed.pop(ticket, None)
                     if fetch := self._fetches.pop(ticket, None):
                         fetch.cancel()
-                    await context.write(Response(settled=ticket))
-                case PromptLogprobs(_, scores):
-                    scored = (wire.token_to_wire(ChoiceToken(0, token, None)) for token in scores)
-                    await context.write(Response(prompt_scores=Response.Tokens(tokens=scored)))
+                    await context.write(FromDecode(settled=ticket))
+                case PromptLogprobs(_, logprobs):
+                    sent_logprobs = (
+                        wire.token_to_wire(ChoiceToken(0, token, None)) for token in logprobs
+                    )
+                    await context.write(
+                        FromDecode(prompt_scores=FromDecode.Tokens(tokens=sent_logprobs))
+                    )
                 case Tokens(_, tokens, cached):
-                    sent = Response.Tokens(
+                    sent = FromDecode.Tokens(
                         tokens=map(wire.token_to_wire, tokens),
                         cached_tokens=cached,
                         phases=self.timeline.note_tokens(),
                     )
-                    await context.write(Response(tokens=sent))
+                    await context.write(FromDecode(tokens=sent))
                 case Ended(_, error):
                     if error:
                         raise error
                     return
 
-    async def read(self, requests: AsyncIterator[Request]) -> None:
+    async def read(self, requests: AsyncIterator[ToDecode]) -> None:
         async for request in requests:
             self._handle(request)
 
-    def _handle(self, request: Request) -> None:
+    def _handle(self, request: ToDecode) -> None:
         request_id = self._request_id
         match request.WhichOneof("step"):
             case "ready":
@@ -68,17 +72,21 @@ class GenerateStream:
                     fetch = self._fetch(request.ready, self._needed[ticket])
                     self._fetches[ticket] = asyncio.create_task(fetch)
             case "stop_choice":
-                self._loop.post(lambda engine: engine.stop_choice(request_id, request.stop_choice))
+                self._engine_thread.post(
+                    lambda engine: engine.stop_choice(request_id, request.stop_choice)
+                )
             case "tokens_read":
-                self._loop.post(lambda engine: engine.mark_read(request_id, request.tokens_read))
+                self._engine_thread.post(
+                    lambda engine: engine.mark_read(request_id, request.tokens_read)
+                )
 
-    async def _fetch(self, ready: Request.Ready, unit: Unit) -> None:
+    async def _fetch(self, ready: ToDecode.Ready, unit: Unit) -> None:
         with self.timeline.fetching():
             embedding = await self._fetcher.fetch(ready.encoder_address, unit, ready.lease)
         if embedding is None:
-            del self._fetches[ready.ticket]
+            del self._fetches[ready.ticket]  # The engine's next Need for it then gets through.
         else:
-            self._loop.post(lambda engine: engine.deliver(ready.ticket, embedding))
+            self._engine_thread.post(lambda engine: engine.deliver(ready.ticket, embedding))
 
     def close(self) -> None:
         self.timeline.close()

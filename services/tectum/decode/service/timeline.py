@@ -22,18 +22,23 @@ class Timeline:
         self.is_scheduled = False  # Until then it waits for the step that was running when it came.
         self._parent = trace.set_span_in_context(self.watched.span)
         self._since = self.watched.began
+        # By wait reason. The time in which the request ran is under None.
         self._seconds: defaultdict[WaitReason | None, float] = defaultdict(float)
         self._wait: trace.Span = trace.INVALID_SPAN
         self._waits = 0
         self._stage: trace.Span | None = None
         self._has_tokens = False
-        self._fetches, self._fetching_since, self._fetch_seconds = 0, 0.0, 0.0
+        self._fetches = 0
+        self._fetching_since = 0.0
+        self._fetch_seconds = 0.0
 
     def change(self, reason: WaitReason | None, at: float) -> None:
         """From `at` on, the request waits for this reason, or runs."""
         if self.is_scheduled:
             self._seconds[self.reason] += at - self._since
-        self.reason, self._since, self.is_scheduled = reason, at, True
+        self.reason = reason
+        self._since = at
+        self.is_scheduled = True
         stamp = tracing.epoch_nanoseconds(at)
         self._wait.end(stamp)
         self._wait = trace.INVALID_SPAN
@@ -60,14 +65,16 @@ class Timeline:
                 self._fetch_seconds += time.monotonic() - self._fetching_since
 
     def note_tokens(self) -> Phases | None:
-        """The first time, how the time until now was spent."""
+        """For a request's first tokens, how the time until now was spent. Later, None."""
         if self._has_tokens:
             return None
-        now, self._has_tokens = time.monotonic(), True
+        self._has_tokens = True
+        now = time.monotonic()
         if self._stage:
             self._stage.end()
         self._stage = self._start("decode", None)
-        prefill, media = self._seconds[None] + now - self._since, self._seconds[WaitReason.ENCODER]
+        prefill = self._seconds[None] + now - self._since
+        media = self._seconds[WaitReason.ENCODER]
         fetch = min(media, self._fetch_seconds)
         queue = max(0.0, now - self.watched.began - prefill - media)
         return Phases(encode=media - fetch, fetch=fetch, queue=queue, prefill=prefill)
