@@ -12,6 +12,8 @@ from tectum.decode.engine.scheduler import Scheduler
 from tectum.decode.engine.step import SchedulingBudget
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.encoder.cache import EncoderCache
+from tectum.protocol.sampling import Sampling
+from tests.simulation.fake_model import FakeMatcher
 from tests.simulation.world import simulate
 
 SEEDS = range(2000)
@@ -76,6 +78,8 @@ MUTATIONS = {
     ),
     "leaked cross pages": (Scheduler, "remove", remove_without_freeing_cross_pages, "counts"),
     "no second Need": (EmbeddingWindow, "ask_again", lambda _: None, "stalled"),
+    "forks that share a grammar": (FakeMatcher, "copy", lambda self: self, "wrong tokens"),
+    "penalties blind to the answer": (Sampling, "has_penalties", False, "wrong tokens"),
     "later requests start first": (
         SchedulingBudget,
         "close",
