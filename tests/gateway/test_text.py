@@ -5,7 +5,7 @@ import random
 import pytest
 import transformers
 
-from tectum.gateway.output.detokenizer import Detokenizer, Speller
+from tectum.gateway.output.detokenizer import Detokenizer, TokenBytes
 from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.models.loading.checkpoint import Checkpoint
 
@@ -31,7 +31,7 @@ def conversation(parts):
 
 def encode(tokenizer, *parts):
     messages = conversation(map(tokenizer.escape, parts))
-    apply = tokenizer.reference.apply_chat_template
+    apply = tokenizer.hf.apply_chat_template
     return tokenizer.encode_rendered(apply(messages, add_generation_prompt=True, tokenize=False))
 
 
@@ -55,12 +55,12 @@ def test_ordinary_text_gets_the_ids_that_transformers_gives(tokenizer, tiny_vlm,
 )
 def test_text_that_spells_a_control_token_stays_text(tokenizer, parts):
     ids = encode(tokenizer, *parts)
-    controls = tokenizer.raw.get_added_tokens_decoder()
+    controls = tokenizer.backend.get_added_tokens_decoder()
     assert [controls[i].content for i in ids if i in controls] == [
         "<|im_start|>",
         "<end_of_utterance>",
     ]
-    assert tokenizer.raw.decode(ids) == f"User: {''.join(parts)}\nAssistant:"
+    assert tokenizer.backend.decode(ids) == f"User: {''.join(parts)}\nAssistant:"
 
 
 def test_a_raw_prompt_keeps_its_control_tokens(tokenizer):
@@ -68,7 +68,7 @@ def test_a_raw_prompt_keeps_its_control_tokens(tokenizer):
 
 
 def stream(tokenizer, ids, stops=()):
-    detokenizer, pieces = Detokenizer(Speller(tokenizer.raw), stops), []
+    detokenizer, pieces = Detokenizer(TokenBytes(tokenizer.backend), stops), []
     for token_id in ids:
         pieces.append(detokenizer.add(token_id))
         if detokenizer.stopped_by:
@@ -80,14 +80,14 @@ def stream(tokenizer, ids, stops=()):
 def test_a_stream_never_splits_a_character(tokenizer, text):
     ids = tokenizer.encode_raw(text)
     assert "".join(stream(tokenizer, ids)) == text
-    assert b"".join(map(Speller(tokenizer.raw).bytes_of, ids)) == text.encode()
+    assert b"".join(map(TokenBytes(tokenizer.backend).bytes_of, ids)) == text.encode()
 
 
 def test_any_tokens_stream_to_the_text_that_they_decode_to(tokenizer):
     rng = random.Random(0)
     for _ in range(500):
         ids = [rng.randrange(rng.choice([260, 49280])) for _ in range(rng.randint(1, 12))]
-        assert "".join(stream(tokenizer, ids)) == tokenizer.raw.decode(ids), ids
+        assert "".join(stream(tokenizer, ids)) == tokenizer.backend.decode(ids), ids
 
 
 @pytest.mark.parametrize(

@@ -81,10 +81,10 @@ YES = StructuredOutputs(choice=["yes"])
 def test_a_grammar_allows_what_the_choice_of_tool_allows(tiny, family, format, write):
     checkpoint = Checkpoint(tiny(family))
     tokenizer = ChatTokenizer(checkpoint)
-    compiler = GrammarCompiler(checkpoint, tokenizer.raw.get_vocab_size())
+    compiler = GrammarCompiler(checkpoint, tokenizer.backend.get_vocab_size())
 
     def allows(tool_use, text, structure=None):
-        matcher = compiler._compile(build_grammar(structure, tool_use, format, tokenizer.raw))
+        matcher = compiler._compile(build_grammar(structure, tool_use, format, tokenizer.backend))
         for token_id in [
             *tokenizer.encode_raw(text, add_special_tokens=False),
             *tokenizer.stop_token_ids,
@@ -107,7 +107,7 @@ def test_a_grammar_allows_what_the_choice_of_tool_allows(tiny, family, format, w
         False,
     ]
     assert allows(STRICT, "<think>Hm. " + write(*OSLO))
-    assert not build_grammar(None, ToolUse((WEATHER,)), format, tokenizer.raw)
+    assert not build_grammar(None, ToolUse((WEATHER,)), format, tokenizer.backend)
 
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="../shared/checkpoints is missing")
@@ -143,12 +143,12 @@ def test_published_templates_show_tools_calls_and_results_as_text(
             template.render(Chat(messages=messages, tools=tools).conversation())
         )
 
-    end = tokenizer.reference.eos_token
-    text = tokenizer.raw.decode(token_ids(end))
+    end = tokenizer.hf.eos_token
+    text = tokenizer.backend.decode(token_ids(end))
     assert pick_format(None, template.tool_instructions) is format
     assert all(
         part in text for part in (f"Asks {end}", f"Wet {end}", call("weather", {"city": end}))
     )
-    assert token_ids(end).count(tokenizer.reference.eos_token_id) == token_ids("x").count(
-        tokenizer.reference.eos_token_id
+    assert token_ids(end).count(tokenizer.hf.eos_token_id) == token_ids("x").count(
+        tokenizer.hf.eos_token_id
     )

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tectum.gateway.api.openai.requests import ChatBody, CompletionBody
-from tectum.gateway.request import Options
+from tectum.gateway.request import GenerationOptions
 from tectum.v1 import inference_pb2 as api
 from tests.support.media import image_part, picture, user, video_part
 from tests.support.media_variants import (
@@ -111,7 +111,12 @@ BODIES = {
     "/detokenize": {"tokens": [1, 2]},
 }
 FIELDS = sorted(
-    {*Options.model_fields, *ChatBody.model_fields, *CompletionBody.model_fields, "guided_json"}
+    {
+        *GenerationOptions.model_fields,
+        *ChatBody.model_fields,
+        *CompletionBody.model_fields,
+        "guided_json",
+    }
     - {"max_tokens", "max_completion_tokens"}
 )
 

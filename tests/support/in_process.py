@@ -14,7 +14,7 @@ from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.gateway.api.openai.requests import ChatBody
 from tectum.gateway.media.sources import SourceFetcher
-from tectum.gateway.prompt.builder import Prompter
+from tectum.gateway.prompt.builder import PromptBuilder
 from tectum.models.loading.weights import open_weights
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.sampling import Sampling
@@ -28,7 +28,7 @@ def prompt_for(model, *messages, settings=None, max_model_len=10**5, dtype="floa
     (request,) = ChatBody(messages=messages, **fields).generation_requests()
     settings = settings or Settings()
     limits = DecodeLimits(max_model_len, 1, 1, _BLOCK, 10**5, 2**40)
-    prompting = Prompter(model, settings).prompt(
+    prompting = PromptBuilder(model, settings).prompt(
         request, limits, ModelIdentity(dtype=dtype), SourceFetcher(settings, None), lambda _: None
     )
     return asyncio.run(prompting)

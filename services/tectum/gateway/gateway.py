@@ -15,12 +15,12 @@ from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.generation.generation import Generation, Job
 from tectum.gateway.media.sources import SourceFetcher
 from tectum.gateway.media.uploads import Uploads
-from tectum.gateway.output.choices import ChoiceReader
-from tectum.gateway.output.detokenizer import Speller
+from tectum.gateway.output.choices import OutputProcessor
+from tectum.gateway.output.detokenizer import TokenBytes
 from tectum.gateway.output.tools.formats import pick_format
-from tectum.gateway.prompt.builder import Prompt, Prompter
+from tectum.gateway.prompt.builder import Prompt, PromptBuilder
 from tectum.gateway.prompt.grammar import build_grammar
-from tectum.gateway.prompt.sampling_defaults import SamplingPolicy
+from tectum.gateway.prompt.sampling_defaults import SamplingDefaults
 from tectum.gateway.request import Conversation, GenerationRequest, ToolUse
 from tectum.protocol.limits import DecodeLimits, check_unit_fits
 from tectum.runtime import tracing
@@ -44,23 +44,23 @@ class Gateway:
     def __init__(
         self,
         settings: Settings,
-        prompter: Prompter,
-        policy: SamplingPolicy,
+        prompt_builder: PromptBuilder,
+        policy: SamplingDefaults,
         fleet: Fleet,
         calls: Calls,
     ) -> None:
         self.model_names = settings.model_names
-        self.tokenizer = prompter.tokenizer.raw
-        self.speller = Speller(self.tokenizer)
+        self.tokenizer = prompt_builder.tokenizer.backend
+        self.token_bytes = TokenBytes(self.tokenizer)
         self.calls = calls
         self.uploads = Uploads(fleet)
         self._settings = settings
-        self._prompter = prompter
+        self._prompt_builder = prompt_builder
         self._policy = policy
         self._fleet = fleet
         self._fetcher = SourceFetcher(settings, self.uploads.get)
         self._tool_format = pick_format(
-            settings.tool_call_parser, prompter.template.tool_instructions
+            settings.tool_call_parser, prompt_builder.template.tool_instructions
         )
 
     @property
@@ -98,8 +98,8 @@ class Gateway:
 
     async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
         self.model_named(model)
-        self._prompter.check_token_ids(
-            token_ids, self._prompter.spec.decoder.input_vocab_size, "tokens"
+        self._prompt_builder.check_token_ids(
+            token_ids, self._prompt_builder.spec.decoder.input_vocab_size, "tokens"
         )
         decode = partial(self.tokenizer.decode_batch, [list(token_ids)], skip_special_tokens=False)
         return str((await asyncio.to_thread(decode))[0])
@@ -114,7 +114,7 @@ class Gateway:
             options.structured_outputs, tool_use, self._tool_format, self.tokenizer
         )
         self._policy.check(options, grammar)
-        self._prompter.check(request)
+        self._prompt_builder.check(request)
 
         pod = await self._roomiest(adapter, call, with_encoder=bool(request.prompt.media))
         identity, limits, began = pod.identity, pod.limits, time.monotonic()
@@ -135,8 +135,8 @@ class Gateway:
         job = Job(placement, options.priority, media_seconds)
         continues = not chat or chat.continue_final_message
         readers = [
-            ChoiceReader(
-                self.speller, options, tool_use, self._tool_format, continues_text=continues
+            OutputProcessor(
+                self.token_bytes, options, tool_use, self._tool_format, continues_text=continues
             )
             for _ in range(sampling.n)
         ]
@@ -165,6 +165,6 @@ class Gateway:
         self, request: GenerationRequest, limits: DecodeLimits, identity: ModelIdentity, call: Call
     ) -> Prompt:
         with call.waiting("media"), tracing.span("media" if request.prompt.media else "tokenize"):
-            return await self._prompter.prompt(
+            return await self._prompt_builder.prompt(
                 request, limits, identity, self._fetcher, call.count_bytes
             )

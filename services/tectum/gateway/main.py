@@ -13,8 +13,8 @@ from tectum.gateway.api.openai.routes import add_routes
 from tectum.gateway.fleet.membership import Fleet, Tier
 from tectum.gateway.gateway import Gateway
 from tectum.gateway.metrics import GatewayMetrics
-from tectum.gateway.prompt.builder import Prompter
-from tectum.gateway.prompt.sampling_defaults import SamplingPolicy
+from tectum.gateway.prompt.builder import PromptBuilder
+from tectum.gateway.prompt.sampling_defaults import SamplingDefaults
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
 from tectum.runtime.errors import StartupError
@@ -29,10 +29,10 @@ async def serve(service: Service) -> None:
     settings = service.settings
     if bool(settings.discovery) == bool(settings.decode):
         raise StartupError("a gateway needs either --decode HOST:PORT or --discovery kubernetes")
-    model, prompter = await in_daemon_thread(lambda: _load(settings), "load")
+    model, prompt_builder = await in_daemon_thread(lambda: _load(settings), "load")
     if model.family.takes_media and not (settings.encoder or settings.discovery):
         logger.warning("there is no --encoder, so only text will be served")
-    policy = SamplingPolicy(model.checkpoint, prompter, settings)
+    policy = SamplingDefaults(model.checkpoint, prompt_builder, settings)
     if policy.defaults:
         logger.info("sampling defaults (--generation-config): %s", policy.defaults)
 
@@ -42,7 +42,7 @@ async def serve(service: Service) -> None:
     )
     calls = Calls(settings, admission, GatewayMetrics(service.metrics))
     _export(service, calls, fleet, model.family.takes_media)
-    gateway = Gateway(settings, prompter, policy, fleet, calls)
+    gateway = Gateway(settings, prompt_builder, policy, fleet, calls)
     add_routes(service.http, gateway)
     InferenceServicer(gateway).add_to(service.grpc)
     if settings.include_metrics:  # Under `serve`, restarting the gateway restarts them all.
@@ -54,10 +54,10 @@ async def serve(service: Service) -> None:
     )
 
 
-def _load(settings: Settings) -> tuple[Model, Prompter]:
+def _load(settings: Settings) -> tuple[Model, PromptBuilder]:
     logger.info("loading the tokenizer")
     model = Model(Checkpoint.of(settings, with_weights=False))
-    return model, Prompter(model, settings)
+    return model, PromptBuilder(model, settings)
 
 
 async def _find_pods(settings: Settings, fleet: Fleet) -> None:

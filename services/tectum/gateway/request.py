@@ -16,8 +16,8 @@ MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
 MAX_JSON_DEPTH = 200  # The parser's own limit.
 
-Role = Literal["system", "developer", "user", "assistant", "tool"]
-ROLES: tuple[Role, ...] = get_args(Role)
+MessageRole = Literal["system", "developer", "user", "assistant", "tool"]
+ROLES: tuple[MessageRole, ...] = get_args(MessageRole)
 Json = dict[str, Any]
 
 
@@ -35,7 +35,7 @@ class StructuredOutputs(BaseModel, extra="forbid", frozen=True):
         return self
 
 
-class Options(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+class GenerationOptions(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """Everything in a request but its prompt, named as in the HTTP API."""
 
     model: str = ""
@@ -87,7 +87,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    role: Role
+    role: MessageRole
     parts: tuple[str | MediaPart, ...]
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
@@ -113,12 +113,12 @@ class ToolUse:
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
             raise InvalidRequest(f"{len(self.tools)} tools are over the limit of {MAX_TOOLS}")
-        if self.choice == "required" and not self.callable:
+        if self.choice == "required" and not self.callable_tools:
             missing = f"tool {quoted(self.named)}" if self.named else "tools"
             raise InvalidRequest(f"tool_choice asks for a call, but the request has no {missing}")
 
     @property
-    def callable(self) -> list[Tool]:
+    def callable_tools(self) -> list[Tool]:
         return [t for t in self.tools if self.choice != "none" and self.named in ("", t.name)]
 
 
@@ -148,7 +148,7 @@ class RawPrompt:
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
     prompt: Conversation | RawPrompt
-    options: Options
+    options: GenerationOptions
 
 
 @contextmanager

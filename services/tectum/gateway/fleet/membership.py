@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import grpc
 
-from tectum.gateway.fleet.pods import UNHEALTHY, DecodePod, EncoderPod, Pod
+from tectum.gateway.fleet.pods import UNHEALTHY, DecodePod, EncoderPod, RemotePod
 from tectum.runtime.errors import Unavailable
 from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_IDLE_SECONDS, _POLL_BUSY_SECONDS, _POLL_DOWN_SECONDS, _WAIT_SECONDS = 3.0, 0.5, 0.25, 0.05
 
-P = TypeVar("P", bound=Pod)
+P = TypeVar("P", bound=RemotePod)
 
 
 class Superseded(Unavailable):
@@ -71,7 +71,7 @@ class Fleet:
 
     def reported_problem(self) -> str:
         """What a pod has said is wrong with it. Silence does not count: it may only be busy."""
-        pods: list[Pod] = [*self.decoders.loaded(), *self.encoders.loaded()]
+        pods: list[RemotePod] = [*self.decoders.loaded(), *self.encoders.loaded()]
         return next((pod.problem for pod in pods if pod.problem.startswith(UNHEALTHY)), "")
 
     def update(self, tier: Tier[P], ready_by_address: Mapping[str, bool]) -> None:
@@ -154,7 +154,7 @@ class Fleet:
                 await asyncio.wait_for(pod.recheck.wait(), self._poll_seconds(pod))
         await pod.channel.close()
 
-    def _poll_seconds(self, pod: Pod) -> float:
+    def _poll_seconds(self, pod: RemotePod) -> float:
         if pod.state != "ready":
             return _POLL_DOWN_SECONDS
         return _POLL_BUSY_SECONDS if pod.load else _POLL_IDLE_SECONDS

@@ -16,7 +16,7 @@ from tectum.v1.inference_pb2 import PodStatus
 UNHEALTHY = "unhealthy: "
 
 
-class Pod(ABC):
+class RemotePod(ABC):
     def __init__(self, address: str, settings: Settings) -> None:
         self.address = address
         self.channel = rpc.internal_channel(address, settings)
@@ -79,7 +79,7 @@ class Pod(ABC):
     async def status(self, seconds: float) -> PodStatus: ...
 
 
-class DecodePod(Pod):
+class DecodePod(RemotePod):
     limits: DecodeLimits
 
     def __init__(self, address: str, settings: Settings) -> None:
@@ -101,7 +101,7 @@ class DecodePod(Pod):
         ).status
 
 
-class EncoderPod(Pod):
+class EncoderPod(RemotePod):
     cache_bytes: int
 
     def __init__(self, address: str, settings: Settings) -> None:

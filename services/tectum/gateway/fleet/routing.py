@@ -12,7 +12,7 @@ REQUEST_SLACK, UNIT_SLACK = 4, 16
 _RAW_PROMPT_TOKENS = 64
 
 
-class Loaded(Protocol):
+class Routable(Protocol):
     @property
     def address(self) -> str: ...
 
@@ -20,7 +20,7 @@ class Loaded(Protocol):
     def load(self) -> int: ...
 
 
-P = TypeVar("P", bound=Loaded)
+P = TypeVar("P", bound=Routable)
 
 
 def by_preference(pods: Sequence[P], key: bytes) -> list[P]:

@@ -13,7 +13,7 @@ from tectum.gateway.fleet.membership import Fleet, Superseded
 from tectum.gateway.fleet.placement import Placement
 from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.generation.decode_stream import DecodeStream
-from tectum.gateway.output.choices import ChoiceReader, Delta
+from tectum.gateway.output.choices import Delta, OutputProcessor
 from tectum.protocol import wire
 from tectum.protocol.sampling import ChoiceToken, Token
 from tectum.runtime.errors import Overloaded, PodLost, RequestError, Unavailable
@@ -48,7 +48,7 @@ class Generation:
     def __init__(
         self,
         job: Job,
-        readers: Sequence[ChoiceReader],
+        readers: Sequence[OutputProcessor],
         call: Call,
         fleet: Fleet,
         settings: Settings,
@@ -57,7 +57,7 @@ class Generation:
         self.prompt_token_ids: list[int] = prompt.plan.token_ids.tolist()
         self.prompt_text = prompt.text
         # Of every prompt token but the first, if asked for. Complete before the first delta.
-        self.prompt_scores: list[Token] = []
+        self.prompt_logprobs: list[Token] = []
         self.usage = Usage(len(self.prompt_token_ids), prompt.video_frames)
         self._job, self._call, self._fleet, self._settings = job, call, fleet, settings
         self._open = dict(enumerate(readers))
@@ -166,7 +166,7 @@ class Generation:
         """Draws depend only on seed, choice and position, so another pod draws the same tokens."""
         sampling, resumed = self._job.placement.sampling, []
         if self._tokens_at is None:  # Beam search sends nothing until it ends, so it starts again.
-            self.prompt_scores.clear()
+            self.prompt_logprobs.clear()
         else:
             sampling = replace(sampling, prompt_logprobs=None)
             resumed = [
@@ -180,7 +180,9 @@ class Generation:
         )
 
     def _receive(self, response: FromDecode) -> None:
-        self.prompt_scores += (wire.token_from_wire(t).token for t in response.prompt_scores.tokens)
+        self.prompt_logprobs += (
+            wire.token_from_wire(t).token for t in response.prompt_scores.tokens
+        )
         if not (tokens := [*map(wire.token_from_wire, response.tokens.tokens)]):
             return
         for chosen in tokens:

@@ -15,7 +15,7 @@ from tectum.gateway.media.library import Item, Layout, Media, MediaLibrary
 from tectum.gateway.media.sampling import MediaIo, sample
 from tectum.gateway.media.sources import Frames, Source, content_name
 from tectum.gateway.media.videos import VideoInfo, as_rate
-from tectum.gateway.request import GenerationRequest, Options, validating
+from tectum.gateway.request import GenerationOptions, GenerationRequest, validating
 from tectum.models.planner import Clip, MediaKind, Planner, UnitShape, VideoPlanner
 from tectum.protocol.limits import DecodeLimits
 from tectum.runtime.errors import InvalidRequest, StartupError
@@ -121,7 +121,7 @@ class MediaCutter:
             items.append(item)
         return items, [video.clip(max_frames).count for video in videos]
 
-    async def _open_video(self, media: Media, request: Options) -> _Video:
+    async def _open_video(self, media: Media, request: GenerationOptions) -> _Video:
         planner = self.planner
         assert isinstance(planner, VideoPlanner)
         asked, ours = request.media_io_kwargs.video, self._video_io
@@ -146,7 +146,10 @@ class MediaCutter:
 
 
 def _fit(
-    videos: list[_Video], length: Callable[[int], int], limits: DecodeLimits, options: Options
+    videos: list[_Video],
+    length: Callable[[int], int],
+    limits: DecodeLimits,
+    options: GenerationOptions,
 ) -> int:
     """The most frames that each video may have. Refuses, before any decoding, what cannot fit."""
     context = limits.max_model_len

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tectum.gateway.output.detokenizer import Detokenizer, Speller
+from tectum.gateway.output.detokenizer import Detokenizer, TokenBytes
 from tectum.gateway.output.tools.formats import ToolFormat
 from tectum.gateway.output.tools.parser import ToolParser
-from tectum.gateway.request import Options, ToolCall, ToolUse
+from tectum.gateway.request import GenerationOptions, ToolCall, ToolUse
 from tectum.protocol.sampling import ChoiceToken, Finish, Token
 
 
@@ -22,11 +22,11 @@ class Delta:
     stop_reason: str | int | None = None  # The request's stop string or token that ended it.
 
 
-class ChoiceReader:
+class OutputProcessor:
     def __init__(
         self,
-        speller: Speller,
-        options: Options,
+        token_bytes: TokenBytes,
+        options: GenerationOptions,
         tool_use: ToolUse,
         format: ToolFormat,
         *,
@@ -35,13 +35,13 @@ class ChoiceReader:
         self.token_ids: list[int] = []
         self._options = options
         self._text = Detokenizer(
-            speller,
+            token_bytes,
             options.stop,
             continues_text=continues_text,
             keep_stop=options.include_stop_str_in_output,
             skip_special_tokens=options.skip_special_tokens,
         )
-        names = {tool.name for tool in tool_use.callable}
+        names = {tool.name for tool in tool_use.callable_tools}
         self._parser = ToolParser(format, names) if names else None
         self._one_call = not tool_use.parallel
 

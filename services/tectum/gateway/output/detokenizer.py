@@ -18,7 +18,7 @@ _BYTE_OF_CHARACTER = {byte: byte for byte in _PRINTABLE} | {
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class Speller:
+class TokenBytes:
     """For byte-level vocabularies, and for SentencePiece's."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -39,7 +39,7 @@ class Speller:
             return bytes.fromhex(match[1])
         return piece.replace("▁", " ").encode()
 
-    def spell(self, token_id: int) -> tuple[str, bytes]:
+    def text_and_bytes(self, token_id: int) -> tuple[str, bytes]:
         """One token's text and its exact bytes, which may be part of a character."""
         exact = self.bytes_of(token_id)
         return exact.decode(errors="replace"), exact
@@ -48,7 +48,7 @@ class Speller:
 class Detokenizer:
     def __init__(
         self,
-        speller: Speller,
+        token_bytes: TokenBytes,
         stops: Sequence[str] = (),
         *,
         continues_text: bool = False,
@@ -56,19 +56,21 @@ class Detokenizer:
         skip_special_tokens: bool = True,
     ) -> None:
         self.stopped_by: str | None = None
-        self._speller = speller
+        self._token_bytes = token_bytes
         self._stops = stops
         self._keep_stop = keep_stop
         self._skip_special_tokens = skip_special_tokens
-        self._drop_space = not (continues_text or speller.is_byte_level)  # SentencePiece adds one.
+        self._drop_space = not (
+            continues_text or token_bytes.is_byte_level
+        )  # SentencePiece adds one.
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
     def add(self, token_id: int, *, may_stop: bool = True) -> str:
         """The text that can now be sent."""
-        if self._skip_special_tokens and self._speller.is_special(token_id):
+        if self._skip_special_tokens and self._token_bytes.is_special(token_id):
             return ""
-        text = self._utf8.decode(self._speller.bytes_of(token_id))
+        text = self._utf8.decode(self._token_bytes.bytes_of(token_id))
         if text and self._drop_space:
             text, self._drop_space = text.removeprefix(" "), False
         return self._release(text, may_stop)

@@ -44,7 +44,7 @@ class Prompt:
         return replace(self, plan=plan, pixels=other.pixels)
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.spec = model.spec
         planner = model.load_planner() if model.family.takes_media else None
@@ -142,7 +142,7 @@ class _Assembly:
         self._skeleton = skeleton
         self._order = order
         self._unit_token_ids: list[Any] = [
-            *map(tokenizer.raw.token_to_id, self._planner.unit_tokens.values())
+            *map(tokenizer.backend.token_to_id, self._planner.unit_tokens.values())
         ]
 
     def length(self, layouts: Sequence[Layout]) -> int:

@@ -29,13 +29,13 @@ class ChatTemplate:
         self._source = (
             (override and _read_override(override))
             or checkpoint.read_json("chat_template.json").get("chat_template")
-            or tokenizer.reference.chat_template
+            or tokenizer.hf.chat_template
         )
-        apply = tokenizer.reference.apply_chat_template
+        apply = tokenizer.hf.apply_chat_template
         self._reserved = {
             "messages",
             *inspect.signature(apply).parameters,
-            *tokenizer.reference.special_tokens_map,
+            *tokenizer.hf.special_tokens_map,
         }
         # Given a shape that it does not expect, a template drops the text or prints Python.
         self._takes_strings = _PROBE in self._try(_PROBE)
@@ -74,7 +74,7 @@ class ChatTemplate:
     def _apply(self, messages: list[Json], **arguments: Any) -> str:
         # Several named templates come as a dict, from which transformers picks.
         source = self._source if isinstance(self._source, str) else None
-        apply = self._tokenizer.reference.apply_chat_template
+        apply = self._tokenizer.hf.apply_chat_template
         return str(apply(messages, chat_template=source, tokenize=False, **arguments))
 
     def _try(self, content: object, **arguments: Any) -> str:

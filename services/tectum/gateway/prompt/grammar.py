@@ -19,7 +19,7 @@ def build_grammar(
     structure: StructuredOutputs | None, tool_use: ToolUse, format: ToolFormat, tokenizer: Tokenizer
 ) -> str:
     """Empty if the answer is free."""
-    tools, required = tool_use.callable, tool_use.choice == "required"
+    tools, required = tool_use.callable_tools, tool_use.choice == "required"
     if not (structure or required or any(tool.strict for tool in tools)):
         return ""
     rules = _call_rules(tool_use, format, tokenizer) if tools else {}
@@ -54,10 +54,10 @@ def _answer(structure: StructuredOutputs) -> str:
 
 
 def _call_rules(tool_use: ToolUse, format: ToolFormat, tokenizer: Tokenizer) -> dict[str, str]:
-    rules = {f"arguments_{i}": _arguments(tool) for i, tool in enumerate(tool_use.callable)}
+    rules = {f"arguments_{i}": _arguments(tool) for i, tool in enumerate(tool_use.callable_tools)}
     heads = (
         f'{{"name": {json.dumps(t.name, ensure_ascii=False)}, "{format.arguments_key}": '
-        for t in tool_use.callable
+        for t in tool_use.callable_tools
     )
     rules["object"] = " | ".join(
         f'{_literal(head)} arguments_{i} "}}"' for i, head in enumerate(heads)

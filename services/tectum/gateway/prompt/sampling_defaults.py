@@ -3,8 +3,8 @@
 import random
 from typing import Any
 
-from tectum.gateway.prompt.builder import Prompter
-from tectum.gateway.request import Options, validating
+from tectum.gateway.prompt.builder import PromptBuilder
+from tectum.gateway.request import GenerationOptions, validating
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan
@@ -23,8 +23,10 @@ _NOT_WITH_BEAMS = {
 }
 
 
-class SamplingPolicy:
-    def __init__(self, checkpoint: Checkpoint, prompter: Prompter, settings: Settings) -> None:
+class SamplingDefaults:
+    def __init__(
+        self, checkpoint: Checkpoint, prompt_builder: PromptBuilder, settings: Settings
+    ) -> None:
         config = (
             checkpoint.read_json("generation_config.json")
             if settings.generation_config == "auto"
@@ -36,18 +38,18 @@ class SamplingPolicy:
         }
         try:
             with validating("the generation config"):
-                self._max_tokens = Options.model_validate(
+                self._max_tokens = GenerationOptions.model_validate(
                     self.defaults | {"max_tokens": config.get("max_new_tokens")}
                 ).max_tokens
         except InvalidRequest as error:
             raise StartupError(f"{error} (--override-generation-config)") from None
-        self._prompter = prompter
+        self._prompt_builder = prompt_builder
         self._seeds = random.Random(settings.seed)
 
-    def check(self, options: Options, grammar: str) -> None:
-        vocab_size = self._prompter.spec.decoder.vocab_size
-        self._prompter.check_token_ids([*options.logit_bias], vocab_size, "logit_bias")
-        self._prompter.check_token_ids(options.stop_token_ids, vocab_size, "stop_token_ids")
+    def check(self, options: GenerationOptions, grammar: str) -> None:
+        vocab_size = self._prompt_builder.spec.decoder.vocab_size
+        self._prompt_builder.check_token_ids([*options.logit_bias], vocab_size, "logit_bias")
+        self._prompt_builder.check_token_ids(options.stop_token_ids, vocab_size, "stop_token_ids")
         if options.use_beam_search:
             used = [
                 name for name, neutral in _NOT_WITH_BEAMS.items() if vars(options)[name] != neutral
@@ -55,7 +57,9 @@ class SamplingPolicy:
             for name in [*used, *["structured output"] * bool(grammar)]:
                 raise InvalidRequest(f"{name} cannot be used with use_beam_search")
 
-    def sampling(self, given: Options, grammar: str, plan: Plan, limits: DecodeLimits) -> Sampling:
+    def sampling(
+        self, given: GenerationOptions, grammar: str, plan: Plan, limits: DecodeLimits
+    ) -> Sampling:
         unset = {n: value for n, value in self.defaults.items() if n not in given.model_fields_set}
         options = given.model_copy(update=unset)
         max_tokens = options.max_tokens
@@ -68,7 +72,7 @@ class SamplingPolicy:
             )
         stop_token_ids = frozenset(options.stop_token_ids)
         if grammar or not options.ignore_eos:  # A finished grammar allows nothing else.
-            stop_token_ids |= self._prompter.tokenizer.stop_token_ids
+            stop_token_ids |= self._prompt_builder.tokenizer.stop_token_ids
         return Sampling(
             max_tokens=max(1, max_tokens),
             min_tokens=options.min_tokens,

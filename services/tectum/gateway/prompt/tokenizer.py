@@ -17,14 +17,14 @@ from tectum.models.loading.vocabulary import load_tokenizer, stop_token_ids
 
 class ChatTokenizer:
     def __init__(self, checkpoint: Checkpoint, placeholders: Iterable[str] = ()) -> None:
-        self.reference = load_tokenizer(checkpoint)
-        self.raw: Tokenizer = self.reference.backend_tokenizer
-        self.longest_token = max(map(len, self.raw.get_vocab()))
-        self.stop_token_ids = stop_token_ids(checkpoint, self.reference)
+        self.hf = load_tokenizer(checkpoint)
+        self.backend: Tokenizer = self.hf.backend_tokenizer
+        self.longest_token = max(map(len, self.backend.get_vocab()))
+        self.stop_token_ids = stop_token_ids(checkpoint, self.hf)
 
         # Plain letters and digits, so that it passes through a template's tojson unchanged.
         self._break = secret = f"z{secrets.token_hex(12)}"
-        added, placeholders = self.raw.get_added_tokens_decoder(), set(placeholders)
+        added, placeholders = self.backend.get_added_tokens_decoder(), set(placeholders)
         controls = {i: t for i, t in added.items() if t.special or t.content in placeholders}
         self._aliases = {t.content: f"\ue001{secret[1:]}:{i}\ue001" for i, t in controls.items()}
         self._controls = re.compile(any_of(self._aliases))
@@ -33,7 +33,7 @@ class ChatTokenizer:
         self._beginnings = {word[:end] for word in reserved for end in range(1, len(word))}
         self._longest_reserved = max(map(len, reserved), default=0)
 
-        self._guarded: Tokenizer = Tokenizer.from_str(self.raw.to_str())
+        self._guarded: Tokenizer = Tokenizer.from_str(self.backend.to_str())
         self._guarded.add_special_tokens([t.content for t in controls.values() if not t.special])
         self._guarded.encode_special_tokens = True  # That is: as ordinary characters.
         self._guarded.add_tokens(
@@ -73,11 +73,11 @@ class ChatTokenizer:
     def encode_raw(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """A prompt in which the client writes its own control tokens."""
         return _encode(
-            self.raw, text, add_special_tokens=add_special_tokens and not self._has_bos(text)
+            self.backend, text, add_special_tokens=add_special_tokens and not self._has_bos(text)
         )
 
     def _has_bos(self, text: str) -> bool:
-        return bool(self.reference.bos_token) and text.startswith(self.reference.bos_token)
+        return bool(self.hf.bos_token) and text.startswith(self.hf.bos_token)
 
 
 def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:

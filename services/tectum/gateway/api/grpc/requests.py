@@ -11,11 +11,11 @@ from tectum.gateway.media.sources import File, Frames, RawImage, Source
 from tectum.gateway.request import (
     ROLES,
     Conversation,
+    GenerationOptions,
     GenerationRequest,
     Json,
     MediaPart,
     Message,
-    Options,
     RawPrompt,
     Tool,
     ToolCall,
@@ -50,7 +50,7 @@ def generation_request(request: api.GenerateRequest) -> GenerationRequest:
         return GenerationRequest(prompt, _options(request))
 
 
-def _options(request: api.GenerateRequest) -> Options:
+def _options(request: api.GenerateRequest) -> GenerationOptions:
     # Sampling's fields are named as the options are, and only those that are set are listed.
     sampling = request.sampling
     fields: Json = {field.name: value for field, value in sampling.ListFields()}
@@ -65,7 +65,7 @@ def _options(request: api.GenerateRequest) -> Options:
         "mm_processor_kwargs": _json(request.mm_processor_kwargs, "mm_processor_kwargs"),
         "media_io_kwargs": _json(request.media_io_kwargs, "media_io_kwargs"),
     }
-    return Options.model_validate(fields)
+    return GenerationOptions.model_validate(fields)
 
 
 def _structure(structure: api.StructuredOutputs) -> Json | None:

@@ -130,14 +130,14 @@ class InferenceServicer:
     ) -> None:
         if with_ids:
             response.prompt_token_ids.extend(generation.prompt_token_ids)
-        response.prompt_logprobs.extend(map(self._logprobs, generation.prompt_scores))
+        response.prompt_logprobs.extend(map(self._logprobs, generation.prompt_logprobs))
 
     def _logprobs(self, token: Token) -> api.TokenLogprobs:
         top = [self._logprob(*alternative) for alternative in token.alternatives]
         return api.TokenLogprobs(chosen=self._logprob(token.id, token.logprob), top=top)
 
     def _logprob(self, token_id: int, logprob: float) -> api.Logprob:
-        text, exact = self._gateway.speller.spell(token_id)
+        text, exact = self._gateway.token_bytes.text_and_bytes(token_id)
         return api.Logprob(token_id=token_id, token=text, token_bytes=exact, logprob=logprob)
 
 

@@ -9,7 +9,7 @@ from tectum.gateway.request import (
     Json,
     MediaPart,
     Message,
-    Role,
+    MessageRole,
     Tool,
     ToolCall,
     ToolUse,
@@ -17,14 +17,14 @@ from tectum.gateway.request import (
 from tectum.models.planner import MediaKind
 
 
-class Lenient(BaseModel):
+class OpenAIBaseModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_unset(cls, body: Any) -> Any:
         return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
 
 
-class Url(Lenient, extra="forbid"):
+class Url(OpenAIBaseModel, extra="forbid"):
     url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
@@ -57,21 +57,21 @@ class VideoPart(BaseModel):
 Part = Annotated[TextPart | RefusalPart | ImagePart | VideoPart, Field(discriminator="type")]
 
 
-class CalledFunction(Lenient):
+class CalledFunction(OpenAIBaseModel):
     name: str
     arguments: str = "{}"
 
 
-class Call(Lenient):
+class MessageToolCall(OpenAIBaseModel):
     id: str = ""
     function: CalledFunction
 
 
-class ChatMessage(Lenient):
-    role: Role
+class ChatMessage(OpenAIBaseModel):
+    role: MessageRole
     content: list[Part] = []
     name: str = ""
-    tool_calls: list[Call] = []
+    tool_calls: list[MessageToolCall] = []
     tool_call_id: str = ""
     # These would be dropped in silence if they were let through.
     audio: None = None
@@ -104,7 +104,7 @@ class NamedChoice(BaseModel):
     function: CalledFunction
 
 
-class Chat(Lenient):
+class Chat(OpenAIBaseModel):
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[OfferedTool] = []
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"

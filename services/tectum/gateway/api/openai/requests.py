@@ -5,8 +5,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, StrictInt, field_validator
 
-from tectum.gateway.api.openai.messages import Chat, ChatMessage, Lenient
-from tectum.gateway.request import MAX_TOP_LOGPROBS, GenerationRequest, Json, Options, RawPrompt
+from tectum.gateway.api.openai.messages import Chat, ChatMessage, OpenAIBaseModel
+from tectum.gateway.request import (
+    MAX_TOP_LOGPROBS,
+    GenerationOptions,
+    GenerationRequest,
+    Json,
+    RawPrompt,
+)
 from tectum.runtime.errors import InvalidRequest, quoted
 
 MAX_PROMPTS = 256
@@ -33,16 +39,16 @@ _WITHOUT_EFFECT |= {"safety_identifier", "service_tier", "store", "user"}
 _GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
 
 
-class StreamOptions(Lenient):
+class StreamOptions(OpenAIBaseModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class NamedSchema(Lenient):
+class NamedSchema(OpenAIBaseModel):
     json_schema: Json = Field(default={}, alias="schema")
 
 
-class ResponseFormat(Lenient):
+class ResponseFormat(OpenAIBaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -54,12 +60,12 @@ class ResponseFormat(Lenient):
         return {"json": self.json_schema.json_schema}
 
 
-class WithOptions(Lenient, extra="allow"):
-    """The fields that are not declared are `Options`, which checks them."""
+class WithOptions(OpenAIBaseModel, extra="allow"):
+    """The fields that are not declared are `GenerationOptions`, which checks them."""
 
     response_format: ResponseFormat = ResponseFormat(type="text")
 
-    def options(self, defaults: Json, **overrides: Any) -> Options:
+    def options(self, defaults: Json, **overrides: Any) -> GenerationOptions:
         fields, structures = dict(defaults), [self.response_format.structure()]
         for name, value in (self.model_extra or {}).items():
             if name == "best_of" and value == (self.model_extra or {}).get("n"):
@@ -77,7 +83,7 @@ class WithOptions(Lenient, extra="allow"):
         if isinstance(stop := fields.get("stop"), str):
             fields["stop"] = [stop] if stop else []
         overrides["structured_outputs"] = given[0] if given else None
-        return Options.model_validate(
+        return GenerationOptions.model_validate(
             fields | {k: v for k, v in overrides.items() if v is not None}
         )
 

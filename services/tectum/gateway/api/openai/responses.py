@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from tectum.gateway.generation.generation import Generation, Usage
 from tectum.gateway.output.choices import Delta
-from tectum.gateway.output.detokenizer import Detokenizer, Speller
+from tectum.gateway.output.detokenizer import Detokenizer, TokenBytes
 from tectum.gateway.request import Json
 from tectum.protocol.sampling import Token
 
@@ -22,7 +22,7 @@ class _Sent:
     tool_calls: int = 0
 
 
-class Format(ABC):
+class ResponseBuilder(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -31,7 +31,7 @@ class Format(ABC):
         self,
         request_id: str,
         model: str,
-        speller: Speller,
+        token_bytes: TokenBytes,
         *,
         logprobs: bool,
         token_ids: bool,
@@ -42,7 +42,7 @@ class Format(ABC):
             "created": int(time.time()),
             "model": model,
         }
-        self._speller = speller
+        self._token_bytes = token_bytes
         self._with_logprobs = logprobs
         self._with_token_ids = token_ids
         self._echo = echo
@@ -88,17 +88,17 @@ class Format(ABC):
     def _echoed(self, generation: Generation) -> list[Delta]:
         """The prompt, as if it had been generated."""
         ids, written = generation.prompt_token_ids, generation.prompt_text
-        tokens = [Token(ids[0]), *(generation.prompt_scores or map(Token, ids[1:]))]
+        tokens = [Token(ids[0]), *(generation.prompt_logprobs or map(Token, ids[1:]))]
         # Text is echoed as it was written, without a BOS that the tokenizer added.
-        first, _ = self._speller.spell(ids[0])
-        added = self._speller.is_special(ids[0]) and not (written or first).startswith(first)
-        text = Detokenizer(self._speller, skip_special_tokens=False)
+        first, _ = self._token_bytes.text_and_bytes(ids[0])
+        added = self._token_bytes.is_special(ids[0]) and not (written or first).startswith(first)
+        text = Detokenizer(self._token_bytes, skip_special_tokens=False)
         pieces = [""] * added + [text.add(token_id) for token_id in ids[added:]]
         pieces[-1] += text.flush()
         return [Delta(0, piece, token, None) for piece, token in zip(pieces, tokens, strict=True)]
 
     def _entry(self, token_id: int, logprob: float) -> Json:
-        text, exact = self._speller.spell(token_id)
+        text, exact = self._token_bytes.text_and_bytes(token_id)
         return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(exact)}
 
     def _entries(self, deltas: Sequence[Delta]) -> list[Json]:
@@ -110,7 +110,7 @@ class Format(ABC):
         ]
 
 
-class ChatFormat(Format):
+class ChatResponseBuilder(ResponseBuilder):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _content(
@@ -135,7 +135,7 @@ class ChatFormat(Format):
         return {"content": self._entries(deltas)}
 
 
-class CompletionFormat(Format):
+class CompletionResponseBuilder(ResponseBuilder):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def _content(

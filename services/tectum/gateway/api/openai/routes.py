@@ -25,7 +25,11 @@ from tectum.gateway.api.openai.requests import (
     DetokenizeBody,
     TokenizeBody,
 )
-from tectum.gateway.api.openai.responses import ChatFormat, CompletionFormat, Format
+from tectum.gateway.api.openai.responses import (
+    ChatResponseBuilder,
+    CompletionResponseBuilder,
+    ResponseBuilder,
+)
 from tectum.gateway.gateway import Gateway, ServedModel
 from tectum.gateway.generation.generation import Generation
 from tectum.gateway.output.choices import Delta
@@ -64,8 +68,10 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
         return {"version": version("tectum")}
 
     for path, endpoint in {
-        "/v1/chat/completions": _Endpoint(gateway, ChatBody, partial(_answer, ChatFormat)),
-        "/v1/completions": _Endpoint(gateway, CompletionBody, partial(_answer, CompletionFormat)),
+        "/v1/chat/completions": _Endpoint(gateway, ChatBody, partial(_answer, ChatResponseBuilder)),
+        "/v1/completions": _Endpoint(
+            gateway, CompletionBody, partial(_answer, CompletionResponseBuilder)
+        ),
         "/tokenize": _Endpoint(gateway, TokenizeBody, _tokenize),
         "/detokenize": _Endpoint(gateway, DetokenizeBody, _detokenize),
     }.items():
@@ -116,7 +122,7 @@ async def _detokenize(
 
 
 async def _answer(
-    format_type: type[Format],
+    format_type: type[ResponseBuilder],
     gateway: Gateway,
     body: Body,
     connection: Connection,
@@ -129,7 +135,7 @@ async def _answer(
     format = format_type(
         call.id,
         options.model or gateway.model_names[0],
-        gateway.speller,
+        gateway.token_bytes,
         logprobs=options.logprobs is not None,
         token_ids=body.return_token_ids,
         echo=body.echoes,
