@@ -13,7 +13,7 @@ from tectum.decode.runner.inputs import prepare_inputs
 from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.gateway.api.openai.requests import ChatBody
-from tectum.gateway.media.sources import SourceFetcher
+from tectum.gateway.media.sources.fetcher import SourceFetcher
 from tectum.gateway.prompt.builder import PromptBuilder
 from tectum.models.loading.weights import open_weights
 from tectum.protocol.limits import DecodeLimits
@@ -28,14 +28,12 @@ def prompt_for(model, *messages, settings=None, max_model_len=10**5, dtype="floa
     (request,) = ChatBody(messages=messages, **fields).generation_requests()
     settings = settings or Settings()
     limits = DecodeLimits(max_model_len, 1, 1, _BLOCK, 10**5, 2**40)
-    prompting = PromptBuilder(model, settings).prompt(
-        request, limits, ModelIdentity(dtype=dtype), SourceFetcher(settings, None), lambda _: None
-    )
-    return asyncio.run(prompting)
+    builder = PromptBuilder(model, settings, SourceFetcher(settings, uploads=None))
+    return asyncio.run(builder.build(request, limits, ModelIdentity(dtype=dtype), lambda _: None))
 
 
 def pixels_of(prompt):
-    return [asyncio.run(prompt.pixels[unit.key]()) for unit in prompt.plan.units]
+    return [asyncio.run(prompt.pixels(unit.key)) for unit in prompt.plan.units]
 
 
 class InProcess:

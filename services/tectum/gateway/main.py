@@ -3,15 +3,16 @@
 import asyncio
 import logging
 import statistics
-from collections.abc import Mapping
 from typing import Any
 
 from tectum.gateway.api.admission import Admission
-from tectum.gateway.api.calls import Calls
 from tectum.gateway.api.grpc.servicer import SERVICE_NAME, InferenceServicer
 from tectum.gateway.api.openai.routes import add_routes
-from tectum.gateway.fleet.membership import Fleet, Tier
+from tectum.gateway.fleet.membership import Fleet
+from tectum.gateway.fleet.tier import Tier
 from tectum.gateway.gateway import Gateway
+from tectum.gateway.media.sources.fetcher import SourceFetcher
+from tectum.gateway.media.uploads import Uploads
 from tectum.gateway.metrics import GatewayMetrics
 from tectum.gateway.prompt.builder import PromptBuilder
 from tectum.gateway.prompt.sampling_defaults import SamplingDefaults
@@ -29,87 +30,100 @@ async def serve(service: Service) -> None:
     settings = service.settings
     if bool(settings.discovery) == bool(settings.decode):
         raise StartupError("a gateway needs either --decode HOST:PORT or --discovery kubernetes")
-    model, prompt_builder = await in_daemon_thread(lambda: _load(settings), "load")
-    if model.family.takes_media and not (settings.encoder or settings.discovery):
-        logger.warning("there is no --encoder, so only text will be served")
-    policy = SamplingDefaults(model.checkpoint, prompt_builder, settings)
-    if policy.defaults:
-        logger.info("sampling defaults (--generation-config): %s", policy.defaults)
-
-    fleet = Fleet(settings, model.checkpoint.config_digest())
-    admission = Admission(
-        settings, lambda: sum(pod.limits.seq_slots for pod in fleet.decoders.loaded())
+    logger.info("loading the tokenizer")
+    model = await in_daemon_thread(
+        lambda: Model(Checkpoint.of(settings, with_weights=False)), "load"
     )
-    calls = Calls(settings, admission, GatewayMetrics(service.metrics))
-    _export(service, calls, fleet, model.family.takes_media)
-    gateway = Gateway(settings, prompt_builder, policy, fleet, calls)
-    add_routes(service.http, gateway)
-    InferenceServicer(gateway).add_to(service.grpc)
-    if settings.include_metrics:  # Under `serve`, restarting the gateway restarts them all.
+    fleet = Fleet(settings, model.checkpoint.config_digest())
+    gateway = await _load_gateway(model, fleet, settings)
+    admission = Admission(
+        settings,
+        GatewayMetrics(service.metrics),
+        seq_slots=lambda: sum(pod.limits.seq_slots for pod in fleet.decoders.loaded()),
+    )
+    _export_gauges(service, admission, fleet, takes_media=model.family.takes_media)
+    add_routes(service.http, gateway, admission, settings.max_wait)
+    InferenceServicer(gateway, admission, settings).add_to(service.grpc)
+    if settings.include_metrics:
+        # This is `tectum serve`, where only the gateway is probed, and a restart of it restarts all
+        # three services. So it answers for their health too.
         service.problem = fleet.reported_problem
     service.loaded(SERVICE_NAME)
     logger.info("listening; ready as soon as its pods are")
     await asyncio.gather(
-        _find_pods(settings, fleet), _follow_fleet(service, fleet), calls.stalls.run()
+        _find_pods(settings, fleet), _report_readiness(service, fleet), admission.stalls.run()
     )
 
 
-def _load(settings: Settings) -> tuple[Model, PromptBuilder]:
-    logger.info("loading the tokenizer")
-    model = Model(Checkpoint.of(settings, with_weights=False))
-    return model, PromptBuilder(model, settings)
+async def _load_gateway(model: Model, fleet: Fleet, settings: Settings) -> Gateway:
+    uploads = Uploads(fleet.encoders)
+    fetcher = SourceFetcher(settings, uploads)
+    prompt_builder = await in_daemon_thread(lambda: PromptBuilder(model, settings, fetcher), "load")
+    if model.family.takes_media and not (settings.encoder or settings.discovery):
+        logger.warning("there is no --encoder, so only text will be served")
+    sampling_defaults = SamplingDefaults(model, prompt_builder.tokenizer.stop_token_ids, settings)
+    if sampling_defaults.values:
+        logger.info("sampling defaults (--generation-config): %s", sampling_defaults.values)
+    return Gateway(settings, prompt_builder, sampling_defaults, fleet, uploads)
 
 
 async def _find_pods(settings: Settings, fleet: Fleet) -> None:
-    def update(listing: Mapping[str, Mapping[str, bool]]) -> None:
-        fleet.update(fleet.encoders, listing["encoder"])
-        fleet.update(fleet.decoders, listing["decode"])
-
-    def discover() -> None:
-        from tectum.gateway.fleet.discovery import (
-            Discovery,  # The kubernetes client is slow to import.
+    if settings.discovery:
+        loop = asyncio.get_running_loop()
+        await in_daemon_thread(lambda: _discover(settings, fleet, loop), "discovery")
+    else:
+        fleet.update(
+            {
+                "encoder": dict.fromkeys(settings.encoder, True),
+                "decode": dict.fromkeys(settings.decode, True),
+            }
         )
 
-        Discovery(settings, lambda listing: loop.call_soon_threadsafe(update, listing)).run()
 
-    loop = asyncio.get_running_loop()
-    if settings.discovery:
-        await in_daemon_thread(discover, "discovery")
-    update(
-        {
-            "encoder": dict.fromkeys(settings.encoder, True),
-            "decode": dict.fromkeys(settings.decode, True),
-        }
-    )
+def _discover(settings: Settings, fleet: Fleet, loop: asyncio.AbstractEventLoop) -> None:
+    # Imported here, because the Kubernetes client is slow to import and seldom needed.
+    from tectum.gateway.fleet.discovery import Discovery
+
+    Discovery(settings, lambda listing: loop.call_soon_threadsafe(fleet.update, listing)).run()
 
 
-async def _follow_fleet(service: Service, fleet: Fleet) -> None:
-    while await fleet.changed.wait():
+async def _report_readiness(service: Service, fleet: Fleet) -> None:
+    while True:
+        await fleet.changed.wait()
         fleet.changed.clear()
         await service.set_ready(fleet.ready)
 
 
-def _export(service: Service, calls: Calls, fleet: Fleet, takes_media: bool) -> None:
-    metrics, admission = service.metrics, calls.admission
-    metrics.gauge("tectum_gateway_requests", "Open API calls.", lambda: admission.requests)
-    metrics.gauge("tectum_gateway_request_bytes", "Their size together.", lambda: admission.bytes)
-    calls.stalls.export(
+def _export_gauges(
+    service: Service, admission: Admission, fleet: Fleet, *, takes_media: bool
+) -> None:
+    metrics = service.metrics
+    metrics.gauge("tectum_gateway_requests", "Open API calls.", lambda: admission.num_open)
+    metrics.gauge(
+        "tectum_gateway_request_bytes", "Their size together.", lambda: admission.held_bytes
+    )
+    admission.stalls.export(
         metrics, "tectum_gateway_stalled_requests", "Calls that are stalled before decode."
     )
-    # A text-only model has no encoder tier to be empty.
-    tiers: list[Tier[Any]] = [fleet.decoders, *[fleet.encoders] * takes_media]
+    tiers: list[Tier[Any]] = [fleet.decoders]
+    if takes_media:  # A text-only model has no encoders, which must not look like an outage.
+        tiers.append(fleet.encoders)
     metrics.gauges(
         "tectum_pods_ready",
         "Pods that this gateway can give work to.",
         "tier",
         lambda: {tier.name: sum(not pod.problem for pod in tier.available()) for tier in tiers},
     )
-    if not service.settings.include_metrics:  # Or decode's own are on the same page.
+    # Under `tectum serve` the gateway's page includes decode's, which has these gauges already.
+    if not service.settings.include_metrics:
         metrics.vllm_gauges(
             service.settings.model_names[0],
-            waiting=lambda: admission.requests - calls.running,
-            running=lambda: calls.running,
-            kv_usage=lambda: statistics.fmean(
-                [p.kv_usage for p in fleet.decoders.available()] or [0]
-            ),
+            waiting=lambda: admission.num_open - admission.num_running,
+            running=lambda: admission.num_running,
+            kv_usage=lambda: _mean_kv_usage(fleet),
         )
+
+
+def _mean_kv_usage(fleet: Fleet) -> float:
+    pods = fleet.decoders.available()
+    return statistics.fmean(pod.kv_usage for pod in pods) if pods else 0.0

@@ -1,10 +1,10 @@
-"""The gateway's metrics: what clients see."""
+"""The gateway's metrics, which measure requests as their clients see them."""
 
 from collections.abc import Mapping
 
 from tectum.runtime.metrics import SECONDS, Metrics
 
-_CODES = (
+_STATUS_CODES = (
     "OK",
     "CANCELLED",
     "INVALID_ARGUMENT",
@@ -17,22 +17,22 @@ _CODES = (
 
 class GatewayMetrics:
     def __init__(self, metrics: Metrics) -> None:
-        # Every series exists from the start, or a rate would miss its first event.
-        self.endings = dict.fromkeys(_CODES, 0)
-        self.finishes = dict.fromkeys(("stop", "length", "tool_calls"), 0)
+        # Every series starts at 0, because Prometheus's rate() misses the event that creates one.
+        self.status_codes = dict.fromkeys(_STATUS_CODES, 0)
+        self.finish_reasons = dict.fromkeys(("stop", "length", "tool_calls"), 0)
         self.tokens = dict.fromkeys(("prompt", "completion"), 0)
         self.failovers = 0
         metrics.counters(
             "tectum_requests_ended_total",
             "API calls that have ended, by gRPC status code.",
             "code",
-            lambda: self.endings,
+            lambda: self.status_codes,
         )
         metrics.counters(
             "tectum_choices_finished_total",
             "Choices that have finished.",
             "reason",
-            lambda: self.finishes,
+            lambda: self.finish_reasons,
         )
         metrics.counters(
             "tectum_tokens_total", "Tokens read and written.", "kind", lambda: self.tokens
@@ -43,10 +43,10 @@ class GatewayMetrics:
         self.duration = metrics.histogram(
             "tectum_request_duration_seconds", "From a call's start to its last token.", SECONDS
         )
-        self.between_tokens = metrics.histogram(
+        self.inter_token_latency = metrics.histogram(
             "tectum_time_between_tokens_seconds", "Between the steps of one request.", SECONDS
         )
-        self._first_token = metrics.histogram(
+        self._time_to_first_token = metrics.histogram(
             "tectum_time_to_first_token_seconds", "From a call's start to its first token.", SECONDS
         )
         self._phases = metrics.histogram(
@@ -55,7 +55,7 @@ class GatewayMetrics:
         for phase in ("media", "encode", "fetch", "queue", "prefill"):
             self._phases.labels(phase)
 
-    def count_first_token(self, seconds: float, phases: Mapping[str, float]) -> None:
-        self._first_token.observe(seconds)
+    def observe_time_to_first_token(self, seconds: float, phases: Mapping[str, float]) -> None:
+        self._time_to_first_token.observe(seconds)
         for phase, spent in phases.items():
             self._phases.labels(phase).observe(spent)

@@ -5,16 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
-from tectum.gateway.media.sampling import MediaIo
-from tectum.gateway.media.sources import Source
 from tectum.models.planner import MediaKind
 from tectum.runtime.errors import InvalidRequest, quoted
 
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
-MAX_JSON_DEPTH = 200  # The parser's own limit.
+MAX_JSON_DEPTH = 200  # The limit of pydantic's JSON parser, repeated here for the error message.
 
 MessageRole = Literal["system", "developer", "user", "assistant", "tool"]
 ROLES: tuple[MessageRole, ...] = get_args(MessageRole)
@@ -35,11 +33,29 @@ class StructuredOutputs(BaseModel, extra="forbid", frozen=True):
         return self
 
 
+class VideoIo(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    num_frames: int | None = Field(default=None, ge=-1)  # An upper limit, or -1 for none.
+    fps: float | None = Field(default=None, ge=0.001, le=1000)
+
+    @field_validator("num_frames")
+    @classmethod
+    def _not_zero(cls, count: int | None) -> int | None:
+        if count == 0:
+            raise ValueError("it must be at least 1, or -1 for no limit")
+        return count
+
+
+class MediaIo(BaseModel, extra="forbid", frozen=True):
+    """The value of `media_io_kwargs`, and of the flag with that name."""
+
+    video: VideoIo = VideoIo()
+
+
 class GenerationOptions(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """Everything in a request but its prompt, named as in the HTTP API."""
 
     model: str = ""
-    max_tokens: int | None = Field(default=None, ge=0)  # 0 only scores the prompt.
+    max_tokens: int | None = Field(default=None, ge=0)  # 0 gives only prompt logprobs.
     min_tokens: int = Field(default=0, ge=0, lt=2**31)
     n: int = Field(default=1, ge=1)
     temperature: float = Field(default=1.0, ge=0)
@@ -69,6 +85,28 @@ class GenerationOptions(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fa
     cache_salt: str = Field(default="", max_length=1024)
     mm_processor_kwargs: Json = {}
     media_io_kwargs: MediaIo = MediaIo()
+
+
+@dataclass(frozen=True, slots=True)
+class RawImage:
+    width: int
+    height: int
+    rgb: bytes
+
+
+# One image or video file. A string is a URL, and after fetching it can only be a data: URL.
+File = str | bytes | RawImage
+
+
+@dataclass(frozen=True, slots=True)
+class Frames:
+    """A video that is sent as a list of images."""
+
+    images: tuple[File, ...]
+    fps: float | None = None
+
+
+Source = File | Frames
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +145,7 @@ class ToolUse:
 
     tools: tuple[Tool, ...] = ()
     choice: Literal["auto", "none", "required"] = "auto"
-    named: str = ""
+    named: str = ""  # The one tool that must be called, if the request names one.
     parallel: bool = True
 
     def __post_init__(self) -> None:
@@ -119,14 +157,16 @@ class ToolUse:
 
     @property
     def callable_tools(self) -> list[Tool]:
-        return [t for t in self.tools if self.choice != "none" and self.named in ("", t.name)]
+        if self.choice == "none":
+            return []
+        return [tool for tool in self.tools if not self.named or tool.name == self.named]
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
     messages: tuple[Message, ...]
     tool_use: ToolUse = ToolUse()
-    template_variables: Mapping[str, Any] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -159,16 +199,16 @@ def validating(prefix: str = "") -> Iterator[None]:
     except ValidationError as error:
         problems = error.errors()[:3]
         refusal = InvalidRequest("; ".join(_describe(problem, prefix) for problem in problems))
-        refusal.param = _field(problems[0], prefix) or None
+        refusal.param = _field_path(problems[0], prefix) or None
         raise refusal from None
 
 
-def _field(problem: Mapping[str, Any], prefix: str) -> str:
+def _field_path(problem: Mapping[str, Any], prefix: str) -> str:
     return ".".join(str(step)[:60] for step in (prefix, *problem["loc"]) if step != "")
 
 
 def _describe(problem: Mapping[str, Any], prefix: str) -> str:
-    field = _field(problem, prefix)
+    field = _field_path(problem, prefix)
     match problem["type"]:
         case "json_invalid" if "recursion" in problem["ctx"]["error"]:
             return f"{field or 'the body'} is nested deeper than the limit of {MAX_JSON_DEPTH}"

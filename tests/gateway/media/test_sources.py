@@ -10,17 +10,22 @@ import httpx
 import pytest
 
 from tectum.gateway.api.admission import Admission
-from tectum.gateway.media.sources import SourceFetcher, file_bytes
-from tectum.gateway.media.web import WebFetcher, is_public
+from tectum.gateway.media.sources.data_urls import file_bytes
+from tectum.gateway.media.sources.fetcher import SourceFetcher
+from tectum.gateway.media.sources.web import WebFetcher, is_public
+from tectum.gateway.metrics import GatewayMetrics
 from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.metrics import Metrics
 from tectum.runtime.settings import Settings
 
 DATA = bytes(range(256))
 
 
 def fetched(fetch, url):
-    with Admission(Settings(max_request_bytes=10_000), lambda: 0).hold() as count_bytes:
-        return file_bytes(asyncio.run(fetch(url, count_bytes)))
+    settings = Settings(max_request_bytes=10_000)
+    admission = Admission(settings, GatewayMetrics(Metrics()), seq_slots=lambda: 0)
+    with admission.admit("fetch", headers={}) as context:
+        return file_bytes(asyncio.run(fetch(url, context.count_bytes)))
 
 
 def read(url, **settings):

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tectum.gateway.media import videos
-from tectum.gateway.media.sampling import sample
+from tectum.gateway.media.items import FetchedMedia
+from tectum.gateway.media.video.decoding import decode_frames, probe_video
+from tectum.gateway.media.video.sampling import sample_frames
+from tectum.gateway.media.workers import CancellationToken
+from tectum.runtime.arithmetic import ceil_div
 from tectum.runtime.errors import InvalidRequest
-from tectum.runtime.settings import Settings
 from tests.support.media import clip, encode, picture
 from tests.support.media_variants import (
     GIF_SCENES,
@@ -19,11 +21,11 @@ from tests.support.media_variants import (
 )
 
 
-def sampled(data, max_frames=64, fps=1, **settings):
-    info = videos.probe(data, fps, Settings(**settings), lambda: None)
-    chosen = sample(info, Fraction(fps), max_frames)
-    times = [k / chosen.rate for k in range(chosen.count)]
-    frames = [frame() for frame in videos.frames_shown_at(times, data, info, 10**7, lambda: None)]
+def sampled(data, max_frames=64, fps=1, max_seconds=3600, max_pixels=10**7):
+    media = FetchedMedia(data, b"", processor_kwargs=None, cache_salt=b"", max_pixels=max_pixels)
+    metadata = probe_video(media, fps, max_seconds, CancellationToken())
+    chosen = sample_frames(metadata, Fraction(fps), max_frames)
+    frames = list(decode_frames(media, metadata, chosen, CancellationToken()))
     assert {frame.size for frame in frames} == {chosen.size}
     return chosen, np.stack(frames).astype(int)
 
@@ -86,7 +88,7 @@ def test_skipping_to_keyframes_gives_the_frames_that_decoding_everything_gives(s
     data = video(panning, codec="libx264", g="7", bf="3", **{"x264-params": structure})
     every = sampled(data, -1, fps=4)[1]
     for factor in (5, 12, 40):
-        assert np.array_equal(sampled(data, -(-120 // factor), fps=4)[1], every[::factor])
+        assert np.array_equal(sampled(data, ceil_div(120, factor), fps=4)[1], every[::factor])
 
 
 def test_a_recording_that_begins_between_keyframes_starts_at_the_first_whole_picture():
@@ -119,8 +121,8 @@ def test_a_container_cannot_name_another_file(tmp_path):
 @pytest.mark.parametrize(
     ("limit", "cause"),
     [
-        ({"max_video_seconds": 3}, r"lasts 4 s, over the limit of 3 \(--max-video-seconds\)"),
-        ({"max_media_pixels": 100}, r"6144 pixels, over the limit of 100 \(--max-media-pixels\)"),
+        ({"max_seconds": 3}, r"lasts 4 s, over the limit of 3 \(--max-video-seconds\)"),
+        ({"max_pixels": 100}, r"6144 pixels, over the limit of 100 \(--max-media-pixels\)"),
     ],
 )
 def test_a_video_over_a_limit_is_refused(limit, cause):

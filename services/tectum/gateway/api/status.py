@@ -1,36 +1,41 @@
 """What `tectum status` shows: every pod's own account of itself."""
 
 import asyncio
-import contextlib
 
 import grpc
 
-from tectum.gateway.api.calls import Calls
+from tectum.gateway.api.admission import Admission
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import RemotePod
 from tectum.v1.inference_pb2 import PodStatus
 
-_ANSWER_SECONDS = 1
+_TIMEOUT_SECONDS = 1
 
 
-async def gather_status(address: str, calls: Calls, fleet: Fleet) -> list[PodStatus]:
+async def gather_status(address: str, admission: Admission, fleet: Fleet) -> list[PodStatus]:
     own = PodStatus(
         role="gateway",
         address=address,
         state="ready" if fleet.ready else "not ready",
-        load=calls.admission.requests,
-        running=calls.running,
-        waiting=calls.stalls.listing(),
+        load=admission.num_open,
+        running=admission.num_running,
+        waiting=admission.stalls.listing(),
     )
-    pods: list[tuple[str, RemotePod]] = [
-        (t.name, p) for t in (fleet.encoders, fleet.decoders) for p in t.pods.values()
+    others = [
+        _status_of(pod, role=tier.name)
+        for tier in (fleet.encoders, fleet.decoders)
+        for pod in tier.pods.values()
     ]
-    return [own, *await asyncio.gather(*(_status_of(*pod) for pod in pods))]
+    return [own, *await asyncio.gather(*others)]
 
 
-async def _status_of(role: str, pod: RemotePod) -> PodStatus:
-    status, state = PodStatus(), "not answering" if pod.state == "ready" else pod.state
-    with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
-        status, state = await pod.status(_ANSWER_SECONDS), pod.state
-    status.role, status.address, status.state = role, pod.address, state
+async def _status_of(pod: RemotePod, *, role: str) -> PodStatus:
+    state_before = pod.state
+    try:
+        status = await pod.status(_TIMEOUT_SECONDS)
+        status.state = pod.state
+    except (grpc.aio.AioRpcError, grpc.aio.UsageError):
+        status = PodStatus(state="not answering" if state_before == "ready" else state_before)
+    status.role = role
+    status.address = pod.address
     return status

@@ -1,1 +1,9 @@
-"""The encoder and decode pods: which there are, and which one gets what."""
+"""The encoder and decode pods: which there are, and which one gets what.
+
+discovery   lists the pods' addresses, from Kubernetes
+membership  keeps a pod for each address, and polls it
+pods        what is known of one pod
+tier        all the pods of one role, and waiting for one to be usable
+rollout     which pods may be used while the weights are being changed
+routing     picks among the usable pods, by cache affinity and load
+"""

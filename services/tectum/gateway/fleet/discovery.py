@@ -3,7 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from kubernetes import client, config
 from kubernetes.client.exceptions import ApiException
 from kubernetes.watch import Watch
 
+from tectum.gateway.fleet.membership import Listing
 from tectum.runtime.addresses import join_address
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import Settings
@@ -22,10 +24,16 @@ COMPONENT_LABEL = "app.kubernetes.io/component"
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 # The server ends each watch after this long. If it has not by twice that, the connection is dead.
 _WATCH_SECONDS = 30
-_CONNECT_SECONDS, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5, 0.25, 8
+_CONNECT_SECONDS = 5
+_FIRST_RETRY_SECONDS = 0.25
+_LONGEST_RETRY_SECONDS = 8
 
-# For each component, each pod's gRPC address and whether it may be given work.
-Listing = Mapping[str, Mapping[str, bool]]
+
+@dataclass(frozen=True)
+class _ListedPod:
+    component: str
+    address: str
+    usable: bool
 
 
 class Discovery:
@@ -45,8 +53,8 @@ class Discovery:
         }
         self._list_pods: Any = client.CoreV1Api().list_namespaced_pod
         self._publish = publish
-        self._pods: dict[str, tuple[str, str, bool]] = {}
-        self._version: str | None = None
+        self._pods: dict[str, _ListedPod] = {}  # By name.
+        self._resource_version: str | None = None
 
     def run(self) -> NoReturn:
         """Blocks. While the API server is away, the last known pods stay in use."""
@@ -67,47 +75,57 @@ class Discovery:
 
     def follow(self) -> None:
         """One watch, from where the last one ended, or after a fresh list."""
-        if self._version is None:
+        if self._resource_version is None:
             listed = self._list_pods(**self._scope)
             self._pods = {}
             for pod in listed.items:
-                self._note(pod, exists=True)
-            self._version = listed.metadata.resource_version
-            self._announce()
+                self._record(pod)
+            self._resource_version = listed.metadata.resource_version
+            self._publish_listing()
         events = Watch().stream(
             self._list_pods,
             **self._scope,
-            resource_version=self._version,
+            resource_version=self._resource_version,
             timeout_seconds=_WATCH_SECONDS,
             allow_watch_bookmarks=True,
         )
         try:
             for event in events:
-                self._version = event["raw_object"]["metadata"]["resourceVersion"]
+                self._resource_version = event["raw_object"]["metadata"]["resourceVersion"]
                 if event["type"] != "BOOKMARK":
-                    self._note(event["object"], exists=event["type"] != "DELETED")
-                    self._announce()
+                    self._record(event["object"], deleted=event["type"] == "DELETED")
+                    self._publish_listing()
         except ApiException as error:
-            self._version = None  # The server will not go on from there.
+            self._resource_version = None  # The next watch must begin with a fresh list.
             if error.status != HTTPStatus.GONE:
                 raise
 
-    def _note(self, pod: Any, *, exists: bool) -> None:
-        ports = (
-            p.container_port for c in pod.spec.containers for p in c.ports or () if p.name == "grpc"
-        )
-        port, status = next(ports, None), pod.status
-        if not (exists and port and status.pod_ip and status.phase not in ("Succeeded", "Failed")):
+    def _record(self, pod: Any, *, deleted: bool = False) -> None:
+        status = pod.status
+        port = _grpc_port(pod)
+        if deleted or not port or not status.pod_ip or status.phase in ("Succeeded", "Failed"):
             self._pods.pop(pod.metadata.name, None)
             return
         ready = any(c.type == "Ready" and c.status == "True" for c in status.conditions or ())
-        component = (pod.metadata.labels or {}).get(COMPONENT_LABEL, "")
-        usable = ready and pod.metadata.deletion_timestamp is None
-        self._pods[pod.metadata.name] = (component, join_address(status.pod_ip, port), usable)
+        self._pods[pod.metadata.name] = _ListedPod(
+            component=(pod.metadata.labels or {}).get(COMPONENT_LABEL, ""),
+            address=join_address(status.pod_ip, port),
+            usable=ready and pod.metadata.deletion_timestamp is None,
+        )
 
-    def _announce(self) -> None:
+    def _publish_listing(self) -> None:
         listing: dict[str, dict[str, bool]] = {"encoder": {}, "decode": {}}
-        for component, address, usable in self._pods.values():
-            if component in listing:  # A new pod can take the address of one that is terminating.
-                listing[component][address] = usable or listing[component].get(address, False)
+        for pod in self._pods.values():
+            if pod.component in listing:
+                # A new pod can take the address of one that is still listed as terminating.
+                addresses = listing[pod.component]
+                addresses[pod.address] = pod.usable or addresses.get(pod.address, False)
         self._publish(listing)
+
+
+def _grpc_port(pod: Any) -> int | None:
+    for container in pod.spec.containers:
+        for port in container.ports or ():
+            if port.name == "grpc":
+                return int(port.container_port)
+    return None

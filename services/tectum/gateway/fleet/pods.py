@@ -13,7 +13,7 @@ from tectum.v1 import decode_pb2, decode_pb2_grpc, encoder_pb2, encoder_pb2_grpc
 from tectum.v1.common_pb2 import ModelIdentity, PodState
 from tectum.v1.inference_pb2 import PodStatus
 
-UNHEALTHY = "unhealthy: "
+UNHEALTHY_PREFIX = "unhealthy: "
 
 
 class RemotePod(ABC):
@@ -21,58 +21,64 @@ class RemotePod(ABC):
         self.address = address
         self.channel = rpc.internal_channel(address, settings)
         self.identity = ModelIdentity()
-        self.was_asked = False
-        self.up = False  # It has loaded, and its connection holds.
-        self.problem = ""  # It is up, but silent or unhealthy.
+        self.was_polled = False
+        self.up = False  # It has loaded its model, and the connection to it holds.
+        self.problem = ""  # Set while it is silent, or says that it is unhealthy.
         self.draining = False
-        self.listed_ready = True  # What discovery says.
-        self.recheck = asyncio.Event()
-        self._calls: set[Callable[[], object]] = set()
-        self._load_of_others = 0
+        self.listed_ready = True  # Whether discovery lists it as ready.
+        self.poll_now = asyncio.Event()
+        self._call_cancellers: set[Callable[[], object]] = set()  # One for each open call.
+        self._load_of_other_gateways = 0
 
     @property
     def load(self) -> int:
-        """This gateway's own calls are known exactly, and other gateways' as of the last answer."""
-        return len(self._calls) + self._load_of_others
+        """This gateway's own calls are known exactly, and other gateways' as of the last poll."""
+        return len(self._call_cancellers) + self._load_of_other_gateways
 
     @property
-    def is_in_use(self) -> bool:
-        return bool(self._calls)
+    def has_calls(self) -> bool:
+        return bool(self._call_cancellers)
 
     @property
     def state(self) -> str:
-        if not self.up or self.draining:
-            return "draining" if self.draining else "down"
+        if self.draining:
+            return "draining"
+        if not self.up:
+            return "down"
         return self.problem or ("ready" if self.listed_ready else "not ready")
 
     @contextmanager
-    def serving(self, abandon: Callable[[], object]) -> Iterator[None]:
-        """Count a call. `abandon` is called if the pod falls silent while another could serve."""
-        self._calls.add(abandon)
+    def track_call(self, cancel: Callable[[], object]) -> Iterator[None]:
+        """Count a call as load. It is cancelled if the pod has a problem and another has none."""
+        self._call_cancellers.add(cancel)
         try:
             yield
         finally:
-            self._calls.remove(abandon)
+            self._call_cancellers.remove(cancel)
 
-    def abandon_calls(self) -> None:
-        for abandon in list(self._calls):
-            abandon()
+    def cancel_calls(self) -> None:
+        for cancel in list(self._call_cancellers):
+            cancel()
 
-    def lost(self) -> None:
-        """A call has failed, so give it no more until it has answered again."""
+    def mark_lost(self) -> None:
+        """A call to it has failed, so it gets no more until it has answered a poll."""
         self.up = False
-        self.recheck.set()
+        self.poll_now.set()
 
-    async def describe(self, may_serve: bool, seconds: float) -> None:
-        calls = len(self._calls)
-        self.identity, state = await self._describe(may_serve, seconds)
-        self.up, self.draining = True, state.draining
-        self.problem = state.problem and UNHEALTHY + state.problem
-        self._load_of_others = max(0, state.load - max(calls, len(self._calls)))
+    async def refresh(self, *, may_serve: bool, seconds: float) -> None:
+        """Ask the pod to describe itself, and tell it whether it may report itself ready."""
+        calls_before = len(self._call_cancellers)
+        self.identity, state = await self._describe(may_serve=may_serve, seconds=seconds)
+        self.up = True
+        self.draining = state.draining
+        self.problem = UNHEALTHY_PREFIX + state.problem if state.problem else ""
+        # The pod counted our calls too, at some moment during the poll.
+        own_calls = max(calls_before, len(self._call_cancellers))
+        self._load_of_other_gateways = max(0, state.load - own_calls)
 
     @abstractmethod
     async def _describe(
-        self, may_serve: bool, seconds: float
+        self, *, may_serve: bool, seconds: float
     ) -> tuple[ModelIdentity, PodState]: ...
 
     @abstractmethod
@@ -80,7 +86,7 @@ class RemotePod(ABC):
 
 
 class DecodePod(RemotePod):
-    limits: DecodeLimits
+    limits: DecodeLimits  # Known once the pod is up.
 
     def __init__(self, address: str, settings: Settings) -> None:
         super().__init__(address, settings)
@@ -88,34 +94,37 @@ class DecodePod(RemotePod):
         self.adapters: Sequence[str] = ()
         self.kv_usage = 0.0
 
-    async def _describe(self, may_serve: bool, seconds: float) -> tuple[ModelIdentity, PodState]:
+    def has_adapter(self, name: str) -> bool:
+        """An empty name means the base model, which every pod has."""
+        return not name or name in self.adapters
+
+    async def _describe(self, *, may_serve: bool, seconds: float) -> tuple[ModelIdentity, PodState]:
         request = decode_pb2.DecodeServiceDescribeRequest(may_serve=may_serve)
         answer = await self.stub.Describe(request, timeout=seconds)
         self.limits = wire.limits_from_wire(answer.limits)
-        self.adapters, self.kv_usage = tuple(answer.adapters), answer.kv_usage
+        self.adapters = tuple(answer.adapters)
+        self.kv_usage = answer.kv_usage
         return answer.model, answer.state
 
     async def status(self, seconds: float) -> PodStatus:
-        return (
-            await self.stub.Status(decode_pb2.DecodeServiceStatusRequest(), timeout=seconds)
-        ).status
+        answer = await self.stub.Status(decode_pb2.DecodeServiceStatusRequest(), timeout=seconds)
+        return answer.status
 
 
 class EncoderPod(RemotePod):
-    cache_bytes: int
+    cache_bytes: int  # Known once the pod is up.
 
     def __init__(self, address: str, settings: Settings) -> None:
         super().__init__(address, settings)
         self.stub = encoder_pb2_grpc.EncoderServiceStub(self.channel)
         self.uploads = encoder_pb2_grpc.UploadServiceStub(self.channel)
 
-    async def _describe(self, may_serve: bool, seconds: float) -> tuple[ModelIdentity, PodState]:
+    async def _describe(self, *, may_serve: bool, seconds: float) -> tuple[ModelIdentity, PodState]:
         request = encoder_pb2.EncoderServiceDescribeRequest(may_serve=may_serve)
         answer = await self.stub.Describe(request, timeout=seconds)
         self.cache_bytes = answer.cache_bytes
         return answer.model, answer.state
 
     async def status(self, seconds: float) -> PodStatus:
-        return (
-            await self.stub.Status(encoder_pb2.EncoderServiceStatusRequest(), timeout=seconds)
-        ).status
+        answer = await self.stub.Status(encoder_pb2.EncoderServiceStatusRequest(), timeout=seconds)
+        return answer.status

@@ -1,4 +1,4 @@
-"""A request's stream with one decode pod, with its Needs answered on the side."""
+"""A request's stream with one decode pod. The pod's requests for units are answered on the side."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import grpc
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.generation.unit_supplier import UnitSupplier
-from tectum.gateway.prompt.builder import Prompt
+from tectum.gateway.prompt.prompt import Prompt
 from tectum.runtime import rpc, tracing
 from tectum.runtime.errors import PodLost
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
@@ -16,26 +16,39 @@ from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
 
 
 class DecodeStream:
-    def __init__(self, pod: DecodePod, start: ToDecode.Start, prompt: Prompt, fleet: Fleet) -> None:
-        self.was_accepted = False
+    def __init__(
+        self,
+        pod: DecodePod,
+        start: ToDecode.Start,
+        prompt: Prompt,
+        fleet: Fleet,
+        *,
+        max_failovers: int,
+    ) -> None:
+        self.was_accepted = False  # The pod has received the request.
         self._pod = pod
-        self._outbox: rpc.SendQueue[ToDecode] = rpc.SendQueue()
-        self._outbox.send(ToDecode(start=start))
+        self._send_queue: rpc.SendQueue[ToDecode] = rpc.SendQueue()
+        self._send_queue.send(ToDecode(start=start))
         self._supplier = UnitSupplier(
-            prompt, fleet, pod.identity, lambda ready: self.send(ToDecode(ready=ready)), self._fail
+            prompt,
+            fleet,
+            pod.identity,
+            max_failovers=max_failovers,
+            on_ready=self._send_ready,
+            on_error=self._fail,
         )
         self._failure: Exception | None = None
-        self._cancel: Callable[[], object] = lambda: None
+        self._call: grpc.aio.StreamStreamCall[ToDecode, FromDecode] | None = None
 
     def send(self, message: ToDecode) -> None:
-        self._outbox.send(message)
+        self._send_queue.send(message)
 
     async def run(self, receive: Callable[[FromDecode], None]) -> None:
-        """Until decode ends the stream. `PodLost` means that another pod may carry on."""
-        call = self._pod.stub.Generate(self._outbox.messages(), metadata=tracing.metadata())
-        self._cancel = call.cancel
+        """Run until decode ends the stream. After `PodLost`, another pod may carry on."""
+        call = self._pod.stub.Generate(self._send_queue.messages(), metadata=tracing.metadata())
+        self._call = call
         try:
-            with self._pod.serving(call.cancel):
+            with self._pod.track_call(call.cancel):
                 self.was_accepted = rpc.ACCEPTED in (await call.initial_metadata() or ())
                 async for response in call:
                     match response.WhichOneof("step"):
@@ -46,18 +59,24 @@ class DecodeStream:
                         case _:
                             receive(response)
         except grpc.aio.AioRpcError as status:
-            if isinstance(error := rpc.error_from_status(status, "decode"), PodLost):
-                self._pod.lost()
+            error = rpc.error_from_status(status, "decode")
+            if isinstance(error, PodLost):
+                self._pod.mark_lost()
             raise error from None
         except asyncio.CancelledError:
             if rpc.task_is_cancelled():
                 raise
+            # Only the call was cancelled: by `_fail`, or because the pod has a problem.
             raise self._failure or PodLost(f"the decode pod is {self._pod.state}") from None
         finally:
             call.cancel()
-            self._outbox.close()
+            self._send_queue.close()
             self._supplier.close()
+
+    def _send_ready(self, ready: ToDecode.Ready) -> None:
+        self.send(ToDecode(ready=ready))
 
     def _fail(self, error: Exception) -> None:
         self._failure = error
-        self._cancel()
+        if self._call is not None:
+            self._call.cancel()

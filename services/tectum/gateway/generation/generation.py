@@ -1,4 +1,4 @@
-"""One request's answer: tokens in and deltas out, carried on at another pod if its own is lost."""
+"""One request's answer: tokens in and deltas out, with failover if its decode pod is lost."""
 
 import asyncio
 import logging
@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from tectum.gateway.api.calls import Call
-from tectum.gateway.fleet.membership import Fleet, Superseded
-from tectum.gateway.fleet.placement import Placement
+from tectum.gateway.context import RequestContext
+from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import DecodePod
+from tectum.gateway.fleet.rollout import Superseded
 from tectum.gateway.generation.decode_stream import DecodeStream
+from tectum.gateway.generation.placement import Placement
 from tectum.gateway.output.choices import Delta, OutputProcessor
 from tectum.protocol import wire
 from tectum.protocol.sampling import ChoiceToken, Token
@@ -23,8 +24,8 @@ from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
 
 logger = logging.getLogger(__name__)
 
-# Far below the number of unread tokens at which decode pauses a request.
-_ACKNOWLEDGE_EVERY = 128
+# Decode pauses a request whose client does not read. This is far below the backlog that it allows.
+_ACKNOWLEDGE_EVERY_TOKENS = 128
 
 
 @dataclass
@@ -35,47 +36,54 @@ class Usage:
     cached_tokens: int = 0
 
 
-@dataclass(frozen=True)
-class Job:
-    placement: Placement
-    priority: int
-    media_seconds: float
-
-
 class Generation:
-    """Enter it to start, and iterate for deltas. Leaving it, however early, frees everything."""
+    """Enter it to start, and iterate for deltas. Leaving it, however early, frees everything.
+
+    A task of its own receives tokens from decode and queues them. The API's task takes them from
+    the queue as fast as the client reads.
+    """
 
     def __init__(
         self,
-        job: Job,
-        readers: Sequence[OutputProcessor],
-        call: Call,
+        placement: Placement,
+        outputs: Sequence[OutputProcessor],
+        *,
+        priority: int,
+        prompt_seconds: float,
+        context: RequestContext,
         fleet: Fleet,
         settings: Settings,
     ) -> None:
-        prompt = job.placement.prompt
+        prompt = placement.prompt
         self.prompt_token_ids: list[int] = prompt.plan.token_ids.tolist()
         self.prompt_text = prompt.text
-        # Of every prompt token but the first, if asked for. Complete before the first delta.
+        # If asked for: of every prompt token but the first. Complete before the first delta.
         self.prompt_logprobs: list[Token] = []
         self.usage = Usage(len(self.prompt_token_ids), prompt.video_frames)
-        self._job, self._call, self._fleet, self._settings = job, call, fleet, settings
-        self._open = dict(enumerate(readers))
-        # What each choice that decode has not finished has so far, read by the client or not.
-        self._unfinished: dict[int, list[int]] = {choice: [] for choice in self._open}
+        self._placement = placement
+        self._priority = priority
+        self._prompt_seconds = prompt_seconds  # Spent on building the prompt, media included.
+        self._context = context
+        self._metrics = context.metrics
+        self._fleet = fleet
+        self._settings = settings
+        # The choices whose end the client has not seen, by their index.
+        self._open_outputs = dict(enumerate(outputs))
+        # The choices that decode has not finished, each with the tokens that a failover resumes at.
+        self._unfinished: dict[int, list[int]] = {choice: [] for choice in self._open_outputs}
         # Bounded by decode, which pauses a request whose tokens are not acknowledged.
         self._received: asyncio.Queue[list[ChoiceToken] | Exception] = asyncio.Queue()
         self._stream: DecodeStream | None = None
-        self._tokens_at: float | None = None
-        self._finishes: list[str] = []
+        self._last_token_at: float | None = None
+        self._finish_reasons: list[str] = []
 
     @property
     def finished(self) -> bool:
-        return not self._open
+        return not self._open_outputs
 
     @property
-    def _has_begun(self) -> bool:
-        return self._tokens_at is not None
+    def _has_tokens(self) -> bool:
+        return self._last_token_at is not None
 
     async def __aenter__(self) -> Self:
         self._receiver = asyncio.create_task(self._receive_all())
@@ -83,35 +91,38 @@ class Generation:
 
     async def __aexit__(self, *_: object) -> None:
         self._receiver.cancel()
-        self._call.count_answer(
-            self.usage.prompt_tokens, self.usage.completion_tokens, self._finishes
+        self._context.record_answer(
+            self.usage.prompt_tokens, self.usage.completion_tokens, self._finish_reasons
         )
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
-        """The deltas that arrive together."""
+        """Each list holds the deltas whose tokens arrived together."""
         unacknowledged = 0
-        while self._open:
+        while not self.finished:
             tokens = await self._received.get()
             if isinstance(tokens, Exception):
                 raise tokens
-            # Decode runs on until it hears of a stop string.
-            if deltas := [self._delta(chosen) for chosen in tokens if chosen.choice in self._open]:
+            # Stop strings are found here, so decode sends more tokens until it is told of one.
+            deltas = [self._delta(token) for token in tokens if token.choice in self._open_outputs]
+            if deltas:
                 yield deltas
             unacknowledged += len(tokens)
-            if unacknowledged >= _ACKNOWLEDGE_EVERY:
+            if unacknowledged >= _ACKNOWLEDGE_EVERY_TOKENS:
                 self._send(ToDecode(tokens_read=unacknowledged))
                 unacknowledged = 0
-        self._call.metrics.duration.observe(time.monotonic() - self._call.watched.began)
+        self._metrics.duration.observe(time.monotonic() - self._context.watched.began)
 
     def _delta(self, chosen: ChoiceToken) -> Delta:
-        delta = self._open[chosen.choice].read(chosen)
+        delta = self._open_outputs[chosen.choice].process(chosen)
         if delta.finish:
-            del self._open[chosen.choice]
-            self._finishes.append(delta.finish.value)
-            if self._unfinished.pop(chosen.choice, None) is not None:
+            del self._open_outputs[chosen.choice]
+            self._finish_reasons.append(delta.finish.value)
+            if chosen.choice in self._unfinished:  # It ended here, and decode does not know yet.
+                del self._unfinished[chosen.choice]
                 self._send(ToDecode(stop_choice=chosen.choice))
-        self.usage.completion_tokens += bool(delta.token)
-        self._call.metrics.tokens["completion"] += bool(delta.token)
+        if delta.token:
+            self.usage.completion_tokens += 1
+            self._metrics.tokens["completion"] += 1
         return delta
 
     def _send(self, message: ToDecode) -> None:
@@ -119,39 +130,50 @@ class Generation:
             self._stream.send(message)
 
     async def _receive_all(self) -> None:
+        """Always queues an error last. It is never read if every choice has finished before it."""
         try:
-            await self._run_until_finished()
+            await self._run_with_failover()
             raise RequestError("decode ended the stream before every choice had finished")
-        except Exception as error:  # It is read only if some choice is still open.
+        except Exception as error:
             self._received.put_nowait(error)
 
-    async def _run_until_finished(self) -> None:
-        full: dict[DecodePod, Overloaded] = {}
-        placement, losses, progress_at = self._job.placement, 0, time.monotonic()
+    async def _run_with_failover(self) -> None:
+        refusals: dict[DecodePod, Overloaded] = {}
+        losses = 0  # The pods lost since the last progress.
+        progress_at = time.monotonic()
         while self._unfinished:
-            if (pod := await placement.choose(full, has_begun=self._has_begun)) is None:
-                raise next(iter(full.values()))
-            if not self._unfinished:
+            pod = await self._placement.choose(refusals, has_tokens=self._has_tokens)
+            if pod is None:
+                raise next(iter(refusals.values()))
+            if not self._unfinished:  # Stop strings have ended every choice during the wait.
                 return
-            self._stream = DecodeStream(pod, self._start(), placement.prompt, self._fleet)
+            self._stream = DecodeStream(
+                pod,
+                self._start_message(),
+                self._placement.prompt,
+                self._fleet,
+                max_failovers=self._settings.max_failovers,
+            )
             try:
                 await self._stream.run(self._receive)
                 return
             except Overloaded as refusal:
-                full[pod] = refusal
-            except Superseded:
-                if self._has_begun or time.monotonic() > progress_at + self._settings.max_wait:
+                refusals[pod] = refusal
+            except Superseded:  # Before its first token, a request can start again on new weights.
+                if self._has_tokens or time.monotonic() > progress_at + self._settings.max_wait:
                     raise
             except PodLost as loss:
-                if (self._tokens_at or 0) > progress_at:
-                    losses, progress_at = 0, time.monotonic()
-                # A pod that never saw the request, or that is leaving anyway, is not its fault.
-                losses += self._stream.was_accepted and not pod.draining
-                self._call.metrics.failovers += self._stream.was_accepted
-                self._check_retry(loss, losses, progress_at)
+                if self._last_token_at is not None and self._last_token_at > progress_at:
+                    losses = 0
+                    progress_at = time.monotonic()
+                if self._stream.was_accepted:  # Otherwise the pod never saw the request.
+                    self._metrics.failovers += 1
+                    if not pod.draining:  # A pod that was leaving anyway is not held against it.
+                        losses += 1
+                self._check_may_retry(loss, losses, progress_at)
                 logger.info("%s at %s; moving to another", loss, pod.address)
 
-    def _check_retry(self, loss: PodLost, losses: int, progress_at: float) -> None:
+    def _check_may_retry(self, loss: PodLost, losses: int, progress_at: float) -> None:
         """A request that kills pods must not be offered to all of them."""
         settings = self._settings
         if losses > settings.max_failovers:
@@ -162,28 +184,32 @@ class Generation:
         if time.monotonic() > progress_at + settings.max_wait:
             raise Unavailable(f"{loss}, with no progress for {settings.max_wait:g} s (--max-wait)")
 
-    def _start(self) -> ToDecode.Start:
-        """Draws depend only on seed, choice and position, so another pod draws the same tokens."""
-        sampling, resumed = self._job.placement.sampling, []
-        if self._tokens_at is None:  # Beam search sends nothing until it ends, so it starts again.
-            self.prompt_logprobs.clear()
-        else:
+    def _start_message(self) -> ToDecode.Start:
+        """Sampling depends only on seed, choice and position, so any pod resumes alike."""
+        sampling = self._placement.sampling
+        resumed = []
+        if self._has_tokens:
             sampling = replace(sampling, prompt_logprobs=None)
             resumed = [
-                ToDecode.Resumed(choice=c, token_ids=ids) for c, ids in self._unfinished.items()
+                ToDecode.Resumed(choice=choice, token_ids=token_ids)
+                for choice, token_ids in self._unfinished.items()
             ]
+        else:
+            # The request starts from nothing. So does a beam search at any point, because it sends
+            # no token until it ends.
+            self.prompt_logprobs.clear()
         return ToDecode.Start(
-            plan=wire.plan_to_wire(self._job.placement.prompt.plan),
+            plan=wire.plan_to_wire(self._placement.prompt.plan),
             sampling=wire.sampling_to_wire(sampling),
-            priority=self._job.priority,
+            priority=self._priority,
             resumed=resumed,
         )
 
     def _receive(self, response: FromDecode) -> None:
-        self.prompt_logprobs += (
-            wire.token_from_wire(t).token for t in response.prompt_scores.tokens
-        )
-        if not (tokens := [*map(wire.token_from_wire, response.tokens.tokens)]):
+        for message in response.prompt_scores.tokens:
+            self.prompt_logprobs.append(wire.token_from_wire(message).token)
+        tokens = [wire.token_from_wire(message) for message in response.tokens.tokens]
+        if not tokens:
             return
         for chosen in tokens:
             if chosen.finish:
@@ -192,22 +218,28 @@ class Generation:
                 self._unfinished[chosen.choice].append(chosen.token.id)
         self._received.put_nowait(tokens)
 
-        now, metrics = time.monotonic(), self._call.metrics
-        if self._tokens_at is None:
-            self.usage.cached_tokens, self._call.is_running = response.tokens.cached_tokens, True
-            metrics.tokens["prompt"] += self.usage.prompt_tokens
-            spent = response.tokens.phases
-            phases = {
-                "encode": spent.encode,
-                "fetch": spent.fetch,
-                "queue": spent.queue,
-                "prefill": spent.prefill,
-            }
-            metrics.count_first_token(
-                now - self._call.watched.began, phases | {"media": self._job.media_seconds}
-            )
+        now = time.monotonic()
+        if self._last_token_at is None:
+            self._record_first_token(response, now)
         else:
+            # One message may hold the tokens of several steps.
             steps = max(Counter(chosen.choice for chosen in tokens).values())
             for _ in range(steps):
-                metrics.between_tokens.observe((now - self._tokens_at) / steps)
-        self._tokens_at = now
+                self._metrics.inter_token_latency.observe((now - self._last_token_at) / steps)
+        self._last_token_at = now
+
+    def _record_first_token(self, response: FromDecode, now: float) -> None:
+        self.usage.cached_tokens = response.tokens.cached_tokens
+        self._context.is_running = True
+        self._metrics.tokens["prompt"] += self.usage.prompt_tokens
+        phases = response.tokens.phases
+        self._metrics.observe_time_to_first_token(
+            now - self._context.watched.began,
+            {
+                "media": self._prompt_seconds,
+                "encode": phases.encode,
+                "fetch": phases.fetch,
+                "queue": phases.queue,
+                "prefill": phases.prefill,
+            },
+        )

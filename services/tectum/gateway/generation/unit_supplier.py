@@ -1,4 +1,13 @@
-"""Answers one request's Needs: gets each unit encoded, and says where it can be fetched."""
+"""Gets each unit that a decode pod needs encoded, and tells the pod where to fetch it.
+
+1. Decode sends `Need`, with a unit's key and a ticket, shortly before it prefills that unit.
+2. The supplier opens an `Encode` stream to the unit's encoder, and sends the pixels if asked to.
+3. The encoder answers with a lease, which pins the embedding for as long as the stream is open.
+4. The supplier sends `Ready` to decode, which fetches the embedding from the encoder itself.
+5. Decode settles the ticket, and the supplier closes the stream.
+
+Decode repeats a `Need` that goes unanswered, so nothing is retried here.
+"""
 
 import asyncio
 import contextlib
@@ -10,7 +19,7 @@ import grpc
 from tectum.gateway.fleet import routing
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import EncoderPod
-from tectum.gateway.prompt.builder import Prompt
+from tectum.gateway.prompt.prompt import Prompt
 from tectum.protocol import wire
 from tectum.protocol.plan import Unit
 from tectum.runtime import rpc, tracing
@@ -31,94 +40,104 @@ class UnitSupplier:
         prompt: Prompt,
         fleet: Fleet,
         identity: ModelIdentity,
-        send: Callable[[Ready], None],
-        fail: Callable[[Exception], None],
+        *,
+        max_failovers: int,
+        on_ready: Callable[[Ready], None],
+        on_error: Callable[[Exception], None],
     ) -> None:
         self._prompt = prompt
         self._units = {unit.key: unit for unit in prompt.plan.units}
-        self._fleet = fleet
+        self._rollout = fleet.rollout
         self._identity = identity
-        self._send = send
-        self._fail = fail
-        self._turns = asyncio.Semaphore(_UNITS_PER_ENCODER * max(1, len(fleet.encoders.pods)))
-        self._one_decoding = asyncio.Lock()  # The first to miss the pixel cache fills it for all.
-        self._calls: dict[int, asyncio.Task[None]] = {}
-        self._ready: dict[int, Ready] = {}
-        self._sent: set[bytes] = set()
-        self._losses: Counter[bytes] = Counter()
+        self._max_failovers = max_failovers
+        self._on_ready = on_ready
+        self._on_error = on_error
+        self._encoding = asyncio.Semaphore(_UNITS_PER_ENCODER * max(1, len(fleet.encoders.pods)))
+        # A miss in the pixel cache reads ahead. If the units take turns, the later ones then hit.
+        self._getting_pixels = asyncio.Lock()
+        self._tasks: dict[int, asyncio.Task[None]] = {}  # By ticket.
+        self._ready: dict[int, Ready] = {}  # By ticket.
+        # The keys of the units whose pixels an encoder has been sent, and has not yet encoded.
+        self._pixels_sent: set[bytes] = set()
+        self._encoders_lost: Counter[bytes] = Counter()  # By unit key.
 
     def need(self, ticket: int, key: bytes) -> None:
         if ticket in self._ready:
-            self._send(self._ready[ticket])
-        elif ticket not in self._calls:
-            self._calls[ticket] = asyncio.create_task(self._supply(ticket, self._units[key]))
+            self._on_ready(self._ready[ticket])
+        elif ticket not in self._tasks:
+            self._tasks[ticket] = asyncio.create_task(self._supply(ticket, self._units[key]))
 
     def settle(self, ticket: int) -> None:
-        if call := self._calls.pop(ticket, None):
-            call.cancel()
+        if task := self._tasks.pop(ticket, None):
+            task.cancel()
 
     def close(self) -> None:
-        for ticket in list(self._calls):
+        for ticket in list(self._tasks):
             self.settle(ticket)
 
     async def _supply(self, ticket: int, unit: Unit) -> None:
-        """A lost, silent or full encoder is left to decode's next Need for this ticket."""
         try:
-            await self._hold_lease(ticket, unit)
+            await self._encode_and_hold_lease(ticket, unit)
         except (PodLost, Overloaded):
-            pass
+            pass  # The encoder is lost, silent or full. Decode's next Need tries again.
         except Exception as error:
-            self._fail(error)
+            self._on_error(error)
         finally:
-            self._calls.pop(ticket, None)
+            self._tasks.pop(ticket, None)
             self._ready.pop(ticket, None)
 
-    async def _hold_lease(self, ticket: int, unit: Unit) -> None:
-        outbox: rpc.SendQueue[EncodeRequest] = rpc.SendQueue()
-        outbox.send(EncodeRequest(unit=wire.unit_to_wire(unit)))
+    async def _encode_and_hold_lease(self, ticket: int, unit: Unit) -> None:
+        send_queue: rpc.SendQueue[EncodeRequest] = rpc.SendQueue()
+        send_queue.send(EncodeRequest(unit=wire.unit_to_wire(unit)))
         with contextlib.ExitStack() as stack:
-            stack.callback(outbox.close)
+            stack.callback(send_queue.close)
             try:
-                async with self._turns:
-                    pod = routing.pick(
-                        await self._fleet.encoders_for(self._identity), unit.key, routing.UNIT_SLACK
-                    )
-                    call = pod.stub.Encode(outbox.messages(), metadata=tracing.metadata())
+                async with self._encoding:
+                    encoders = await self._rollout.encoders_for(self._identity)
+                    pod = routing.pick(encoders, unit.key, routing.UNIT_SLACK)
+                    call = pod.stub.Encode(send_queue.messages(), metadata=tracing.metadata())
                     stack.callback(call.cancel)
-                    stack.enter_context(pod.serving(call.cancel))
+                    stack.enter_context(pod.track_call(call.cancel))
                     responses = aiter(call)
-                    while (response := await anext(responses, None)) and not response.lease:
-                        await self._send_pixels(unit, outbox)
+                    response = await anext(responses, None)
+                    while response and not response.lease:  # The encoder asks for the pixels.
+                        await self._send_pixels(unit, send_queue)
+                        response = await anext(responses, None)
                 if response:
-                    self._sent.discard(unit.key)  # It did the encoder no harm.
+                    self._pixels_sent.discard(unit.key)
                     ready = Ready(ticket=ticket, encoder_address=pod.address, lease=response.lease)
                     self._ready[ticket] = ready
-                    self._send(ready)
-                    await anext(responses, None)  # The stream ends with the lease.
+                    self._on_ready(ready)
+                    await anext(responses, None)  # The encoder ends the stream when the lease ends.
             except grpc.aio.AioRpcError as status:
-                if isinstance(error := rpc.error_from_status(status, "encoder"), PodLost):
-                    pod.lost()
+                error = rpc.error_from_status(status, "encoder")
+                if isinstance(error, PodLost):
+                    pod.mark_lost()
                     self._count_loss(unit, pod, error)
                 raise error from None
             except asyncio.CancelledError:
                 if rpc.task_is_cancelled():
                     raise
+                # Only the call was cancelled, because the encoder has a problem.
                 self._count_loss(unit, pod, PodLost(f"the encoder pod is {pod.state}"))
 
-    async def _send_pixels(self, unit: Unit, outbox: rpc.SendQueue[EncodeRequest]) -> None:
-        async with self._one_decoding:
-            pixels = await self._prompt.pixels[unit.key]()
-        self._sent.add(unit.key)
+    async def _send_pixels(self, unit: Unit, send_queue: rpc.SendQueue[EncodeRequest]) -> None:
+        async with self._getting_pixels:
+            pixels = await self._prompt.pixels(unit.key)
+        self._pixels_sent.add(unit.key)
         for chunk in wire.pixel_chunks(pixels):
-            outbox.send(EncodeRequest(pixels=chunk))
+            send_queue.send(EncodeRequest(pixels=chunk))
 
     def _count_loss(self, unit: Unit, pod: EncoderPod, loss: PodLost) -> None:
         """A unit whose pixels kill or hang encoders must not be offered to all of them."""
-        if unit.key in self._sent:
-            self._sent.remove(unit.key)
-            self._losses[unit.key] += not pod.draining  # It was leaving anyway.
-            if self._losses[unit.key] > self._fleet.max_failovers:
-                raise Unavailable(
-                    f"{loss}; one image or frame has lost {self._losses[unit.key]} encoders, over "
-                    f"the limit of {self._fleet.max_failovers} (--max-failovers)"
-                )
+        if unit.key not in self._pixels_sent:
+            return
+        self._pixels_sent.remove(unit.key)
+        if not pod.draining:  # A pod that was leaving anyway is not held against the unit.
+            self._encoders_lost[unit.key] += 1
+        lost = self._encoders_lost[unit.key]
+        if lost > self._max_failovers:
+            raise Unavailable(
+                f"{loss}; one image or frame has lost {lost} encoders, over the limit of "
+                f"{self._max_failovers} (--max-failovers)"
+            )

@@ -1,1 +1,12 @@
-"""From the files that clients send to the pictures that a person would see in them."""
+"""From the images and videos that clients send to units, and from a unit back to its pixels.
+
+processor   takes a request's media through all of the below
+sources/    gets an item's bytes: from a data: URL, the web or a local file
+uploads     keeps uploaded files on encoder pods, and reads them back
+images      decodes an image and cuts it into units
+video/      probes a video, samples and decodes its frames, and cuts them into units
+fitting     thins a request's videos until its prompt fits the context
+caches      remembers what decoding produced, and decodes on a miss
+workers     the threads that decode, with cancellation and a time limit
+items       the plain values that pass between them
+"""

@@ -1,4 +1,4 @@
-"""One choice's tokens, turned into what the client sees: text, tool calls and an ending."""
+"""One choice's tokens, turned into what the client sees: text, tool calls and a finish reason."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,44 +28,51 @@ class OutputProcessor:
         token_bytes: TokenBytes,
         options: GenerationOptions,
         tool_use: ToolUse,
-        format: ToolFormat,
+        tool_format: ToolFormat,
         *,
         continues_text: bool,
     ) -> None:
-        self.token_ids: list[int] = []
         self._options = options
-        self._text = Detokenizer(
+        self._num_tokens = 0
+        self._detokenizer = Detokenizer(
             token_bytes,
             options.stop,
             continues_text=continues_text,
-            keep_stop=options.include_stop_str_in_output,
+            include_stop=options.include_stop_str_in_output,
             skip_special_tokens=options.skip_special_tokens,
         )
-        names = {tool.name for tool in tool_use.callable_tools}
-        self._parser = ToolParser(format, names) if names else None
-        self._one_call = not tool_use.parallel
+        tool_names = {tool.name for tool in tool_use.callable_tools}
+        self._tool_parser = ToolParser(tool_format, tool_names) if tool_names else None
+        self._parallel_tool_calls = tool_use.parallel
 
-    def read(self, chosen: ChoiceToken) -> Delta:
-        options, token, finish = self._options, chosen.token, chosen.finish
+    def process(self, chosen: ChoiceToken) -> Delta:
+        """The delta may finish a choice that decode has not, at a stop string or a tool call."""
+        options = self._options
+        token = chosen.token
+        finish = chosen.finish
         if options.max_tokens == 0:
-            return Delta(chosen.choice, "", None, Finish.LENGTH)
-        self.token_ids.append(token.id)
-        text, may_stop = "", len(self.token_ids) > options.min_tokens
-        if finish is not Finish.STOP or options.include_stop_str_in_output:
-            text = self._text.add(token.id, may_stop=may_stop)
-        if finish:
-            text += self._text.flush()
-        reason: str | int | None = self._text.stopped_by
-        if reason is not None:
-            finish = Finish.STOP
-        elif finish is Finish.STOP and token.id in options.stop_token_ids:
-            reason = token.id
-        if not self._parser:
-            return Delta(chosen.choice, text, token, finish, stop_reason=reason)
+            return Delta(chosen.choice, text="", token=None, finish=Finish.LENGTH)
 
-        text, calls = self._parser.feed(text, last=finish is not None)
-        if calls and self._one_call:
-            calls, finish = calls[:1], Finish.STOP
-        if finish is Finish.STOP and self._parser.calls_made:
+        self._num_tokens += 1
+        text = ""
+        is_stop_token = finish is Finish.STOP
+        if not is_stop_token or options.include_stop_str_in_output:
+            text = self._detokenizer.add(token.id, may_stop=self._num_tokens > options.min_tokens)
+        if finish:
+            text += self._detokenizer.flush()
+
+        stop_reason: str | int | None = self._detokenizer.stopped_by
+        if stop_reason is not None:
+            finish = Finish.STOP
+        elif is_stop_token and token.id in options.stop_token_ids:
+            stop_reason = token.id
+        if not self._tool_parser:
+            return Delta(chosen.choice, text, token, finish, stop_reason=stop_reason)
+
+        text, calls = self._tool_parser.feed(text, last=finish is not None)
+        if calls and not self._parallel_tool_calls:
+            calls = calls[:1]
+            finish = Finish.STOP
+        if finish is Finish.STOP and self._tool_parser.calls_made:
             finish = Finish.TOOL_CALLS
-        return Delta(chosen.choice, text, token, finish, calls, reason)
+        return Delta(chosen.choice, text, token, finish, tool_calls=calls, stop_reason=stop_reason)

@@ -10,16 +10,17 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
-# Byte-level vocabularies spell printable bytes as themselves, and number the rest from 256.
+# GPT-2's byte-level BPE writes a printable byte as the character with that code, and the other
+# bytes, in order, as the characters from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHARACTER = {byte: byte for byte in _PRINTABLE} | {
-    256 + rank: byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF_CHARACTER = {byte: byte for byte in _PRINTABLE} | dict(enumerate(_UNPRINTABLE, start=256))
+# SentencePiece's token for one byte of a character that it has no piece for.
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TokenBytes:
-    """For byte-level vocabularies, and for SentencePiece's."""
+    """The bytes that each token stands for, in a byte-level BPE or a SentencePiece vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -30,7 +31,8 @@ class TokenBytes:
         return token_id in self._added and self._added[token_id].special
 
     def bytes_of(self, token_id: int) -> bytes:
-        piece: str = self._tokenizer.id_to_token(token_id) or ""  # Tables are often padded.
+        # A model's embedding table is often padded, so it can sample ids that have no token.
+        piece: str = self._tokenizer.id_to_token(token_id) or ""
         if token_id in self._added:
             return piece.encode()
         if self.is_byte_level:
@@ -46,54 +48,59 @@ class TokenBytes:
 
 
 class Detokenizer:
+    """Incremental detokenization for one choice."""
+
     def __init__(
         self,
         token_bytes: TokenBytes,
         stops: Sequence[str] = (),
         *,
         continues_text: bool = False,
-        keep_stop: bool = False,
+        include_stop: bool = False,
         skip_special_tokens: bool = True,
     ) -> None:
         self.stopped_by: str | None = None
         self._token_bytes = token_bytes
         self._stops = stops
-        self._keep_stop = keep_stop
+        self._include_stop = include_stop
         self._skip_special_tokens = skip_special_tokens
-        self._drop_space = not (
-            continues_text or token_bytes.is_byte_level
-        )  # SentencePiece adds one.
+        # SentencePiece puts a space before the first word of a text, which is no part of it.
+        self._strip_leading_space = not (continues_text or token_bytes.is_byte_level)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
+        self._held_back = ""
 
     def add(self, token_id: int, *, may_stop: bool = True) -> str:
         """The text that can now be sent."""
         if self._skip_special_tokens and self._token_bytes.is_special(token_id):
             return ""
         text = self._utf8.decode(self._token_bytes.bytes_of(token_id))
-        if text and self._drop_space:
-            text, self._drop_space = text.removeprefix(" "), False
-        return self._release(text, may_stop)
+        if text and self._strip_leading_space:
+            text = text.removeprefix(" ")
+            self._strip_leading_space = False
+        return self._release(text, may_stop=may_stop)
 
     def flush(self) -> str:
         """What is left when the choice ends."""
         if self.stopped_by:
             return ""
-        text = self._release(self._utf8.decode(b"", final=True), True)
-        return text + self._held
+        text = self._release(self._utf8.decode(b"", final=True), may_stop=True)
+        return text + self._held_back
 
-    def _release(self, text: str, may_stop: bool) -> str:
-        text = self._held + text
+    def _release(self, text: str, *, may_stop: bool) -> str:
+        """End the text at a stop string, or hold back an end of it that could become one."""
+        text = self._held_back + text
         found = [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found and may_stop:
-            (start, self.stopped_by), self._held = min(found), ""
-            return text[: start + self._keep_stop * len(self.stopped_by)]
+            start, stop = min(found)
+            self.stopped_by = stop
+            self._held_back = ""
+            return text[:start] + stop if self._include_stop else text[:start]
         safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
+        self._held_back = text[safe:]
         return text[:safe]
 
 
 def start_of_partial(text: str, stop: str) -> int:
-    """Where the longest end of the text that could grow into `stop` begins."""
+    """Where the text's longest suffix that is a proper prefix of `stop` begins, or else its end."""
     starts = range(max(0, len(text) - len(stop) + 1), len(text))
     return next((start for start in starts if stop.startswith(text[start:])), len(text))

@@ -1,1 +1,12 @@
-"""From messages to a plan: the chat template, tokens, placeholders and sampling settings."""
+"""From a request to what decode is given: token ids, units, sampling settings and a grammar.
+
+builder            takes a request through the steps below to a `Prompt`
+chat_template      renders a conversation as text
+tools_as_text      writes out tools and their calls for a template that knows nothing of them
+placeholders       finds where the images and videos go
+expansion          replaces each placeholder with its item's units
+tokenizer          tokenizes, so that a client's text never becomes a control token
+prompt             the result: a plan, and the way from each unit's key to its pixels
+grammar            structured outputs and forced tool calls
+sampling_defaults  fills in what the request leaves unset
+"""

@@ -1,64 +1,122 @@
-"""A prompt cut at its placeholders, so that each item's text and units can go in their place."""
+"""A prompt split at its placeholders, which mark where its images and videos go."""
 
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from tectum.gateway.prompt.tokenizer import ChatTokenizer, any_of
 from tectum.gateway.request import MediaPart, RawPrompt
 from tectum.models.planner import MediaKind
 from tectum.runtime.errors import InvalidRequest
 
-Placeholders = Mapping[str, MediaKind]
+Placeholders = Mapping[str, MediaKind]  # By their text, such as "<image>".
 
 
 @dataclass(frozen=True)
-class Skeleton:
-    kinds: Sequence[MediaKind]  # Of each placeholder, in order.
-    fill: Callable[[Sequence[str]], list[int]]  # From each placeholder's text to the token ids.
+class SplitPrompt(ABC):
+    segments: Sequence[str]  # What stands before, between and after the placeholders.
+    kinds: Sequence[MediaKind]  # Of each placeholder.
+    tokenizer: ChatTokenizer
 
-    def match(self, parts: Sequence[MediaPart], subject: str) -> list[int]:
-        """Which part goes in each place. A template may put all images before the videos."""
-        found, given = Counter(self.kinds), Counter(part.kind for part in parts)
+    @abstractmethod
+    def tokenize(self, replacements: Sequence[str] = ()) -> list[int]:
+        """The prompt's token ids, with the given text in the place of each placeholder."""
+
+    def match_parts(self, parts: Sequence[MediaPart], subject: str) -> list[int]:
+        """The index of the part that goes in each placeholder.
+
+        Parts of one kind keep their order, but a template may put all images before the videos.
+        """
+        found = Counter(self.kinds)
+        given = Counter(part.kind for part in parts)
         for kind in MediaKind:
             if found[kind] != given[kind]:
                 raise InvalidRequest(
                     f"{subject} has {found[kind]} {kind} placeholders, but the request has "
                     f"{given[kind]} {kind}s"
                 )
-        numbers = {kind: iter([i for i, p in enumerate(parts) if p.kind is kind]) for kind in given}
-        return [next(numbers[kind]) for kind in self.kinds]
+        unplaced = {
+            kind: iter([index for index, part in enumerate(parts) if part.kind is kind])
+            for kind in given
+        }
+        return [next(unplaced[kind]) for kind in self.kinds]
+
+    def _joined(self, replacements: Sequence[str]) -> str:
+        pieces = [self.segments[0]]
+        for replacement, segment in zip(replacements, self.segments[1:], strict=True):
+            pieces += [replacement, segment]
+        return "".join(pieces)
 
 
-def from_text(
-    text: str, placeholders: Placeholders, encode: Callable[[str], list[int]]
-) -> Skeleton:
-    pieces = re.split(f"({any_of(placeholders)})", text)
+@dataclass(frozen=True)
+class _SplitChat(SplitPrompt):
+    add_special_tokens: bool
 
-    def fill(spellings: Sequence[str]) -> list[int]:
-        filled = pieces.copy()
-        filled[1::2] = spellings
-        return encode("".join(filled))
-
-    return Skeleton([placeholders[found] for found in pieces[1::2]], fill)
+    def tokenize(self, replacements: Sequence[str] = ()) -> list[int]:
+        text = self._joined(replacements)
+        return self.tokenizer.encode_rendered(text, add_special_tokens=self.add_special_tokens)
 
 
-def from_raw(prompt: RawPrompt, placeholders: Placeholders, tokenizer: ChatTokenizer) -> Skeleton:
-    # A placeholder that is not a token, such as SmolVLM's <video>, may just be text.
-    kinds = {part.kind for part in prompt.media}
-    meant = {
-        text: k for text, k in placeholders.items() if k in kinds or tokenizer.is_control(text)
+@dataclass(frozen=True)
+class _SplitText(SplitPrompt):
+    add_special_tokens: bool
+
+    def tokenize(self, replacements: Sequence[str] = ()) -> list[int]:
+        text = self._joined(replacements)
+        return self.tokenizer.encode_raw(text, add_special_tokens=self.add_special_tokens)
+
+
+@dataclass(frozen=True)
+class _SplitTokenIds(SplitPrompt):
+    """Its segments hold token ids as characters: see `_ids_as_characters`."""
+
+    def tokenize(self, replacements: Sequence[str] = ()) -> list[int]:
+        encoded = [_encode_as_characters(text, self.tokenizer) for text in replacements]
+        return [ord(character) for character in self._joined(encoded)]
+
+
+def split_chat(
+    rendered: str, placeholders: Placeholders, tokenizer: ChatTokenizer, *, add_special_tokens: bool
+) -> SplitPrompt:
+    segments, kinds = _split(rendered, placeholders)
+    return _SplitChat(segments, kinds, tokenizer, add_special_tokens)
+
+
+def split_raw(
+    prompt: RawPrompt, placeholders: Placeholders, tokenizer: ChatTokenizer
+) -> SplitPrompt:
+    # Some placeholders, such as SmolVLM's <video>, are not control tokens. Those count as plain
+    # text unless the request has an item of their kind.
+    given = {part.kind for part in prompt.media}
+    in_use = {
+        text: kind
+        for text, kind in placeholders.items()
+        if kind in given or tokenizer.is_control(text)
     }
     if isinstance(prompt.content, str):
-        encode = partial(tokenizer.encode_raw, add_special_tokens=prompt.add_special_tokens)
-        return from_text(prompt.content, meant, encode)
+        segments, kinds = _split(prompt.content, in_use)
+        return _SplitText(segments, kinds, tokenizer, prompt.add_special_tokens)
+    encoded = {_encode_as_characters(text, tokenizer): kind for text, kind in in_use.items()}
+    segments, kinds = _split(_ids_as_characters(prompt.content), encoded)
+    return _SplitTokenIds(segments, kinds, tokenizer)
 
-    # With each id as one character, token ids can be searched and joined like text.
-    def spell(text: str) -> str:
-        return "".join(map(chr, tokenizer.encode_raw(text, add_special_tokens=False)))
 
-    spelled = {spell(text): kind for text, kind in meant.items()}
-    by_ids = from_text("".join(map(chr, prompt.content)), spelled, lambda text: [*map(ord, text)])
-    return Skeleton(by_ids.kinds, lambda spellings: by_ids.fill([*map(spell, spellings)]))
+def _split(text: str, placeholders: Placeholders) -> tuple[list[str], list[MediaKind]]:
+    # With a group in the pattern, the matches are returned too, at the odd indices.
+    pieces = re.split(f"({any_of(placeholders)})", text)
+    return pieces[::2], [placeholders[placeholder] for placeholder in pieces[1::2]]
+
+
+def _ids_as_characters(token_ids: Sequence[int]) -> str:
+    """A string whose code points are the ids. Unicode has 1.1 million, more than any vocabulary.
+
+    A placeholder can be several tokens long. In this form, the regular expression that finds it
+    in text also finds it among token ids.
+    """
+    return "".join(chr(token_id) for token_id in token_ids)
+
+
+def _encode_as_characters(text: str, tokenizer: ChatTokenizer) -> str:
+    return _ids_as_characters(tokenizer.encode_raw(text, add_special_tokens=False))

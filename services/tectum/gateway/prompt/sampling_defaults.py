@@ -1,11 +1,12 @@
-"""From a request's options to the engine's settings, with the model's own defaults filled in."""
+"""From a request's options to the engine's sampling parameters, with the defaults filled in."""
 
 import random
+from collections.abc import Set
 from typing import Any
 
-from tectum.gateway.prompt.builder import PromptBuilder
+from tectum.gateway.prompt.tokenizer import check_token_ids
 from tectum.gateway.request import GenerationOptions, validating
-from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.registry import Model
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan
 from tectum.protocol.sampling import Sampling
@@ -13,7 +14,8 @@ from tectum.runtime.errors import InvalidRequest, StartupError
 from tectum.runtime.settings import Settings
 
 _FROM_GENERATION_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_NOT_WITH_BEAMS = {
+# The options that beam search does not apply, each with the value at which it has no effect.
+_UNSUPPORTED_WITH_BEAMS = {
     "stop": [],
     "min_tokens": 0,
     "presence_penalty": 0,
@@ -24,61 +26,66 @@ _NOT_WITH_BEAMS = {
 
 
 class SamplingDefaults:
-    def __init__(
-        self, checkpoint: Checkpoint, prompt_builder: PromptBuilder, settings: Settings
-    ) -> None:
-        config = (
-            checkpoint.read_json("generation_config.json")
-            if settings.generation_config == "auto"
-            else {}
-        )
+    def __init__(self, model: Model, eos_token_ids: Set[int], settings: Settings) -> None:
+        config: dict[str, Any] = {}
+        if settings.generation_config == "auto":
+            config |= model.checkpoint.read_json("generation_config.json")
         config |= settings.override_generation_config or {}
-        self.defaults: dict[str, Any] = {
-            n: config[n] for n in _FROM_GENERATION_CONFIG if config.get(n) is not None
+        self.values = {
+            name: config[name] for name in _FROM_GENERATION_CONFIG if config.get(name) is not None
         }
         try:
             with validating("the generation config"):
-                self._max_tokens = GenerationOptions.model_validate(
-                    self.defaults | {"max_tokens": config.get("max_new_tokens")}
-                ).max_tokens
+                validated = GenerationOptions.model_validate(
+                    self.values | {"max_tokens": config.get("max_new_tokens")}
+                )
         except InvalidRequest as error:
             raise StartupError(f"{error} (--override-generation-config)") from None
-        self._prompt_builder = prompt_builder
+        self._max_tokens = validated.max_tokens
+        self._vocab_size = model.spec.decoder.vocab_size
+        self._eos_token_ids = eos_token_ids
         self._seeds = random.Random(settings.seed)
 
     def check(self, options: GenerationOptions, grammar: str) -> None:
-        vocab_size = self._prompt_builder.spec.decoder.vocab_size
-        self._prompt_builder.check_token_ids([*options.logit_bias], vocab_size, "logit_bias")
-        self._prompt_builder.check_token_ids(options.stop_token_ids, vocab_size, "stop_token_ids")
-        if options.use_beam_search:
-            used = [
-                name for name, neutral in _NOT_WITH_BEAMS.items() if vars(options)[name] != neutral
-            ]
-            for name in [*used, *["structured output"] * bool(grammar)]:
+        """Refuse what can be refused before the prompt is built."""
+        check_token_ids(options.logit_bias.keys(), self._vocab_size, "logit_bias")
+        check_token_ids(options.stop_token_ids, self._vocab_size, "stop_token_ids")
+        if not options.use_beam_search:
+            return
+        for name, neutral in _UNSUPPORTED_WITH_BEAMS.items():
+            if vars(options)[name] != neutral:
                 raise InvalidRequest(f"{name} cannot be used with use_beam_search")
+        if grammar:
+            raise InvalidRequest("structured output cannot be used with use_beam_search")
 
-    def sampling(
-        self, given: GenerationOptions, grammar: str, plan: Plan, limits: DecodeLimits
+    def resolve(
+        self, requested: GenerationOptions, grammar: str, plan: Plan, limits: DecodeLimits
     ) -> Sampling:
-        unset = {n: value for n, value in self.defaults.items() if n not in given.model_fields_set}
-        options = given.model_copy(update=unset)
+        defaults = {
+            name: value
+            for name, value in self.values.items()
+            if name not in requested.model_fields_set
+        }
+        options = requested.model_copy(update=defaults)
         max_tokens = options.max_tokens
         if max_tokens is None:
             max_tokens = limits.default_max_tokens(plan, options.n)
-            max_tokens = min(max_tokens, self._max_tokens or max_tokens)
+            if self._max_tokens:
+                max_tokens = min(max_tokens, self._max_tokens)
         if options.min_tokens > max_tokens:
             raise InvalidRequest(
                 f"min_tokens is {options.min_tokens}, over max_tokens of {max_tokens}"
             )
         stop_token_ids = frozenset(options.stop_token_ids)
-        if grammar or not options.ignore_eos:  # A finished grammar allows nothing else.
-            stop_token_ids |= self._prompt_builder.tokenizer.stop_token_ids
+        # Once a grammar is complete it allows only the end of the sequence, so that must stop it.
+        if grammar or not options.ignore_eos:
+            stop_token_ids |= self._eos_token_ids
         return Sampling(
-            max_tokens=max(1, max_tokens),
+            max_tokens=max(1, max_tokens),  # With 0, one token is sampled and never shown.
             min_tokens=options.min_tokens,
             n=options.n,
             temperature=options.temperature,
-            top_k=max(0, options.top_k),
+            top_k=max(0, options.top_k),  # Both -1 and 0 turn it off.
             top_p=options.top_p,
             min_p=options.min_p,
             presence_penalty=options.presence_penalty,

@@ -1,90 +1,120 @@
-"""The model's tokenizer, used so that a client's text stays text.
+"""The model's tokenizer, used so that a client's text never becomes a control token.
 
-A client's text is escaped before the template sees it. Every control token left in the rendered
-prompt is then the template's or the family's own. Those are respelled with a secret, and the
-result goes to a tokenizer that knows only the secret spellings.
+1. Before the chat template sees a client's text, `escape` puts a secret marker inside anything in
+   it that reads as a control token.
+2. So every control token in the rendered prompt is the template's or the family's own.
+   `encode_rendered` replaces each with a secret alias, and takes the markers out again.
+3. The result goes to a copy of the tokenizer that knows control tokens only by their aliases.
 """
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from tokenizers import AddedToken, Tokenizer
 
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.loading.vocabulary import load_tokenizer, stop_token_ids
+from tectum.runtime.errors import InvalidRequest
 
 
 class ChatTokenizer:
-    def __init__(self, checkpoint: Checkpoint, placeholders: Iterable[str] = ()) -> None:
-        self.hf = load_tokenizer(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, placeholders: Collection[str] = ()) -> None:
+        self.hf = load_tokenizer(checkpoint)  # transformers' tokenizer, which applies templates.
         self.backend: Tokenizer = self.hf.backend_tokenizer
-        self.longest_token = max(map(len, self.backend.get_vocab()))
+        self.max_token_length = max(len(token) for token in self.backend.get_vocab())
         self.stop_token_ids = stop_token_ids(checkpoint, self.hf)
 
+        control_tokens = {
+            token_id: token
+            for token_id, token in self.backend.get_added_tokens_decoder().items()
+            if token.special or token.content in placeholders
+        }
+        secret = secrets.token_hex(12)
         # Plain letters and digits, so that it passes through a template's tojson unchanged.
-        self._break = secret = f"z{secrets.token_hex(12)}"
-        added, placeholders = self.backend.get_added_tokens_decoder(), set(placeholders)
-        controls = {i: t for i, t in added.items() if t.special or t.content in placeholders}
-        self._aliases = {t.content: f"\ue001{secret[1:]}:{i}\ue001" for i, t in controls.items()}
-        self._controls = re.compile(any_of(self._aliases))
-        reserved = {*self._aliases, *placeholders}
-        self._reserved = re.compile(f"(?={any_of(reserved)}).", re.DOTALL)
-        self._beginnings = {word[:end] for word in reserved for end in range(1, len(word))}
-        self._longest_reserved = max(map(len, reserved), default=0)
+        self._marker = f"z{secret}"
+        self._aliases = {
+            token.content: f"\ue001{secret}:{token_id}\ue001"
+            for token_id, token in control_tokens.items()
+        }
+        self._control_token = re.compile(any_of(self._aliases))
 
-        self._guarded: Tokenizer = Tokenizer.from_str(self.backend.to_str())
-        self._guarded.add_special_tokens([t.content for t in controls.values() if not t.special])
-        self._guarded.encode_special_tokens = True  # That is: as ordinary characters.
-        self._guarded.add_tokens(
-            [
-                AddedToken(
-                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
-                )
-                for t in controls.values()
-            ]
-        )
+        reserved = {*self._aliases, *placeholders}
+        self._reserved_first_character = re.compile(f"(?={any_of(reserved)}).", re.DOTALL)
+        self._reserved_prefixes = {word[:end] for word in reserved for end in range(1, len(word))}
+        self._max_reserved_length = max((len(word) for word in reserved), default=0)
+
+        self._aliased = _with_aliases(self.backend, control_tokens.values(), self._aliases)
         self._real_ids = {
-            self._guarded.token_to_id(self._aliases[token.content]): token_id
-            for token_id, token in controls.items()
+            self._aliased.token_to_id(self._aliases[token.content]): token_id
+            for token_id, token in control_tokens.items()
         }
 
     def is_control(self, text: str) -> bool:
         return text in self._aliases
 
     def escape(self, text: str) -> str:
-        """Break up control tokens and placeholders, and one that the next part could complete."""
-        text = self._reserved.sub(lambda match: match[0] + self._break, text)
-        end = len(text.rstrip())  # Templates may trim.
-        for start in range(max(0, end - self._longest_reserved), end):
-            if text[start:end] in self._beginnings:
-                return text[:end] + self._break + text[end:]
+        """Break up every control token and placeholder in a client's text."""
+        text = self._reserved_first_character.sub(lambda match: match[0] + self._marker, text)
+        # The text may end in the first half of one, which the next part would complete. Trailing
+        # whitespace does not keep the halves apart, because templates may trim it.
+        end = len(text.rstrip())
+        for start in range(max(0, end - self._max_reserved_length), end):
+            if text[start:end] in self._reserved_prefixes:
+                return text[:end] + self._marker + text[end:]
         return text
 
     def unescape(self, text: str) -> str:
-        return text.replace(self._break, "")
+        return text.replace(self._marker, "")
 
     def encode_rendered(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        add = add_special_tokens and not self._has_bos(text)
-        text = self._controls.sub(lambda match: self._aliases[match[0]], text)
-        ids = _encode(self._guarded, self.unescape(text), add_special_tokens=add)
+        """Encode what the chat template made of escaped text."""
+        add_special_tokens = add_special_tokens and not self._starts_with_bos(text)
+        text = self._control_token.sub(lambda match: self._aliases[match[0]], text)
+        ids = _encode(self._aliased, self.unescape(text), add_special_tokens=add_special_tokens)
         return [self._real_ids.get(token_id, token_id) for token_id in ids]
 
     def encode_raw(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """A prompt in which the client writes its own control tokens."""
-        return _encode(
-            self.backend, text, add_special_tokens=add_special_tokens and not self._has_bos(text)
-        )
+        """Encode a prompt in which the client writes its own control tokens."""
+        add_special_tokens = add_special_tokens and not self._starts_with_bos(text)
+        return _encode(self.backend, text, add_special_tokens=add_special_tokens)
 
-    def _has_bos(self, text: str) -> bool:
+    def _starts_with_bos(self, text: str) -> bool:
         return bool(self.hf.bos_token) and text.startswith(self.hf.bos_token)
+
+
+def check_token_ids(token_ids: Collection[int], vocab_size: int, where: str) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequest(
+                f"token id {token_id} in {where} is outside the vocabulary of {vocab_size}"
+            )
+
+
+def any_of(words: Iterable[str]) -> str:
+    """A pattern that matches any of the words, the longest first. With none, it never matches."""
+    longest_first = sorted(words, key=len, reverse=True)
+    return "|".join(re.escape(word) for word in longest_first) or "(?!)"
+
+
+def _with_aliases(
+    tokenizer: Tokenizer, control_tokens: Collection[AddedToken], aliases: Mapping[str, str]
+) -> Tokenizer:
+    """A copy that reads a control token's text as ordinary characters, and its alias as a token."""
+    copy: Tokenizer = Tokenizer.from_str(tokenizer.to_str())
+    copy.add_special_tokens([token.content for token in control_tokens if not token.special])
+    copy.encode_special_tokens = True  # Despite its name, this turns their recognition off.
+    copy.add_tokens(
+        [
+            AddedToken(
+                aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+            )
+            for token in control_tokens
+        ]
+    )
+    return copy
 
 
 def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
     # Only the batch call releases the GIL.
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-
-
-def any_of(words: Iterable[str]) -> str:
-    """A pattern for the longest of the words that stands at a place."""
-    return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"

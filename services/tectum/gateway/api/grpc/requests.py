@@ -1,22 +1,25 @@
 """Public protobuf messages to the one validated request."""
 
 import json
-from typing import Any
+from typing import Literal
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
 from pydantic import TypeAdapter
 
-from tectum.gateway.media.sources import File, Frames, RawImage, Source
 from tectum.gateway.request import (
     ROLES,
     Conversation,
+    File,
+    Frames,
     GenerationOptions,
     GenerationRequest,
     Json,
     MediaPart,
     Message,
+    RawImage,
     RawPrompt,
+    Source,
     Tool,
     ToolCall,
     ToolUse,
@@ -34,83 +37,99 @@ _CHAT_FIELDS = {
     "continue_final_message",
 }
 _RAW_FIELDS = {"media", "add_special_tokens"}
+_TOOL_CHOICES: dict[int, Literal["auto", "none", "required"]] = {
+    api.ToolChoice.MODE_UNSPECIFIED: "auto",
+    api.ToolChoice.MODE_AUTO: "auto",
+    api.ToolChoice.MODE_NONE: "none",
+    api.ToolChoice.MODE_REQUIRED: "required",
+}
 _SCHEMA = TypeAdapter(Json)
 
 
 def generation_request(request: api.GenerateRequest) -> GenerationRequest:
-    if sum(map(bool, (request.messages, request.prompt, request.prompt_token_ids))) != 1:
+    prompts = [request.messages, request.prompt, request.prompt_token_ids]
+    if sum(1 for prompt in prompts if prompt) != 1:
         raise InvalidRequest("set exactly one of messages, prompt and prompt_token_ids")
     given = {field.name for field, _ in request.ListFields()}
-    for name in sorted(given & (_RAW_FIELDS if request.messages else _CHAT_FIELDS)):
-        raise InvalidRequest(
-            f"{name} cannot be used {'with' if request.messages else 'without'} messages"
-        )
+    if request.messages and given & _RAW_FIELDS:
+        raise InvalidRequest(f"{min(given & _RAW_FIELDS)} cannot be used with messages")
+    if not request.messages and given & _CHAT_FIELDS:
+        raise InvalidRequest(f"{min(given & _CHAT_FIELDS)} cannot be used without messages")
     with validating():
         prompt = _conversation(request) if request.messages else _raw_prompt(request)
         return GenerationRequest(prompt, _options(request))
 
 
 def _options(request: api.GenerateRequest) -> GenerationOptions:
-    # Sampling's fields are named as the options are, and only those that are set are listed.
+    # Sampling's fields have the options' names. ListFields gives only those that the client set,
+    # so the model's defaults apply to the others.
     sampling = request.sampling
     fields: Json = {field.name: value for field, value in sampling.ListFields()}
     fields |= {
         "stop": list(sampling.stop),
         "stop_token_ids": list(sampling.stop_token_ids),
         "logit_bias": dict(sampling.logit_bias),
-        "structured_outputs": _structure(sampling.structured_outputs),
+        "structured_outputs": _structured_outputs(sampling.structured_outputs),
         "model": request.model,
         "priority": request.priority,
         "cache_salt": request.cache_salt,
-        "mm_processor_kwargs": _json(request.mm_processor_kwargs, "mm_processor_kwargs"),
-        "media_io_kwargs": _json(request.media_io_kwargs, "media_io_kwargs"),
+        "mm_processor_kwargs": _struct_as_json(request.mm_processor_kwargs, "mm_processor_kwargs"),
+        "media_io_kwargs": _struct_as_json(request.media_io_kwargs, "media_io_kwargs"),
     }
     return GenerationOptions.model_validate(fields)
 
 
-def _structure(structure: api.StructuredOutputs) -> Json | None:
-    fields: Json = {field.name: value for field, value in structure.ListFields()}
-    return fields | {"choice": list(structure.choice) or None} if fields else None
+def _structured_outputs(message: api.StructuredOutputs) -> Json | None:
+    fields: Json = {field.name: value for field, value in message.ListFields()}
+    if not fields:
+        return None
+    return fields | {"choice": list(message.choice) or None}
 
 
-def _json(struct: Struct, name: str) -> Json:
-    def whole_if_possible(text: str) -> float:  # A Struct has only doubles.
-        return int(number) if (number := float(text)).is_integer() else number
-
+def _struct_as_json(struct: Struct, name: str) -> Json:
     try:
-        return dict(json.loads(json.dumps(MessageToDict(struct)), parse_float=whole_if_possible))
+        return dict(json.loads(json.dumps(MessageToDict(struct)), parse_float=_int_if_whole))
     except ValueError as error:
         raise InvalidRequest(f"{name} is not valid JSON: {error}") from None
 
 
+def _int_if_whole(text: str) -> float:
+    """A Struct holds every number as a double, so the client's 3 arrives as 3.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
 def _raw_prompt(request: api.GenerateRequest) -> RawPrompt:
-    parts = [*map(_part, request.media)]
+    parts = [_part(part) for part in request.media]
     media = tuple(part for part in parts if isinstance(part, MediaPart))
     if len(media) < len(parts):
         raise InvalidRequest("media can hold only images and videos")
-    add_special_tokens = request.add_special_tokens or not request.HasField("add_special_tokens")
-    return RawPrompt(request.prompt or tuple(request.prompt_token_ids), media, add_special_tokens)
+    return RawPrompt(
+        content=request.prompt or tuple(request.prompt_token_ids),
+        media=media,
+        add_special_tokens=request.add_special_tokens or not request.HasField("add_special_tokens"),
+    )
 
 
 def _conversation(request: api.GenerateRequest) -> Conversation:
     choice = request.tool_choice
-    modes: dict[int, Any] = {
-        choice.MODE_UNSPECIFIED: "auto",
-        choice.MODE_AUTO: "auto",
-        choice.MODE_NONE: "none",
-        choice.MODE_REQUIRED: "required",
-    }
-    if choice.mode not in modes:
+    if choice.mode not in _TOOL_CHOICES:
         raise InvalidRequest(f"tool_choice.mode is {choice.mode}, which is not a known mode")
-    mode: Any = "required" if choice.name else modes[choice.mode]
+    if request.HasField("add_generation_prompt"):
+        add_generation_prompt = request.add_generation_prompt
+    else:
+        add_generation_prompt = not request.continue_final_message
     return Conversation(
-        tuple(map(_message, request.messages)),
-        ToolUse(tuple(map(_tool, request.tools)), mode, choice.name, not choice.single_call),
-        _json(request.chat_template_kwargs, "chat_template_kwargs"),
-        request.add_generation_prompt
-        if request.HasField("add_generation_prompt")
-        else not request.continue_final_message,
-        request.continue_final_message,
+        messages=tuple(_message(message) for message in request.messages),
+        tool_use=ToolUse(
+            tools=tuple(_tool(tool) for tool in request.tools),
+            choice="required" if choice.name else _TOOL_CHOICES[choice.mode],
+            named=choice.name,
+            parallel=not choice.single_call,
+        ),
+        chat_template_kwargs=_struct_as_json(request.chat_template_kwargs, "chat_template_kwargs"),
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=request.continue_final_message,
     )
 
 
@@ -126,13 +145,17 @@ def _tool(tool: api.Tool) -> Tool:
 
 
 def _message(message: api.Message) -> Message:
-    calls = tuple(ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls)
-    for role in ROLES:
-        if message.role == role:
-            return Message(
-                role, tuple(map(_part, message.parts)), calls, message.tool_call_id, message.name
-            )
-    raise InvalidRequest(f"the role {quoted(message.role)} is not one of {', '.join(ROLES)}")
+    if message.role not in ROLES:
+        raise InvalidRequest(f"the role {quoted(message.role)} is not one of {', '.join(ROLES)}")
+    return Message(
+        role=message.role,
+        parts=tuple(_part(part) for part in message.parts),
+        tool_calls=tuple(
+            ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls
+        ),
+        tool_call_id=message.tool_call_id,
+        name=message.name,
+    )
 
 
 def _part(part: api.Part) -> str | MediaPart:
@@ -140,7 +163,7 @@ def _part(part: api.Part) -> str | MediaPart:
         case "text":
             return part.text
         case "image":
-            return MediaPart(MediaKind.IMAGE, _source(part.image), part.image.low_detail)
+            return MediaPart(MediaKind.IMAGE, _source(part.image), low_detail=part.image.low_detail)
         case "video":
             return MediaPart(MediaKind.VIDEO, _source(part.video))
     raise InvalidRequest("a part must have a text, an image or a video")
@@ -152,7 +175,7 @@ def _source(media: api.Media) -> Source:
     fps = media.frames.fps if media.frames.HasField("fps") else None
     if fps is not None and not 0.001 <= fps <= 1000:
         raise InvalidRequest(f"frames.fps is {fps}; it must be from 0.001 to 1000")
-    return Frames(tuple(map(_file, media.frames.images)), fps)
+    return Frames(tuple(_file(image) for image in media.frames.images), fps)
 
 
 def _file(media: api.Media) -> File:

@@ -18,10 +18,14 @@ from tectum.models.planner import MediaKind
 
 
 class OpenAIBaseModel(BaseModel):
+    """As in OpenAI's API, a field that is null is the same as one that is left out."""
+
     @model_validator(mode="before")
     @classmethod
     def _null_means_unset(cls, body: Any) -> Any:
-        return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value is not None}
 
 
 class Url(OpenAIBaseModel, extra="forbid"):
@@ -73,7 +77,7 @@ class ChatMessage(OpenAIBaseModel):
     name: str = ""
     tool_calls: list[MessageToolCall] = []
     tool_call_id: str = ""
-    # These would be dropped in silence if they were let through.
+    # These are declared so that any value is refused. Otherwise it would be dropped in silence.
     audio: None = None
     function_call: None = None
 
@@ -86,11 +90,15 @@ class ChatMessage(OpenAIBaseModel):
         return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
     def message(self) -> Message:
-        calls = tuple(
-            ToolCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls
-        )
         return Message(
-            self.role, tuple(map(_part, self.content)), calls, self.tool_call_id, self.name
+            role=self.role,
+            parts=tuple(_part(part) for part in self.content),
+            tool_calls=tuple(
+                ToolCall(call.id, call.function.name, call.function.arguments)
+                for call in self.tool_calls
+            ),
+            tool_call_id=self.tool_call_id,
+            name=self.name,
         )
 
 
@@ -105,6 +113,8 @@ class NamedChoice(BaseModel):
 
 
 class Chat(OpenAIBaseModel):
+    """The fields that make a conversation, for chat and for /tokenize."""
+
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[OfferedTool] = []
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
@@ -114,25 +124,30 @@ class Chat(OpenAIBaseModel):
     continue_final_message: bool = False
 
     def conversation(self) -> Conversation:
-        tools, choice = tuple(tool.function for tool in self.tools), self.tool_choice
-        if isinstance(choice, NamedChoice):
-            tool_use = ToolUse(tools, "required", choice.function.name, self.parallel_tool_calls)
-        else:
-            tool_use = ToolUse(tools, choice, parallel=self.parallel_tool_calls)
-        prompting = self.add_generation_prompt
+        add_generation_prompt = self.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not self.continue_final_message
         return Conversation(
-            tuple(message.message() for message in self.messages),
-            tool_use,
-            self.chat_template_kwargs,
-            not self.continue_final_message if prompting is None else prompting,
-            self.continue_final_message,
+            messages=tuple(message.message() for message in self.messages),
+            tool_use=self._tool_use(),
+            chat_template_kwargs=self.chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=self.continue_final_message,
         )
+
+    def _tool_use(self) -> ToolUse:
+        tools = tuple(tool.function for tool in self.tools)
+        if isinstance(self.tool_choice, NamedChoice):
+            named = self.tool_choice.function.name
+            return ToolUse(tools, "required", named=named, parallel=self.parallel_tool_calls)
+        return ToolUse(tools, self.tool_choice, parallel=self.parallel_tool_calls)
 
 
 def _part(part: Part) -> str | MediaPart:
     match part:
         case ImagePart():
-            return MediaPart(MediaKind.IMAGE, part.image_url.url, part.image_url.detail == "low")
+            low_detail = part.image_url.detail == "low"
+            return MediaPart(MediaKind.IMAGE, part.image_url.url, low_detail=low_detail)
         case VideoPart():
             return MediaPart(MediaKind.VIDEO, part.video_url.url)
     return part.text

@@ -28,14 +28,19 @@ _NEUTRAL: Json = {
     "spaces_between_special_tokens": True,
     "suffix": "",
 }
-_WITHOUT_EFFECT = {
+# These have no effect on an answer, so any value is accepted.
+_IGNORED = {
     "metadata",
     "prediction",
     "prompt_cache_key",
     "prompt_cache_retention",
     "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
 }
-_WITHOUT_EFFECT |= {"safety_identifier", "service_tier", "store", "user"}
+# vLLM's older names for the fields of structured_outputs.
 _GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
 
 
@@ -52,43 +57,54 @@ class ResponseFormat(OpenAIBaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
-    def structure(self) -> Json | None:
-        if self.type != "json_schema":
-            return {"json_object": True} if self.type == "json_object" else None
+    def structured_outputs(self) -> Json | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return {"json_object": True}
         if self.json_schema is None:
             raise InvalidRequest("response_format.json_schema is required")
         return {"json": self.json_schema.json_schema}
 
 
 class WithOptions(OpenAIBaseModel, extra="allow"):
-    """The fields that are not declared are `GenerationOptions`, which checks them."""
+    """A body whose undeclared fields go to `GenerationOptions`, which checks them."""
 
     response_format: ResponseFormat = ResponseFormat(type="text")
 
-    def options(self, defaults: Json, **overrides: Any) -> GenerationOptions:
-        fields, structures = dict(defaults), [self.response_format.structure()]
-        for name, value in (self.model_extra or {}).items():
-            if name == "best_of" and value == (self.model_extra or {}).get("n"):
+    def options(self, defaults: Json | None = None, **overrides: Any) -> GenerationOptions:
+        """An override of None is left out, as a null in the body is."""
+        extra = self.model_extra or {}
+        fields = dict(defaults or {})
+        constraints = [self.response_format.structured_outputs()]
+        for name, value in extra.items():
+            if name in _IGNORED or (name == "best_of" and value == extra.get("n")):
                 continue
-            if name in _NEUTRAL and value != _NEUTRAL[name]:
-                raise InvalidRequest(
-                    f"{name} is {quoted(value)}, but only {_NEUTRAL[name]!r} is supported"
-                )
-            if name in _GUIDED or name == "structured_outputs":
-                structures.append({_GUIDED[name]: value} if name in _GUIDED else value)
-            elif name not in _NEUTRAL and name not in _WITHOUT_EFFECT:
+            if name in _NEUTRAL:
+                if value != _NEUTRAL[name]:
+                    raise InvalidRequest(
+                        f"{name} is {quoted(value)}, but only {_NEUTRAL[name]!r} is supported"
+                    )
+            elif name in _GUIDED:
+                constraints.append({_GUIDED[name]: value})
+            elif name == "structured_outputs":
+                constraints.append(value)
+            else:
                 fields[name] = value
-        if len(given := [structure for structure in structures if structure is not None]) > 1:
+
+        given = [constraint for constraint in constraints if constraint is not None]
+        if len(given) > 1:
             raise InvalidRequest("set only one of response_format, structured_outputs and guided_*")
-        if isinstance(stop := fields.get("stop"), str):
+        if given:
+            fields["structured_outputs"] = given[0]
+        stop = fields.get("stop")
+        if isinstance(stop, str):
             fields["stop"] = [stop] if stop else []
-        overrides["structured_outputs"] = given[0] if given else None
-        return GenerationOptions.model_validate(
-            fields | {k: v for k, v in overrides.items() if v is not None}
-        )
+        fields |= {name: value for name, value in overrides.items() if value is not None}
+        return GenerationOptions.model_validate(fields)
 
 
-class Body(WithOptions):
+class GenerationBody(WithOptions):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -96,12 +112,8 @@ class Body(WithOptions):
     @abstractmethod
     def generation_requests(self) -> list[GenerationRequest]: ...
 
-    @property
-    def echoes(self) -> bool:
-        return False
 
-
-class ChatBody(Body, Chat):
+class ChatBody(GenerationBody, Chat):
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
@@ -111,36 +123,33 @@ class ChatBody(Body, Chat):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest(f"top_logprobs is {self.top_logprobs}, so logprobs must be true")
         options = self.options(
-            {},
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
         return [GenerationRequest(self.conversation(), options)]
 
 
-class CompletionBody(Body):
+class CompletionBody(GenerationBody):
     prompt: list[str | list[StrictInt]] = Field(min_length=1, max_length=MAX_PROMPTS)
     echo: bool = False
     add_special_tokens: bool = True
 
     @field_validator("prompt", mode="before")
     @classmethod
-    def _as_several(cls, prompt: Any) -> Any:
+    def _as_list_of_prompts(cls, prompt: Any) -> Any:
         is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
         return [prompt] if isinstance(prompt, str) or is_token_ids else prompt
 
-    @property
-    def echoes(self) -> bool:
-        return self.echo
-
     def generation_requests(self) -> list[GenerationRequest]:
-        options = self.options({"max_tokens": 16})
+        options = self.options(defaults={"max_tokens": 16})
         if self.echo:
             options = options.model_copy(update={"prompt_logprobs": options.logprobs})
-        contents = (prompt if isinstance(prompt, str) else tuple(prompt) for prompt in self.prompt)
-        return [
-            GenerationRequest(RawPrompt(c, (), self.add_special_tokens), options) for c in contents
-        ]
+        requests = []
+        for prompt in self.prompt:
+            content = prompt if isinstance(prompt, str) else tuple(prompt)
+            raw = RawPrompt(content, add_special_tokens=self.add_special_tokens)
+            requests.append(GenerationRequest(raw, options))
+        return requests
 
 
 class TokenizeBody(Chat, WithOptions):
@@ -153,10 +162,9 @@ class TokenizeBody(Chat, WithOptions):
         if bool(self.messages) == (self.prompt is not None):
             raise InvalidRequest("set exactly one of messages and prompt")
         if self.prompt is None:
-            return GenerationRequest(self.conversation(), self.options({}))
-        return GenerationRequest(
-            RawPrompt(self.prompt, (), self.add_special_tokens), self.options({})
-        )
+            return GenerationRequest(self.conversation(), self.options())
+        raw = RawPrompt(self.prompt, add_special_tokens=self.add_special_tokens)
+        return GenerationRequest(raw, self.options())
 
 
 class DetokenizeBody(BaseModel):

@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -16,20 +15,17 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from tectum.gateway.api.calls import Call
+from tectum.gateway.api.admission import Admission
 from tectum.gateway.api.openai.connection import Connection, Disconnected
 from tectum.gateway.api.openai.requests import (
-    Body,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
+    GenerationBody,
     TokenizeBody,
 )
-from tectum.gateway.api.openai.responses import (
-    ChatResponseBuilder,
-    CompletionResponseBuilder,
-    ResponseBuilder,
-)
+from tectum.gateway.api.openai.responses import ChatResponseBuilder, CompletionResponseBuilder
+from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway, ServedModel
 from tectum.gateway.generation.generation import Generation
 from tectum.gateway.output.choices import Delta
@@ -37,29 +33,20 @@ from tectum.gateway.request import Json, validating
 from tectum.runtime import rpc
 from tectum.runtime.errors import NotFound, RequestError, error_body
 
-Handler = Callable[[Gateway, Any, Connection, Call], Coroutine[Any, Any, None]]
+Handler = Callable[[Gateway, Any, Connection, RequestContext], Coroutine[Any, Any, None]]
 
 
-def add_routes(app: FastAPI, gateway: Gateway) -> None:
+def add_routes(app: FastAPI, gateway: Gateway, admission: Admission, max_wait: float) -> None:
     created = int(time.time())
-
-    def card(model: ServedModel) -> Json:
-        details = {"max_model_len": model.max_model_len, "parent": model.parent}
-        return {
-            "id": model.name,
-            "object": "model",
-            "created": created,
-            "owned_by": "tectum",
-        } | details
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [*map(card, gateway.models)]}
+        return {"object": "list", "data": [_model_card(model, created) for model in gateway.models]}
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> JSONResponse:
         try:
-            return JSONResponse(card(gateway.model_named(name)))
+            return JSONResponse(_model_card(gateway.model_named(name), created))
         except NotFound as error:
             return JSONResponse(error_body(error.http_status, str(error)), error.http_status)
 
@@ -67,120 +54,163 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     async def own_version() -> Json:
         return {"version": version("tectum")}
 
-    for path, endpoint in {
-        "/v1/chat/completions": _Endpoint(gateway, ChatBody, partial(_answer, ChatResponseBuilder)),
-        "/v1/completions": _Endpoint(
-            gateway, CompletionBody, partial(_answer, CompletionResponseBuilder)
-        ),
-        "/tokenize": _Endpoint(gateway, TokenizeBody, _tokenize),
-        "/detokenize": _Endpoint(gateway, DetokenizeBody, _detokenize),
-    }.items():
+    posts: list[tuple[str, type[BaseModel], Handler]] = [
+        ("/v1/chat/completions", ChatBody, _generate),
+        ("/v1/completions", CompletionBody, _generate),
+        ("/tokenize", TokenizeBody, _tokenize),
+        ("/detokenize", DetokenizeBody, _detokenize),
+    ]
+    for path, body_type, handler in posts:
+        endpoint = _PostEndpoint(body_type, handler, gateway, admission, max_wait)
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))
 
 
 @dataclass(frozen=True)
-class _Endpoint:
-    gateway: Gateway
+class _PostEndpoint:
+    """Admits a call, reads and parses its body, and runs its handler until the client leaves."""
+
     body_type: type[BaseModel]
-    handle: Handler
+    handler: Handler
+    gateway: Gateway
+    admission: Admission
+    max_wait: float
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        calls = self.gateway.calls
-        connection = Connection(scope, receive, send, calls.max_wait)
+        connection = Connection(scope, receive, send, self.max_wait)
         try:
-            with calls.open(f"POST {scope['path']}", connection.headers) as call:
+            with self.admission.admit(f"POST {scope['path']}", connection.headers) as context:
+                self.admission.check_size(connection.declared_length)
                 with validating():
                     body = self.body_type.model_validate_json(
-                        await connection.read_body(call, calls.admission)
+                        await connection.read_body(context.count_bytes)
                     )
-                answer = self.handle(self.gateway, body, connection, call)
-                await _run_together([answer, connection.raise_on_disconnect()], until_first=True)
+                await _run_until_first_ends(
+                    self.handler(self.gateway, body, connection, context),
+                    connection.raise_on_disconnect(),
+                )
         except Disconnected:
             pass
         except Exception as cause:
-            with contextlib.suppress(RequestError):  # The client may be the one that is stuck.
+            # Sending the error times out too if it was the client that stopped reading.
+            with contextlib.suppress(RequestError):
                 await connection.send_error(rpc.report(cause))
 
 
+async def _generate(
+    gateway: Gateway, body: GenerationBody, connection: Connection, context: RequestContext
+) -> None:
+    """A completion body may hold several prompts. Choices are numbered across all of them."""
+    with validating():
+        requests = body.generation_requests()
+    generations = [await gateway.prepare(request, context) for request in requests]
+    options = requests[0].options
+    usages = [generation.usage for generation in generations]
+    builder_type = ChatResponseBuilder if isinstance(body, ChatBody) else CompletionResponseBuilder
+    builder = builder_type(
+        context.id,
+        options.model or gateway.model_names[0],
+        gateway.token_bytes,
+        stream=body.stream,
+        logprobs=options.logprobs is not None,
+        token_ids=body.return_token_ids,
+        echo=isinstance(body, CompletionBody) and body.echo,
+    )
+    usages_in_chunks = usages if body.stream_options.continuous_usage_stats else ()
+    collected: defaultdict[int, list[Delta]] = defaultdict(list)
+
+    async def stream(generation: Generation, first_index: int) -> None:
+        async with generation:
+            async for deltas in generation:
+                by_index: defaultdict[int, list[Delta]] = defaultdict(list)
+                for delta in deltas:
+                    by_index[first_index + delta.choice].append(delta)
+                chunks = [
+                    builder.chunk([builder.choice(index, new, generation)], usages_in_chunks)
+                    for index, new in by_index.items()
+                ]
+                await connection.send_events(chunks)
+
+    async def collect(generation: Generation, first_index: int) -> None:
+        async with generation:
+            async for deltas in generation:
+                for delta in deltas:
+                    collected[first_index + delta.choice].append(delta)
+
+    consume = stream if body.stream else collect
+    await _run_all(
+        *(consume(generation, number * options.n) for number, generation in enumerate(generations))
+    )
+    if body.stream:
+        if body.stream_options.include_usage:
+            await connection.send_events([builder.chunk([], usages)])
+        await connection.send_events([], done=True)
+    else:
+        choices = [
+            builder.choice(index, collected[index], generations[index // options.n])
+            for index in sorted(collected)
+        ]
+        await connection.send_json(builder.full_response(choices, usages))
+
+
 async def _tokenize(
-    gateway: Gateway, body: TokenizeBody, connection: Connection, call: Call
+    gateway: Gateway, body: TokenizeBody, connection: Connection, context: RequestContext
 ) -> None:
     with validating():
         request = body.generation_request()
-    tokens = await gateway.tokenize(request, call)
-    spelled = [*map(gateway.tokenizer.id_to_token, tokens)] if body.return_token_strs else None
-    length = gateway.model_named(request.options.model).max_model_len
+    token_ids = await gateway.tokenize(request, context)
+    token_strs = None
+    if body.return_token_strs:
+        token_strs = [gateway.tokenizer.id_to_token(token_id) for token_id in token_ids]
     await connection.send_json(
-        {"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": spelled}
+        {
+            "count": len(token_ids),
+            "max_model_len": gateway.model_named(request.options.model).max_model_len,
+            "tokens": token_ids,
+            "token_strs": token_strs,
+        }
     )
 
 
 async def _detokenize(
-    gateway: Gateway, body: DetokenizeBody, connection: Connection, _: Call
+    gateway: Gateway, body: DetokenizeBody, connection: Connection, _: RequestContext
 ) -> None:
     await connection.send_json({"prompt": await gateway.detokenize(body.model or "", body.tokens)})
 
 
-async def _answer(
-    format_type: type[ResponseBuilder],
-    gateway: Gateway,
-    body: Body,
-    connection: Connection,
-    call: Call,
-) -> None:
-    with validating():
-        requests = body.generation_requests()
-    generations = [await gateway.prepare(request, call) for request in requests]
-    options, usages = requests[0].options, [generation.usage for generation in generations]
-    format = format_type(
-        call.id,
-        options.model or gateway.model_names[0],
-        gateway.token_bytes,
-        logprobs=options.logprobs is not None,
-        token_ids=body.return_token_ids,
-        echo=body.echoes,
-    )
-    running_usage = usages if body.stream_options.continuous_usage_stats else ()
-    collected: defaultdict[int, list[Delta]] = defaultdict(list)
+def _model_card(model: ServedModel, created: int) -> Json:
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": created,
+        "owned_by": "tectum",
+        "max_model_len": model.max_model_len,
+        "parent": model.parent,
+    }
 
-    def choice(index: int, deltas: list[Delta]) -> Json:
-        return format.choice(index, deltas, generations[index // options.n], streamed=body.stream)
 
-    async def consume(number: int, generation: Generation) -> None:
-        async with generation:
-            async for deltas in generation:
-                fresh = defaultdict[int, list[Delta]](list) if body.stream else collected
-                for delta in deltas:
-                    fresh[number * options.n + delta.choice].append(delta)
-                if body.stream:
-                    await connection.send_events(
-                        *(format.chunk([choice(*c)], running_usage) for c in fresh.items())
-                    )
+async def _run_all(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """Run all of them to their ends. If one raises, cancel the rest and raise its error."""
+    for error in await _run_together(coroutines, asyncio.FIRST_EXCEPTION):
+        if error:
+            raise error
 
-    await _run_together(consume(*numbered) for numbered in enumerate(generations))
-    if not body.stream:
-        choices = [choice(*numbered) for numbered in sorted(collected.items())]
-        await connection.send_json(format.whole(choices, usages))
-        return
-    if body.stream_options.include_usage:
-        await connection.send_events(format.chunk([], usages))
-    await connection.send_events(None)
+
+async def _run_until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
+    """End as the first of them does. If several end at once, the one that is listed first wins."""
+    error, *_ = await _run_together(coroutines, asyncio.FIRST_COMPLETED)
+    if error:
+        raise error
 
 
 async def _run_together(
-    jobs: Iterable[Coroutine[Any, Any, None]], *, until_first: bool = False
-) -> None:
-    """Run jobs until all have ended, or the first has, or one raises. Then cancel the rest."""
-    tasks = [asyncio.create_task(job) for job in jobs]
+    coroutines: Sequence[Coroutine[Any, Any, None]], return_when: str
+) -> list[BaseException | None]:
+    """The outcomes of those that ended by themselves, once the rest have been cancelled."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
-        done, _ = await asyncio.wait(
-            tasks, return_when=asyncio.FIRST_COMPLETED if until_first else asyncio.FIRST_EXCEPTION
-        )
+        done, _ = await asyncio.wait(tasks, return_when=return_when)
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    outcomes = [task.exception() for task in tasks if task in done]
-    for error in outcomes[:1] if until_first else outcomes:
-        if error:
-            raise error
+    return [task.exception() for task in tasks if task in done]

@@ -1,4 +1,4 @@
-"""The two ways in which the supported models write a call."""
+"""The two ways in which the supported models write a tool call."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 class ToolFormat:
     """A call is a JSON object with a name and arguments, between two tags if the format has any."""
 
-    opening: str
-    closing: str
+    start_tag: str
+    end_tag: str
     arguments_key: str
 
 
-QWEN = ToolFormat("<tool_call>", "</tool_call>", "arguments")
-LLAMA = ToolFormat("", "", "parameters")
-_BY_PARSER_NAME = {"hermes": QWEN, "llama3_json": LLAMA}
+QWEN = ToolFormat(start_tag="<tool_call>", end_tag="</tool_call>", arguments_key="arguments")
+LLAMA = ToolFormat(start_tag="", end_tag="", arguments_key="parameters")
+_BY_PARSER_NAME = {"hermes": QWEN, "llama3_json": LLAMA}  # The values of --tool-call-parser.
 
 
 def pick_format(parser_name: str | None, template_instructions: str) -> ToolFormat:
@@ -23,4 +23,4 @@ def pick_format(parser_name: str | None, template_instructions: str) -> ToolForm
         return QWEN
     if parser_name:
         return _BY_PARSER_NAME[parser_name]
-    return QWEN if QWEN.opening in template_instructions else LLAMA
+    return QWEN if QWEN.start_tag in template_instructions else LLAMA

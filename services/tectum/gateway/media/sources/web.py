@@ -1,4 +1,8 @@
-"""http(s):// URLs. Each hop is resolved once, checked, and connected to at the checked address."""
+"""http(s):// URLs, guarded against server-side request forgery.
+
+The host of each redirect is resolved once and checked, and the connection goes to the very address
+that was checked. So a name cannot resolve to a public address first and a private one after.
+"""
 
 import asyncio
 import socket
@@ -9,11 +13,12 @@ from ssl import SSLContext
 
 import httpx
 
+from tectum.gateway.context import CountBytes
 from tectum.runtime.errors import InvalidRequest, quoted
 from tectum.runtime.settings import Settings
 
 MAX_REDIRECTS = 5
-# The last 32 bits of these are an IPv4 address, which is where the traffic ends up.
+# In these IPv6 networks, the last 32 bits are the IPv4 address at which the traffic ends up.
 _EMBED_IPV4 = [ip_network(prefix) for prefix in ("::/96", "::ffff:0:0/96", "64:ff9b::/96")]
 _HEADERS = {"user-agent": "tectum", "accept": "*/*", "accept-encoding": "identity"}
 
@@ -37,17 +42,17 @@ def is_public(text: str) -> bool:
 
 class WebFetcher:
     def __init__(self, settings: Settings, resolve: Resolver = system_resolver) -> None:
-        self._allowed = {_plain(domain) for domain in settings.allowed_media_domains}
-        self._seconds = settings.media_fetch_timeout
+        self._allowed = {_normalize_host(domain) for domain in settings.allowed_media_domains}
+        self._timeout = settings.media_fetch_timeout
         self._resolve = resolve
 
     @cached_property
     def _tls(self) -> SSLContext:
         return httpx.create_ssl_context()
 
-    async def fetch(self, text: str, count_bytes: Callable[[int], None]) -> bytes:
+    async def fetch(self, text: str, count_bytes: CountBytes) -> bytes:
         try:
-            async with asyncio.timeout(self._seconds):
+            async with asyncio.timeout(self._timeout):
                 url = httpx.URL(text)
                 for _ in range(1 + MAX_REDIRECTS):
                     answer = await self._get(url, count_bytes)
@@ -56,12 +61,12 @@ class WebFetcher:
                     url = url.join(answer)
             reason = f"it redirects more than {MAX_REDIRECTS} times"
         except TimeoutError:
-            reason = f"it took over {self._seconds:g} s (--media-fetch-timeout)"
+            reason = f"it took over {self._timeout:g} s (--media-fetch-timeout)"
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             reason = str(error)[:200] or type(error).__name__
         raise InvalidRequest(f"cannot fetch {quoted(text)}: {reason}")
 
-    async def _get(self, url: httpx.URL, count_bytes: Callable[[int], None]) -> bytes | str:
+    async def _get(self, url: httpx.URL, count_bytes: CountBytes) -> bytes | str:
         """The body, or where the answer redirects to."""
         *others, last = await self.checked_addresses(url)
         for address in others:
@@ -72,21 +77,19 @@ class WebFetcher:
         return await self._get_from(last, url, count_bytes)
 
     async def checked_addresses(self, url: httpx.URL) -> Sequence[str]:
-        host = _plain(url.raw_host.decode("ascii"))
+        host = _normalize_host(url.raw_host.decode("ascii"))
         if url.scheme not in ("http", "https") or not host or not 0 < (url.port or 80) < 2**16:
             raise ValueError(f"{quoted(str(url))} is not an http(s) URL with a host and a port")
         if self._allowed and host not in self._allowed:
             raise ValueError(f"the host {quoted(host)} is not allowed (--allowed-media-domains)")
         addresses = await self._resolve(host)
-        if host not in self._allowed and not all(map(is_public, addresses)):
+        if host not in self._allowed and not all(is_public(address) for address in addresses):
             raise ValueError(
                 f"the host {quoted(host)} is neither public nor in --allowed-media-domains"
             )
         return addresses
 
-    async def _get_from(
-        self, address: str, url: httpx.URL, count_bytes: Callable[[int], None]
-    ) -> bytes | str:
+    async def _get_from(self, address: str, url: httpx.URL, count_bytes: CountBytes) -> bytes | str:
         # No proxy, which would resolve the name again, and no connection shared between hosts.
         async with (
             httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as client,
@@ -101,7 +104,8 @@ class WebFetcher:
                 return str(response.headers["location"])
             if response.status_code != httpx.codes.OK:
                 raise ValueError(f"the server answered with status {response.status_code}")
-            if (encoding := response.headers.get("content-encoding", "identity")) != "identity":
+            encoding = response.headers.get("content-encoding", "identity")
+            if encoding != "identity":
                 raise ValueError(f"the server compressed it with {quoted(encoding)}")
             chunks = []
             async for chunk in response.aiter_raw():
@@ -110,5 +114,5 @@ class WebFetcher:
             return b"".join(chunks)
 
 
-def _plain(host: str) -> str:
+def _normalize_host(host: str) -> str:
     return host.lower().strip("[]").removesuffix(".")

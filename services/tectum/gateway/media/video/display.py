@@ -10,17 +10,18 @@ from PIL import Image
 
 from tectum.runtime.images import check_pixels, on_white
 
-_UNSPECIFIED = 2
-_MOST_LINES_OF_SD = 576
+_COLORSPACE_UNSPECIFIED = 2
+_MAX_SD_HEIGHT = 576
 
 
-class FrameDisplay:
+class FrameConverter:
     def __init__(self, pixel_aspect: Fraction | None, max_pixels: int) -> None:
         self._pixel_aspect = pixel_aspect or Fraction(1)
         self._max_pixels = max_pixels
-        self._reformatter = VideoReformatter()  # It keeps its tables, which are slow to build.
+        # One serves all frames, because it keeps conversion tables that are slow to build.
+        self._reformatter = VideoReformatter()
 
-    def __call__(self, frame: av.VideoFrame) -> Image.Image:
+    def to_image(self, frame: av.VideoFrame) -> Image.Image:
         width = max(1, round(frame.width * self._pixel_aspect))
         check_pixels(width, frame.height, self._max_pixels)
         image = self._to_srgb(frame).resize((width, frame.height), Image.Resampling.BICUBIC)
@@ -29,7 +30,8 @@ class FrameDisplay:
     def _to_srgb(self, frame: av.VideoFrame) -> Image.Image:
         format = frame.format
         transparent = format.has_palette or any(part.is_alpha for part in format.components)
-        untagged_hd = frame.colorspace == _UNSPECIFIED and frame.height > _MOST_LINES_OF_SD
+        # Players take untagged HD video for BT.709, where FFmpeg would take it for BT.601.
+        untagged_hd = frame.colorspace == _COLORSPACE_UNSPECIFIED and frame.height > _MAX_SD_HEIGHT
         hdr = frame.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
         converted = self._reformatter.reformat(
             frame,
@@ -50,7 +52,12 @@ def _upright(image: Image.Image, frame: av.VideoFrame) -> Image.Image:
         return image
     a, b, _, c, d, *_ = np.frombuffer(bytes(matrix), dtype=np.int32).tolist()
     if abs(b) > abs(a):
-        image, a, d = image.transpose(Image.Transpose.TRANSPOSE), c, b
-    if a < 0:
+        image = image.transpose(Image.Transpose.TRANSPOSE)
+        x_scale, y_scale = c, b
+    else:
+        x_scale, y_scale = a, d
+    if x_scale < 0:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if d < 0 else image
+    if y_scale < 0:
+        image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return image

@@ -1,0 +1,88 @@
+"""What every stage knows of the API call that it serves: its id, its trace and its waits."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from tectum.gateway.metrics import GatewayMetrics
+from tectum.protocol.sampling import Sampling
+from tectum.runtime import logs
+from tectum.runtime.stalls import Watched
+
+# Charges bytes to a request as they arrive or are fetched, and raises once they are over a limit.
+CountBytes = Callable[[int], None]
+WaitReason = Literal["media", "pod"]
+
+
+class RequestContext:
+    """One for each API call. A completion call with several prompts has one for all of them."""
+
+    def __init__(self, count_bytes: CountBytes, metrics: GatewayMetrics) -> None:
+        self.id = logs.request_id.get()
+        self.watched = Watched()
+        self.count_bytes = count_bytes
+        self.metrics = metrics
+        self.is_running = False  # True from its first token on.
+        # Each reason and when the wait began, oldest first. Several prompts can wait at once.
+        self.waits: list[tuple[WaitReason, float]] = []
+        self._input_tokens = 0
+        self._output_tokens = 0
+        self._finish_reasons: list[str] = []
+
+    @contextmanager
+    def waiting(self, reason: WaitReason) -> Iterator[None]:
+        """Show the wait in `tectum status`, and report it as a stall if it lasts."""
+        wait = (reason, time.monotonic())
+        self.waits.append(wait)
+        try:
+            yield
+        finally:
+            self.waits.remove(wait)
+
+    def is_waiting_on(self, reason: WaitReason) -> bool:
+        return any(own_reason == reason for own_reason, _ in self.waits)
+
+    def record_operation(self, operation: str, model: str) -> None:
+        self.watched.span.update_name(f"{operation} {model}")
+        self._set_span_attributes(
+            {
+                "operation.name": operation,
+                "provider.name": "tectum",
+                "request.model": model,
+                "response.id": self.id,
+            }
+        )
+
+    def record_sampling(self, sampling: Sampling) -> None:
+        self._set_span_attributes(
+            {
+                "request.max_tokens": sampling.max_tokens,
+                "request.temperature": sampling.temperature,
+                "request.top_p": sampling.top_p,
+                "request.choice.count": sampling.n,
+            }
+        )
+
+    def record_answer(
+        self, prompt_tokens: int, completion_tokens: int, finish_reasons: Sequence[str]
+    ) -> None:
+        """Add one prompt's answer to the call's totals."""
+        self._input_tokens += prompt_tokens
+        self._output_tokens += completion_tokens
+        self._finish_reasons += finish_reasons
+        for reason in finish_reasons:
+            self.metrics.finish_reasons[reason] += 1
+        self._set_span_attributes(
+            {
+                "usage.input_tokens": self._input_tokens,
+                "usage.output_tokens": self._output_tokens,
+                "response.finish_reasons": self._finish_reasons,
+            }
+        )
+
+    def _set_span_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """The names follow OpenTelemetry's conventions for generative AI."""
+        self.watched.span.set_attributes(
+            {f"gen_ai.{name}": value for name, value in attributes.items()}
+        )

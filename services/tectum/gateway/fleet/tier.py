@@ -1,0 +1,62 @@
+"""All the pods of one role: the encoders, or the decode pods."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from tectum.gateway.fleet.pods import RemotePod
+from tectum.runtime.errors import Unavailable
+from tectum.runtime.settings import Settings
+from tectum.v1.common_pb2 import ModelIdentity
+
+_RETRY_SECONDS = 0.05
+
+P = TypeVar("P", bound=RemotePod)
+
+
+class Tier(Generic[P]):
+    def __init__(
+        self, name: str, pod_type: type[P], settings: Settings, config_digest: bytes
+    ) -> None:
+        self.name = name
+        self.pod_type = pod_type
+        self.pods: dict[str, P] = {}  # By address.
+        self._settings = settings
+        self._config_digest = config_digest
+
+    def loaded(self, identity: ModelIdentity | None = None) -> list[P]:
+        """The pods that are up with this gateway's model, whether or not they may get new work.
+
+        With an identity, only those that have exactly those weights.
+        """
+        return [
+            pod
+            for pod in self.pods.values()
+            if pod.up
+            and pod.identity.config_digest == self._config_digest
+            and (identity is None or pod.identity == identity)
+        ]
+
+    def available(self, identity: ModelIdentity | None = None) -> list[P]:
+        """The loaded pods that may get new work.
+
+        A pod that is silent may only be slow, so pods with a problem are used if there is no other.
+        """
+        pods = [pod for pod in self.loaded(identity) if pod.listed_ready and not pod.draining]
+        return [pod for pod in pods if not pod.problem] or pods
+
+    async def wait_for(
+        self, find: Callable[[], list[P]], explain_none: Callable[[], str] | None = None
+    ) -> list[P]:
+        """Call `find` until it gives some pods, because the tier may only be restarting."""
+        settings = self._settings
+        deadline = time.monotonic()
+        if self.pods or settings.discovery:  # Otherwise none was configured, so none will come.
+            deadline += min(settings.empty_tier_wait, settings.max_wait)
+        while not (pods := find()):
+            if time.monotonic() >= deadline:
+                reason = explain_none() if explain_none else f"no {self.name} pod is ready"
+                raise Unavailable(f"{reason} (--{self.name}, --empty-tier-wait)")
+            await asyncio.sleep(_RETRY_SECONDS)
+        return pods

@@ -1,0 +1,82 @@
+"""Which decode pod a request goes to, at first and after each failover."""
+
+import asyncio
+from collections.abc import Collection
+
+from tectum.gateway.context import RequestContext
+from tectum.gateway.fleet import routing
+from tectum.gateway.fleet.pods import DecodePod
+from tectum.gateway.fleet.rollout import RolloutPolicy
+from tectum.gateway.prompt.prompt import Prompt
+from tectum.gateway.request import Conversation, RawPrompt
+from tectum.protocol.digest import digest
+from tectum.protocol.plan import Plan
+from tectum.protocol.sampling import Sampling
+from tectum.runtime.errors import InvalidRequest
+from tectum.v1.common_pb2 import ModelIdentity
+
+_RAW_PROMPT_AFFINITY_TOKENS = 64
+
+
+class Placement:
+    def __init__(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        *,
+        identity: ModelIdentity,
+        affinity_key: bytes,
+        rollout: RolloutPolicy,
+        context: RequestContext,
+    ) -> None:
+        self.prompt = prompt  # Its unit keys are for the weights of the pod that was chosen last.
+        self.sampling = sampling
+        self._identity = identity
+        self._affinity_key = affinity_key
+        self._rollout = rollout
+        self._context = context
+
+    async def choose(self, full: Collection[DecodePod], *, has_tokens: bool) -> DecodePod | None:
+        """A pod other than those whose queues were full, or None if there is no other."""
+        while True:
+            with self._context.waiting("pod"):
+                candidates = await self._candidates(has_tokens=has_tokens)
+            with_room = [pod for pod in candidates if pod not in full]
+            if not with_room:
+                return None
+            pod = routing.pick(with_room, self._affinity_key, routing.REQUEST_SLACK)
+            if pod.identity == self._identity:
+                return pod
+            # Other weights can change the size of embeddings, so the pods are checked once more.
+            self._identity = pod.identity
+            self.prompt = await asyncio.to_thread(self.prompt.for_weights, self._identity)
+
+    async def _candidates(self, *, has_tokens: bool) -> list[DecodePod]:
+        if has_tokens:
+            return await self._rollout.decoders_after_first_token(self._identity, self._can_run_on)
+        return await self._rollout.decoders_before_first_token(
+            self._identity, self._can_run_on, has_media=bool(self.prompt.plan.units)
+        )
+
+    def _can_run_on(self, pod: DecodePod) -> bool:
+        try:
+            pod.limits.check(self.prompt.plan, self.sampling)
+        except InvalidRequest:
+            return False
+        return pod.has_adapter(self.prompt.plan.adapter)
+
+
+def affinity_key(prompt: Conversation | RawPrompt, plan: Plan) -> bytes:
+    """The routing key that brings a request to the pod whose prefix cache is likeliest to help.
+
+    It is the same for every turn of a conversation, and for every question about one picture. The
+    system prompt is left out: many conversations share one, and every pod can cache it.
+    """
+    if plan.units:
+        opening = plan.units[0].key
+    elif isinstance(prompt, Conversation):
+        from_user = (message for message in prompt.messages if message.role == "user")
+        opening = repr(next(from_user, prompt.messages[0]).parts).encode()
+    else:
+        opening = plan.token_ids[:_RAW_PROMPT_AFFINITY_TOKENS].tobytes()
+    return digest(plan.cache_salt, plan.adapter.encode(), opening)

@@ -1,0 +1,38 @@
+"""Decodes an image, and has the model's family cut it into units."""
+
+from collections.abc import Iterator
+
+from PIL import Image
+
+from tectum.gateway.media.items import ImageItem
+from tectum.gateway.media.sources.data_urls import file_bytes
+from tectum.gateway.request import File, Frames, RawImage
+from tectum.models.planner import Cut
+from tectum.protocol.plan import Pixels
+from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.images import check_pixels, decode_image
+
+
+def cut_image(item: ImageItem) -> Iterator[str | Cut]:
+    """The image's units, and the family's text around them, in the order of the prompt."""
+    media = item.media
+    if isinstance(media.source, Frames):
+        raise InvalidRequest("an image cannot be given as frames")
+    image = read_image(media.source, media.max_pixels)
+    if item.low_detail:
+        return item.planner.cut_image_coarsely(image, media.processor_kwargs)
+    return item.planner.cut_image(image, media.processor_kwargs)
+
+
+def image_pixels(item: ImageItem) -> Iterator[Pixels]:
+    """The pixels of each of the image's units."""
+    return (piece.pixels for piece in cut_image(item) if isinstance(piece, Cut))
+
+
+def read_image(file: File, max_pixels: int) -> Image.Image:
+    if not isinstance(file, RawImage):
+        return decode_image(file_bytes(file), max_pixels)
+    check_pixels(file.width, file.height, max_pixels)
+    if not file.rgb or len(file.rgb) != 3 * file.width * file.height:
+        raise InvalidRequest(f"{len(file.rgb)} bytes are not {file.width}x{file.height} RGB pixels")
+    return Image.frombytes("RGB", (file.width, file.height), file.rgb)

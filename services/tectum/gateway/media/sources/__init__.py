@@ -1,0 +1,1 @@
+"""Where an item comes from, and getting the bytes of its file."""

@@ -1,0 +1,66 @@
+"""A tokenized prompt: the plan that decode runs, and the pixels behind each of its units."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from tectum.gateway.media.items import UnitOrigin
+from tectum.gateway.media.processor import MultiModalProcessor
+from tectum.models.planner import UnitShape
+from tectum.models.spec import ModelSpec
+from tectum.protocol.digest import digest
+from tectum.protocol.plan import Pixels, Plan, Span, Unit
+from tectum.v1.common_pb2 import ModelIdentity
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedUnit:
+    start: int  # The index of its first token in the prompt.
+    shape: UnitShape
+    origin: UnitOrigin
+
+
+@dataclass(frozen=True, slots=True)
+class PromptMedia:
+    """A prompt's units, apart from what depends on the weights, and what can decode them."""
+
+    units: Sequence[PlacedUnit]
+    processor: MultiModalProcessor
+    spec: ModelSpec
+
+
+@dataclass(frozen=True)
+class Prompt:
+    plan: Plan
+    text: str | None = None  # As the client wrote it, if it was a raw prompt.
+    media: PromptMedia | None = None
+    video_frames: Sequence[int] = ()  # How many frames of each video are used.
+    origins: Mapping[bytes, UnitOrigin] = field(default_factory=dict)  # By unit key.
+
+    async def pixels(self, key: bytes) -> Pixels:
+        """For an encoder that does not have this unit in its cache."""
+        assert self.media is not None
+        return await self.media.processor.cache.pixels(self.origins[key])
+
+    def for_weights(self, identity: ModelIdentity) -> Self:
+        """The prompt as pods with these weights run it. Units' keys and sizes depend on them."""
+        if self.media is None:
+            return self
+        row_bytes = self.media.spec.embedding_row_bytes(identity.dtype)
+        spans = []
+        origins = {}
+        for placed in self.media.units:
+            key = unit_key(identity, placed.origin.pixel_hash)
+            unit = Unit(key, rows=placed.shape.rows, nbytes=placed.shape.rows * row_bytes)
+            spans.append((Span(placed.start, unit), placed.shape))
+            origins[key] = placed.origin
+        plan = self.media.processor.planner.plan(self.plan.token_ids, spans)
+        plan = replace(plan, adapter=self.plan.adapter, cache_salt=self.plan.cache_salt)
+        return replace(self, plan=plan, origins=origins)
+
+
+def unit_key(identity: ModelIdentity, pixel_hash: bytes) -> bytes:
+    """The name of a unit's embedding, in every cache of the cluster."""
+    return digest(
+        identity.config_digest, identity.weights_digest, identity.dtype.encode(), pixel_hash
+    )
