@@ -1,5 +1,6 @@
 // Compares each build with the portable one, which the Python tests compare with torch. It needs
-// no Python, so `make check-aarch64` can run it under an emulator.
+// no Python, so it can run builds that this processor cannot: the Arm ones under an emulator, and
+// the AVX-512 ones on software_avx512.h.
 #include <bit>
 #include <cmath>
 #include <cstdio>
@@ -109,15 +110,18 @@ Floats attention(const Kernels<T>& kernels, Index first) {
   auto queries = random<T>(kRows, 3 * kHead, 1), keys = random<T>(kKeys, kHead, 2),
        values = random<T>(kKeys, kHead, 3);
   Owned<T> key_pages(1, kPages * 16 * 80), value_pages = key_pages, out(kRows, 3 * kHead);
-  Owned<std::int32_t> slots(1, kKeys), table(1, kPages), starts(1, 2), ranges(kRows, 2);
-  std::iota(table.values.rbegin(), table.values.rend(), 0);
-  for (int key = 0; key < kKeys; ++key) slots.values[key] = table.values[key / 16] * 16 + key % 16;
+  Owned<std::int32_t> slot_mapping(1, kKeys), block_table(1, kPages), query_start_loc(1, 2),
+      ranges(kRows, 2);
+  std::iota(block_table.values.rbegin(), block_table.values.rend(), 0);
+  for (int key = 0; key < kKeys; ++key)
+    slot_mapping.values[key] = block_table.values[key / 16] * 16 + key % 16;
   for (int row = 0; row < kRows; ++row) ranges.values[2 * row + 1] = kKeys * row / (kRows - 1);
-  starts.values[1] = kRows - first;
+  query_start_loc.values[1] = kRows - first;
   const Pages<T> pages = {key_pages.from(), value_pages.from(), 16, kHead};
-  kernels.write_cache({keys.from(), values.from(), slots.from(), pages});
-  const AttentionArgs<T> args = {queries.from(first), out.from(first),    pages, starts.from(),
-                                 table.from(),        ranges.from(first), 0.12f};
+  kernels.write_cache({keys.from(), values.from(), slot_mapping.from(), pages});
+  const AttentionArgs<T> args = {
+      queries.from(first), out.from(first),    pages, query_start_loc.from(),
+      block_table.from(),  ranges.from(first), 0.12f};
   check(args);
   kernels.attention(args);
   return out.widened();

@@ -1,4 +1,5 @@
-// FlashAttention over paged keys: tiled, with an online softmax and a key range for each row.
+// FlashAttention over the paged KV cache: tiled, with an online softmax and a key range for each
+// row.
 //
 // Key blocks start at fixed multiples of kKeyBlock, and a masked key has a weight of exactly zero.
 // So a row's bits depend on its own keys alone: not on its neighbours, the chunk or the page size.
@@ -12,10 +13,11 @@ namespace {
 
 constexpr Index kKeyBlock = 512;
 constexpr Index kBlockGroups = kKeyBlock / kKeyGroup;
-// The queries of one task, which take turns at each key block while it is in the cache.
+// The queries of one task. All of them read a key block while it is in the processor's cache.
 constexpr Index kTaskQueries = 16 * kTileRows;
 
-// Where the groups of one key block lie, for one head of one sequence.
+// Where the groups of one key block lie, for one head of one sequence. A key block is a tile of
+// FlashAttention's loop, and spans many pages of the KV cache.
 template <class T>
 struct KeyBlock {
   Index start;
@@ -23,18 +25,19 @@ struct KeyBlock {
   const T* values[kBlockGroups];
 };
 
-// One head of one row, with its softmax so far.
+// One head of one row, with the state of its online softmax.
 template <class T>
-struct Query {
+struct QueryState {
   Index first_key, end_key;
   T* out;
-  float peak;
-  Vec weight_sums;
+  float running_max;
+  Vec running_sum;  // The softmax's denominator, as a partial sum in each lane.
 };
 
+// scores = Q @ K.T, for one register tile.
 template <int Rows, int Vectors, class T>
-[[gnu::noinline]] void score_keys(const T* queries, Index head_size, const KeyBlock<T>& block,
-                                  Index first, float* scores) {
+[[gnu::noinline]] void compute_scores(const T* queries, Index head_size, const KeyBlock<T>& block,
+                                      Index first, float* scores) {
   const T* columns[Vectors];
   for (int v = 0; v < Vectors; ++v) {
     const Index key = first + v * kLanes;
@@ -46,110 +49,116 @@ template <int Rows, int Vectors, class T>
   tile.store_to(scores + first, kKeyBlock);
 }
 
+// Sets the scores of keys outside the query's range to minus infinity.
 template <class T>
-void mask_scores(const Query<T>& query, Index start, Index keys, float* scores) {
+void mask_scores(const QueryState<T>& query, Index start, Index keys, float* scores) {
   const int first = query.first_key - start, end = query.end_key - start;
-  for (int i = first > 0 || end < 0 ? 0 : end / kLanes * kLanes; i < keys; i += kLanes) {
+  // When the range covers the block's start, only the keys from its end on can need a mask.
+  const int first_masked = first > 0 || end < 0 ? 0 : end / kLanes * kLanes;
+  for (int i = first_masked; i < keys; i += kLanes) {
     const Ints key = lane_numbers() + i;
     store(scores + i, (key >= first) & (key < end) ? load(scores + i) : splat(-__builtin_inff()));
   }
 }
 
-// Turns scores into weights, and gives the factor by which each row's earlier blocks count less.
-// The rows advance side by side, so that one's arithmetic hides another's latency.
+// One block of the online softmax. It turns scores into unnormalized probabilities, and gives the
+// factor that rescales each row's earlier blocks to its new running maximum. The rows advance side
+// by side, so that one's arithmetic hides another's latency.
 template <int Rows, class T>
-[[gnu::noinline]] void soften(Query<T>* queries, Index keys, float scale,
-                              const float (&scores)[Rows][kKeyBlock], T (&weights)[Rows][kKeyBlock],
-                              float (&decay)[Rows]) {
-  Tile<Rows, 1> peaks, offsets, totals;
-  peaks.each([&](int r, int, Vec& peak) { peak = splat(queries[r].peak); });
+[[gnu::noinline]] void online_softmax(QueryState<T>* queries, Index keys, float scale,
+                                      const float (&scores)[Rows][kKeyBlock],
+                                      T (&probs)[Rows][kKeyBlock], float (&rescale)[Rows]) {
+  Tile<Rows, 1> maxima, offsets, totals;
+  maxima.each([&](int r, int, Vec& lanes) { lanes = splat(queries[r].running_max); });
   for (Index i = 0; i < keys; i += kLanes) {
-    peaks.each([&](int r, int, Vec& peak) { peak = maximum(peak, load(scores[r] + i)); });
+    maxima.each([&](int r, int, Vec& lanes) { lanes = maximum(lanes, load(scores[r] + i)); });
   }
   totals.each([&](int r, int, Vec& total) {
-    const float peak = max_lane(peaks.sums[r][0]);
-    decay[r] = exp2<float>(splat((queries[r].peak - peak) * scale))[0];
-    queries[r].peak = peak;
-    offsets.sums[r][0] = splat(-peak * scale);
-    total = queries[r].weight_sums * decay[r];
+    const float new_max = reduce_max(maxima.sums[r][0]);
+    rescale[r] = exp2<float>(splat((queries[r].running_max - new_max) * scale))[0];
+    queries[r].running_max = new_max;
+    offsets.sums[r][0] = splat(-new_max * scale);
+    total = queries[r].running_sum * rescale[r];
   });
   for (Index i = 0; i < keys; i += kLanes) {
     totals.each([&](int r, int, Vec& total) {
-      const Vec weight =
-          exp2<T>(multiply_add(load(scores[r] + i), splat(scale), offsets.sums[r][0]));
-      total += weight;
-      store(weights[r] + i, weight);
+      const Vec prob = exp2<T>(multiply_add(load(scores[r] + i), splat(scale), offsets.sums[r][0]));
+      total += prob;
+      store(probs[r] + i, prob);
     });
   }
-  totals.each([&](int r, int, Vec& total) { queries[r].weight_sums = total; });
+  totals.each([&](int r, int, Vec& total) { queries[r].running_sum = total; });
 }
 
+// sums = sums * rescale + P @ V, for one register tile.
 template <int Rows, int Vectors, class T>
-[[gnu::noinline]] void add_values(const T* weights, const float* decay, const KeyBlock<T>& block,
-                                  Index keys, Index width, Index first, float* sums) {
+[[gnu::noinline]] void accumulate_values(const T* probs, const float* rescale,
+                                         const KeyBlock<T>& block, Index keys, Index width,
+                                         Index first, float* sums) {
   Tile<Rows, Vectors> tile;
   tile.each([&](int r, int v, Vec& sum) {
-    sum = load(sums + r * kMaxHeadSize + first + v * kLanes) * decay[r];
+    sum = load(sums + r * kMaxHeadSize + first + v * kLanes) * rescale[r];
   });
   for (Index key = 0; key < keys; key += kKeyGroup) {
     const T* columns[Vectors];
     for (int v = 0; v < Vectors; ++v) {
       columns[v] = block.values[key / kKeyGroup] + (first + v * kLanes) * kDepth<T>;
     }
-    tile.multiply(weights + key, kKeyBlock, columns, width * kDepth<T>,
-                  ceil_div(lesser(kKeyGroup, keys - key), kDepth<T>));
+    tile.multiply(probs + key, kKeyBlock, columns, width * kDepth<T>,
+                  ceil_div(min(kKeyGroup, keys - key), kDepth<T>));
   }
   tile.store_to(sums + first, kMaxHeadSize);
 }
 
 template <int Rows, class T>
-void attend_block(const AttentionArgs<T>& args, const KeyBlock<T>& block, Query<T>* queries,
+void attend_block(const AttentionArgs<T>& args, const KeyBlock<T>& block, QueryState<T>* queries,
                   const T* vectors, float* sums) {
   Index keys = 0;
-  for (int r = 0; r < Rows; ++r) keys = greater(keys, queries[r].end_key - block.start);
-  keys = lesser(keys, kKeyBlock);
+  for (int r = 0; r < Rows; ++r) keys = max(keys, queries[r].end_key - block.start);
+  keys = min(keys, kKeyBlock);
   if (keys == 0) return;
 
   constexpr Index kTileWidth = kTileVectors * kLanes;
   const Index head_size = args.pages.head_size;
   alignas(64) float scores[Rows][kKeyBlock];
-  alignas(64) T weights[Rows][kKeyBlock];
-  float decay[Rows];
+  alignas(64) T probs[Rows][kKeyBlock];
+  float rescale[Rows];
   for (Index key = 0; key < keys; key += kTileWidth) {
-    with_size<kTileVectors>(ceil_div(keys - key, kLanes), [&]<int Vectors>() {
-      score_keys<Rows, Vectors>(vectors, head_size, block, key, scores[0]);
+    dispatch_size<kTileVectors>(ceil_div(keys - key, kLanes), [&]<int Vectors>() {
+      compute_scores<Rows, Vectors>(vectors, head_size, block, key, scores[0]);
     });
   }
   for (int r = 0; r < Rows; ++r) {
     mask_scores(queries[r], block.start, round_up(keys, kLanes), scores[r]);
   }
-  soften(queries, keys, args.scale * kLog2E, scores, weights, decay);
+  online_softmax(queries, keys, args.scale * kLog2E, scores, probs, rescale);
   for (Index i = 0; i < head_size; i += kTileWidth) {
-    with_size<kTileVectors>(ceil_div(head_size - i, kLanes), [&]<int Vectors>() {
-      add_values<Rows, Vectors>(weights[0], decay, block, keys, args.pages.padded_head_size(), i,
-                                sums);
+    dispatch_size<kTileVectors>(ceil_div(head_size - i, kLanes), [&]<int Vectors>() {
+      accumulate_values<Rows, Vectors>(probs[0], rescale, block, keys,
+                                       args.pages.padded_head_size(), i, sums);
     });
   }
 }
 
 template <class T>
-KeyBlock<T> find_block(const Pages<T>& pages, const std::int32_t* table, Index head, Index start,
-                       Index end) {
+KeyBlock<T> find_key_block(const Pages<T>& pages, const std::int32_t* block_table, Index head,
+                           Index start, Index end) {
   KeyBlock<T> block;
   block.start = start;
   for (Index key = start, i = 0; key < end && i < kBlockGroups; key += kKeyGroup, ++i) {
-    const Index slot = table[key / pages.page_size] * pages.page_size + key % pages.page_size;
+    const Index slot = block_table[key / pages.page_size] * pages.page_size + key % pages.page_size;
     block.keys[i] = pages.keys.row(head) + slot / kKeyGroup * pages.group_elements();
     block.values[i] = pages.values.row(head) + slot / kKeyGroup * pages.group_elements();
   }
   return block;
 }
 
-// A decode reads each key once, from pages too short for the processor to see them coming.
+// A decode step reads each key only once, and pages are too short for the hardware prefetcher to
+// follow, so the block's keys and values are fetched ahead here.
 template <class T>
 void prefetch(const KeyBlock<T>& block, Index end, Index group_elements) {
   for (const T* const* groups : {block.keys, block.values}) {
-    for (Index group = 0; group < lesser(kBlockGroups, ceil_div(end - block.start, kKeyGroup));
+    for (Index group = 0; group < min(kBlockGroups, ceil_div(end - block.start, kKeyGroup));
          ++group) {
       for (Index i = 0; i < group_elements; i += 64 / sizeof(T))
         __builtin_prefetch(groups[group] + i, 0, 2);
@@ -157,18 +166,21 @@ void prefetch(const KeyBlock<T>& block, Index end, Index group_elements) {
   }
 }
 
-// The query heads that share a key head are numbered together: row * sharing + head in the group.
+// Attention for `count` queries from `first` on. With grouped-query attention (GQA), the query
+// heads that share a KV head are numbered together, as row * queries_per_kv + the head's place
+// among them.
 template <class T>
-void attend(const AttentionArgs<T>& args, Index sequence, Index key_head, Index sharing,
+void attend(const AttentionArgs<T>& args, Index sequence, Index kv_head, Index queries_per_kv,
             Index first, Index count) {
   const Index head_size = args.pages.head_size;
-  Query<T> queries[kTaskQueries];
+  QueryState<T> queries[kTaskQueries];
   alignas(64) T vectors[kTaskQueries][kMaxHeadSize];
   alignas(64) float sums[kTaskQueries][kMaxHeadSize];
   for (Index i = 0; i < count; ++i) {
-    const Index row = (first + i) / sharing;
-    const Index column = (key_head * sharing + (first + i) % sharing) * head_size;
-    // A finite peak keeps (old peak - new peak) a number while every key so far is masked.
+    const Index row = (first + i) / queries_per_kv;
+    const Index column = (kv_head * queries_per_kv + (first + i) % queries_per_kv) * head_size;
+    // The running maximum starts finite. At minus infinity, (old - new) would be NaN for as long
+    // as every key so far is masked.
     queries[i] = {0, 0, args.out.row(row) + column, -1e30f, Vec{}};
     std::memcpy(vectors[i], args.queries.row(row) + column, head_size * sizeof(T));
     std::memset(sums[i], 0, args.pages.padded_head_size() * sizeof(float));
@@ -177,16 +189,18 @@ void attend(const AttentionArgs<T>& args, Index sequence, Index key_head, Index 
   for (Index set = 0; set < args.key_sets(); ++set) {
     Index first_key = INT32_MAX, end_key = 0;
     for (Index i = 0; i < count; ++i) {
-      const std::int32_t* range = args.key_ranges.row((first + i) / sharing) + 2 * set;
-      first_key = lesser(first_key, queries[i].first_key = range[0]);
-      end_key = greater(end_key, queries[i].end_key = range[1]);
+      const std::int32_t* range = args.key_ranges.row((first + i) / queries_per_kv) + 2 * set;
+      queries[i].first_key = range[0];
+      queries[i].end_key = range[1];
+      first_key = min(first_key, queries[i].first_key);
+      end_key = max(end_key, queries[i].end_key);
     }
-    const std::int32_t* table = args.page_table.row(sequence * args.key_sets() + set);
+    const std::int32_t* block_table = args.block_table.row(sequence * args.key_sets() + set);
     for (Index start = first_key / kKeyBlock * kKeyBlock; start < end_key; start += kKeyBlock) {
-      const auto block = find_block(args.pages, table, key_head, start, end_key);
+      const auto block = find_key_block(args.pages, block_table, kv_head, start, end_key);
       if (count <= 2 * kTileRows) prefetch(block, end_key, args.pages.group_elements());
       for (Index i = 0; i < count; i += kTileRows) {
-        with_size<kTileRows>(count - i, [&]<int Rows>() {
+        dispatch_size<kTileRows>(count - i, [&]<int Rows>() {
           attend_block<Rows>(args, block, queries + i, vectors[i], sums[i]);
         });
       }
@@ -194,30 +208,31 @@ void attend(const AttentionArgs<T>& args, Index sequence, Index key_head, Index 
   }
 
   for (Index i = 0; i < count; ++i) {
-    const float total = sum_lanes(queries[i].weight_sums), share = 1.0f / total;
+    const float total = reduce_sum(queries[i].running_sum);
+    const float inverse = 1.0f / total;
     for (Index j = 0; j < head_size; j += kLanes) {
-      store(queries[i].out + j, total != 0 ? load(sums[i] + j) * share : Vec{}, head_size - j);
+      store(queries[i].out + j, total != 0 ? load(sums[i] + j) * inverse : Vec{}, head_size - j);
     }
   }
 }
 
 template <class T>
 void attention(const AttentionArgs<T>& args) {
-  const Index key_heads = args.pages.keys.rows, sequences = args.sequences();
-  const Index sharing = args.queries.cols / args.pages.head_size / key_heads;
-  const std::int32_t* starts = args.row_starts.data;
+  const Index kv_heads = args.pages.keys.rows, sequences = args.sequences();
+  const Index queries_per_kv = args.queries.cols / args.pages.head_size / kv_heads;
+  const std::int32_t* starts = args.query_start_loc.data;
   const auto blocks_of = [&](Index sequence) {
-    return ceil_div((starts[sequence + 1] - starts[sequence]) * sharing, kTaskQueries);
+    return ceil_div((starts[sequence + 1] - starts[sequence]) * queries_per_kv, kTaskQueries);
   };
   Index blocks = 0;
   for (Index sequence = 0; sequence < sequences; ++sequence) blocks += blocks_of(sequence);
 
-  parallel_for(key_heads * blocks, [&](Index task) {
+  parallel_for(kv_heads * blocks, [&](Index task) {
     Index sequence = 0, block = task % blocks;
-    while (block >= blocks_of(sequence)) block -= blocks_of(sequence++);
-    const Index first = starts[sequence] * sharing + block * kTaskQueries;
-    const Index count = lesser(kTaskQueries, starts[sequence + 1] * sharing - first);
-    attend(args, sequence, task / blocks, sharing, first, count);
+    for (; block >= blocks_of(sequence); ++sequence) block -= blocks_of(sequence);
+    const Index first = starts[sequence] * queries_per_kv + block * kTaskQueries;
+    const Index count = min(kTaskQueries, starts[sequence + 1] * queries_per_kv - first);
+    attend(args, sequence, task / blocks, queries_per_kv, first, count);
   });
 }
 

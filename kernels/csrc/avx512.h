@@ -8,7 +8,7 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); 
 inline Vec maximum(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 
 template <class OnFraction>
-inline Vec extend_exp2(Vec x, const OnFraction& exp2_of) {
+inline Vec range_reduced_exp2(Vec x, const OnFraction& exp2_of) {
   const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
   return _mm512_scalef_ps(exp2_of(fraction), x);
 }

@@ -5,7 +5,6 @@
 #include <nanobind/stl/vector.h>
 
 #include <functional>
-#include <memory>
 #include <optional>
 #include <tuple>
 #include <type_traits>
@@ -51,14 +50,14 @@ void with_kernels(const Build& build, const View& typed, const Body& body) {
   body(build.float32);
 }
 
-// Kernel calls, kept so that they can be made again with no Python between them.
+// The CPU's counterpart of a CUDA graph: kernel calls that are captured once, and then replayed
+// with no Python between them.
 class Program {
  public:
   // Calls `step`, and keeps the kernel calls that it makes.
   void record(const nb::callable& step) {
     recording_ = this;
-    const std::unique_ptr<Program, void (*)(Program*)> stop(this,
-                                                            [](Program*) { recording_ = nullptr; });
+    const StopRecording even_if_step_throws;
     step();
   }
 
@@ -67,11 +66,15 @@ class Program {
   }
 
   template <class Call>
-  static void note(const Call& call) {
+  static void capture(const Call& call) {
     if (recording_) recording_->calls_.emplace_back(call);
   }
 
  private:
+  struct StopRecording {
+    ~StopRecording() { recording_ = nullptr; }
+  };
+
   static inline thread_local Program* recording_ = nullptr;
   std::vector<std::function<void()>> calls_;
 };
@@ -83,7 +86,7 @@ void run(void (*kernel)(const Args&), const std::type_identity_t<Args>& args, Ex
     check(args, extra...);
     kernel(args);
   };
-  Program::note(call);
+  Program::capture(call);
   const nb::gil_scoped_release released;
   call();
 }
@@ -91,16 +94,25 @@ void run(void (*kernel)(const Args&), const std::type_identity_t<Args>& args, Ex
 void linear(const Build& build, View x, View panels, Index bits, Index group_size,
             std::optional<View> bias, std::optional<View> addend, View out, Activation activation,
             bool accumulate) {
-  const std::optional<View> given = panels, none;
+  // The weights go in one of two fields, by whether they are quantized.
+  std::optional<View> plain, quantized;
+  if (group_size) {
+    quantized = panels;
+  } else {
+    plain = panels;
+  }
   with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
     const auto call = [&]<class Out>(void (*kernel)(const LinearArgs<T, Out>&)) {
       run(kernel,
-          {matrix<T>(x), matrix<T>(group_size ? none : given),
-           matrix<std::int32_t>(group_size ? given : none), bits, group_size, matrix<float>(bias),
-           matrix<float>(addend), matrix<Out>(out), activation, accumulate},
+          {matrix<T>(x), matrix<T>(plain), matrix<std::int32_t>(quantized), bits, group_size,
+           matrix<float>(bias), matrix<float>(addend), matrix<Out>(out), activation, accumulate},
           build.panel_width);
     };
-    element_of(out) == Element::kFloat32 ? call(kernels.linear_to_float) : call(kernels.linear);
+    if (element_of(out) == Element::kFloat32) {
+      call(kernels.linear_to_float);
+    } else {
+      call(kernels.linear);
+    }
   });
 }
 
@@ -124,19 +136,19 @@ void rotary(const Build& build, View x, View cos, View sin) {
   });
 }
 
-void write_cache(const Build& build, View keys, View values, View slots, PagesView cache) {
+void write_cache(const Build& build, View keys, View values, View slot_mapping, PagesView cache) {
   with_kernels(build, keys, [&]<class T>(const Kernels<T>& kernels) {
     run(kernels.write_cache,
-        {matrix<T>(keys), matrix<T>(values), matrix<std::int32_t>(slots), pages<T>(cache)});
+        {matrix<T>(keys), matrix<T>(values), matrix<std::int32_t>(slot_mapping), pages<T>(cache)});
   });
 }
 
-void attention(const Build& build, View queries, View out, PagesView cache, View row_starts,
-               View page_table, View key_ranges, float scale) {
+void attention(const Build& build, View queries, View out, PagesView cache, View query_start_loc,
+               View block_table, View key_ranges, float scale) {
   with_kernels(build, queries, [&]<class T>(const Kernels<T>& kernels) {
     run(kernels.attention,
-        {matrix<T>(queries), matrix<T>(out), pages<T>(cache), matrix<std::int32_t>(row_starts),
-         matrix<std::int32_t>(page_table), matrix<std::int32_t>(key_ranges), scale});
+        {matrix<T>(queries), matrix<T>(out), pages<T>(cache), matrix<std::int32_t>(query_start_loc),
+         matrix<std::int32_t>(block_table), matrix<std::int32_t>(key_ranges), scale});
   });
 }
 

@@ -1,4 +1,5 @@
-// Stores new keys and values in the layout that ops.h gives for Pages.
+// Stores new keys and values in the KV cache at their slot_mapping, like vLLM's reshape_and_cache.
+// ops.h describes the layout, at Pages.
 #pragma once
 
 #include "thread_pool.h"
@@ -11,7 +12,7 @@ template <class T>
 void write_row(const CacheWriteArgs<T>& args, Index row, Index head) {
   const Pages<T>& pages = args.pages;
   const Index size = pages.head_size;
-  const Index slot = args.slots.data[row], place = slot % kKeyGroup;
+  const Index slot = args.slot_mapping.data[row], place = slot % kKeyGroup;
   const Index group = slot / kKeyGroup * pages.group_elements();
 
   const T* key = args.keys.row(row) + head * size;
@@ -24,8 +25,8 @@ void write_row(const CacheWriteArgs<T>& args, Index row, Index head) {
   if constexpr (kDepth<T> == 1) {
     std::memcpy(values, value, size * sizeof(T));
   } else {
-    // Slots are multiplied in pairs, and a NaN left in the second would survive a weight of zero.
-    // So writing the first clears it.
+    // bfloat16 values are multiplied two slots at a time. A stale NaN in the unwritten second slot
+    // would survive a probability of zero, so writing the first slot also clears the second.
     for (Index i = 0; i < size; i += kLanes) {
       const Words high = (Words)load(value + i, size - i);
       Words pairs = high >> 16;
@@ -44,16 +45,16 @@ void write_cache(const CacheWriteArgs<T>& args) {
   const Index rows = args.keys.rows;
   // A task never begins on the second slot of a pair: the two must be written in order.
   const auto boundary = [&](Index task) {
-    Index row = lesser(rows, task * kTaskRows);
-    while (task > 0 && row < rows && args.slots.data[row] % 2) ++row;
+    Index row = min(rows, task * kTaskRows);
+    while (task > 0 && row < rows && args.slot_mapping.data[row] % 2) ++row;
     return row;
   };
   parallel_for(ceil_div(rows, kTaskRows), [&](Index task) {
     const Index end = boundary(task + 1);
     for (Index first = boundary(task); first < end; first += kKeyGroup) {
-      // A group's worth of rows stays in the cache while each head takes its part.
+      // A group's worth of rows stays in the processor's cache while each head takes its part.
       for (Index head = 0; head < args.pages.keys.rows; ++head) {
-        for (Index row = first; row < lesser(end, first + kKeyGroup); ++row) {
+        for (Index row = first; row < min(end, first + kKeyGroup); ++row) {
           write_row(args, row, head);
         }
       }

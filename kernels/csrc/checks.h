@@ -74,12 +74,12 @@ void check(const Pages<T>& pages) {
 template <class T>
 void check(const CacheWriteArgs<T>& args) {
   check(args.pages);
-  const Index rows = args.slots.cols, width = args.pages.keys.rows * args.pages.head_size;
-  require(args.slots.rows == 1 && has_shape(args.keys, rows, width) &&
+  const Index rows = args.slot_mapping.cols, width = args.pages.keys.rows * args.pages.head_size;
+  require(args.slot_mapping.rows == 1 && has_shape(args.keys, rows, width) &&
               has_shape(args.values, rows, width),
           "write_cache: keys and values must have a row per slot and the cache's heads");
   for (Index row = 0; row < rows; ++row) {
-    require(args.slots.data[row] >= 0 && args.slots.data[row] < args.pages.slots(),
+    require(args.slot_mapping.data[row] >= 0 && args.slot_mapping.data[row] < args.pages.slots(),
             "write_cache: a slot lies outside the cache");
   }
 }
@@ -91,11 +91,11 @@ void check(const AttentionArgs<T>& args) {
   require(args.queries.cols % (args.pages.keys.rows * args.pages.head_size) == 0 &&
               has_shape(args.out, rows, args.queries.cols),
           "attention: the query heads must be a multiple of the key heads");
-  require(sequences >= 0 && args.row_starts.rows == 1 && sets > 0 &&
+  require(sequences >= 0 && args.query_start_loc.rows == 1 && sets > 0 &&
               has_shape(args.key_ranges, rows, 2 * sets) &&
-              args.page_table.rows == sequences * sets,
+              args.block_table.rows == sequences * sets,
           "attention: each set of keys needs pages for each sequence and a range for each row");
-  const std::int32_t* starts = args.row_starts.data;
+  const std::int32_t* starts = args.query_start_loc.data;
   require(starts[0] == 0 && starts[sequences] == rows, "attention: sequences must cover the rows");
   const Index page_count = args.pages.slots() / args.pages.page_size;
   for (Index table = 0; table < sequences * sets; ++table) {
@@ -109,9 +109,9 @@ void check(const AttentionArgs<T>& args) {
       if (range[1] > end) end = range[1];
     }
     const Index used = ceil_div(end, args.pages.page_size);
-    require(used <= args.page_table.cols, "attention: a key range is longer than the page table");
+    require(used <= args.block_table.cols, "attention: a key range is longer than the page table");
     for (Index i = 0; i < used; ++i) {
-      const Index page = args.page_table.row(table)[i];
+      const Index page = args.block_table.row(table)[i];
       require(page >= 0 && page < page_count, "attention: a page lies outside the cache");
     }
   }

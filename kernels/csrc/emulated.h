@@ -1,4 +1,5 @@
-// What AVX-512 has instructions for, by shifts and masks. Included inside a build's namespace.
+// Operations that AVX-512 has instructions for, written with shifts and masks for the other builds.
+// Included inside a build's namespace.
 #pragma once
 
 #include "emulated_rounding.h"
@@ -7,7 +8,7 @@ inline Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
 
 // 2^x, from a function that gives it on [0, 1].
 template <class OnFraction>
-inline Vec extend_exp2(Vec x, const OnFraction& exp2_of) {
+inline Vec range_reduced_exp2(Vec x, const OnFraction& exp2_of) {
   x = maximum(Vec{} - 127.0f, x);
   // Truncation is the floor here, and an exponent field of zero makes the power exactly zero.
   const Ints exponent = __builtin_convertvector(x + 127.0f, Ints);

@@ -11,11 +11,12 @@ constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 #include "emulated.h"
-#include "emulated_dot_pairs.h"
+#include "emulated_dot_bfloat16.h"
 
 constexpr int kInt8Offset = 0;
-// The product wants one side unsigned. No level is -128, so its sums of two cannot saturate.
-inline Ints dot_quads(Ints sum, Words x, Words weights) {
+// maddubs needs one side unsigned, so the weights' signs move to x. It adds two products in 16
+// bits, which cannot saturate because quantized values are never -128.
+inline Ints dot_int8(Ints sum, Words x, Words weights) {
   const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
                                              _mm256_sign_epi8((__m256i)x, (__m256i)weights));
   return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));

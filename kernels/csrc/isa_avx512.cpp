@@ -6,12 +6,13 @@ namespace tectum {
 namespace {
 
 #include "avx512.h"
-#include "emulated_dot_pairs.h"
+#include "emulated_dot_bfloat16.h"
 #include "emulated_rounding.h"
 
 constexpr int kInt8Offset = 0;
-// The product wants one side unsigned. No level is -128, so its sums of two cannot saturate.
-inline Ints dot_quads(Ints sum, Words x, Words weights) {
+// maddubs needs one side unsigned, so the weights' signs move to x. It adds two products in 16
+// bits, which cannot saturate because quantized values are never -128.
+inline Ints dot_int8(Ints sum, Words x, Words weights) {
   const __m512i levels = (__m512i)weights;
   const __m512i signed_x = _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask(levels),
                                                 _mm512_setzero_si512(), (__m512i)x);

@@ -13,12 +13,12 @@ inline Words to_bfloat16_pairs(Vec low, Vec high) {
   const __m512i interleave = (__m512i)(lanes | (lanes + 16) << 16);
   return (Words)_mm512_permutexvar_epi16(interleave, (__m512i)_mm512_cvtne2ps_pbh(high, low));
 }
-constexpr bool kWidensPairs = false;
-inline Vec dot_pairs(Vec sum, Words a, Words b) {
+constexpr bool kEmulatesBFloat16Dot = false;
+inline Vec dot_bfloat16(Vec sum, Words a, Words b) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 constexpr int kInt8Offset = 128;
-inline Ints dot_quads(Ints sum, Words x, Words weights) {
+inline Ints dot_int8(Ints sum, Words x, Words weights) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)x);
 }
 

@@ -11,12 +11,12 @@ constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 4;
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 #include "emulated.h"
-#include "emulated_dot_pairs.h"
+#include "emulated_dot_bfloat16.h"
 
 constexpr int kInt8Offset = 0;
-inline Ints dot_quads(Ints sum, Words x, Words weights) {
+inline Ints dot_int8(Ints sum, Words x, Words weights) {
   const int8x16_t a = (int8x16_t)x, b = (int8x16_t)weights;
-  // No level is -128, so a sum of two products fits in 16 bits.
+  // Quantized values are never -128, so a sum of two products fits in 16 bits.
   return vpadalq_s16(sum,
                      vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 }

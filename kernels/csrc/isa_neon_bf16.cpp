@@ -12,12 +12,12 @@ constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 4;
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 #include "emulated.h"
 
-constexpr bool kWidensPairs = false;
-inline Vec dot_pairs(Vec sum, Words a, Words b) {
+constexpr bool kEmulatesBFloat16Dot = false;
+inline Vec dot_bfloat16(Vec sum, Words a, Words b) {
   return vbfdotq_f32(sum, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
 }
 constexpr int kInt8Offset = 0;
-inline Ints dot_quads(Ints sum, Words x, Words weights) {
+inline Ints dot_int8(Ints sum, Words x, Words weights) {
   return vdotq_s32(sum, (int8x16_t)x, (int8x16_t)weights);
 }
 

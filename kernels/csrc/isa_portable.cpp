@@ -9,11 +9,11 @@ constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 2;
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 #include "emulated.h"
-#include "emulated_dot_pairs.h"
+#include "emulated_dot_bfloat16.h"
 
 constexpr int kInt8Offset = 0;
 // Each lane of x and of the weights holds four 8-bit values.
-inline Ints dot_quads(Ints sum, Words x, Words weights) {
+inline Ints dot_int8(Ints sum, Words x, Words weights) {
   for (int shift = 0; shift < 32; shift += 8)
     sum += ((Ints)(x << shift) >> 24) * ((Ints)(weights << shift) >> 24);
   return sum;

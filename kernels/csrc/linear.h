@@ -1,4 +1,4 @@
-// A linear layer on packed weights, cut into tasks.
+// A linear layer: a GEMM on packed weights, with a task for each panel and block of rows.
 #pragma once
 
 #include <memory>
@@ -10,6 +10,7 @@
 namespace tectum {
 namespace {
 
+// Dynamic quantization of the activations, for 8-bit weights (W8A8).
 template <class T>
 std::unique_ptr<Int8Group[]> quantize_rows(const Matrix<T>& x) {
   const Index groups = ceil_div(x.cols, kInt8Group);
@@ -29,12 +30,18 @@ void linear(const LinearArgs<T, Out>& args) {
   const auto quantized = args.bits == 8 ? quantize_rows(args.x) : nullptr;
   parallel_for(panels * row_blocks, [&](Index task) {
     const Index panel = task / row_blocks, first = task % row_blocks * kLinearTaskRows;
-    const Index end = lesser(args.x.rows, first + kLinearTaskRows);
-    if (!args.group_size && args.x.rows > kTileRows && args.x.rows <= kStreamedRows)
-      return stream_panel(args, panel);
-    if (!args.group_size) return apply_panel(args, panel, first, end);
-    if (args.bits == 4) return apply_int4_panel(args, panel, first, end);
-    apply_int8_panel(args, quantized.get(), panel, first, end);
+    const Index end = min(args.x.rows, first + kLinearTaskRows);
+    if (args.group_size == 0) {
+      if (args.x.rows > kTileRows && args.x.rows <= kStreamedRows) {
+        gemm_panel_streamed(args, panel);
+      } else {
+        gemm_panel(args, panel, first, end);
+      }
+    } else if (args.bits == 4) {
+      gemm_panel_int4(args, panel, first, end);
+    } else {
+      gemm_panel_int8(args, quantized.get(), panel, first, end);
+    }
   });
 }
 

@@ -34,7 +34,7 @@ inline constexpr Index kInt4PerWord = 8;
 // With 8-bit weights, x is rounded to 8 bits too. Both have a scale for each group of this size.
 inline constexpr Index kInt8Group = 64;
 
-// out = activation(x @ weight.T + bias + addend), or out += that.
+// A GEMM with a fused epilogue: out = activation(x @ weight.T + bias + addend), or out += that.
 template <class T, class Out>
 struct LinearArgs {
   Matrix<T> x;
@@ -45,7 +45,7 @@ struct LinearArgs {
   // group's first word is its float scale, with a 4-bit zero point in its low four bits. Each
   // further word holds several input features, lowest bits first.
   Matrix<std::int32_t> words;
-  Index bits, group_size;  // 0 for `panels`.
+  Index bits, group_size;  // Both are 0 when the weights are not quantized.
   Matrix<float> bias;      // A row per panel, or no rows.
   Matrix<float> addend;    // A row per row of x, with gate columns before up columns; or no rows.
   Matrix<Out> out;
@@ -53,7 +53,7 @@ struct LinearArgs {
   bool accumulate;
 };
 
-// Layer norm when `bias` has a row, else RMS norm.
+// LayerNorm when `bias` has a row, else RMSNorm.
 template <class T>
 struct NormArgs {
   Matrix<float> x, weight, bias;
@@ -61,7 +61,7 @@ struct NormArgs {
   float epsilon;
 };
 
-// RMS norm of each head of x, in place.
+// RMSNorm of each head of x, in place.
 template <class T>
 struct HeadNormArgs {
   Matrix<T> x;
@@ -69,14 +69,15 @@ struct HeadNormArgs {
   float epsilon;
 };
 
-// Rotates each head of x in place, pairing dimension i with i + cos.cols.
+// The rotary embedding (RoPE), in NeoX style. Rotates each head of x in place, pairing dimension i
+// with i + cos.cols.
 template <class T>
 struct RotaryArgs {
   Matrix<T> x;
   Matrix<float> cos, sin;
 };
 
-// One layer of the cache, with a row per head. With the head size padded to a multiple of
+// One layer of the KV cache, with a row per head. With the head size padded to a multiple of
 // kKeyGroup, a group of keys is [head size / depth][kKeyGroup][depth], and a group of values is
 // [kKeyGroup / depth][head size][depth]: the forms in which the two products read them.
 template <class T>
@@ -93,7 +94,7 @@ struct Pages {
 template <class T>
 struct CacheWriteArgs {
   Matrix<T> keys, values;
-  Matrix<std::int32_t> slots;  // One row. A sequence's slots ascend within each page.
+  Matrix<std::int32_t> slot_mapping;  // One row. A sequence's slots ascend within each page.
   Pages<T> pages;
 };
 
@@ -101,13 +102,14 @@ template <class T>
 struct AttentionArgs {
   Matrix<T> queries, out;
   Pages<T> pages;
-  Matrix<std::int32_t> row_starts;  // One row: where each sequence begins, then the total.
-  Matrix<std::int32_t> page_table;  // A row per sequence and set of keys.
-  Matrix<std::int32_t> key_ranges;  // For each query row, [first, end) in each set.
+  // One row: where each sequence's queries begin, then their total. flash-attn's cu_seqlens_q.
+  Matrix<std::int32_t> query_start_loc;
+  Matrix<std::int32_t> block_table;  // A row per sequence and set of keys.
+  Matrix<std::int32_t> key_ranges;   // For each query row, [first, end) in each set.
   float scale;
 
   Index key_sets() const { return key_ranges.cols / 2; }
-  Index sequences() const { return row_starts.cols - 1; }
+  Index sequences() const { return query_start_loc.cols - 1; }
 };
 
 template <class T>
@@ -121,6 +123,7 @@ struct Kernels {
   void (*attention)(const AttentionArgs<T>&);
 };
 
+// All the kernels, compiled for one instruction set.
 struct Build {
   const char* name;
   Index panel_width;
@@ -131,15 +134,13 @@ struct Build {
 
 inline constexpr Index kMaxHeadSize = 256;
 
+// Each is defined in its isa_*.cpp, and CMakeLists.txt compiles those of the target architecture.
 extern const Build kPortableBuild;
-#if defined(__x86_64__)
 extern const Build kAvx2Build;
 extern const Build kAvx512Build;
 extern const Build kAvx512Bf16Build;
-#elif defined(__aarch64__)
 extern const Build kNeonBuild;
 extern const Build kNeonBf16Build;
-#endif
 
 // The builds that this processor can run, fastest first.
 std::vector<Build> supported_builds();

@@ -1,4 +1,4 @@
-// One panel of a linear layer's output columns, with bias, activation and residual fused.
+// The GEMM of one panel: as many of a linear layer's output columns as one register tile holds.
 #pragma once
 
 #include "tile.h"
@@ -13,19 +13,19 @@ constexpr Index kWeightPrefetchBytes = 4096;
 // Up to this many rows, reading the weights takes about as long as multiplying by them.
 constexpr Index kStreamedRows = 8 * kTileRows;
 
-// The tiles of rows that take turns at a slice of weights each fetch a part of a later slice, so
-// that memory is never idle while they multiply.
-inline Prefetch part_of_prefetch(const void* slice, Index bytes, Index row, Index rows) {
+// Several tiles of rows multiply by the same slice of weights, one after another. Each of them
+// prefetches its own part of a later slice, so that memory is never idle while they multiply.
+inline Prefetch prefetch_for_tile(const void* slice, Index bytes, Index row, Index rows) {
   const Index tiles = ceil_div(rows, kTileRows);
-  return {static_cast<const char*>(slice) + kWeightPrefetchBytes + (tiles > 1) * bytes / 2 +
-              row / kTileRows * bytes / tiles,
-          ceil_div(sizeof(Words), tiles)};
+  const Index lead = kWeightPrefetchBytes + (tiles > 1 ? bytes / 2 : 0);
+  const Index own_part = row / kTileRows * bytes / tiles;
+  return {static_cast<const char*>(slice) + lead + own_part, ceil_div(sizeof(Words), tiles)};
 }
 
 // Sums `features` inputs of a panel. With `resume`, it carries on from what is in `sums`.
 template <int Rows, bool Fetches, class T>
-[[gnu::noinline]] void multiply_panel(const T* x, Index x_stride, const T* panel, Index features,
-                                      bool resume, float* sums, Prefetch prefetch = {}) {
+[[gnu::noinline]] void gemm_microkernel(const T* x, Index x_stride, const T* panel, Index features,
+                                        bool resume, float* sums, Prefetch prefetch = {}) {
   const T* columns[kTileVectors];
   for (int v = 0; v < kTileVectors; ++v) columns[v] = panel + v * kLanes * kDepth<T>;
   Tile<Rows, kTileVectors> tile;
@@ -47,19 +47,20 @@ inline Vec activate(Activation activation, Vec x) {
     case Activation::kGeluTanh:
       return gelu_tanh<Out>(x);
     case Activation::kQuickGelu:
-      return gate_by_sigmoid<Out>(x, x * 1.702f);
+      return times_sigmoid<Out>(x, x * 1.702f);
     case Activation::kGatedSilu:
-      return gate_by_sigmoid<Out>(x, x);
+      return times_sigmoid<Out>(x, x);
     default:
       return x;
   }
 }
 
+// Adds the bias and the addend to one row's sums, activates them, and stores or accumulates them.
 template <class T, class Out>
-void finish_row(const LinearArgs<T, Out>& args, Index row, Index panel, const float* sums) {
+void epilogue(const LinearArgs<T, Out>& args, Index row, Index panel, const float* sums) {
   const bool gated = args.activation == Activation::kGatedSilu;
   const Index width = gated ? kPanelWidth / 2 : kPanelWidth;
-  const Index count = lesser(width, args.out.cols - panel * width);
+  const Index count = min(width, args.out.cols - panel * width);
   const auto total = [&](Index half, Index column) {
     Vec sum = load(sums + half * width + column);
     if (args.bias.rows) sum += load(args.bias.row(panel) + half * width + column);
@@ -78,37 +79,38 @@ void finish_row(const LinearArgs<T, Out>& args, Index row, Index panel, const fl
   }
 }
 
-// For a few tiles of rows. The sums run in the same order as in `apply_panel`, and equal them.
+// For batches of a few tiles of rows, which are bound by memory: each slice of the weights is read
+// once for all rows. The sums run in the same order as in `gemm_panel`, so they have the same bits.
 template <class T, class Out>
-void stream_panel(const LinearArgs<T, Out>& args, Index panel) {
+void gemm_panel_streamed(const LinearArgs<T, Out>& args, Index panel) {
   constexpr Index kSliceFeatures = 32 * kDepth<T>;
   alignas(64) float sums[kStreamedRows][kPanelWidth];
   const Index rows = args.x.rows;
   for (Index start = 0; start < args.x.cols; start += kSliceFeatures) {
-    const Index features = lesser(kSliceFeatures, args.x.cols - start);
+    const Index features = min(kSliceFeatures, args.x.cols - start);
     const T* slice = args.panels.row(panel) + start * kPanelWidth;
     for (Index row = 0; row < rows; row += kTileRows) {
-      with_size<kTileRows>(rows - row, [&]<int Rows>() {
-        multiply_panel<Rows, true>(
+      dispatch_size<kTileRows>(rows - row, [&]<int Rows>() {
+        gemm_microkernel<Rows, true>(
             args.x.row(row) + start, args.x.stride, slice, features, start > 0, sums[row],
-            part_of_prefetch(slice, features * kPanelWidth * sizeof(T), row, rows));
+            prefetch_for_tile(slice, features * kPanelWidth * sizeof(T), row, rows));
       });
     }
   }
-  for (Index row = 0; row < rows; ++row) finish_row(args, row, panel, sums[row]);
+  for (Index row = 0; row < rows; ++row) epilogue(args, row, panel, sums[row]);
 }
 
 template <class T, class Out>
-void apply_panel(const LinearArgs<T, Out>& args, Index panel, Index first, Index end) {
+void gemm_panel(const LinearArgs<T, Out>& args, Index panel, Index first, Index end) {
   const T* weights = args.panels.row(panel);
   alignas(64) float sums[kTileRows][kPanelWidth];
   for (Index row = first; row < end; row += kTileRows) {
-    const Index rows = lesser(kTileRows, end - row);
-    with_size<kTileRows>(rows, [&]<int Rows>() {
-      multiply_panel<Rows, true>(args.x.row(row), args.x.stride, weights, args.x.cols, false,
-                                 sums[0], part_of_prefetch(weights, 0, 0, 1));
+    const Index rows = min(kTileRows, end - row);
+    dispatch_size<kTileRows>(rows, [&]<int Rows>() {
+      gemm_microkernel<Rows, true>(args.x.row(row), args.x.stride, weights, args.x.cols, false,
+                                   sums[0], prefetch_for_tile(weights, 0, 0, 1));
     });
-    for (Index r = 0; r < rows; ++r) finish_row(args, row + r, panel, sums[r]);
+    for (Index r = 0; r < rows; ++r) epilogue(args, row + r, panel, sums[r]);
   }
 }
 

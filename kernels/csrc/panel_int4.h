@@ -1,4 +1,4 @@
-// A panel of 4-bit weights.
+// The GEMM of a panel of 4-bit weights, such as AWQ's, which are dequantized a slice at a time.
 #pragma once
 
 #include "panel.h"
@@ -34,9 +34,9 @@ void dequantize(const std::int32_t* header, const std::int32_t* words, Index fea
   }
 }
 
-// The sums run in the same order as for a panel of the dequantized weights, and equal them.
+// The sums run in the same order as for a panel of dequantized weights, so they have the same bits.
 template <class T, class Out>
-void apply_int4_panel(const LinearArgs<T, Out>& args, Index panel, Index first, Index end) {
+void gemm_panel_int4(const LinearArgs<T, Out>& args, Index panel, Index first, Index end) {
   constexpr Index kSliceFeatures = 128;  // Small enough to stay in the L1 cache.
   alignas(64) T slice[kSliceFeatures * kPanelWidth];
   alignas(64) float sums[kLinearTaskRows][kPanelWidth];
@@ -44,16 +44,16 @@ void apply_int4_panel(const LinearArgs<T, Out>& args, Index panel, Index first, 
   for (Index start = 0, features = 0; start < args.x.cols; start += features) {
     const Index within = start % args.group_size;
     const std::int32_t* header = args.words.row(panel) + start / args.group_size * group_words;
-    features = lesser(kSliceFeatures, args.group_size - within);
+    features = min(kSliceFeatures, args.group_size - within);
     dequantize(header, header + (1 + within / kInt4PerWord) * kPanelWidth, features, slice);
     for (Index row = first; row < end; row += kTileRows) {
-      with_size<kTileRows>(end - row, [&]<int Rows>() {
-        multiply_panel<Rows, false>(args.x.row(row) + start, args.x.stride, slice, features,
-                                    start > 0, sums[row - first]);
+      dispatch_size<kTileRows>(end - row, [&]<int Rows>() {
+        gemm_microkernel<Rows, false>(args.x.row(row) + start, args.x.stride, slice, features,
+                                      start > 0, sums[row - first]);
       });
     }
   }
-  for (Index row = first; row < end; ++row) finish_row(args, row, panel, sums[row - first]);
+  for (Index row = first; row < end; ++row) epilogue(args, row, panel, sums[row - first]);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Operations that treat each row alone: norms and the rotary embedding.
+// Operations that treat each row alone: RMSNorm, LayerNorm and the rotary embedding (RoPE).
 #pragma once
 
 #include "thread_pool.h"
@@ -11,12 +11,12 @@ template <class Body>
 void for_each_row(Index rows, const Body& body) {
   constexpr Index kTaskRows = 32;
   parallel_for(ceil_div(rows, kTaskRows), [&](Index task) {
-    const Index end = lesser(rows, (task + 1) * kTaskRows);
+    const Index end = min(rows, (task + 1) * kTaskRows);
     for (Index row = task * kTaskRows; row < end; ++row) body(row);
   });
 }
 
-// `bias` is null for an RMS norm. `out` may be `x`.
+// LayerNorm, or RMSNorm when `bias` is null. `out` may be `x`.
 template <class In, class T>
 void normalize(const In* x, Index width, const float* weight, const float* bias, float epsilon,
                T* out) {
@@ -24,7 +24,7 @@ void normalize(const In* x, Index width, const float* weight, const float* bias,
   if (bias) {
     Vec total = {};
     for (Index i = 0; i < width; i += kLanes) total += load(x + i, width - i);
-    mean = sum_lanes(total) / width;
+    mean = reduce_sum(total) / width;
   }
   const auto deviation = [&](Index i) {
     return lane_numbers() < int(width - i) ? load(x + i, width - i) - mean : Vec{};
@@ -34,7 +34,7 @@ void normalize(const In* x, Index width, const float* weight, const float* bias,
     const Vec value = deviation(i);
     squares = multiply_add(value, value, squares);
   }
-  const float scale = 1.0f / __builtin_sqrtf(sum_lanes(squares) / width + epsilon);
+  const float scale = 1.0f / __builtin_sqrtf(reduce_sum(squares) / width + epsilon);
   for (Index i = 0; i < width; i += kLanes) {
     Vec value = deviation(i) * scale * load(weight + i, width - i);
     if (bias) value += load(bias + i, width - i);

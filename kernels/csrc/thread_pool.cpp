@@ -45,13 +45,13 @@ class Signal {
   std::atomic<int> sleepers_ = 0;
 };
 
-// The tasks that one thread starts on. They are neighbours, so that its reads of memory run on.
-struct alignas(64) Share {
+// The tasks that one thread starts on. They are consecutive, so that it reads memory sequentially.
+struct alignas(64) TaskRange {
   std::atomic<std::uint64_t> tasks = 0;  // The next in the low half, and the end in the high half.
 
   void assign(std::uint64_t first, std::uint64_t end) { tasks = first | end << 32; }
 
-  // Its owner takes from the front, and others from the back. Gives -1 if none is left.
+  // Its owner takes from the front, and others steal from the back. Gives -1 if none is left.
   Index claim(bool is_owner) {
     for (std::uint64_t seen = tasks;;) {
       const std::uint64_t next = seen & 0xFFFFFFFF, end = seen >> 32;
@@ -62,8 +62,8 @@ struct alignas(64) Share {
   }
 };
 
-// There is no barrier: a job ends when its tasks do, and a thread that has done its own takes
-// others'. So a worker that never got a core delays nobody.
+// A work-stealing pool with no barrier: a job ends when its tasks do, and a thread that has done
+// its own steals from the others. So a worker that never got a core delays nobody.
 class Pool {
  public:
   void resize(int threads) {
@@ -73,7 +73,7 @@ class Pool {
     for (auto& worker : workers_) worker.join();
     workers_.clear();
     stopping_ = false;
-    shares_ = std::vector<Share>(threads);
+    ranges_ = std::vector<TaskRange>(threads);
     for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { work(i); });
   }
 
@@ -82,9 +82,9 @@ class Pool {
     task_ = task;
     context_ = context;
     unfinished_ = count;
-    const Index threads = shares_.size();
+    const Index threads = ranges_.size();
     for (Index i = 0; i < threads; ++i)
-      shares_[i].assign(ceil_div(count * i, threads), ceil_div(count * (i + 1), threads));
+      ranges_[i].assign(ceil_div(count * i, threads), ceil_div(count * (i + 1), threads));
     ++jobs_;
     posted_.notify();
     drain(0);
@@ -100,19 +100,26 @@ class Pool {
     }
   }
 
-  // A claimed task keeps its job open, so the job's fields are read only after the claim.
+  // A job cannot end while one of its tasks is claimed. So task_ and context_ are read only after
+  // the claim, when no other job can have replaced them.
   void drain(int thread) {
     Index done = 0;
-    for (std::size_t i = 0; i < shares_.size(); ++i) {
-      Share& share = shares_[(thread + i) % shares_.size()];
-      for (Index task; (task = share.claim(i == 0)) >= 0; ++done) task_(context_, task);
+    for (std::size_t i = 0; i < ranges_.size(); ++i) {
+      TaskRange& range = ranges_[(thread + i) % ranges_.size()];
+      const bool is_owner = i == 0;
+      for (Index task = range.claim(is_owner); task >= 0; task = range.claim(is_owner)) {
+        task_(context_, task);
+        ++done;
+      }
     }
-    if (done && (unfinished_ -= done) == 0) finished_.notify();
+    if (done == 0) return;
+    const Index left = unfinished_ -= done;
+    if (left == 0) finished_.notify();
   }
 
   std::mutex job_mutex_;
   std::vector<std::thread> workers_;
-  std::vector<Share> shares_ = std::vector<Share>(1);
+  std::vector<TaskRange> ranges_ = std::vector<TaskRange>(1);
   Signal posted_, finished_;
   void (*task_)(const void*, Index) = nullptr;
   const void* context_ = nullptr;

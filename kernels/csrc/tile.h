@@ -1,4 +1,4 @@
-// The register tile behind every matrix product.
+// The register tile behind every GEMM, in linear layers and in attention.
 //
 // Each result is one chain of multiply-adds in ascending order of the shared dimension. The tile's
 // shape decides only which chains run together, so a row has the same bits in any batch.
@@ -30,7 +30,7 @@ struct Tile {
   [[gnu::always_inline]] void multiply(const T* a, Index a_stride, const T* const (&b)[Vectors],
                                        Index b_stride, Index steps, Prefetch prefetch = {}) {
     Index step = 0;
-    if constexpr (kWidensPairs && std::is_same_v<T, BFloat16> && Rows > 1) {
+    if constexpr (kEmulatesBFloat16Dot && std::is_same_v<T, BFloat16> && Rows > 1) {
       for (; step + kRunSteps <= steps; step += kRunSteps) {
         multiply_run<Fetches>(a, a_stride, b, b_stride, step, prefetch);
       }
@@ -53,17 +53,18 @@ struct Tile {
           if constexpr (std::is_same_v<T, float>) {
             sums[r][v] = multiply_add((Vec)row, (Vec)columns[v], sums[r][v]);
           } else if constexpr (std::is_same_v<T, std::int8_t>) {
-            sums[r][v] = dot_quads(sums[r][v], row, columns[v]);
+            sums[r][v] = dot_int8(sums[r][v], row, columns[v]);
           } else {
-            sums[r][v] = dot_pairs(sums[r][v], row, columns[v]);
+            sums[r][v] = dot_bfloat16(sums[r][v], row, columns[v]);
           }
         }
       }
     }
   }
 
-  // kRunSteps steps of `multiply`, to the same bits, where bfloat16 has to be widened. A row's run
-  // is widened at once, so that each of its values then costs one load and no arithmetic.
+  // Does kRunSteps steps of `multiply` with the same result, for builds that have to widen bfloat16
+  // to float. Each row's values for those steps are widened together first, so that each then costs
+  // one load and no arithmetic.
   template <bool Fetches>
   [[gnu::always_inline]] void multiply_run(const BFloat16* a, Index a_stride,
                                            const BFloat16* const (&b)[Vectors], Index b_stride,
@@ -121,9 +122,9 @@ struct Tile {
 
 // Calls body<min(count, Most)>(), turning a tile's run-time size into a constant.
 template <int Most, class Body>
-inline void with_size(Index count, const Body& body) {
+inline void dispatch_size(Index count, const Body& body) {
   if constexpr (Most > 1) {
-    if (count < Most) return with_size<Most - 1>(count, body);
+    if (count < Most) return dispatch_size<Most - 1>(count, body);
   }
   body.template operator()<Most>();
 }

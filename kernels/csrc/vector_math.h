@@ -7,15 +7,18 @@
 
 #include "ops.h"
 
-// Internal linkage keeps the linker from lending one instruction set's code to another.
+// Everything has internal linkage. Otherwise the linker could give one build another's copy of a
+// function, with instructions that the processor lacks.
 namespace tectum {
 namespace {
 
 constexpr float kLog2E = 1.44269504088896341f;
 
-inline Index lesser(Index a, Index b) { return a < b ? a : b; }
-inline Index greater(Index a, Index b) { return a > b ? a : b; }
+// std::min and std::max have external linkage, so the builds would share one copy of them.
+inline Index min(Index a, Index b) { return a < b ? a : b; }
+inline Index max(Index a, Index b) { return a > b ? a : b; }
 
+// Subtracting zero broadcasts the value and, unlike adding it, keeps the sign of -0.
 inline Vec splat(float value) { return value - Vec{}; }
 
 inline Ints lane_numbers() {
@@ -76,11 +79,11 @@ inline float reduce(Vec value, const Combine& combine) {
   }
 }
 
-inline float sum_lanes(Vec value) {
+inline float reduce_sum(Vec value) {
   return reduce(value, [](Vec a, Vec b) { return a + b; });
 }
 
-inline float max_lane(Vec value) {
+inline float reduce_max(Vec value) {
   return reduce(value, [](Vec a, Vec b) { return maximum(a, b); });
 }
 
@@ -99,14 +102,14 @@ inline Vec exp2(Vec x) {
   static constexpr float kFine[] = {1.0f,           0.693147044f,   0.240229306f,   0.0554852806f,
                                     0.00967545159f, 0.00124678462f, 0.000216129159f};
   static constexpr float kCoarse[] = {1.0f, 0.695116788f, 0.227644985f, 0.0770670464f};
-  return extend_exp2(x, [](Vec fraction) {
+  return range_reduced_exp2(x, [](Vec fraction) {
     return std::is_same_v<T, float> ? polynomial(fraction, kFine) : polynomial(fraction, kCoarse);
   });
 }
 
 // x * sigmoid(gate)
 template <class T>
-inline Vec gate_by_sigmoid(Vec x, Vec gate) {
+inline Vec times_sigmoid(Vec x, Vec gate) {
   return x / (1.0f + exp2<T>(-maximum(splat(-126.0f), gate * kLog2E)));
 }
 
@@ -123,7 +126,7 @@ inline Vec gelu(Vec x) {
 template <class T>
 inline Vec gelu_tanh(Vec x) {
   constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
-  return gate_by_sigmoid<T>(x, x * multiply_add(x * x, splat(kCubic), splat(kLinear)));
+  return times_sigmoid<T>(x, x * multiply_add(x * x, splat(kCubic), splat(kLinear)));
 }
 
 }  // namespace

@@ -44,14 +44,16 @@ class Build:
     ) -> None: ...
     def norm_heads(self, x: _View, weight: _View, epsilon: float, /) -> None: ...
     def rotary(self, x: _View, cos: _View, sin: _View, /) -> None: ...
-    def write_cache(self, keys: _View, values: _View, slots: _View, pages: _Pages, /) -> None: ...
+    def write_cache(
+        self, keys: _View, values: _View, slot_mapping: _View, pages: _Pages, /
+    ) -> None: ...
     def attention(
         self,
         queries: _View,
         out: _View,
         pages: _Pages,
-        row_starts: _View,
-        page_table: _View,
+        query_start_loc: _View,
+        block_table: _View,
         key_ranges: _View,
         scale: float,
         /,

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tectum_kernels import _native
+from tectum_kernels.arithmetic import padding_to, round_up
 from tectum_kernels.cpu_memory import HugePages, Scratch
 from tectum_kernels.interface import (
     Activation,
@@ -41,21 +42,22 @@ def set_thread_count(count: int) -> None:
     _native.set_thread_count(count)
 
 
-class _TorchWatch(TorchFunctionMode):
+class _TorchOpDetector(TorchFunctionMode):
     """Notices any work done by torch itself, which a replay of our kernels would leave out."""
 
-    _ONLY_DESCRIBE = frozenset(
+    _METADATA_OPS = frozenset(
         ["__get__", "__len__", "data_ptr", "frombuffer", "split_with_sizes", "stride", "view"]
     )
     saw_work = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.saw_work |= func.__name__ not in self._ONLY_DESCRIBE
-        return func(*args, **kwargs or {})
+        if func.__name__ not in self._METADATA_OPS:
+            self.saw_work = True
+        return func(*args, **(kwargs or {}))
 
 
 class CpuBackend(Backend):
-    replay_sizes = range(1, 65)  # Past these, Python's share of a step is small.
+    replay_sizes = range(1, 65)  # In larger batches, Python's share of a step is small.
 
     def __init__(self, dtype: torch.dtype, instruction_set: str | None = None) -> None:
         builds = {build.name: build for build in _native.supported_builds()}
@@ -71,14 +73,15 @@ class CpuBackend(Backend):
         self._empty: Callable[..., Tensor] = torch.empty
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
+        """The CPU's counterpart of a CUDA graph capture: keeps the step's C++ calls to replay."""
         program = _native.Program()
         self._empty = self._scratch.empty
         try:
-            with _TorchWatch() as watch:
+            with _TorchOpDetector() as detector:
                 program.record(step)
         finally:
             self._empty = torch.empty
-        return step if watch.saw_work else program.replay
+        return step if detector.saw_work else program.replay
 
     def pack(
         self,
@@ -87,27 +90,31 @@ class CpuBackend(Backend):
         activation: Activation = Activation.NONE,
     ) -> LinearWeights:
         halves = 2 if activation is Activation.GATED_SILU else 1
+        # `depth` values of an output fill one 32-bit lane. csrc/ops.h describes the layouts.
         if isinstance(weight, Tensor):
-            values, depth, format = weight.to(self.dtype), 4 // self.dtype.itemsize, (0, 0)
+            values = weight.to(self.dtype)
+            depth = 4 // self.dtype.itemsize
+            bits = group_size = 0
         else:
-            values = (
-                weight.words()
-                if isinstance(weight, Int4Weight)
-                else weight.words(self._build.int8_offset)
-            )
-            depth, format = 1, (weight.bits, weight.group_size)
+            if isinstance(weight, Int4Weight):
+                values = weight.words()
+            else:
+                values = weight.words(self._build.int8_offset)
+            depth = 1
+            bits, group_size = weight.bits, weight.group_size
         panels = self._cut_into_panels(values, halves)
         panels = panels.reshape(*panels.shape[:2], -1, depth).transpose(1, 2)
         panels = self._weight_memory.copy_of(panels).flatten(1)
         if bias is not None:
             bias = self._cut_into_panels(bias.float()[:, None], halves).flatten(1)
-        return LinearWeights(panels, bias, len(weight) // halves, activation, *format)
+        return LinearWeights(panels, bias, len(weight) // halves, activation, bits, group_size)
 
     def _cut_into_panels(self, weight: Tensor, halves: int) -> Tensor:
         """[out, in] as [panels, panel width, in], each panel taking equally from each half."""
-        width, features = self._build.panel_width // halves, weight.shape[1]
+        width = self._build.panel_width // halves
+        features = weight.shape[1]
         stacked = weight.reshape(halves, -1, features)
-        padded = functional.pad(stacked, (0, 0, 0, -stacked.shape[1] % width))
+        padded = functional.pad(stacked, (0, 0, 0, padding_to(stacked.shape[1], width)))
         return padded.view(halves, -1, width, features).transpose(0, 1).flatten(1, 2)
 
     def linear(
@@ -162,7 +169,7 @@ class CpuBackend(Backend):
     def page_elements(self, page_size: int, head_size: int) -> int:
         if page_size % _native.KEY_GROUP:
             raise ValueError(f"the CPU kernels need a multiple of {_native.KEY_GROUP} keys a page")
-        return page_size * (head_size + -head_size % _native.KEY_GROUP)
+        return page_size * round_up(head_size, _native.KEY_GROUP)
 
     def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, pages: KvPages) -> None:
         self._build.write_cache(_view(keys), _view(values), _view(slots), _pages_view(pages))
@@ -189,31 +196,31 @@ class CpuBackend(Backend):
         head_size: int,
         visible: Tensor | None = None,
     ) -> Tensor:
-        # The products need keys repacked anyway, so they are packed into pages of their own.
-        page_count, slots, batch = _scratch_pages(tuple(lengths))
+        # The GEMMs need keys and values in the KV cache's layout, so they go into temporary pages.
+        page_count, slot_mapping, batch = _scratch_pages(tuple(lengths))
         if visible is not None:
             batch = replace(batch, key_ranges=functional.pad(visible[:, None], (1, 0)).int())
         elements = page_count * self.page_elements(_native.KEY_GROUP, head_size)
         storage = torch.empty(2, keys.shape[1] // head_size, elements, dtype=self.dtype)
         pages = KvPages(storage[0], storage[1], _native.KEY_GROUP, head_size)
-        self.write_cache(keys, values, slots, pages)
+        self.write_cache(keys, values, slot_mapping, pages)
         return self.paged_attention(queries, pages, batch)
 
 
 @functools.lru_cache(maxsize=8)  # Every layer of a tower asks for the same lengths.
 def _scratch_pages(lengths: tuple[int, ...]) -> tuple[int, Tensor, PagedBatch]:
-    """Give each run consecutive pages: their number, each row's slot, and the batch."""
-    rows = torch.tensor(lengths)
-    pages = (rows + _native.KEY_GROUP - 1) // _native.KEY_GROUP
+    """Give each sequence consecutive pages. Returns their count, the slot_mapping and the batch."""
+    seq_lens = torch.tensor(lengths)
+    pages = (seq_lens + _native.KEY_GROUP - 1) // _native.KEY_GROUP
     first_pages = pages.cumsum(0) - pages
-    row_starts = functional.pad(rows.cumsum(0), (1, 0))
-    shifts = (first_pages * _native.KEY_GROUP - row_starts[:-1]).repeat_interleave(rows)
-    batch = PagedBatch(
-        row_starts.int(),
-        (first_pages[:, None] + torch.arange(int(pages.max()))).int(),
-        functional.pad(rows.repeat_interleave(rows)[:, None], (1, 0)).int(),
-    )
-    return int(pages.sum()), (torch.arange(sum(lengths)) + shifts).int(), batch
+    cu_seqlens = functional.pad(seq_lens.cumsum(0), (1, 0))
+    block_table = first_pages[:, None] + torch.arange(int(pages.max()))
+    key_ranges = functional.pad(seq_lens.repeat_interleave(seq_lens)[:, None], (1, 0))
+    # A row's slot is its number plus the padding in the last pages of earlier sequences.
+    padding = (first_pages * _native.KEY_GROUP - cu_seqlens[:-1]).repeat_interleave(seq_lens)
+    slot_mapping = torch.arange(sum(lengths)) + padding
+    batch = PagedBatch(cu_seqlens.int(), block_table.int(), key_ranges.int())
+    return int(pages.sum()), slot_mapping.int(), batch
 
 
 def _view(tensor: Tensor) -> _View:

@@ -1,4 +1,4 @@
-"""Where the C++ back end keeps its weights, and the activations of its recorded steps."""
+"""Where the C++ back end keeps its weights, and the activations of its captured steps."""
 
 import contextlib
 import math
@@ -9,6 +9,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from tectum_kernels.arithmetic import round_up
+
 _REGION_BYTES = 64 * 2**20
 _CACHE_LINE = 64
 
@@ -18,7 +20,7 @@ def _map(size: int) -> mmap.mmap:
 
 
 class HugePages:
-    """A decode step reads every weight once, and would miss the TLB on each small page."""
+    """Holds weights in huge pages: a decode step reads them all, and small pages miss the TLB."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
@@ -26,20 +28,22 @@ class HugePages:
     def copy_of(self, tensor: Tensor) -> Tensor:
         if tensor.is_meta:
             return tensor
-        size = tensor.nbytes + -tensor.nbytes % _CACHE_LINE
+        size = round_up(tensor.nbytes, _CACHE_LINE)
         if size > len(self._free):
             region = _map(max(size, _REGION_BYTES))
             with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
                 region.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(region, dtype=torch.uint8)
-        taken, self._free = self._free[: tensor.nbytes], self._free[size:]
+        taken = self._free[: tensor.nbytes]
+        self._free = self._free[size:]
         return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 class Scratch:
     """Buffers that outlive their tensors, because a replay writes to the same addresses.
 
-    Each is lent again once its last view is gone, so every layer of every recording shares a few.
+    This is the CPU's counterpart of a CUDA graph's memory pool. A buffer is lent again once its
+    last view is gone, so all layers of all captured steps share a few.
     """
 
     def __init__(self) -> None:
@@ -47,7 +51,7 @@ class Scratch:
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         count = math.prod(shape)
-        size = 1 << (count * dtype.itemsize - 1).bit_length()
+        size = 1 << (count * dtype.itemsize - 1).bit_length()  # The next power of two.
         free = self._free[size]
         buffer = free.pop() if free else _map(size)
         loan = memoryview(buffer)

@@ -23,7 +23,8 @@ class Activation(enum.Enum):
     GELU = enum.auto()
     GELU_TANH = enum.auto()
     QUICK_GELU = enum.auto()
-    # The weight is a gate projection stacked on an up projection; the result is silu(gate) * up.
+    # SwiGLU, or vLLM's SiluAndMul. The weight is a gate projection stacked on an up projection,
+    # and the result is silu(gate) * up.
     GATED_SILU = enum.auto()
 
 
@@ -35,13 +36,17 @@ class LinearWeights:
     bias: Tensor | None
     out_features: int
     activation: Activation
-    bits: int = 0  # Of quantized weights, like the size of a group.
+    # Both are 0 unless the weights are quantized.
+    bits: int = 0
     group_size: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class KvPages:
-    """One layer's cache. Each tensor is [key heads, pages * elements of a page]."""
+    """One layer's paged KV cache. Each tensor is [KV heads, pages * elements of a page].
+
+    A page is one layer's part of what vLLM calls a block, and `page_size` is its block_size.
+    """
 
     keys: Tensor
     values: Tensor
@@ -51,11 +56,14 @@ class KvPages:
 
 @dataclass(frozen=True, slots=True)
 class PagedBatch:
-    """Which keys each query row attends to. All tensors are int32.
+    """The attention metadata of a step: which keys each query row attends to.
 
-    Causal attention gives the row at position p the range [0, p + 1). Cross-attention may give a
-    sequence several sets of keys, and a row any range in each. One softmax spans them, and a row
-    with no keys gives zeros.
+    A row is one token, and all tensors are int32. Causal attention gives the row at position p the
+    range [0, p + 1). Cross-attention may give a sequence several sets of keys, and a row any range
+    in each. One softmax spans them, and a row with no keys gives zeros.
+
+    In vLLM's words, `row_starts` is query_start_loc (flash-attn's cu_seqlens_q), `page_table` is
+    block_table, `most_rows` is max_query_len and `key_counts` is seq_lens.
     """
 
     row_starts: Tensor  # [sequences + 1]
@@ -65,6 +73,7 @@ class PagedBatch:
     key_counts: Tensor | None = None  # [sequences], given only if the ranges are causal.
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "PagedBatch":
+        """The same batch with `move` applied to each tensor, as for a copy to the device."""
         counts = None if self.key_counts is None else move(self.key_counts)
         return PagedBatch(
             move(self.row_starts),
@@ -78,8 +87,8 @@ class PagedBatch:
 class Backend(ABC):
     # Whether a call returns before its kernel has run.
     is_asynchronous = False
-    # The numbers of rows at which a decode step is worth recording. A step is filled up to the next
-    # of them with rows whose slot is -1 and whose range of keys is empty.
+    # The batch sizes at which a decode step is worth capturing: vLLM's cudagraph_capture_sizes. A
+    # step is padded to the next of them with rows whose slot is -1 and whose key range is empty.
     replay_sizes: Sequence[int] = ()
 
     def __init__(self, name: str, dtype: torch.dtype) -> None:
@@ -89,7 +98,10 @@ class Backend(ABC):
         self.transfers = Transfers(self.device)
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Run `step`, and return a faster way to run it again on what its tensors hold by then."""
+        """Run `step`, and return a faster way to run it again on what its tensors hold by then.
+
+        On a GPU this captures a CUDA graph, and the result replays it.
+        """
         step()
         return step
 
@@ -110,7 +122,7 @@ class Backend(ABC):
         dtype: torch.dtype | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
-        """Apply a layer. `dtype` may ask for a float32 result.
+        """A GEMM, with its bias and activation. `dtype` may ask for a float32 result.
 
         `addend` is float32 [rows, out], and is added before the activation, as LoRA needs.
         """
@@ -123,15 +135,18 @@ class Backend(ABC):
 
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-        """Layer norm, or RMS norm when there is no bias. All three tensors are float32."""
+        """LayerNorm, or RMSNorm when there is no bias. All three tensors are float32."""
 
     @abstractmethod
     def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
-        """RMS norm of each head, in place. `weight` is float32 [head size]."""
+        """RMSNorm of each head (QK norm), in place. `weight` is float32 [head size]."""
 
     @abstractmethod
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        """Rotate each head in place. `cos` and `sin` are float32 [rows, head size / 2]."""
+        """Apply the rotary embedding (RoPE, in NeoX style) to each head, in place.
+
+        `cos` and `sin` are float32 [rows, head size / 2].
+        """
 
     @abstractmethod
     def page_elements(self, page_size: int, head_size: int) -> int:
@@ -139,11 +154,15 @@ class Backend(ABC):
 
     @abstractmethod
     def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, pages: KvPages) -> None:
-        """Store row i at int32 `slots[i]` (page * page size + offset). Pages fill in order."""
+        """Store keys and values in the KV cache, like vLLM's reshape_and_cache.
+
+        `slots` is the int32 slot_mapping: row i goes to `slots[i]`, which is page * page size +
+        offset. Each page must be filled in order.
+        """
 
     @abstractmethod
     def paged_attention(self, queries: Tensor, pages: KvPages, batch: PagedBatch) -> Tensor:
-        """Attend to cached keys, for any mix of prefill and decode rows."""
+        """PagedAttention: attend to the KV cache, for any mix of prefill and decode rows."""
 
     @abstractmethod
     def varlen_attention(
@@ -155,7 +174,8 @@ class Backend(ABC):
         head_size: int,
         visible: Tensor | None = None,
     ) -> Tensor:
-        """Attention within each run of `lengths` rows, as in a vision tower.
+        """Attention within each sequence of a packed batch, as in a vision tower.
 
-        Row i sees all of its run, or only the first `visible[i]` keys of it.
+        `lengths` are the differences of flash-attn's cu_seqlens. Row i sees all of its sequence,
+        or only the first `visible[i]` keys of it.
         """

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tectum_kernels.arithmetic import padding_to
+
 
 @dataclass(frozen=True, slots=True)
 class Int4Weight:
-    """(level - zero) * scale, with a zero and a scale for each group of input features."""
+    """W4A16, as in AWQ: (level - zero) * scale, with a zero point and a scale for each group of
+    input features. The levels are AWQ's qweight, unpacked."""
 
     bits: ClassVar[int] = 4
     levels: Tensor  # uint8 [out, in], under 16
@@ -30,13 +33,15 @@ class Int4Weight:
 
     def words(self) -> Tensor:
         """For each output, its groups end to end: a word of scale and zero, then its levels."""
-        nibbles = self.levels[:, ::2] | self.levels[:, 1::2] << 4
-        return _with_headers(self.scales.view(torch.int32) & ~15 | self.zeros, nibbles)
+        nibbles = self.levels[:, ::2] | (self.levels[:, 1::2] << 4)
+        # A scale came from float16, so its lowest four bits are free to hold the zero point.
+        headers = (self.scales.view(torch.int32) & ~15) | self.zeros
+        return _with_headers(headers, nibbles)
 
 
 @dataclass(frozen=True, slots=True)
 class Int8Weight:
-    """level * scale. A layer with such weights rounds its input in the same way."""
+    """W8A8: level * scale. A layer with such weights quantizes its input in the same way."""
 
     bits: ClassVar[int] = 8
     group_size: ClassVar[int] = 64
@@ -45,11 +50,12 @@ class Int8Weight:
 
     @classmethod
     def of(cls, values: Tensor) -> Self:
-        """The last group is filled up with zeros."""
-        padded = functional.pad(values.float(), (0, -values.shape[1] % cls.group_size))
+        """Quantize symmetrically, by each group's absmax. The last group is padded with zeros."""
+        padded = functional.pad(values.float(), (0, padding_to(values.shape[1], cls.group_size)))
         groups = padded.unflatten(1, (-1, cls.group_size))
         scales = groups.abs().amax(2) / 127
-        return cls((groups / scales.clamp(min=1e-30)[..., None]).round_().to(torch.int8), scales)
+        levels = (groups / scales.clamp(min=1e-30)[..., None]).round_()
+        return cls(levels.to(torch.int8), scales)
 
     def __len__(self) -> int:
         return len(self.levels)

@@ -1,7 +1,7 @@
 """Plain torch: slow, easy to check, and the oracle for every other back end."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -16,13 +16,19 @@ from tectum_kernels.interface import (
 )
 from tectum_kernels.quantized import Int4Weight, Int8Weight, Weight
 
+
+def _silu_and_mul(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, 1)
+    return functional.silu(gate) * up
+
+
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.NONE: lambda x: x,
     Activation.RELU: functional.relu,
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
     Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
-    Activation.GATED_SILU: lambda x: functional.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1],
+    Activation.GATED_SILU: _silu_and_mul,
 }
 
 
@@ -71,9 +77,8 @@ class ReferenceBackend(Backend):
         return functional.layer_norm(x, weight.shape, weight, bias, epsilon).to(self.dtype)
 
     def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
-        x.copy_(
-            self.norm(x.float().unflatten(1, (-1, len(weight))), weight, None, epsilon).flatten(1)
-        )
+        heads = x.float().unflatten(1, (-1, len(weight)))
+        x.copy_(self.norm(heads, weight, None, epsilon).flatten(1))
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         first, second = _heads(x, 2 * cos.shape[1]).chunk(2, dim=2)
@@ -90,9 +95,10 @@ class ReferenceBackend(Backend):
 
     def paged_attention(self, queries: Tensor, pages: KvPages, batch: PagedBatch) -> Tensor:
         out = []
-        rows, size = pairwise(batch.row_starts.tolist()), pages.page_size
-        sets = batch.page_table.split(batch.key_ranges.shape[1] // 2)
-        for (start, end), tables in zip(rows, sets, strict=True):
+        size = pages.page_size
+        rows = pairwise(batch.row_starts.tolist())
+        block_tables = batch.page_table.split(batch.key_ranges.shape[1] // 2)
+        for (start, end), tables in zip(rows, block_tables, strict=True):
             slots, visible = [], []
             for table, ranges in zip(tables, batch.key_ranges[start:end].split(2, 1), strict=True):
                 positions = torch.arange(int(ranges.max()))
@@ -115,10 +121,13 @@ class ReferenceBackend(Backend):
         head_size: int,
         visible: Tensor | None = None,
     ) -> Tensor:
-        runs = (_heads(x, head_size).split(list(lengths), dim=1) for x in (queries, keys, values))
-        ends = torch.full([len(queries)], max(lengths)) if visible is None else visible
-        masks = (torch.arange(len(run)) < run[:, None] for run in ends.split(list(lengths)))
-        out = [_attend(*run) for run in zip(*runs, masks, strict=True)]
+        if visible is None:
+            visible = torch.full([len(queries)], max(lengths))
+        out = []
+        for start, end in pairwise(accumulate(lengths, initial=0)):
+            q, k, v = (_heads(x[start:end], head_size) for x in (queries, keys, values))
+            mask = torch.arange(end - start) < visible[start:end, None]
+            out.append(_attend(q, k, v, mask))
         return torch.cat(out).to(self.dtype)
 
 
@@ -128,7 +137,10 @@ def _heads(x: Tensor, head_size: int) -> Tensor:
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-    sharing = len(queries) // len(keys)
-    scores = queries @ keys.repeat_interleave(sharing, dim=0).mT * queries.shape[2] ** -0.5
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=2).masked_fill(~visible, 0)
-    return torch.bmm(weights, values.repeat_interleave(sharing, dim=0)).transpose(0, 1).flatten(1)
+    queries_per_kv = len(queries) // len(keys)
+    keys = keys.repeat_interleave(queries_per_kv, dim=0)
+    values = values.repeat_interleave(queries_per_kv, dim=0)
+    scores = queries @ keys.mT * queries.shape[2] ** -0.5
+    probs = scores.masked_fill(~visible, -torch.inf).softmax(dim=2)
+    probs = probs.masked_fill(~visible, 0)  # The softmax of a row with no keys is NaN.
+    return torch.bmm(probs, values).transpose(0, 1).flatten(1)

@@ -16,7 +16,7 @@ class Transfers:
         return tensor.to(self._device)
 
     def upload_aside(self, tensor: Tensor) -> Tensor:
-        """For a large tensor, which may travel while earlier kernels run."""
+        """For a large tensor, which a GPU copies on a side stream while earlier kernels run."""
         return self.upload(tensor)
 
     def download(self, tensor: Tensor) -> Callable[[], Tensor]:
@@ -24,11 +24,13 @@ class Transfers:
         return tensor.cpu
 
     def host_memory(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """For `save_aside` and `restore_aside`, which take effect in the order of their calls."""
+        """Swap space for `save_aside` and `restore_aside`. On a GPU it is pinned memory."""
         return torch.empty(shape, dtype=dtype)
 
     def save_aside(self, blocks: Tensor, memory: Tensor, places: Sequence[int]) -> None:
+        """Swap out KV blocks to `places` in `memory`. Swaps take effect in the order of calls."""
         memory[list(places)] = blocks.cpu()
 
     def restore_aside(self, memory: Tensor, places: Sequence[int]) -> Tensor:
+        """Swap in the KV blocks at `places` in `memory`."""
         return self.upload(memory[list(places)])

@@ -1,7 +1,8 @@
 """FlashAttention in Triton, with a range of keys for each row.
 
-One kernel serves a vision tower's runs, paged prefill, paged decode and cross-attention. The query
-heads that share a key head go through it together, so each key is read once.
+One kernel serves a vision tower's varlen attention, paged prefill, paged decode and
+cross-attention. With grouped-query attention (GQA), the query heads that share a KV head go through
+it together, so each key is read once.
 """
 
 import math
@@ -14,49 +15,55 @@ from torch import Tensor
 from tectum_kernels.interface import PagedBatch
 
 _SMALLEST_DOT = 16
-# Decode splits its keys until there are about this many programs: two for each unit of an H100.
-_PROGRAMS_WANTED, _MOST_SPLITS = 256, 64
+# A decode step splits its keys (split-KV, or Flash-Decoding) until there are about this many
+# programs, which is two for each SM of an H100.
+_PROGRAMS_WANTED = 256
+_MAX_SPLITS = 64
 
 
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, head_size: int, page_size: int
 ) -> Tensor:
     """With a `page_size` of 0, keys and values have a row for each query instead of pages."""
-    (rows, width), sequences = queries.shape, len(batch.row_starts) - 1
-    key_heads = len(keys) if page_size else keys.shape[1] // head_size
-    heads, sharing = width // head_size, width // head_size // key_heads
-    most_queries = (batch.most_rows or rows) * sharing
-    is_wide = queries.dtype.itemsize * head_size > 256  # Its tiles must be smaller, to fit.
-    block_queries = min(
-        32 if is_wide else 128, max(_SMALLEST_DOT, triton.next_power_of_2(most_queries))
-    )
+    rows, width = queries.shape
+    sequences = len(batch.row_starts) - 1
+    kv_heads = len(keys) if page_size else keys.shape[1] // head_size
+    heads = width // head_size
+    queries_per_kv = heads // kv_heads
+    max_queries = (batch.most_rows or rows) * queries_per_kv
+    # Wide heads need smaller tiles, to fit in shared memory.
+    is_wide = queries.dtype.itemsize * head_size > 256
+    block_m = min(32 if is_wide else 128, max(_SMALLEST_DOT, triton.next_power_of_2(max_queries)))
     splits = 1
     if page_size and batch.most_rows == 1:
         splits = min(
-            _MOST_SPLITS,
-            triton.next_power_of_2(triton.cdiv(_PROGRAMS_WANTED, sequences * key_heads)),
+            _MAX_SPLITS,
+            triton.next_power_of_2(triton.cdiv(_PROGRAMS_WANTED, sequences * kv_heads)),
         )
-    # A head of 72 or 80 goes as 64 and 16, which is less work than 128.
-    front = max(_SMALLEST_DOT, 1 << head_size.bit_length() - 1)
+    # tl.dot needs powers of two. A head of 72 or 80 is cut into a front of 64 and a back of 16,
+    # which is less work than padding it to 128.
+    front = max(_SMALLEST_DOT, 1 << (head_size.bit_length() - 1))
     back = max(_SMALLEST_DOT, triton.next_power_of_2(head_size - front)) if head_size > front else 0
 
-    out = parts = log_totals = queries.new_empty(rows, width)
+    out = queries.new_empty(rows, width)
+    # With one split the kernel writes straight to `out`, and writes no log-sum-exp.
+    parts = lse = out
     if splits > 1:
         parts = queries.new_empty(rows, width * splits, dtype=torch.float32)
-        log_totals = queries.new_empty(rows, heads * splits, dtype=torch.float32)
-    _attend[triton.cdiv(most_queries, block_queries) * splits, sequences, key_heads](
-        queries, keys, values, parts, log_totals,
+        lse = queries.new_empty(rows, heads * splits, dtype=torch.float32)
+    _attend[triton.cdiv(max_queries, block_m) * splits, sequences, kv_heads](
+        queries, keys, values, parts, lse,
         batch.row_starts, batch.page_table, batch.key_ranges,
         queries.stride(0), keys.stride(0), values.stride(0), batch.page_table.stride(0),
         batch.key_ranges.shape[1] // 2, math.log2(math.e) / math.sqrt(head_size),
-        SHARING=sharing, HEAD=head_size, FRONT=front, BACK=back, PAGE=page_size, SPLITS=splits,
-        QUERIES=block_queries, KEYS=32 if is_wide else 64,
-        num_warps=8 if block_queries * head_size > 128 * 64 else 4, num_stages=2 if is_wide else 3,
+        QUERIES_PER_KV=queries_per_kv, HEAD=head_size, FRONT=front, BACK=back, PAGE=page_size,
+        SPLITS=splits, BLOCK_M=block_m, BLOCK_N=32 if is_wide else 64,
+        num_warps=8 if block_m * head_size > 128 * 64 else 4, num_stages=2 if is_wide else 3,
     )  # fmt: skip
     if splits > 1:
-        _join_splits[rows * heads,](
+        _merge_splits[rows * heads,](
             parts,
-            log_totals,
+            lse,
             out,
             HEAD=head_size,
             SPLITS=splits,
@@ -87,61 +94,71 @@ def _store(starts, present, value, FIRST: tl.constexpr, COUNT: tl.constexpr, HEA
     tl.store(pointers, value, mask)
 
 
-@triton.jit(do_not_specialize=["table_stride"])  # It changes from step to step.
+@triton.jit(do_not_specialize=["table_stride"])  # It would recompile as block tables grow.
 def _attend(
-    queries, keys, values, out, log_totals, row_starts, page_table, key_ranges,
+    queries, keys, values, out, lse, query_start_loc, block_table, key_ranges,
     query_stride, key_stride, value_stride, table_stride, sets, scale,
-    SHARING: tl.constexpr, HEAD: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
-    PAGE: tl.constexpr, SPLITS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    QUERIES_PER_KV: tl.constexpr, HEAD: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
+    PAGE: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    task = tl.num_programs(0) - 1 - tl.program_id(0)  # Late rows have the most keys, so go first.
-    split, sequence, key_head = task % SPLITS, tl.program_id(1), tl.program_id(2).to(tl.int64)
-    first_row, end_row = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
-    if task // SPLITS * QUERIES >= (end_row - first_row) * SHARING:
+    # Under a causal mask the last rows have the most keys, so they are started first.
+    task = tl.num_programs(0) - 1 - tl.program_id(0)
+    split = task % SPLITS
+    sequence = tl.program_id(1)
+    kv_head = tl.program_id(2).to(tl.int64)
+    first_row = tl.load(query_start_loc + sequence)
+    end_row = tl.load(query_start_loc + sequence + 1)
+    if task // SPLITS * BLOCK_M >= (end_row - first_row) * QUERIES_PER_KV:
         return
-    numbers = task // SPLITS * QUERIES + tl.arange(0, QUERIES)
-    rows = (first_row + numbers // SHARING).to(tl.int64)
-    heads, live = key_head * SHARING + numbers % SHARING, rows < end_row
+    numbers = task // SPLITS * BLOCK_M + tl.arange(0, BLOCK_M)
+    rows = (first_row + numbers // QUERIES_PER_KV).to(tl.int64)
+    heads = kv_head * QUERIES_PER_KV + numbers % QUERIES_PER_KV
+    live = rows < end_row
 
     query_starts = queries + rows * query_stride + heads * HEAD
     query_front = _load(query_starts, live, 0, FRONT, HEAD)
-    sum_front = tl.zeros([QUERIES, FRONT], tl.float32)
+    acc_front = tl.zeros([BLOCK_M, FRONT], tl.float32)
     if BACK:
         query_back = _load(query_starts, live, FRONT, BACK, HEAD)
-        sum_back = tl.zeros([QUERIES, BACK], tl.float32)
-    # A finite peak keeps (old peak - new peak) a number while every key so far is masked.
-    peak = tl.full([QUERIES], -1e30, tl.float32)
-    total = tl.zeros([QUERIES], tl.float32)
+        acc_back = tl.zeros([BLOCK_M, BACK], tl.float32)
+    # The state of the online softmax. The running maximum starts finite: at minus infinity,
+    # (old - new) would be NaN for as long as every key so far is masked.
+    running_max = tl.full([BLOCK_M], -1e30, tl.float32)
+    running_sum = tl.zeros([BLOCK_M], tl.float32)
 
     for key_set in range(sets):
-        table = page_table + (sequence * sets + key_set) * table_stride
+        table = block_table + (sequence * sets + key_set) * table_stride
         ranges = key_ranges + (rows * sets + key_set) * 2
         first_key, end_key = tl.load(ranges, live, other=0), tl.load(ranges + 1, live, other=0)
-        lowest = tl.min(tl.where(live, first_key, 2**30), 0) // KEYS * KEYS
+        lowest = tl.min(tl.where(live, first_key, 2**30), 0) // BLOCK_N * BLOCK_N
         highest = tl.max(end_key, 0)
-        span = tl.cdiv(highest - lowest, SPLITS * KEYS) * KEYS
+        span = tl.cdiv(highest - lowest, SPLITS * BLOCK_N) * BLOCK_N
         begin = lowest + split * span
         end = tl.minimum(highest, begin + span)
-        # The blocks that every row sees whole need no mask.
+        # The blocks that every row sees whole need no mask, so they get a loop of their own.
         seen_by_all = tl.minimum(end, tl.min(tl.where(live, end_key, 2**30), 0))
-        clear = tl.where(
-            tl.max(first_key, 0) <= begin, tl.maximum(begin, seen_by_all // KEYS * KEYS), begin
+        first_masked = tl.where(
+            tl.max(first_key, 0) <= begin,
+            tl.maximum(begin, seen_by_all // BLOCK_N * BLOCK_N),
+            begin,
         )
 
         for masked in tl.static_range(2):
-            for start in range(clear if masked else begin, end if masked else clear, KEYS):
-                key = start + tl.arange(0, KEYS)
-                present = key < end if masked else tl.full([KEYS], True, tl.int1)
+            for start in range(
+                first_masked if masked else begin, end if masked else first_masked, BLOCK_N
+            ):
+                key = start + tl.arange(0, BLOCK_N)
+                present = key < end if masked else tl.full([BLOCK_N], True, tl.int1)
                 if PAGE:
                     page = tl.load(table + key // PAGE, present, other=0).to(tl.int64)
-                    key_starts = keys + key_head * key_stride + (page * PAGE + key % PAGE) * HEAD
+                    key_starts = keys + kv_head * key_stride + (page * PAGE + key % PAGE) * HEAD
                     value_starts = (
-                        values + key_head * value_stride + (page * PAGE + key % PAGE) * HEAD
+                        values + kv_head * value_stride + (page * PAGE + key % PAGE) * HEAD
                     )
                 else:
                     key_rows = (first_row + key).to(tl.int64)
-                    key_starts = keys + key_rows * key_stride + key_head * HEAD
-                    value_starts = values + key_rows * value_stride + key_head * HEAD
+                    key_starts = keys + key_rows * key_stride + kv_head * HEAD
+                    value_starts = values + key_rows * value_stride + kv_head * HEAD
 
                 key_front = _load(key_starts, present, 0, FRONT, HEAD)
                 scores = tl.dot(query_front, tl.trans(key_front), input_precision="ieee")
@@ -151,38 +168,39 @@ def _attend(
                 if masked:
                     seen = (first_key[:, None] <= key[None, :]) & (key[None, :] < end_key[:, None])
                     scores = tl.where(seen, scores, -float("inf"))
-                new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-                decay = tl.exp2(peak - new_peak)
-                weights = tl.exp2(scores * scale - new_peak[:, None])
-                peak, total = new_peak, total * decay + tl.sum(weights, 1)
+                new_max = tl.maximum(running_max, tl.max(scores, 1) * scale)
+                rescale = tl.exp2(running_max - new_max)
+                probs = tl.exp2(scores * scale - new_max[:, None])
+                running_max = new_max
+                running_sum = running_sum * rescale + tl.sum(probs, 1)
 
-                narrow = weights.to(query_front.dtype)
+                narrow = probs.to(query_front.dtype)
                 value_front = _load(value_starts, present, 0, FRONT, HEAD)
-                sum_front = tl.dot(
-                    narrow, value_front, sum_front * decay[:, None], input_precision="ieee"
+                acc_front = tl.dot(
+                    narrow, value_front, acc_front * rescale[:, None], input_precision="ieee"
                 )
                 if BACK:
                     value_back = _load(value_starts, present, FRONT, BACK, HEAD)
-                    sum_back = tl.dot(
-                        narrow, value_back, sum_back * decay[:, None], input_precision="ieee"
+                    acc_back = tl.dot(
+                        narrow, value_back, acc_back * rescale[:, None], input_precision="ieee"
                     )
 
-    total = tl.where(total == 0, 1.0, total)  # A row with no keys gives zeros.
-    places = (rows * tl.num_programs(2) * SHARING + heads) * SPLITS + split
-    _store(out + places * HEAD, live, sum_front / total[:, None], 0, FRONT, HEAD)
+    running_sum = tl.where(running_sum == 0, 1.0, running_sum)  # A row with no keys gives zeros.
+    places = (rows * tl.num_programs(2) * QUERIES_PER_KV + heads) * SPLITS + split
+    _store(out + places * HEAD, live, acc_front / running_sum[:, None], 0, FRONT, HEAD)
     if BACK:
-        _store(out + places * HEAD, live, sum_back / total[:, None], FRONT, BACK, HEAD)
+        _store(out + places * HEAD, live, acc_back / running_sum[:, None], FRONT, BACK, HEAD)
     if SPLITS > 1:
-        tl.store(log_totals + places, peak + tl.log2(total), live)
+        tl.store(lse + places, running_max + tl.log2(running_sum), live)
 
 
 @triton.jit
-def _join_splits(
-    parts, log_totals, out, HEAD: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr
-):
+def _merge_splits(parts, lse, out, HEAD: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr):
+    """Weighs each split's result by its log-sum-exp, like vLLM's merge_attn_states."""
     head = tl.program_id(0).to(tl.int64)
-    places, features = head * SPLITS + tl.arange(0, SPLITS), tl.arange(0, WIDTH)
-    logs = tl.load(log_totals + places)
+    places = head * SPLITS + tl.arange(0, SPLITS)
+    features = tl.arange(0, WIDTH)
+    logs = tl.load(lse + places)
     shares = tl.exp2(logs - tl.max(logs, 0))
     sums = tl.load(
         parts + places[:, None] * HEAD + features[None, :], features[None, :] < HEAD, other=0.0

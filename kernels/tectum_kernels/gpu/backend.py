@@ -23,20 +23,23 @@ class GpuBackend(Backend):
     def __init__(
         self, dtype: torch.dtype, device: torch.device, flash: Flash | None = None
     ) -> None:
-        super().__init__(f"gpu ({device}, Triton{f' and {flash.name}' if flash else ''})", dtype)
+        kernels = f"Triton and {flash.name}" if flash else "Triton"
+        super().__init__(f"gpu ({device}, {kernels})", dtype)
         self.device = device
-        self.transfers = (CudaTransfers if device.type == "cuda" else Transfers)(device)
+        self.transfers = CudaTransfers(device) if device.type == "cuda" else Transfers(device)
         self._flash = flash
-        self._graph_memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._graph_pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         # Every layer of a tower asks for the same lengths.
-        self._runs = functools.lru_cache(maxsize=8)(self._batch_of_runs)
+        self._varlen_batch = functools.lru_cache(maxsize=8)(self._make_varlen_batch)
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
-        step()  # A capture runs nothing, and may not compile anything.
-        if self._graph_memory is None:
+        """Capture a CUDA graph of `step`."""
+        # A capture runs no kernel and cannot compile one, so the step first runs eagerly.
+        step()
+        if self._graph_pool is None:
             return step
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
             step()
         return graph.replay
 
@@ -65,43 +68,46 @@ class GpuBackend(Backend):
         dtype: torch.dtype | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
-        product = _product(x, weights)
+        product = _gemm(x, weights)
         if addend is None and weights.activation is Activation.NONE:
             return product.to(dtype or self.dtype)
         out = x.new_empty(len(x), weights.out_features, dtype=dtype or self.dtype)
-        linear.finish(product, addend, weights.activation, out, accumulate=False)
+        linear.epilogue(product, addend, weights.activation, out, accumulate=False)
         return out
 
     def add_linear(
         self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None
     ) -> None:
-        linear.finish(
-            _product(x, weights), addend, weights.activation, _rows(residual), accumulate=True
+        linear.epilogue(
+            _gemm(x, weights), addend, weights.activation, _checked_rows(residual), accumulate=True
         )
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         out = x.new_empty(x.shape, dtype=self.dtype)
-        rowwise.norm(_rows(x), weight, bias, epsilon, out)
+        rowwise.norm(_checked_rows(x), weight, bias, epsilon, out)
         return out
 
     def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
-        rowwise.norm(_rows(x), weight, None, epsilon, x)
+        rowwise.norm(_checked_rows(x), weight, None, epsilon, x)
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        rowwise.rotary(_rows(x), _rows(cos), _rows(sin))
+        rowwise.rotary(_checked_rows(x), _checked_rows(cos), _checked_rows(sin))
 
     def page_elements(self, page_size: int, head_size: int) -> int:
         return page_size * head_size
 
     def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, pages: KvPages) -> None:
-        rowwise.write_cache(_rows(keys), _rows(values), slots, pages)
+        rowwise.write_cache(_checked_rows(keys), _checked_rows(values), slots, pages)
 
     def paged_attention(self, queries: Tensor, pages: KvPages, batch: PagedBatch) -> Tensor:
-        flash, size, counts = self._flash_for(pages.head_size), pages.head_size, batch.key_counts
-        # Decode steps stay with our kernel, whose launch is the same for any number of keys.
+        size = pages.head_size
+        flash = self._flash_for(size)
+        seq_lens = batch.key_counts
+        # Decode steps use our kernel. Its launch is the same for any number of keys, as a CUDA
+        # graph needs.
         if (
             flash
-            and counts is not None
+            and seq_lens is not None
             and batch.most_rows > 1
             and pages.page_size % flash.page_multiple == 0
         ):
@@ -109,9 +115,9 @@ class GpuBackend(Backend):
                 cache.unflatten(1, (-1, pages.page_size, size)).permute(1, 2, 0, 3)
                 for cache in (pages.keys, pages.values)
             )
-            return flash.causal(queries.unflatten(1, (-1, size)), keys, values, batch, counts)
+            return flash.causal(queries.unflatten(1, (-1, size)), keys, values, batch, seq_lens)
         return attention.attend(
-            _rows(queries), pages.keys, pages.values, batch, size, pages.page_size
+            _checked_rows(queries), pages.keys, pages.values, batch, size, pages.page_size
         )
 
     def varlen_attention(
@@ -123,7 +129,7 @@ class GpuBackend(Backend):
         head_size: int,
         visible: Tensor | None = None,
     ) -> Tensor:
-        batch = self._runs(tuple(lengths))
+        batch = self._varlen_batch(tuple(lengths))
         if visible is not None:
             ranges = functional.pad(visible[:, None], (1, 0)).int()
             batch = replace(batch, key_ranges=self.transfers.upload(ranges))
@@ -132,26 +138,29 @@ class GpuBackend(Backend):
                 x.unflatten(1, (-1, head_size)) for x in (queries, keys, values)
             )
             return flash.varlen(queries, keys, values, batch)
-        return attention.attend(_rows(queries), _rows(keys), _rows(values), batch, head_size, 0)
+        return attention.attend(
+            _checked_rows(queries), _checked_rows(keys), _checked_rows(values), batch, head_size, 0
+        )
 
     def _flash_for(self, head_size: int) -> Flash | None:
         return self._flash if Flash.takes(self.dtype, head_size) else None
 
-    def _batch_of_runs(self, lengths: tuple[int, ...]) -> PagedBatch:
-        rows = torch.tensor(lengths)
-        starts = functional.pad(rows.cumsum(0), (1, 0)).int()
-        ranges = functional.pad(rows.repeat_interleave(rows)[:, None], (1, 0)).int()
-        no_pages = torch.zeros(len(lengths), 1, dtype=torch.int32)
-        return PagedBatch(starts, no_pages, ranges, max(lengths)).moved(self.transfers.upload)
+    def _make_varlen_batch(self, lengths: tuple[int, ...]) -> PagedBatch:
+        seq_lens = torch.tensor(lengths)
+        cu_seqlens = functional.pad(seq_lens.cumsum(0), (1, 0)).int()
+        key_ranges = functional.pad(seq_lens.repeat_interleave(seq_lens)[:, None], (1, 0)).int()
+        unused_block_table = torch.zeros(len(lengths), 1, dtype=torch.int32)
+        batch = PagedBatch(cu_seqlens, unused_block_table, key_ranges, max(lengths))
+        return batch.moved(self.transfers.upload)
 
 
-def _product(x: Tensor, weights: LinearWeights) -> Tensor:
+def _gemm(x: Tensor, weights: LinearWeights) -> Tensor:
     if weights.bits:
-        return linear.int4_product(_rows(x), weights)
+        return linear.int4_gemm(_checked_rows(x), weights)
     return functional.linear(x, weights.weight, weights.bias)
 
 
-def _rows(tensor: Tensor) -> Tensor:
+def _checked_rows(tensor: Tensor) -> Tensor:
     if tensor.stride(1) != 1 and tensor.shape[1] != 1:
         raise ValueError("the GPU kernels need tensors with contiguous rows")
     return tensor

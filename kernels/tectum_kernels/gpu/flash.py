@@ -46,16 +46,18 @@ class Flash(ABC):
 
     @abstractmethod
     def causal(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, key_counts: Tensor
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, seq_lens: Tensor
     ) -> Tensor: ...
 
 
 class Flash2(Flash):
-    name, module_name = "flash-attn 2", "flash_attn.flash_attn_interface"
-    generations, page_multiple = (8, 9, 10, 12), 256
+    name = "flash-attn 2"
+    module_name = "flash_attn.flash_attn_interface"
+    generations = (8, 9, 10, 12)
+    page_multiple = 256
 
     def causal(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, key_counts: Tensor
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, seq_lens: Tensor
     ) -> Tensor:
         return _output(
             self._module.flash_attn_varlen_func(
@@ -63,7 +65,7 @@ class Flash2(Flash):
                 keys,
                 values,
                 cu_seqlens_q=batch.row_starts,
-                cu_seqlens_k=functional.pad(key_counts.cumsum(0, dtype=torch.int32), (1, 0)),
+                cu_seqlens_k=functional.pad(seq_lens.cumsum(0, dtype=torch.int32), (1, 0)),
                 max_seqlen_q=batch.most_rows,
                 max_seqlen_k=batch.page_table.shape[1] * keys.shape[1],
                 causal=True,
@@ -73,17 +75,19 @@ class Flash2(Flash):
 
 
 class Flash3(Flash):
-    name, module_name, generations = "flash-attn 3", "flash_attn_interface", (9,)
+    name = "flash-attn 3"
+    module_name = "flash_attn_interface"
+    generations = (9,)
 
     def causal(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, key_counts: Tensor
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, seq_lens: Tensor
     ) -> Tensor:
         return _output(
             self._module.flash_attn_with_kvcache(
                 queries,
                 keys,
                 values,
-                cache_seqlens=key_counts,
+                cache_seqlens=seq_lens,
                 page_table=batch.page_table,
                 cu_seqlens_q=batch.row_starts,
                 max_seqlen_q=batch.most_rows,
@@ -93,10 +97,12 @@ class Flash3(Flash):
 
 
 class Flash4(Flash):
-    name, module_name, generations = "flash-attn 4", "flash_attn.cute.interface", (9, 10)
+    name = "flash-attn 4"
+    module_name = "flash_attn.cute.interface"
+    generations = (9, 10)
 
     def causal(
-        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, key_counts: Tensor
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, seq_lens: Tensor
     ) -> Tensor:
         return _output(
             self._module.flash_attn_varlen_func(
@@ -105,7 +111,7 @@ class Flash4(Flash):
                 values,
                 cu_seqlens_q=batch.row_starts,
                 max_seqlen_q=batch.most_rows,
-                seqused_k=key_counts,
+                seqused_k=seq_lens,
                 page_table=batch.page_table,
                 causal=True,
             )
@@ -120,11 +126,12 @@ def installed_flash(generation: int) -> Flash | None:
                 return version(importlib.import_module(version.module_name))
             except Exception as error:  # Often a build for another torch.
                 missing = error.name if isinstance(error, ModuleNotFoundError) else None
-                if not version.module_name.startswith(missing or "?"):
+                is_absent = missing and version.module_name.startswith(missing)
+                if not is_absent:
                     logger.warning("%s is installed but cannot be used: %s", version.name, error)
     return None
 
 
 def _output(result: Tensor | tuple[Tensor, ...]) -> Tensor:
-    """Version 4 also returns the softmax's totals."""
+    """Version 4 also returns the softmax's log-sum-exp."""
     return (result[0] if isinstance(result, tuple) else result).flatten(1)

@@ -1,4 +1,4 @@
-"""Triton kernels that treat each row alone: norms, the rotary embedding and the cache write."""
+"""Triton kernels that treat each row alone: norms, the rotary embedding and the KV cache write."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,10 @@ from tectum_kernels.interface import KvPages
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Tensor) -> None:
-    """Normalize each stretch of a row that is as wide as `weight`. `out` may be `x`."""
+    """LayerNorm, or RMSNorm with no bias, of each stretch of a row that is as wide as `weight`.
+
+    `out` may be `x`.
+    """
     size = len(weight)
     _norm[len(x), x.shape[1] // size](
         x, weight, bias, out, x.stride(0), out.stride(0), epsilon,
@@ -21,17 +24,18 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Te
 def _norm(
     x, weight, bias, out, x_stride, out_stride, epsilon, SIZE: tl.constexpr, WIDTH: tl.constexpr
 ):
-    row, features = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    columns, real = tl.program_id(1) * SIZE + features, features < SIZE
-    values = tl.load(x + row * x_stride + columns, real, other=0.0).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    features = tl.arange(0, WIDTH)
+    columns = tl.program_id(1) * SIZE + features
+    mask = features < SIZE
+    values = tl.load(x + row * x_stride + columns, mask, other=0.0).to(tl.float32)
     if bias is not None:
-        values = tl.where(real, values - tl.sum(values, 0) / SIZE, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values, 0) / SIZE + epsilon) * tl.load(
-        weight + features, real
-    )
+        values = tl.where(mask, values - tl.sum(values, 0) / SIZE, 0.0)
+    inverse_rms = tl.rsqrt(tl.sum(values * values, 0) / SIZE + epsilon)
+    values *= inverse_rms * tl.load(weight + features, mask)
     if bias is not None:
-        values += tl.load(bias + features, real)
-    tl.store(out + row * out_stride + columns, values, real)
+        values += tl.load(bias + features, mask)
+    tl.store(out + row * out_stride + columns, values, mask)
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -39,49 +43,48 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     heads = x.shape[1] // (2 * half)
     _rotary[len(x),](
         x, cos, sin, x.stride(0), cos.stride(0), sin.stride(0),
-        HEADS=heads, HALF=half, DOWN=next_power_of_2(heads), ACROSS=next_power_of_2(half),
+        HEADS=heads, HALF=half, BLOCK_H=next_power_of_2(heads), BLOCK_D=next_power_of_2(half),
     )  # fmt: skip
 
 
 @triton.jit
 def _rotary(
     x, cosines, sines, x_stride, cos_stride, sin_stride,
-    HEADS: tl.constexpr, HALF: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
+    HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    heads, features = tl.arange(0, DOWN)[:, None], tl.arange(0, ACROSS)[None, :]
+    heads, features = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
     cos = tl.load(cosines + row * cos_stride + features, features < HALF)
     sin = tl.load(sines + row * sin_stride + features, features < HALF)
-    places, real = (
-        x + row * x_stride + heads * 2 * HALF + features,
-        (heads < HEADS) & (features < HALF),
-    )
-    first = tl.load(places, real).to(tl.float32)
-    second = tl.load(places + HALF, real).to(tl.float32)
-    tl.store(places, first * cos - second * sin, real)
-    tl.store(places + HALF, second * cos + first * sin, real)
+    places = x + row * x_stride + heads * 2 * HALF + features
+    mask = (heads < HEADS) & (features < HALF)
+    first = tl.load(places, mask).to(tl.float32)
+    second = tl.load(places + HALF, mask).to(tl.float32)
+    tl.store(places, first * cos - second * sin, mask)
+    tl.store(places + HALF, second * cos + first * sin, mask)
 
 
-def write_cache(keys: Tensor, values: Tensor, slots: Tensor, pages: KvPages) -> None:
+def write_cache(keys: Tensor, values: Tensor, slot_mapping: Tensor, pages: KvPages) -> None:
     heads, size = len(pages.keys), pages.head_size
     _write_cache[len(keys),](
-        keys, values, slots, pages.keys, pages.values,
+        keys, values, slot_mapping, pages.keys, pages.values,
         keys.stride(0), values.stride(0), pages.keys.stride(0), pages.values.stride(0),
-        HEADS=heads, HEAD=size, DOWN=next_power_of_2(heads), ACROSS=next_power_of_2(size),
+        HEADS=heads, HEAD=size, BLOCK_H=next_power_of_2(heads), BLOCK_D=next_power_of_2(size),
     )  # fmt: skip
 
 
 @triton.jit
 def _write_cache(
-    keys, values, slots, key_pages, value_pages,
+    keys, values, slot_mapping, key_pages, value_pages,
     key_stride, value_stride, key_head_stride, value_head_stride,
-    HEADS: tl.constexpr, HEAD: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
+    HEADS: tl.constexpr, HEAD: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row).to(tl.int64)
-    heads, features = tl.arange(0, DOWN)[:, None].to(tl.int64), tl.arange(0, ACROSS)[None, :]
-    real = (heads < HEADS) & (features < HEAD) & (slot >= 0)
-    key = tl.load(keys + row * key_stride + heads * HEAD + features, real)
-    value = tl.load(values + row * value_stride + heads * HEAD + features, real)
-    tl.store(key_pages + heads * key_head_stride + slot * HEAD + features, key, real)
-    tl.store(value_pages + heads * value_head_stride + slot * HEAD + features, value, real)
+    slot = tl.load(slot_mapping + row).to(tl.int64)
+    heads, features = tl.arange(0, BLOCK_H)[:, None].to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
+    # The rows that pad a CUDA graph's batch have a slot of -1.
+    mask = (heads < HEADS) & (features < HEAD) & (slot >= 0)
+    key = tl.load(keys + row * key_stride + heads * HEAD + features, mask)
+    value = tl.load(values + row * value_stride + heads * HEAD + features, mask)
+    tl.store(key_pages + heads * key_head_stride + slot * HEAD + features, key, mask)
+    tl.store(value_pages + heads * value_head_stride + slot * HEAD + features, value, mask)

@@ -11,16 +11,16 @@ from tectum_kernels.transfers import Transfers
 class CudaTransfers(Transfers):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._aside = torch.cuda.Stream(device)
+        self._side_stream = torch.cuda.Stream(device)
 
     def upload(self, tensor: Tensor) -> Tensor:
         if tensor.is_cuda:
             return tensor
-        # torch lends a pinned buffer again only once its copy has run.
+        # The pinned buffer may be dropped at once, because torch reuses it only after the copy.
         return tensor.contiguous().pin_memory().to(self._device, non_blocking=True)
 
     def upload_aside(self, tensor: Tensor) -> Tensor:
-        with torch.cuda.stream(self._aside):
+        with torch.cuda.stream(self._side_stream):
             uploaded = self.upload(tensor)
         return self._hand_over(uploaded)
 
@@ -39,14 +39,14 @@ class CudaTransfers(Transfers):
 
     def save_aside(self, blocks: Tensor, memory: Tensor, places: Sequence[int]) -> None:
         blocks = blocks.contiguous()
-        self._aside.wait_stream(torch.cuda.current_stream(self._device))
-        blocks.record_stream(self._aside)
-        with torch.cuda.stream(self._aside):
+        self._side_stream.wait_stream(torch.cuda.current_stream(self._device))
+        blocks.record_stream(self._side_stream)
+        with torch.cuda.stream(self._side_stream):
             for block, place in zip(blocks, places, strict=True):
                 memory[place].copy_(block, non_blocking=True)
 
     def restore_aside(self, memory: Tensor, places: Sequence[int]) -> Tensor:
-        with torch.cuda.stream(self._aside):
+        with torch.cuda.stream(self._side_stream):
             blocks = torch.empty(
                 len(places), *memory.shape[1:], dtype=memory.dtype, device=self._device
             )
@@ -55,7 +55,8 @@ class CudaTransfers(Transfers):
         return self._hand_over(blocks)
 
     def _hand_over(self, tensor: Tensor) -> Tensor:
+        """Make a tensor from the side stream safe to use on the main one."""
         main = torch.cuda.current_stream(self._device)
-        main.wait_stream(self._aside)
+        main.wait_stream(self._side_stream)
         tensor.record_stream(main)
         return tensor
