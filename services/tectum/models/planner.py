@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,27 +52,47 @@ class UnitShape:
 
 @dataclass(frozen=True)
 class Cut:
+    """One unit of an image, with its pixels."""
+
     pixels: Pixels
     shape: UnitShape
 
 
-class VideoOptions(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+class ProcessorKwargs(BaseModel, extra="forbid", frozen=True):
+    """A family's mm_processor_kwargs, or an object nested in them.
+
+    A unit's key hashes their repr. The name in it is stated apart from the class's own, so that
+    gateways of two versions give a unit the same key, and share what is cached under it.
+    """
+
+    name_in_keys: ClassVar[str] = "Options"
+
+    def __repr_name__(self) -> str:
+        return self.name_in_keys
+
+
+class VideoOptions(ProcessorKwargs, frozen=True, allow_inf_nan=False):
+    name_in_keys = "VideoOptions"
+
     fps: float | None = Field(default=None, ge=0.001, le=1000)
 
 
-Options = TypeVar("Options", bound=BaseModel)
-WithVideo = TypeVar("WithVideo", bound=VideoOptions)
+OptionsT = TypeVar("OptionsT", bound=BaseModel)
+VideoOptionsT = TypeVar("VideoOptionsT", bound=VideoOptions)
 
 
-class Planner(ABC, Generic[Options]):
-    """Replaces each item's placeholder with units, and with the family's own text."""
+class Planner(ABC, Generic[OptionsT]):
+    """Replaces each item's placeholder with units, and with the family's own text.
+
+    It does the work of vLLM's multimodal processor: resizing, and prompt replacement.
+    """
 
     # What a chat template or a raw prompt writes where an item goes.
     placeholders: Mapping[str, MediaKind]
-    # The token that a unit's rows are spelled with.
+    # The placeholder token that stands in the prompt for each row of a unit's embedding.
     unit_tokens: Mapping[MediaKind, str]
     # The fields are the family's mm_processor_kwargs.
-    default_options: Options
+    default_options: OptionsT
 
     def template_part(self, kind: MediaKind) -> dict[str, Any]:
         """How an item is shown to the chat template."""
@@ -82,9 +102,9 @@ class Planner(ABC, Generic[Options]):
         return shape.rows
 
     @abstractmethod
-    def cut_image(self, image: Image, options: Options) -> Iterator[str | Cut]: ...
+    def cut_image(self, image: Image, options: OptionsT) -> Iterator[str | Cut]: ...
 
-    def cut_image_coarsely(self, image: Image, options: Options) -> Iterator[str | Cut]:
+    def cut_image_coarsely(self, image: Image, options: OptionsT) -> Iterator[str | Cut]:
         """For OpenAI's `"detail": "low"`."""
         image.thumbnail((_LOW_DETAIL_EDGE, _LOW_DETAIL_EDGE))
         return self.cut_image(image, options)
@@ -95,7 +115,7 @@ class Planner(ABC, Generic[Options]):
         return Plan(token_ids, consecutive_positions(len(token_ids)), spans)
 
 
-class VideoPlanner(Planner[WithVideo]):
+class VideoPlanner(Planner[VideoOptionsT]):
     """For a family that also takes video."""
 
     default_fps: float
@@ -103,11 +123,11 @@ class VideoPlanner(Planner[WithVideo]):
     frames_per_unit = 1
 
     @abstractmethod
-    def lay_out_video(self, clip: Clip, options: WithVideo) -> Iterator[str | UnitShape]:
+    def lay_out_video(self, clip: Clip, options: VideoOptionsT) -> Iterator[str | UnitShape]:
         """Needs no pixels, so that a clip can be fitted to the context before it is decoded."""
 
     @abstractmethod
-    def video_pixels(self, frames: Sequence[Image], clip: Clip, options: WithVideo) -> Pixels:
+    def video_pixels(self, frames: Sequence[Image], clip: Clip, options: VideoOptionsT) -> Pixels:
         """One unit's pixels. Of `clip`, they may depend only on the count and the size.
 
         The last unit may have too few frames.

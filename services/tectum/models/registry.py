@@ -15,9 +15,9 @@ from tectum.runtime.errors import StartupError
 
 if TYPE_CHECKING:
     from tectum.models.layers.decoder import Decoder
+    from tectum.models.layers.vision import Tower
     from tectum.models.loading.loader import Loader
     from tectum.models.planner import Planner
-    from tectum.models.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,9 @@ FAMILIES = {
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    architecture, *_ = checkpoint.read_json("config.json").get("architectures") or [None]
-    if architecture not in FAMILIES:
+    architectures = checkpoint.read_json("config.json").get("architectures")
+    architecture = architectures[0] if architectures else None
+    if architecture is None or architecture not in FAMILIES:
         supported = ", ".join(FAMILIES)
         raise StartupError(
             f"the architecture {architecture} is not supported; these are: {supported}"

@@ -1,4 +1,4 @@
-"""Rotary frequencies, and the position axis that turns each, from a config's rope_parameters."""
+"""The rotary embedding (RoPE): its frequencies and their scaling, from rope_parameters."""
 
 import math
 from dataclasses import dataclass
@@ -12,23 +12,24 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 @dataclass(frozen=True)
 class RotarySpec:
-    frequencies: NDArray[np.float32]
+    frequencies: NDArray[np.float32]  # transformers' and vLLM's inv_freq.
     # The axis of the plan's positions that turns each frequency. M-RoPE spreads them over three.
     axis_of_frequency: NDArray[np.intp]
-    amplitude: float = 1.0
+    amplitude: float = 1.0  # Multiplies cos and sin: YaRN's attention_factor, or mscale.
 
     @property
     def axes(self) -> int:
         return int(self.axis_of_frequency.max()) + 1
 
 
-def plain_frequencies(theta: float, size: int) -> NDArray[np.float32]:
+def inverse_frequencies(theta: float, size: int) -> NDArray[np.float32]:
     # Rounded to float32 at the same points as in training; an ulp here grows with the position.
     return np.reciprocal((theta ** (np.arange(0, size, 2) / size)).astype(np.float32))
 
 
 def rotary_spec(rope: dict[str, Any], head_size: int) -> RotarySpec:
-    frequencies, amplitude = plain_frequencies(rope["rope_theta"], head_size), 1.0
+    frequencies = inverse_frequencies(rope["rope_theta"], head_size)
+    amplitude = 1.0
     match rope["rope_type"]:
         case "linear":
             frequencies /= rope["factor"]
@@ -56,6 +57,8 @@ def context_length(rope: dict[str, Any], max_position_embeddings: int) -> int:
 
 
 def _kept_by_yarn(rope: dict[str, Any], head_size: int) -> NDArray[np.float32]:
+    """For each frequency, 1 if YaRN leaves it alone, down to 0 if it is fully interpolated."""
+
     def index_that_turns(times: float) -> float:
         period = rope["original_max_position_embeddings"] / (2 * math.pi * times)
         return head_size / 2 * math.log(period, rope["rope_theta"])

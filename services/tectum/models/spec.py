@@ -34,8 +34,8 @@ class DecoderSpec:
     mlp_bias: bool
     tied_embeddings: bool
     rotary: RotarySpec | None
-    head_norms: bool = False  # Each head of the queries and keys has an RMS norm.
-    cross_layers: tuple[int, ...] = ()  # These attend to units instead of to earlier tokens.
+    qk_norms: bool = False  # Each head of the queries and keys has an RMSNorm.
+    cross_layers: tuple[int, ...] = ()  # Cross-attention: to units, instead of to tokens.
     input_only_tokens: int = 0  # Past the vocabulary: they can be read but not generated.
 
     @property
@@ -48,12 +48,13 @@ class DecoderSpec:
 
     @property
     def pages_per_block(self) -> int:
-        """A block has a page for each layer that uses it."""
+        """A KV block has a page for each self-attention layer, or for each cross-attention one."""
         return max(self.layers - len(self.cross_layers), len(self.cross_layers))
 
     @property
     def cross_packing(self) -> int:
-        """Cross layers are few, so a block has several pages for each of them."""
+        """The pages that a block has for each cross-attention layer. Such layers are few, so
+        several pages each are needed to fill the block."""
         return self.pages_per_block // len(self.cross_layers) if self.cross_layers else 1
 
 
@@ -105,11 +106,11 @@ def read_processor(
     checkpoint: Checkpoint, kind: Literal["image", "video"], **defaults: Any
 ) -> dict[str, Any]:
     """A processor's settings, from the published layout or from a recent save."""
-    saved = (
-        checkpoint.read_json("processor_config.json").get(f"{kind}_processor")
-        or (kind == "video" and checkpoint.read_json("video_preprocessor_config.json"))
-        or checkpoint.read_json("preprocessor_config.json")
-    )
+    saved = checkpoint.read_json("processor_config.json").get(f"{kind}_processor")
+    if not saved and kind == "video":
+        saved = checkpoint.read_json("video_preprocessor_config.json")
+    if not saved:
+        saved = checkpoint.read_json("preprocessor_config.json")
     steps = dict.fromkeys(("do_normalize", "do_rescale", "do_resize"), True)
     settings = steps | {"rescale_factor": 1 / 255} | defaults
     settings |= {name: value for name, value in saved.items() if value is not None}
@@ -148,7 +149,8 @@ def tower_spec(config: dict[str, Any], processor: dict[str, Any], **overrides: A
 
 def llama_spec(config: dict[str, Any], *, tied_embeddings: bool) -> DecoderSpec:
     """For Llama, and for the decoders that differ from it only in biases and norms."""
-    model_type, rope = config["model_type"], config["rope_parameters"]
+    model_type = config["model_type"]
+    rope = config["rope_parameters"]
     if not model_type.startswith(("mllama", "qwen2", "qwen3")):
         require_setting(config, "model_type", "llama", "mistral")
     require_setting(config, "hidden_act", "silu")
@@ -174,5 +176,5 @@ def llama_spec(config: dict[str, Any], *, tied_embeddings: bool) -> DecoderSpec:
         mlp_bias=config.get("mlp_bias", False),
         tied_embeddings=tied_embeddings,
         rotary=rotary_spec(rope, head_size),
-        head_norms=model_type.startswith("qwen3"),
+        qk_norms=model_type.startswith("qwen3"),
     )

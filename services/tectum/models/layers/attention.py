@@ -1,4 +1,4 @@
-"""Causal self-attention over the paged cache."""
+"""Causal self-attention over the paged KV cache."""
 
 import numpy as np
 import torch
@@ -16,34 +16,49 @@ CosSin = tuple[Tensor, Tensor]
 
 
 def rotary_cos_sin(spec: RotarySpec, positions: NDArray[np.int32], backend: Backend) -> CosSin:
-    """The cosine and sine for each row and frequency."""
+    """The rotary embedding's cosine and sine, for each row and frequency."""
     angles = positions[spec.axis_of_frequency].T.astype(np.float32) * spec.frequencies
-    # A float32 cosine may differ in its last bit between a vector's body and its tail.
+    # numpy's float32 cosine may differ in its last bit between a SIMD loop's body and its tail, so
+    # a row's bits would depend on its place in the batch. Rounding from float64 hides that.
     wide = angles.astype(np.float64, order="C")
-    cos, sin = (torch.from_numpy(spec.amplitude * wave(wide)).float() for wave in (np.cos, np.sin))
+    cos = torch.from_numpy(spec.amplitude * np.cos(wide)).float()
+    sin = torch.from_numpy(spec.amplitude * np.sin(wide)).float()
     return backend.transfers.upload(cos), backend.transfers.upload(sin)
 
 
-def head_norms(loader: Loader, name: str, spec: DecoderSpec) -> list[Norm]:
-    return [Norm(loader, f"{name}.{x}_norm", spec.head_size, spec.norm_epsilon) for x in "qk"]
+def qk_norms(loader: Loader, name: str, spec: DecoderSpec) -> tuple[Norm, Norm]:
+    """The RMSNorms of each query head and of each key head."""
+    return (
+        Norm(loader, f"{name}.q_norm", spec.head_size, spec.norm_epsilon),
+        Norm(loader, f"{name}.k_norm", spec.head_size, spec.norm_epsilon),
+    )
 
 
 class SelfAttention:
+    """A column-parallel qkv_proj, PagedAttention, and a row-parallel o_proj."""
+
     def __init__(
         self, loader: Loader, name: str, spec: DecoderSpec, output: str = "o_proj"
     ) -> None:
-        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
         self._backend = loader.backend
-        shares = [loader.ranks.query_features(spec), *[loader.ranks.key_features(spec)] * 2]
-        self._widths = [share.stop - share.start for share in shares]
-        projections = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self._qkv = loader.linear(projections, spec.hidden_size, bias=spec.qkv_bias, shares=shares)
-        self._norms = head_norms(loader, name, spec) if spec.head_norms else None
-        self._out = loader.linear(
+        q_size = spec.heads * spec.head_size
+        kv_size = spec.kv_heads * spec.head_size
+        query_shard = loader.ranks.query_shard(spec)
+        kv_shard = loader.ranks.kv_shard(spec)
+        shards = [query_shard, kv_shard, kv_shard]
+        self._widths = [shard.stop - shard.start for shard in shards]
+        self._qkv_proj = loader.linear(
+            {f"{name}.q_proj": q_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size},
+            spec.hidden_size,
+            bias=spec.qkv_bias,
+            output_shards=shards,
+        )
+        self._qk_norms = qk_norms(loader, name, spec) if spec.qk_norms else None
+        self._o_proj = loader.linear(
             {f"{name}.{output}": spec.hidden_size},
-            queries,
+            q_size,
             bias=spec.output_bias,
-            input_share=shares[0],
+            input_shard=query_shard,
         )
 
     def add_to(
@@ -55,13 +70,14 @@ class SelfAttention:
         pages: KvPages,
     ) -> None:
         backend = self._backend
-        queries, keys, values = self._qkv(x, batch.adapters).split_with_sizes(self._widths, 1)
-        if self._norms:
-            self._norms[0].each_head(queries)
-            self._norms[1].each_head(keys)
+        queries, keys, values = self._qkv_proj(x, batch.adapters).split_with_sizes(self._widths, 1)
+        if self._qk_norms:
+            q_norm, k_norm = self._qk_norms
+            q_norm.per_head(queries)
+            k_norm.per_head(keys)
         if cos_sin:
             backend.rotary(queries, *cos_sin)
             backend.rotary(keys, *cos_sin)
         backend.write_cache(keys, values, batch.slot_mapping, pages)
         attended = backend.paged_attention(queries, pages, batch.attention)
-        self._out.add_to(residual, attended, batch.adapters)
+        self._o_proj.add_to(residual, attended, batch.adapters)

@@ -20,21 +20,30 @@ class CrossBatch:
     adapters: AdapterRows
     after_a_unit: Tensor  # float32 [rows, 1]: 0 before the request's first unit, else 1.
 
+    def uploaded(self, transfers: Transfers) -> "CrossBatch":
+        return CrossBatch(
+            transfers.upload(self.rows),
+            self.attention.moved(transfers.upload),
+            uploaded_rows(self.adapters, transfers),
+            transfers.upload(self.after_a_unit),
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class DecoderBatch:
-    """The rows of one step, from any number of sequences, end to end."""
+    """The tokens of one step, a row for each, from any number of sequences end to end."""
 
     token_ids: Tensor
     positions: NDArray[np.int32]  # [axes, rows]
-    media: Sequence[tuple[int, Tensor]]  # A row, and the embeddings that replace tokens from it on.
-    slot_mapping: Tensor
+    # Multimodal embeddings, each with the first of the rows whose tokens it replaces.
+    media: Sequence[tuple[int, Tensor]]
+    slot_mapping: Tensor  # Where each row's key and value go in the KV cache.
     attention: PagedBatch
     adapters: AdapterRows = ()
     cross: CrossBatch | None = None
 
     def uploaded(self, transfers: Transfers) -> "DecoderBatch":
-        upload, cross = transfers.upload, self.cross
+        upload = transfers.upload
         return DecoderBatch(
             upload(self.token_ids),
             self.positions,
@@ -42,13 +51,7 @@ class DecoderBatch:
             upload(self.slot_mapping),
             self.attention.moved(upload),
             uploaded_rows(self.adapters, transfers),
-            cross
-            and CrossBatch(
-                upload(cross.rows),
-                cross.attention.moved(upload),
-                uploaded_rows(cross.adapters, transfers),
-                upload(cross.after_a_unit),
-            ),
+            self.cross.uploaded(transfers) if self.cross else None,
         )
 
 

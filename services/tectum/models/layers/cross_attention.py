@@ -1,9 +1,9 @@
-"""A decoder layer that attends to units, whose keys and values are paged like any others."""
+"""A decoder layer with cross-attention to units, whose keys and values are in the KV cache too."""
 
 import torch
 from torch import Tensor
 
-from tectum.models.layers.attention import CosSin, head_norms
+from tectum.models.layers.attention import CosSin, qk_norms
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.linear import AdapterRows
 from tectum.models.layers.mlp import gated_mlp
@@ -15,20 +15,26 @@ from tectum_kernels import KvPages
 
 class CrossAttentionLayer:
     def __init__(self, loader: Loader, name: str, spec: DecoderSpec) -> None:
-        size, epsilon, attention = spec.hidden_size, spec.norm_epsilon, f"{name}.cross_attn"
-        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        own_queries, own_keys = loader.ranks.query_features(spec), loader.ranks.key_features(spec)
         self._backend = loader.backend
+        size, epsilon = spec.hidden_size, spec.norm_epsilon
+        attention = f"{name}.cross_attn"
+        q_size = spec.heads * spec.head_size
+        kv_size = spec.kv_heads * spec.head_size
+        query_shard = loader.ranks.query_shard(spec)
+        kv_shard = loader.ranks.kv_shard(spec)
         self._attention_norm = Norm(loader, f"{name}.input_layernorm", size, epsilon)
-        self._queries = loader.linear(
-            {f"{attention}.q_proj": queries}, size, bias=False, shares=[own_queries]
+        self._q_proj = loader.linear(
+            {f"{attention}.q_proj": q_size}, size, bias=False, output_shards=[query_shard]
         )
-        self._kv = loader.linear(
-            {f"{attention}.{x}_proj": keys for x in "kv"}, size, bias=False, shares=[own_keys] * 2
+        self._kv_proj = loader.linear(
+            {f"{attention}.k_proj": kv_size, f"{attention}.v_proj": kv_size},
+            size,
+            bias=False,
+            output_shards=[kv_shard, kv_shard],
         )
-        self._query_norm, self._key_norm = head_norms(loader, attention, spec)
-        self._out = loader.linear(
-            {f"{attention}.o_proj": size}, queries, bias=False, input_share=own_queries
+        self._q_norm, self._k_norm = qk_norms(loader, attention, spec)
+        self._o_proj = loader.linear(
+            {f"{attention}.o_proj": size}, q_size, bias=False, input_shard=query_shard
         )
         self._attention_gate = loader.tensor(f"{name}.cross_attn_attn_gate", 1).tanh()
         self._mlp_norm = Norm(loader, f"{name}.post_attention_layernorm", size, epsilon)
@@ -38,22 +44,24 @@ class CrossAttentionLayer:
     def write_keys(
         self, embeddings: Tensor, slot_mapping: Tensor, adapters: AdapterRows, pages: KvPages
     ) -> None:
-        keys, values = self._kv(embeddings, adapters).chunk(2, 1)
-        self._key_norm.each_head(keys)
+        keys, values = self._kv_proj(embeddings, adapters).chunk(2, 1)
+        self._k_norm.per_head(keys)
         self._backend.write_cache(keys, values, slot_mapping, pages)
 
     def add_to(
         self, residual: Tensor, batch: DecoderBatch, cos_sin: CosSin | None, pages: KvPages
     ) -> None:
         """Rows of requests with no unit pass through untouched, whatever shares their batch."""
-        if (cross := batch.cross) is None:
+        cross = batch.cross
+        if cross is None:
             return
-        rows, adapters = residual[cross.rows], cross.adapters
-        queries = self._queries(self._attention_norm(rows), adapters)
-        self._query_norm.each_head(queries)
+        rows = residual[cross.rows]
+        adapters = cross.adapters
+        queries = self._q_proj(self._attention_norm(rows), adapters)
+        self._q_norm.per_head(queries)
         attended = self._backend.paged_attention(queries, pages, cross.attention)
-        rows += self._out(attended, adapters, torch.float32) * self._attention_gate
+        rows += self._o_proj(attended, adapters, torch.float32) * self._attention_gate
+        # As in transformers, text before a request's first image gets nothing from the MLP.
         gate = self._mlp_gate * cross.after_a_unit
-        residual[cross.rows] = (
-            rows + self._mlp(self._mlp_norm(rows), adapters, torch.float32) * gate
-        )
+        rows += self._mlp(self._mlp_norm(rows), adapters, torch.float32) * gate
+        residual[cross.rows] = rows

@@ -47,26 +47,27 @@ class Decoder(ABC):
         cos_sin: CosSin | None,
         cache: Sequence[KvPages],
     ) -> None:
-        """A decode step records this and replays it, so it must not read a tensor's values."""
+        """This is captured as a CUDA graph and replayed, so it must not read a tensor's values."""
 
     @abstractmethod
     def logits(self, residual: Tensor) -> Tensor:
-        """float32 logits for some of those rows."""
+        """The final norm and the lm_head: float32 logits, for any rows of the residual stream."""
 
 
-def load_vocabulary(
+def load_embeddings_and_lm_head(
     loader: Loader, name: str, spec: DecoderSpec, width: int
 ) -> tuple[Tensor, Linear]:
-    """The embedding table and the output layer.
+    """embed_tokens and the lm_head, which may be tied to it.
 
     Load them first: they are the largest tensors, and packing one briefly takes twice its size.
     """
-    table, head = f"{name}.embed_tokens", loader.find("lm_head", "language_model.lm_head")
+    table = f"{name}.embed_tokens"
+    head = loader.find("lm_head", "language_model.lm_head")
     if spec.tied_embeddings and not loader.has(f"{head}.weight"):
         head = table
-    output = loader.vocabulary_head(head, spec.vocab_size, width)
+    lm_head = loader.lm_head(head, spec.vocab_size, width)
     dtype = loader.backend.dtype
-    return loader.tensor(f"{table}.weight", spec.input_vocab_size, width, dtype=dtype), output
+    return loader.tensor(f"{table}.weight", spec.input_vocab_size, width, dtype=dtype), lm_head
 
 
 class LlamaLayer:
@@ -87,20 +88,22 @@ class LlamaLayer:
 class LlamaDecoder(Decoder):
     def __init__(self, loader: Loader, name: str, spec: DecoderSpec) -> None:
         super().__init__(loader, spec)
-        self._embeddings, self._head = load_vocabulary(loader, name, spec, spec.hidden_size)
-        self._layers = [
-            (CrossAttentionLayer if index in spec.cross_layers else LlamaLayer)(loader, layer, spec)
-            for index, layer in enumerate(loader.layers(f"{name}.layers", spec.layers))
-        ]
-        self.cross_layers = {
-            index: layer
-            for index, layer in enumerate(self._layers)
-            if isinstance(layer, CrossAttentionLayer)
-        }
+        self._embed_tokens, self._lm_head = load_embeddings_and_lm_head(
+            loader, name, spec, spec.hidden_size
+        )
+        self._layers: list[LlamaLayer | CrossAttentionLayer] = []
+        cross_layers = {}
+        for index, layer_name in enumerate(loader.layers(f"{name}.layers", spec.layers)):
+            if index in spec.cross_layers:
+                cross_layers[index] = CrossAttentionLayer(loader, layer_name, spec)
+                self._layers.append(cross_layers[index])
+            else:
+                self._layers.append(LlamaLayer(loader, layer_name, spec))
+        self.cross_layers = cross_layers
         self._norm = Norm(loader, f"{name}.norm", spec.hidden_size, spec.norm_epsilon)
 
     def embed(self, batch: DecoderBatch) -> Tensor:
-        residual = self._embeddings.index_select(0, batch.token_ids).float()
+        residual = self._embed_tokens.index_select(0, batch.token_ids).float()
         for row, embeddings in batch.media:
             residual[row : row + len(embeddings)] = embeddings[:, : self.spec.hidden_size]
         return residual
@@ -115,10 +118,11 @@ class LlamaDecoder(Decoder):
         size = self.spec.hidden_size
         for depth, (layer, pages) in enumerate(zip(self._layers, cache, strict=True), start=1):
             layer.add_to(residual, batch, cos_sin, pages)
-            # Deepstack: a wider embedding holds more to add after each of the first layers.
+            # With Qwen3-VL's deepstack, an embedding is several hidden sizes wide. Its first part
+            # replaced the token, and each later part is added after one of the first layers.
             for row, embeddings in batch.media:
                 if embeddings.shape[1] > depth * size:
                     residual[row : row + len(embeddings)] += embeddings.split(size, 1)[depth]
 
     def logits(self, residual: Tensor) -> Tensor:
-        return self._head(self._norm(residual), dtype=torch.float32)
+        return self._lm_head(self._norm(residual), dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""The two-layer perceptron of a transformer block, gated or plain."""
+"""The MLP of a transformer block, gated or plain: a column-parallel layer, then a row-parallel."""
 
 from collections.abc import Sequence
 
@@ -24,25 +24,26 @@ class Mlp:
         *,
         bias: bool = True,
     ) -> None:
-        """`names` ends with the output layer. `sizes` are those of input, middle and output."""
-        (*up, down), (inputs, inner, outputs) = (f"{prefix}.{name}" for name in names), sizes
-        share = loader.ranks.share(inner, loader.granule)
-        self.up = loader.linear(
-            dict.fromkeys(up, inner),
+        """`names` ends with the output layer. `sizes` are those of input, intermediate, output."""
+        *up, down = [f"{prefix}.{name}" for name in names]
+        inputs, intermediate, outputs = sizes
+        shard = loader.ranks.shard(intermediate, loader.alignment)
+        self._up_proj = loader.linear(
+            dict.fromkeys(up, intermediate),
             inputs,
             bias=bias,
             activation=activation,
-            shares=[share] * len(up),
+            output_shards=[shard] * len(up),
         )
-        self.down = loader.linear({down: outputs}, inner, bias=bias, input_share=share)
+        self._down_proj = loader.linear({down: outputs}, intermediate, bias=bias, input_shard=shard)
 
     def __call__(
         self, x: Tensor, adapters: AdapterRows = (), dtype: torch.dtype | None = None
     ) -> Tensor:
-        return self.down(self.up(x, adapters), adapters, dtype)
+        return self._down_proj(self._up_proj(x, adapters), adapters, dtype)
 
     def add_to(self, residual: Tensor, x: Tensor, adapters: AdapterRows = ()) -> None:
-        self.down.add_to(residual, self.up(x, adapters), adapters)
+        self._down_proj.add_to(residual, self._up_proj(x, adapters), adapters)
 
 
 def gated_mlp(loader: Loader, name: str, spec: DecoderSpec) -> Mlp:

@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm, from the float32 residual stream to the model's dtype."""
+"""RMSNorm and LayerNorm, from the float32 residual stream to the model's dtype."""
 
 from torch import Tensor
 
@@ -6,17 +6,19 @@ from tectum.models.loading.loader import Loader
 
 
 class Norm:
+    """RMSNorm, or with `layer_norm` a LayerNorm, which subtracts the mean and has a bias."""
+
     def __init__(
-        self, loader: Loader, name: str, size: int, epsilon: float, *, centred: bool = False
+        self, loader: Loader, name: str, size: int, epsilon: float, *, layer_norm: bool = False
     ) -> None:
         self._backend = loader.backend
         self._weight = loader.tensor(f"{name}.weight", size)
-        self._bias = loader.tensor(f"{name}.bias", size) if centred else None
+        self._bias = loader.tensor(f"{name}.bias", size) if layer_norm else None
         self._epsilon = epsilon
 
     def __call__(self, residual: Tensor) -> Tensor:
         return self._backend.norm(residual, self._weight, self._bias, self._epsilon)
 
-    def each_head(self, x: Tensor) -> None:
+    def per_head(self, x: Tensor) -> None:
         """Normalize each head of each row alone, in place."""
         self._backend.norm_heads(x, self._weight, self._epsilon)

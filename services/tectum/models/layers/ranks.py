@@ -1,4 +1,4 @@
-"""Tensor parallelism: which part of each layer this process holds, and joining the parts."""
+"""Tensor parallelism: which shard of each layer this process holds, and the collectives."""
 
 from dataclasses import dataclass
 
@@ -13,31 +13,32 @@ from tectum.runtime.errors import StartupError
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place in the tensor-parallel group: vLLM's tp_rank and tp_size."""
+
     rank: int = 0
     count: int = 1
 
-    def share(self, total: int, granule: int = 1) -> slice:
-        """Whole granules, spread as evenly as they go."""
-        granules = ceil_div(total, granule)
-        if granules < self.count:
+    def shard(self, total: int, alignment: int = 1) -> slice:
+        """This rank's part of `total` features. It starts at a multiple of `alignment`."""
+        parts = ceil_div(total, alignment)
+        if parts < self.count:
             raise StartupError(
                 f"--tensor-parallel-size is {self.count}, but a layer of {total} features has "
-                f"only {granules} parts of {granule}"
+                f"only {parts} parts of {alignment}"
             )
-        start, end = (
-            granules * rank // self.count * granule for rank in (self.rank, self.rank + 1)
-        )
-        return slice(start, min(end, total))
+        first_part = parts * self.rank // self.count
+        end_part = parts * (self.rank + 1) // self.count
+        return slice(first_part * alignment, min(end_part * alignment, total))
 
-    def query_features(self, spec: DecoderSpec) -> slice:
-        return self.share(spec.heads * spec.head_size, spec.head_size)
+    def query_shard(self, spec: DecoderSpec) -> slice:
+        return self.shard(spec.heads * spec.head_size, spec.head_size)
 
-    def key_features(self, spec: DecoderSpec) -> slice:
+    def kv_shard(self, spec: DecoderSpec) -> slice:
         first = self.rank * spec.kv_heads // self.count
         return slice(first * spec.head_size, (first + self.kv_heads(spec)) * spec.head_size)
 
     def kv_heads(self, spec: DecoderSpec) -> int:
-        """With more ranks than key heads, several ranks each hold a copy of one."""
+        """The KV heads of each rank. With more ranks than KV heads, each head is replicated."""
         sizes = [n for n in range(1, spec.heads + 1) if spec.heads % n == 0]
         sizes = [n for n in sizes if spec.kv_heads % n == 0 or n % spec.kv_heads == 0]
         if self.count not in sizes:
@@ -48,31 +49,37 @@ class Ranks:
         return max(1, spec.kv_heads // self.count)
 
     def all_reduce(self, part: Tensor) -> Tensor:
-        if part.is_cpu:  # gloo's order of adding depends on a row's place in the batch.
-            first, *rest = self._all(part)
+        """The sum over all ranks."""
+        if part.is_cpu:
+            # gloo's all_reduce adds in an order that depends on a row's place in the batch. Adding
+            # in the order of the ranks gives a row the same bits in any batch.
+            first, *rest = self._gather(part)
             return sum(rest, first)
         distributed.all_reduce(part)
         return part
 
+    def all_reduce_min(self, value: int, device: torch.device) -> int:
+        if self.count == 1:
+            return value
+        return min(int(each) for each in self._gather(torch.tensor([value], device=device)))
+
     def all_gather(self, part: Tensor, total: int) -> Tensor:
-        """Each rank's `share` of the columns, side by side."""
-        shares = [Ranks(rank, self.count).share(total) for rank in range(self.count)]
-        parts = self._all(functional.pad(part, (0, ceil_div(total, self.count) - part.shape[1])))
-        return torch.cat([p[:, : s.stop - s.start] for p, s in zip(parts, shares, strict=True)], 1)
+        """All `total` columns, from each rank's `shard` of them."""
+        # Shards may differ in width, and the collective needs them equal.
+        padding = ceil_div(total, self.count) - part.shape[1]
+        columns = []
+        for rank, padded in enumerate(self._gather(functional.pad(part, (0, padding)))):
+            shard = Ranks(rank, self.count).shard(total)
+            columns.append(padded[:, : shard.stop - shard.start])
+        return torch.cat(columns, 1)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
+        """Overwrites `tensor` with rank 0's."""
         if self.count > 1:
             distributed.broadcast(tensor, 0)
         return tensor
 
-    def all_reduce_min(self, value: int, device: torch.device) -> int:
-        return (
-            min(map(int, self._all(torch.tensor([value], device=device))))
-            if self.count > 1
-            else value
-        )
-
-    def _all(self, part: Tensor) -> list[Tensor]:
+    def _gather(self, part: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(part) for _ in range(self.count)]
         distributed.all_gather(parts, part)
         return parts

@@ -1,7 +1,8 @@
-"""What the vision towers share: pixels to patches, and the transformer block."""
+"""What a vision tower (a ViT) provides, and what towers share: patches and transformer blocks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,7 +15,20 @@ from tectum.models.layers.mlp import Mlp
 from tectum.models.layers.norm import Norm
 from tectum.models.loading.loader import Loader
 from tectum.models.spec import TowerSpec
+from tectum.protocol.plan import Pixels
 from tectum_kernels import Activation, Backend
+
+PixelShape = tuple[int, int, int]  # Frames or tiles, height and width.
+
+
+class Tower(Protocol):
+    """The encoder's half of a family: its vision encoder and multimodal projector."""
+
+    def rows_for(self, shape: PixelShape, layout: tuple[int, ...]) -> int | None:
+        """The rows of a unit with such pixels, or None if the tower cannot take it."""
+
+    def encode(self, units: Sequence[Pixels]) -> Sequence[Tensor]:
+        """A [rows, embedding width] tensor for each unit, the same whatever shares its batch."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +41,7 @@ class BlockLayout:
     mlp: tuple[str, ...] = ("fc1", "fc2")
     gates: tuple[str, ...] = ()  # Scalars whose tanh weighs the attention and the MLP.
     attention_bias: bool = True
-    centred_norms: bool = True
+    layer_norms: bool = True  # Otherwise they are RMSNorms.
 
 
 CLIP_BLOCK = BlockLayout()
@@ -37,18 +51,19 @@ class VisionBlock:
     def __init__(
         self, loader: Loader, name: str, spec: TowerSpec, layout: BlockLayout = CLIP_BLOCK
     ) -> None:
-        size, bias = spec.hidden_size, layout.attention_bias
+        size = spec.hidden_size
+        bias = layout.attention_bias
         self._backend = loader.backend
         self._head_size = size // spec.heads
         self._attention_norm, self._mlp_norm = (
-            Norm(loader, f"{name}.{norm}", size, spec.norm_epsilon, centred=layout.centred_norms)
+            Norm(loader, f"{name}.{norm}", size, spec.norm_epsilon, layer_norm=layout.layer_norms)
             for norm in layout.norms
         )
         projections = {f"{name}.{part}": 3 * size // len(layout.qkv) for part in layout.qkv}
-        self._qkv = loader.linear(projections, size, bias=bias)
-        self._out = loader.linear({f"{name}.{layout.output}": size}, size, bias=bias)
-        sizes, activation = (size, spec.intermediate_size, size), Activation[spec.activation]
-        self._mlp = Mlp(loader, f"{name}.mlp", layout.mlp, sizes, activation)
+        self._qkv_proj = loader.linear(projections, size, bias=bias)
+        self._o_proj = loader.linear({f"{name}.{layout.output}": size}, size, bias=bias)
+        sizes = (size, spec.intermediate_size, size)
+        self._mlp = Mlp(loader, f"{name}.mlp", layout.mlp, sizes, Activation[spec.activation])
         self._gates = [loader.tensor(f"{name}.{gate}", 1).tanh() for gate in layout.gates]
 
     def add_to(
@@ -59,7 +74,7 @@ class VisionBlock:
         visible: Tensor | None = None,
     ) -> None:
         backend = self._backend
-        queries, keys, values = self._qkv(self._attention_norm(residual)).chunk(3, 1)
+        queries, keys, values = self._qkv_proj(self._attention_norm(residual)).chunk(3, 1)
         if cos_sin:
             backend.rotary(queries, *cos_sin)
             backend.rotary(keys, *cos_sin)
@@ -67,10 +82,11 @@ class VisionBlock:
             queries, keys, values, lengths, self._head_size, visible
         )
         if self._gates:
-            residual += self._out(attended, dtype=torch.float32) * self._gates[0]
-            residual += self._mlp(self._mlp_norm(residual), dtype=torch.float32) * self._gates[1]
+            attention_gate, mlp_gate = self._gates
+            residual += self._o_proj(attended, dtype=torch.float32) * attention_gate
+            residual += self._mlp(self._mlp_norm(residual), dtype=torch.float32) * mlp_gate
         else:
-            self._out.add_to(residual, attended)
+            self._o_proj.add_to(residual, attended)
             self._mlp.add_to(residual, self._mlp_norm(residual))
 
 
@@ -78,20 +94,24 @@ def patch_embedding(loader: Loader, name: str, spec: TowerSpec, *frames: int, bi
     """A convolution whose stride is its size is a linear layer on patches, with channels last."""
     size, patch = spec.hidden_size, spec.patch_size
     kernel = loader.tensor(f"{name}.weight", size, 3, *frames, patch, patch)
-    offsets = loader.tensor(f"{name}.bias", size) if bias else None
-    return Linear(loader.backend, loader.backend.pack(kernel.movedim(1, -1).flatten(1), offsets))
+    bias_tensor = loader.tensor(f"{name}.bias", size) if bias else None
+    return Linear(
+        loader.backend, loader.backend.pack(kernel.movedim(1, -1).flatten(1), bias_tensor)
+    )
 
 
 def normalized(rgb: NDArray[np.uint8], spec: TowerSpec, backend: Backend) -> Tensor:
     upload = backend.transfers.upload
-    mean, deviation = upload(torch.tensor([spec.pixel_mean, spec.pixel_std]))
-    return (
-        (upload(torch.tensor(rgb)) * spec.pixel_scale).sub_(mean).div_(deviation).to(backend.dtype)
-    )
+    mean, std = upload(torch.tensor([spec.pixel_mean, spec.pixel_std]))
+    pixels = upload(torch.tensor(rgb)) * spec.pixel_scale
+    return pixels.sub_(mean).div_(std).to(backend.dtype)
 
 
 def squares(grids: Tensor, size: int) -> Tensor:
-    """[grids, height, width, features] as [squares in reading order, size, size, features]."""
+    """Patchify: [grids, height, width, features] as [squares, size, size, features].
+
+    The squares are in reading order. On a grid of patches, this is the pixel shuffle.
+    """
     count, height, width, features = grids.shape
     cut = grids.reshape(count, height // size, size, width // size, size, features)
     return cut.transpose(2, 3).reshape(-1, size, size, features)

@@ -25,9 +25,11 @@ _GPU_KERNELS = ("gpu", "triton")
 
 
 def choose_backend(settings: Settings, ranks: Ranks) -> Backend:
-    dtype, device = _DTYPES.get(settings.dtype, torch.bfloat16), _device(settings, ranks)
+    dtype = _DTYPES.get(settings.dtype, torch.bfloat16)
+    device = _device(settings, ranks)
     threads = settings.threads or max(1, usable_cores() // ranks.count)
-    # With our own kernels torch only moves data, and its workers would spin against ours.
+    # With our own kernels torch only moves data, and its idle threads would spin on the cores
+    # that ours need.
     torch.set_num_threads(threads if settings.kernels == "reference" else 1)
     if device.type == "cuda" or settings.kernels in _GPU_KERNELS:
         backend = _gpu_backend(settings, dtype, device)
@@ -53,11 +55,13 @@ def _device(settings: Settings, ranks: Ranks) -> torch.device:
         or (settings.device == "auto" and not torch.cuda.is_available())
     ):
         return torch.device("cpu")
-    if (found := torch.cuda.device_count()) < ranks.count:
+    found = torch.cuda.device_count()
+    if found < ranks.count:
         raise StartupError(
             f"torch finds {found} GPUs, and needs {ranks.count} (--device, --tensor-parallel-size)"
         )
-    if (capability := torch.cuda.get_device_capability(ranks.rank)) < _OLDEST_GPU:
+    capability = torch.cuda.get_device_capability(ranks.rank)
+    if capability < _OLDEST_GPU:
         raise StartupError(
             f"the GPU's compute capability is {capability}, under {_OLDEST_GPU}: use --device cpu"
         )

@@ -24,7 +24,9 @@ _CONFIG_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
-_PROBES_PER_TENSOR, _PROBES_PER_FILE, _PROBE_BYTES = 4, 4096, 4096
+_PROBES_PER_TENSOR = 4
+_PROBES_PER_FILE = 4096
+_PROBE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -83,24 +85,31 @@ def fetch_folder(name: str, weight_files: tuple[str, ...], **hub_options: Any) -
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
-    patterns = [file.replace(".", "*.") for file in weight_files]
-    for weights in [[pattern] for pattern in patterns] or [[]]:
-        try:
-            files = snapshot_download(
-                name, allow_patterns=[*_SMALL_FILES, *weights], ignore_patterns="*/*", **hub_options
-            )
-        except Exception as error:
-            raise StartupError(
-                f"{name!r} is not a folder, and could not be downloaded from the Hugging Face "
-                f"hub: {error}"
-            ) from None
-        folder = Path(str(files))
-        if any(any(folder.glob(pattern)) for pattern in weights):
+    if not weight_files:
+        return _download(name, _SMALL_FILES, hub_options)
+    for file in weight_files:
+        with_shards = file.replace(".", "*.")
+        folder = _download(name, [*_SMALL_FILES, with_shards], hub_options)
+        if any(folder.glob(with_shards)):
             break
     return folder
 
 
+def _download(name: str, patterns: list[str], hub_options: dict[str, Any]) -> Path:
+    try:
+        folder = snapshot_download(
+            name, allow_patterns=patterns, ignore_patterns="*/*", **hub_options
+        )
+    except Exception as error:
+        raise StartupError(
+            f"{name!r} is not a folder, and could not be downloaded from the Hugging Face "
+            f"hub: {error}"
+        ) from None
+    return Path(str(folder))
+
+
 def _probes(path: Path, file: BinaryIO) -> Iterator[tuple[int, int]]:
+    """The offset and the size of each stretch of a weight file that goes into its digest."""
     if path.suffix != ".safetensors":  # Its tensors cannot be located without unpickling.
         size = path.stat().st_size
         yield from ((size * i // _PROBES_PER_FILE, _PROBE_BYTES) for i in range(_PROBES_PER_FILE))
@@ -109,9 +118,8 @@ def _probes(path: Path, file: BinaryIO) -> Iterator[tuple[int, int]]:
     tensors = json.loads(header)
     tensors.pop("__metadata__", None)
     yield 8, len(header)
-    for start, end in (tensor["data_offsets"] for tensor in tensors.values()):
+    data_start = 8 + len(header)
+    for tensor in tensors.values():
+        start, end = tensor["data_offsets"]
         for probe in range(_PROBES_PER_TENSOR):
-            yield (
-                8 + len(header) + start + (end - start) * probe // _PROBES_PER_TENSOR,
-                _PROBE_BYTES,
-            )
+            yield data_start + start + (end - start) * probe // _PROBES_PER_TENSOR, _PROBE_BYTES

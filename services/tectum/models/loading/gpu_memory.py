@@ -14,8 +14,9 @@ def peak_bytes(device: torch.device) -> int:
 
 
 def bytes_left(device: torch.device, utilization: float, set_aside: int) -> int:
-    """Call it after the largest step has run, whose memory torch then keeps."""
-    (free, total), own = torch.cuda.mem_get_info(device), peak_bytes(device)
+    """The room for a KV cache. Call it after the profile run, whose memory torch then keeps."""
+    free, total = torch.cuda.mem_get_info(device)
+    own = peak_bytes(device)
     left = min(int(utilization * total) - set_aside - own, free - UNCOUNTED_BYTES)
     if left <= 0:
         raise StartupError(

@@ -1,4 +1,4 @@
-"""Reads a checkpoint one layer at a time, straight into the back end's layout."""
+"""The weight loader: reads a checkpoint one layer at a time, into the back end's layout."""
 
 import logging
 import time
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tectum.models.layers.linear import Linear
 from tectum.models.layers.ranks import ALONE, Ranks
-from tectum.models.loading.lora import Adapter
-from tectum.models.quantization.awq import awq_part, read_awq
+from tectum.models.loading.lora import LoraAdapter
+from tectum.models.quantization.awq import awq_shard, read_awq
 from tectum.runtime.errors import StartupError
 from tectum_kernels import Activation, Backend, Int8Weight, Weight
 
@@ -35,12 +35,12 @@ class Loader:
     ) -> None:
         self.backend = backend
         self.ranks = ranks
-        # A layer's inputs can be split among ranks only at multiples of this.
-        self.granule = max(16, awq_group_size or 0, Int8Weight.group_size * int8)
+        # A layer's inputs can be sharded only at multiples of this, so that no group is cut.
+        self.alignment = max(16, awq_group_size or 0, Int8Weight.group_size if int8 else 0)
         self._tensors = tensors
         self._awq_group_size = awq_group_size
         self._int8 = int8
-        self._adapters: list[Adapter] = []
+        self._adapters: list[LoraAdapter] = []
 
     def has(self, name: str) -> bool:
         return name in self._tensors
@@ -62,53 +62,61 @@ class Loader:
         *,
         bias: bool,
         activation: Activation = Activation.NONE,
-        shares: Sequence[slice] = (),
-        input_share: slice = _ALL,
+        output_shards: Sequence[slice] = (),
+        input_shard: slice = _ALL,
     ) -> Linear:
-        """One layer out of several that read the same input, given as name: output features.
+        """One fused layer out of several that read the same input, given as name: output features.
 
-        This rank keeps only its `shares` of their outputs, or its share of the inputs.
+        With `output_shards`, one for each of them, it is column-parallel. With `input_shard` it is
+        row-parallel, and ends in an all_reduce.
         """
-        backend, shares = self.backend, shares or [_ALL] * len(outputs)
+        backend = self.backend
+        shards = output_shards or [_ALL] * len(outputs)
+        is_row_parallel = self.ranks.count > 1 and input_shard != _ALL
 
-        def own(stacked: Tensor) -> Tensor:
-            parts = zip(stacked.split([*outputs.values()]), shares, strict=True)
-            return _stack([part[share] for part, share in parts])
+        def own_outputs(fused: Tensor) -> Tensor:
+            parts = fused.split(list(outputs.values()))
+            return _stack([part[shard] for part, shard in zip(parts, shards, strict=True)])
 
-        is_summed = self.ranks.count > 1 and input_share != _ALL
-        biases = [self._view(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        adds_bias = bias and not (is_summed and self.ranks.rank)
+        own_bias = None
+        if bias:
+            biases = [self._view(f"{name}.bias", size) for name, size in outputs.items()]
+            # The all_reduce adds up every rank's result, so only one of them may add the bias.
+            if not is_row_parallel or self.ranks.rank == 0:
+                own_bias = own_outputs(torch.cat(biases)).float()
+
         weight: Weight
         if self._awq_group_size and self.has(f"{next(iter(outputs))}.qweight"):
-            weight = awq_part(
-                read_awq(self._view, outputs, inputs, self._awq_group_size), own, input_share
-            )
+            weight = read_awq(self._view, outputs, inputs, self._awq_group_size)
+            weight = awq_shard(weight, own_outputs, input_shard)
         else:
-            layers = zip(outputs.items(), shares, strict=True)
             weight = _stack(
                 [
-                    self._view(f"{name}.weight", size, inputs)[share, input_share]
-                    for (name, size), share in layers
+                    self._view(f"{name}.weight", size, inputs)[shard, input_shard]
+                    for (name, size), shard in zip(outputs.items(), shards, strict=True)
                 ]
             )
-            weight = Int8Weight.of(weight) if self._int8 else weight
-        packed = backend.pack(
-            weight, own(torch.cat(biases)).float() if adds_bias else None, activation
-        )
-        factors = {
-            adapter.name: (backend.pack(claimed[0][:, input_share]), backend.pack(own(claimed[1])))
-            for adapter in self._adapters
-            if (claimed := adapter.claim(outputs, inputs))
-        }
-        return Linear(backend, packed, factors, self.ranks.all_reduce if is_summed else None)
+            if self._int8:
+                weight = Int8Weight.of(weight)
+        packed = backend.pack(weight, own_bias, activation)
 
-    def vocabulary_head(self, name: str, tokens: int, inputs: int) -> Linear:
-        part = self.linear({name: tokens}, inputs, bias=False, shares=[self.ranks.share(tokens)])
-        return (
-            replace(part, complete=partial(self.ranks.all_gather, total=tokens))
-            if self.ranks.count > 1
-            else part
-        )
+        loras = {}
+        for adapter in self._adapters:
+            if matrices := adapter.claim(outputs, inputs):
+                lora_a, lora_b = matrices
+                loras[adapter.name] = (
+                    backend.pack(lora_a[:, input_shard]),
+                    backend.pack(own_outputs(lora_b)),
+                )
+        return Linear(backend, packed, loras, self.ranks.all_reduce if is_row_parallel else None)
+
+    def lm_head(self, name: str, vocab_size: int, inputs: int) -> Linear:
+        """Each rank computes the logits of its shard of the vocabulary, and gathers the rest."""
+        shard = self.ranks.shard(vocab_size)
+        layer = self.linear({name: vocab_size}, inputs, bias=False, output_shards=[shard])
+        if self.ranks.count == 1:
+            return layer
+        return replace(layer, collective=partial(self.ranks.all_gather, total=vocab_size))
 
     def layers(self, prefix: str, count: int) -> Iterator[str]:
         """The names of a stack's layers. A slow load logs how far it has come."""
@@ -121,8 +129,11 @@ class Loader:
 
     @contextmanager
     def adapting(self, sources: Mapping[str, str], max_rank: int | None) -> Iterator[None]:
-        """Give the layers loaded inside the block their parts of these adapters, all of them."""
-        self._adapters = [Adapter(name, source, max_rank) for name, source in sources.items()]
+        """Attach these LoRA adapters to the layers that are loaded inside the block.
+
+        An adapter that still has weights with no layer at the end is refused.
+        """
+        self._adapters = [LoraAdapter(name, source, max_rank) for name, source in sources.items()]
         yield
         while self._adapters:
             self._adapters.pop().check_all_claimed()
@@ -132,7 +143,7 @@ class Loader:
             raise StartupError(f"the checkpoint has no tensor {name}")
         tensor = self._tensors[name]
         if tensor.shape != shape:
-            raise StartupError(f"{name} is {list(tensor.shape)}; the config implies {[*shape]}")
+            raise StartupError(f"{name} is {list(tensor.shape)}; the config implies {list(shape)}")
         return tensor
 
 

@@ -24,10 +24,11 @@ _UNSUPPORTED = (
     "layer_replication",
     "alora_invocation_tokens",
 )
+# These values of init_lora_weights rewrite the base weights before training.
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-class Adapter:
+class LoraAdapter:
     def __init__(self, name: str, source: str, max_rank: int | None) -> None:
         self.name = name
         files = Checkpoint(fetch_folder(source, _WEIGHT_FILES))
@@ -50,20 +51,21 @@ class Adapter:
             raise self._refusal("it has no weights")
 
     def claim(self, outputs: Mapping[str, int], inputs: int) -> tuple[Tensor, Tensor] | None:
-        """For layers that are fused into one, the two factors of their change, if they have any."""
-        factors = [self._factors(name, size, inputs) for name, size in outputs.items()]
-        down = torch.cat([down for down, _ in factors])
-        if not len(down):
+        """The A and B matrices for layers that are fused into one, or None if none is adapted."""
+        matrices = [self._matrices(name, size, inputs) for name, size in outputs.items()]
+        lora_a = torch.cat([a for a, _ in matrices])
+        if len(lora_a) == 0:
             return None
-        odd = len(down) % 2  # The kernels take input features in pairs.
-        up = torch.block_diag(*(up for _, up in factors))
-        return functional.pad(down, (0, 0, 0, odd)), functional.pad(up, (0, odd))
+        lora_b = torch.block_diag(*(b for _, b in matrices))
+        padding = len(lora_a) % 2  # The kernels need an even number of input features for B.
+        return functional.pad(lora_a, (0, 0, 0, padding)), functional.pad(lora_b, (0, padding))
 
     def check_all_claimed(self) -> None:
-        for name in self._unclaimed.values():
+        if self._unclaimed:
+            name = next(iter(self._unclaimed.values()))
             raise self._refusal(f"it changes {name}, which this model does not have")
 
-    def _factors(self, layer: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
+    def _matrices(self, layer: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
         here = _DECODER_LAYER.fullmatch(layer)
         name = self._unclaimed.pop(here[1], None) if here else None
         if name is None:
@@ -71,21 +73,23 @@ class Adapter:
         halves = [f"base_model.model.{name}.lora_{half}.weight" for half in "AB"]
         if not all(half in self._tensors for half in halves):
             raise self._refusal(f"it has only one of the two factors of {name}")
-        down, up = (self._tensors[half].float() for half in halves)
-        rank = len(down)
-        if (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
+        lora_a, lora_b = (self._tensors[half].float() for half in halves)
+        rank = len(lora_a)
+        if (lora_a.shape, lora_b.shape) != ((rank, inputs), (outputs, rank)):
             raise self._refusal(
-                f"its {name} is {list(up.shape)} times {list(down.shape)}, but this model's is "
-                f"{[outputs, inputs]}"
+                f"its {name} is {list(lora_b.shape)} times {list(lora_a.shape)}, but this "
+                f"model's is {[outputs, inputs]}"
             )
         if self._max_rank and rank > self._max_rank:
             raise self._refusal(f"its rank is {rank}, over {self._max_rank} (--max-lora-rank)")
-        return down, up * self._scale(name, rank)
+        return lora_a, lora_b * self._scaling(name, rank)
 
-    def _scale(self, name: str, rank: int) -> float:
-        overrides = (self._config.get("alpha_pattern") or {}).items()
-        matching = (alpha for key, alpha in overrides if re.fullmatch(rf"(.*\.)?({key})", name))
-        alpha: float = next(matching, self._config.get("lora_alpha", 8))
+    def _scaling(self, name: str, rank: int) -> float:
+        alpha: float = self._config.get("lora_alpha", 8)
+        for pattern, override in (self._config.get("alpha_pattern") or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", name):
+                alpha = override
+                break
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 
     def _check_config(self, files: Checkpoint) -> None:
@@ -94,9 +98,11 @@ class Adapter:
             raise self._refusal(f"{files.folder} has no adapter_config.json")
         if config.get("peft_type") != "LORA":
             raise self._refusal(f"its peft_type is {config.get('peft_type')!r}, not 'LORA'")
-        for option in filter(config.get, _UNSUPPORTED):
-            raise self._refusal(f"it sets {option}, which is not supported")
-        if (start := str(config.get("init_lora_weights"))).startswith(_CHANGES_BASE):
+        for option in _UNSUPPORTED:
+            if config.get(option):
+                raise self._refusal(f"it sets {option}, which is not supported")
+        start = str(config.get("init_lora_weights"))
+        if start.startswith(_CHANGES_BASE):
             raise self._refusal(
                 f"its init_lora_weights is {start!r}, which changes the base weights; have PEFT "
                 "convert it to plain LoRA"

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def torch_hidden() -> Iterator[None]:
-    """transformers imports torch and torchvision if it can: seconds and half a gigabyte.
+    """Keeps transformers from importing torch and torchvision: seconds, and half a gigabyte.
 
-    It remembers that they were missing. A process that wants its models imports torch first.
+    transformers remembers that they were missing. So a process that needs transformers' own models
+    must import torch before it gets here.
     """
     hidden = [name for name in ("torch", "torchvision") if name not in sys.modules]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

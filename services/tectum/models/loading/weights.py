@@ -20,7 +20,8 @@ def open_weights(
 ) -> tuple[Loader, ModelIdentity]:
     backend = choose_backend(settings, ranks)
     group_size = awq_group_size(model.checkpoint, settings.quantization)
-    # A tower is bound by arithmetic and not by memory, and its embeddings are shared by all pods.
+    # The tower is never quantized. It is bound by arithmetic and not by memory, and its embeddings
+    # also serve decode pods that run without int8.
     int8 = settings.quantization == "int8" and not for_tower
     if int8 and backend.is_asynchronous:
         raise StartupError("--quantization int8 is for CPUs: use --device cpu, or an AWQ model")
@@ -36,12 +37,14 @@ def open_weights(
 
 
 def size_for_units(model: Model, dtype: str, given: int | None, usual: int, flag: str) -> int:
-    """The bytes of a store of embeddings. The default holds any unit; a setting may not."""
+    """The bytes of a store of embeddings: `given` by `flag`, or else enough for any unit."""
     rows = model.spec.media.largest_unit_rows if model.spec.media else 0
     largest = rows * model.spec.embedding_row_bytes(dtype)
     if given is not None and given < largest:
         logger.warning(
             "%s is %d, but this model's units take up to %d bytes; larger ones will be refused",
-            *(flag, given, largest),
+            flag,
+            given,
+            largest,
         )
     return given or max(usual, 2 * largest)

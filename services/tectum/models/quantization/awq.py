@@ -26,13 +26,10 @@ def awq_group_size(checkpoint: Checkpoint, quantization: str | None) -> int | No
         raise StartupError("--quantization is int8, but the model is quantized already")
     config = {"bits": 4, "group_size": 128, "zero_point": True} | given
     config["version"] = str(config.get("version") or config.get("format") or "gemm").lower()
-    for name, value in {
-        "quant_method": "awq",
-        "bits": 4,
-        "version": "gemm",
-        "zero_point": True,
-    }.items():
-        require_setting(config, name, value)
+    require_setting(config, "quant_method", "awq")
+    require_setting(config, "bits", 4)
+    require_setting(config, "version", "gemm")
+    require_setting(config, "zero_point", True)
     return int(config["group_size"])
 
 
@@ -45,17 +42,18 @@ def read_awq(
         raise StartupError(
             f"AWQ's group_size is {group_size}; it must be a multiple of 8 that divides {inputs}"
         )
-    groups, layers = inputs // group_size, outputs.items()
+    groups = inputs // group_size
+    layers = outputs.items()
     levels = [_unpack(read(f"{name}.qweight", inputs, size // 8)) for name, size in layers]
     zeros = [_unpack(read(f"{name}.qzeros", groups, size // 8)) for name, size in layers]
     scales = [read(f"{name}.scales", groups, size).float().T for name, size in layers]
     return Int4Weight(torch.cat(levels), torch.cat(zeros), torch.cat(scales).contiguous())
 
 
-def awq_part(
+def awq_shard(
     weight: Int4Weight, outputs_of: Callable[[Tensor], Tensor], inputs: slice
 ) -> Int4Weight:
-    """One rank's outputs and inputs."""
+    """One rank's shard. `outputs_of` picks its output features from a tensor's first axis."""
     start, end, _ = inputs.indices(weight.levels.shape[1])
     size = weight.group_size
     if weight.scales.shape[1] > 1 and (start % size or end % size):
@@ -71,5 +69,5 @@ def awq_part(
 def _unpack(words: Tensor) -> Tensor:
     """int32 [inputs, outputs / 8] as uint8 [outputs, inputs]."""
     by_output = words.T.contiguous()
-    nibbles = [(by_output >> 4 * nibble & 15).to(torch.uint8) for nibble in _NIBBLE_OF_OUTPUT]
+    nibbles = [((by_output >> (4 * nibble)) & 15).to(torch.uint8) for nibble in _NIBBLE_OF_OUTPUT]
     return torch.stack(nibbles, dim=1).flatten(0, 1)

@@ -1,4 +1,4 @@
-"""A unit is a frame, or a whole image: an overview and its tiles, which the tower stitches."""
+"""A unit is a frame, or an anyres image: an overview and its tiles, which the tower stitches."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,8 @@ _MAX_ASPECT = 16
 
 
 class LlavaPlanner(VideoPlanner[VideoOptions]):
-    default_fps, default_max_frames = 1, 32
+    default_fps = 1
+    default_max_frames = 32
 
     def __init__(self, spec: LlavaSpec) -> None:
         self._spec = spec
@@ -28,7 +29,8 @@ class LlavaPlanner(VideoPlanner[VideoOptions]):
         tile = self._spec.tile_size
         down, across = max(self._spec.grids, key=lambda grid: self._fit(image, grid))
         height, width = down * tile, across * tile
-        if (scale := width / image.width) < height / image.height:
+        scale = width / image.width
+        if scale < height / image.height:
             height = min(height, math.ceil(image.height * scale))
         else:
             width = min(width, math.ceil(image.width * (height / image.height)))
@@ -51,12 +53,13 @@ class LlavaPlanner(VideoPlanner[VideoOptions]):
 
     def video_pixels(self, frames: Sequence[Image], clip: Clip, options: VideoOptions) -> Pixels:
         """The middle square of the frame."""
-        (frame,), tile = frames, self._spec.tile_size
-        frame = _middle(frame, *(min(edge, _MAX_ASPECT * min(frame.size)) for edge in frame.size))
+        (frame,) = frames
+        tile = self._spec.tile_size
+        longest = _MAX_ASPECT * min(frame.size)
+        frame = _center_crop(frame, min(frame.width, longest), min(frame.height, longest))
         width, height = (int(tile * edge / min(frame.size)) for edge in frame.size)
-        return Pixels(
-            np.asarray(_middle(frame.resize((width, height), self._filter), tile, tile))[None]
-        )
+        square = _center_crop(frame.resize((width, height), self._filter), tile, tile)
+        return Pixels(np.asarray(square)[None])
 
     def _fit(self, image: Image, grid: tuple[int, int]) -> tuple[int, int]:
         """Larger for a grid that keeps more of the image's pixels, and then for a smaller grid."""
@@ -73,7 +76,7 @@ class LlavaPlanner(VideoPlanner[VideoOptions]):
         return 0, (columns - int(round(image.width * (lines / image.height), 7))) // 2
 
 
-def _middle(image: Image, width: int, height: int) -> Image:
+def _center_crop(image: Image, width: int, height: int) -> Image:
     left, top = (image.width - width) // 2, (image.height - height) // 2
     return image.crop((left, top, left + width, top + height))
 

@@ -38,7 +38,8 @@ class LlavaSpec(ModelSpec):
 
 def read_spec(checkpoint: Checkpoint) -> LlavaSpec:
     config = read_config(checkpoint)
-    vision, tile = config["vision_config"], config["vision_config"]["image_size"]
+    vision = config["vision_config"]
+    tile = vision["image_size"]
     require_setting(vision, "model_type", "clip_vision_model")
     require_setting(config, "vision_feature_select_strategy", "default")
     require_setting(config, "spatial_pool_mode", "average")

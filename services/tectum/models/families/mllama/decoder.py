@@ -4,6 +4,5 @@ from tectum.models.spec import ModelSpec
 
 
 def load_decoder(loader: Loader, spec: ModelSpec) -> Decoder:
-    return LlamaDecoder(
-        loader, loader.find("language_model.model", "model.language_model"), spec.decoder
-    )
+    name = loader.find("language_model.model", "model.language_model")
+    return LlamaDecoder(loader, name, spec.decoder)

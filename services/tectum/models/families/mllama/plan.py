@@ -6,34 +6,35 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
-from pydantic import BaseModel
 
 from tectum.models.families.mllama.spec import MllamaSpec
-from tectum.models.planner import Cut, MediaKind, Planner, UnitShape
+from tectum.models.planner import Cut, MediaKind, Planner, ProcessorKwargs, UnitShape
 from tectum.protocol.plan import OPEN_END, CrossSpan, Pixels, Plan, Span, consecutive_positions
 
 
-class Options(BaseModel, extra="forbid", frozen=True):
-    pass
+class MllamaOptions(ProcessorKwargs, frozen=True):
+    """It has none."""
 
 
-class MllamaPlanner(Planner[Options]):
+class MllamaPlanner(Planner[MllamaOptions]):
     def __init__(self, spec: MllamaSpec) -> None:
         self._spec = spec
         self.placeholders = {"<|image|>": MediaKind.IMAGE}
         self.unit_tokens = {MediaKind.IMAGE: "<|image|>"}
-        self.default_options = Options()
+        self.default_options = MllamaOptions()
 
     def tokens_for(self, shape: UnitShape) -> int:
         return 1
 
-    def cut_image(self, image: Image, options: Options) -> Iterator[str | Cut]:
-        spec, tile = self._spec, self._spec.tile_size
+    def cut_image(self, image: Image, options: MllamaOptions) -> Iterator[str | Cut]:
+        spec = self._spec
+        tile = spec.tile_size
         down, across = self._grid(*image.size)
         # An image is scaled up only as far as one tile, and the rest of the canvas stays black.
         width = min(max(image.width, tile), across * tile)
         height = min(max(image.height, tile), down * tile)
-        if (scale := width / image.width) < height / image.height:
+        scale = width / image.width
+        if scale < height / image.height:
             height = min(height, max(1, math.floor(image.height * scale)))
         else:
             width = min(width, max(1, math.floor(image.width * (height / image.height))))
@@ -62,7 +63,8 @@ class MllamaPlanner(Planner[Options]):
 
         def cost(grid: tuple[int, int]) -> tuple[bool, float, int]:
             scale = min(grid[0] * tile / height, grid[1] * tile / width)
-            return scale < 1, scale if scale >= 1 else -scale, grid[0] * grid[1]
+            shrinks = scale < 1
+            return shrinks, -scale if shrinks else scale, grid[0] * grid[1]
 
         return min(self._spec.grids, key=cost)
 

@@ -17,9 +17,9 @@ from tectum.models.spec import (
 class MllamaSpec(ModelSpec):
     tower: TowerSpec
     global_layers: int
-    tapped_layers: tuple[int, ...]  # Their outputs are handed on beside the last layer's.
+    intermediate_layers: tuple[int, ...]  # The projector reads their outputs too.
     tile_size: int
-    tile_slots: int
+    tile_slots: int  # max_num_tiles. Every image is padded to this many.
     resample: int
 
     @property
@@ -39,7 +39,8 @@ class MllamaSpec(ModelSpec):
 def read_spec(checkpoint: Checkpoint) -> MllamaSpec:
     config = read_config(checkpoint)
     text, vision = config["text_config"], config["vision_config"]
-    tile_size, slots = vision["image_size"], vision["max_num_tiles"]
+    tile_size = vision["image_size"]
+    slots = vision["max_num_tiles"]
     processor = read_processor(
         checkpoint,
         "image",
@@ -65,7 +66,7 @@ def read_spec(checkpoint: Checkpoint) -> MllamaSpec:
         decoder,
         tower=tower,
         global_layers=vision["num_global_layers"],
-        tapped_layers=tuple(vision["intermediate_layers_indices"]),
+        intermediate_layers=tuple(vision["intermediate_layers_indices"]),
         tile_size=tile_size,
         tile_slots=slots,
         resample=processor["resample"],

@@ -11,14 +11,15 @@ from tectum.models.families.mllama.spec import MllamaSpec
 from tectum.models.layers.norm import Norm
 from tectum.models.layers.vision import (
     BlockLayout,
+    PixelShape,
     VisionBlock,
     normalized,
     patch_embedding,
     squares,
 )
 from tectum.models.loading.loader import Loader
-from tectum.models.tower import Shape
 from tectum.protocol.plan import Pixels
+from tectum.runtime.arithmetic import ceil_div
 
 _LOCAL = BlockLayout(
     norms=("input_layernorm", "post_attention_layernorm"),
@@ -34,7 +35,8 @@ class GridEmbedding:
 
     def __init__(self, loader: Loader, name: str, table: str, spec: MllamaSpec, rows: int) -> None:
         self._shape = (spec.tile_slots, rows, spec.tower.hidden_size)
-        entries, width = 1 + len(spec.grids), spec.tile_slots * rows * spec.tower.hidden_size
+        entries = 1 + len(spec.grids)  # The first is for padding.
+        width = spec.tile_slots * rows * spec.tower.hidden_size
         self._table = loader.tensor(
             f"{name}.{table}.weight", entries, width, dtype=loader.backend.dtype
         )
@@ -48,11 +50,9 @@ class MllamaTower:
     def __init__(self, loader: Loader, spec: MllamaSpec) -> None:
         self._backend = loader.backend
         self._spec = spec
-        name, tower, size = (
-            loader.find("vision_model", "model.vision_model"),
-            spec.tower,
-            spec.tower.hidden_size,
-        )
+        name = loader.find("vision_model", "model.vision_model")
+        tower = spec.tower
+        size = tower.hidden_size
         self._embed = patch_embedding(loader, f"{name}.patch_embedding", tower, bias=False)
         self._class_row = loader.tensor(f"{name}.class_embedding", size)
         self._before, self._after = (
@@ -66,22 +66,20 @@ class MllamaTower:
         self._positions = loader.tensor(f"{positions}.embedding", spec.tile_rows, size)
         self._positions *= 1 - self._tile_positions.gate
         self._first_norm, self._middle_norm = (
-            Norm(loader, f"{name}.layernorm_{when}", size, 1e-5, centred=True)
+            Norm(loader, f"{name}.layernorm_{when}", size, 1e-5, layer_norm=True)
             for when in ("pre", "post")
         )
         local = loader.layers(f"{name}.transformer.layers", tower.layers)
         self._local = [VisionBlock(loader, block, tower, _LOCAL) for block in local]
         blocks = loader.layers(f"{name}.global_transformer.layers", spec.global_layers)
         self._global = [VisionBlock(loader, block, tower, _GLOBAL) for block in blocks]
-        projector = {
-            loader.find(
-                "multi_modal_projector", "model.multi_modal_projector"
-            ): spec.decoder.hidden_size
-        }
-        self._projector = loader.linear(projector, size * (1 + len(spec.tapped_layers)), bias=True)
+        projector = loader.find("multi_modal_projector", "model.multi_modal_projector")
+        features = size * (1 + len(spec.intermediate_layers))
+        self._projector = loader.linear({projector: spec.decoder.hidden_size}, features, bias=True)
 
-    def rows_for(self, shape: Shape, layout: tuple[int, ...]) -> int | None:
-        spec, tile = self._spec, self._spec.tile_size
+    def rows_for(self, shape: PixelShape, layout: tuple[int, ...]) -> int | None:
+        spec = self._spec
+        tile = spec.tile_size
         canvases = [(1, down * tile, across * tile) for down, across in spec.grids]
         return spec.tile_slots * spec.tile_rows if shape in canvases else None
 
@@ -94,11 +92,11 @@ class MllamaTower:
         grid = spec.grids.index(
             (unit.rgb.shape[1] // spec.tile_size, unit.rgb.shape[2] // spec.tile_size)
         )
-        slots = functional.pad(
-            self._embedded(tiles, grid), (0, 0, 0, -spec.tile_rows % _ROW_MULTIPLE)
-        )
+        padding = ceil_div(spec.tile_rows, _ROW_MULTIPLE) * _ROW_MULTIPLE - spec.tile_rows
+        slots = functional.pad(self._embedded(tiles, grid), (0, 0, 0, padding))
 
-        # The mask only keeps padding from seeing padding. With real rows first, that is a range.
+        # transformers' mask lets real rows see everything, and padding see only real rows. With
+        # the real rows sorted first, what each row sees is a range of keys, as the kernels need.
         real = torch.zeros(slots.shape[:2], dtype=torch.bool)
         real[: len(tiles), : spec.tile_rows] = True
         order = (~real).flatten().argsort(stable=True)
@@ -106,15 +104,18 @@ class MllamaTower:
         visible = torch.where(real.flatten()[order], len(order), real.sum())
         kept = order.argsort().view_as(real)[:, : spec.tile_rows].flatten()
 
-        residual, tapped = slots.flatten(0, 1)[order], {}
+        residual = slots.flatten(0, 1)[order]
+        intermediate = {}
         for index, block in enumerate(self._local):
             block.add_to(residual, lengths, visible=visible)
-            if index in spec.tapped_layers:
-                tapped[index] = residual[kept].to(self._backend.dtype)
+            if index in spec.intermediate_layers:
+                intermediate[index] = residual[kept].to(self._backend.dtype)
         residual = self._middle_norm(residual) + self._after[grid][order // real.shape[1], 0]
         for block in self._global:
             block.add_to(residual, lengths, visible=visible)
-        earlier = torch.stack([tapped[index] for index in spec.tapped_layers], dim=-1).flatten(1)
+        earlier = torch.stack(
+            [intermediate[index] for index in spec.intermediate_layers], dim=-1
+        ).flatten(1)
         return self._projector(torch.cat([residual[kept].to(self._backend.dtype), earlier], dim=1))
 
     def _embedded(self, tiles: Tensor, grid: int) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from tectum.models.families.opt.spec import OptSpec
 from tectum.models.layers.attention import CosSin, SelfAttention
 from tectum.models.layers.batch import DecoderBatch
-from tectum.models.layers.decoder import Decoder, load_vocabulary
+from tectum.models.layers.decoder import Decoder, load_embeddings_and_lm_head
 from tectum.models.layers.mlp import Mlp
 from tectum.models.layers.norm import Norm
 from tectum.models.loading.loader import Loader
@@ -16,12 +16,13 @@ _UNUSED_POSITIONS = 2  # The table begins with two rows that were once for paddi
 
 
 def _norm(loader: Loader, name: str, spec: OptSpec) -> Norm:
-    return Norm(loader, name, spec.decoder.hidden_size, spec.decoder.norm_epsilon, centred=True)
+    return Norm(loader, name, spec.decoder.hidden_size, spec.decoder.norm_epsilon, layer_norm=True)
 
 
 class OptLayer:
     def __init__(self, loader: Loader, name: str, spec: OptSpec) -> None:
-        decoder, activation = spec.decoder, Activation[spec.activation]
+        decoder = spec.decoder
+        activation = Activation[spec.activation]
         self._dtype = loader.backend.dtype
         self._norms_first = spec.norms_first
         self._attention = SelfAttention(loader, f"{name}.self_attn", decoder, output="out_proj")
@@ -36,7 +37,8 @@ class OptLayer:
             self._mlp.add_to(residual, self._mlp_norm(residual), batch.adapters)
             return
         self._attention.add_to(residual, residual.to(self._dtype), batch, None, pages)
-        residual.copy_(x := self._attention_norm(residual))
+        x = self._attention_norm(residual)
+        residual.copy_(x)
         self._mlp.add_to(residual, x, batch.adapters)
         residual.copy_(self._mlp_norm(residual))
 
@@ -45,14 +47,21 @@ class OptDecoder(Decoder):
     def __init__(self, loader: Loader, spec: OptSpec) -> None:
         super().__init__(loader, spec.decoder)
         name = loader.find("model.decoder", "decoder")
-        size, narrow = spec.decoder.hidden_size, spec.embedding_size
-        self._embeddings, self._head = load_vocabulary(loader, name, spec.decoder, narrow)
+        size = spec.decoder.hidden_size
+        embedding_size = spec.embedding_size
+        self._embed_tokens, self._lm_head = load_embeddings_and_lm_head(
+            loader, name, spec.decoder, embedding_size
+        )
         rows = _UNUSED_POSITIONS + spec.decoder.max_positions
         self._positions = loader.tensor(f"{name}.embed_positions.weight", rows, size)
-        self._widen = self._narrow = None
-        if narrow != size:
-            self._widen = loader.linear({f"{name}.project_in": size}, narrow, bias=False)
-            self._narrow = loader.linear({f"{name}.project_out": narrow}, size, bias=False)
+        self._project_in = self._project_out = None
+        if embedding_size != size:
+            self._project_in = loader.linear(
+                {f"{name}.project_in": size}, embedding_size, bias=False
+            )
+            self._project_out = loader.linear(
+                {f"{name}.project_out": embedding_size}, size, bias=False
+            )
         layers = loader.layers(f"{name}.layers", spec.decoder.layers)
         self._layers = [OptLayer(loader, layer, spec) for layer in layers]
         self._norm = _norm(loader, f"{name}.final_layer_norm", spec) if spec.final_norm else None
@@ -60,8 +69,8 @@ class OptDecoder(Decoder):
     def embed(self, batch: DecoderBatch) -> Tensor:
         rows = torch.from_numpy(batch.positions[0] + _UNUSED_POSITIONS)
         residual = self._positions[self.backend.transfers.upload(rows)]
-        tokens = self._embeddings[batch.token_ids]
-        residual += self._widen(tokens, dtype=torch.float32) if self._widen else tokens
+        tokens = self._embed_tokens[batch.token_ids]
+        residual += self._project_in(tokens, dtype=torch.float32) if self._project_in else tokens
         return residual
 
     def run_layers(
@@ -76,7 +85,7 @@ class OptDecoder(Decoder):
 
     def logits(self, residual: Tensor) -> Tensor:
         x = self._norm(residual) if self._norm else residual.to(self.backend.dtype)
-        return self._head(self._narrow(x) if self._narrow else x, dtype=torch.float32)
+        return self._lm_head(self._project_out(x) if self._project_out else x, dtype=torch.float32)
 
 
 load_decoder = OptDecoder

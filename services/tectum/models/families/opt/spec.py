@@ -16,7 +16,8 @@ class OptSpec(ModelSpec):
 def read_spec(checkpoint: Checkpoint) -> OptSpec:
     config = read_config(checkpoint)
     require_setting(config, "layer_norm_elementwise_affine", True)
-    heads, bias = config["num_attention_heads"], config["enable_bias"]
+    heads = config["num_attention_heads"]
+    bias = config["enable_bias"]
     decoder = DecoderSpec(
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],

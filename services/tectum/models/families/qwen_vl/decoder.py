@@ -4,4 +4,5 @@ from tectum.models.spec import ModelSpec
 
 
 def load_decoder(loader: Loader, spec: ModelSpec) -> Decoder:
-    return LlamaDecoder(loader, loader.find("model.language_model", "model"), spec.decoder)
+    name = loader.find("model.language_model", "model")
+    return LlamaDecoder(loader, name, spec.decoder)

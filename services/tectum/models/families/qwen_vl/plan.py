@@ -6,10 +6,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from tectum.models.families.qwen_vl.spec import MAX_FRAME_PIXELS, PixelRange, QwenVlSpec
-from tectum.models.planner import Clip, Cut, MediaKind, UnitShape, VideoOptions, VideoPlanner
+from tectum.models.planner import (
+    Clip,
+    Cut,
+    MediaKind,
+    ProcessorKwargs,
+    UnitShape,
+    VideoOptions,
+    VideoPlanner,
+)
 from tectum.protocol.plan import Pixels, Plan, Span
 from tectum.runtime.arithmetic import ceil_div
 
@@ -19,21 +27,26 @@ _IMAGE, _VIDEO = "<|image_pad|>", "<|video_pad|>"
 _MAX_ASPECT = 200
 
 
-class Size(BaseModel, extra="forbid", frozen=True):
+class QwenVlSize(ProcessorKwargs, frozen=True):
     """transformers' spelling: despite their names, these count pixels."""
+
+    name_in_keys = "Size"
 
     shortest_edge: int | None = Field(default=None, ge=1, le=MAX_FRAME_PIXELS)
     longest_edge: int | None = Field(default=None, ge=1)
 
 
-class Options(VideoOptions, frozen=True):
+class QwenVlOptions(VideoOptions, frozen=True):
+    name_in_keys = "Options"
+
     min_pixels: int | None = Field(default=None, ge=1, le=MAX_FRAME_PIXELS)
     max_pixels: int | None = Field(default=None, ge=1, le=MAX_FRAME_PIXELS)
-    size: Size = Size()
+    size: QwenVlSize = QwenVlSize()
 
 
-class QwenVlPlanner(VideoPlanner[Options]):
-    default_fps, default_max_frames = 2, 768
+class QwenVlPlanner(VideoPlanner[QwenVlOptions]):
+    default_fps = 2
+    default_max_frames = 768
 
     def __init__(self, spec: QwenVlSpec) -> None:
         self._spec = spec
@@ -42,16 +55,18 @@ class QwenVlPlanner(VideoPlanner[Options]):
         self.placeholders = {token: kind for kind, token in self.unit_tokens.items()}
         if self._timestamps:  # Each pair of frames brings its own start and end.
             self.placeholders |= {_START + _VIDEO + _END: MediaKind.VIDEO}
-        self.default_options = Options()
+        self.default_options = QwenVlOptions()
         self.frames_per_unit = spec.frames_per_patch
 
-    def cut_image(self, image: Image, options: Options) -> Iterator[str | Cut]:
-        grid = self._grid(image.size, _pixel_range(self._spec.image_pixels, options, 1), 1)
+    def cut_image(self, image: Image, options: QwenVlOptions) -> Iterator[str | Cut]:
+        grid = self._smart_resize(image.size, _pixel_range(self._spec.image_pixels, options, 1), 1)
         yield Cut(self._resize([image], grid), UnitShape(*grid))
 
-    def lay_out_video(self, clip: Clip, options: Options) -> Iterator[str | UnitShape]:
-        grid, per_unit = self._video_grid(clip, options), self.frames_per_unit
-        # In float32, as in the reference: this is truncated, so its rounding shows.
+    def lay_out_video(self, clip: Clip, options: QwenVlOptions) -> Iterator[str | UnitShape]:
+        grid = self._video_grid(clip, options)
+        per_unit = self.frames_per_unit
+        # The time positions between units. It is float32, as in transformers: its multiples are
+        # truncated to whole positions, so another rounding would move some of them.
         step = np.float32(clip.time_of(per_unit)) * np.float32(self._spec.positions_per_second)
         for index, first in enumerate(range(0, clip.count, per_unit)):
             if self._timestamps:
@@ -63,36 +78,47 @@ class QwenVlPlanner(VideoPlanner[Options]):
                 offset = int(np.float32(index) * step) if step else index
                 yield UnitShape(*grid, time_offset=offset if index else None)
 
-    def video_pixels(self, frames: Sequence[Image], clip: Clip, options: Options) -> Pixels:
+    def video_pixels(self, frames: Sequence[Image], clip: Clip, options: QwenVlOptions) -> Pixels:
         repeats = [frames[-1]] * (self.frames_per_unit - len(frames))
         return self._resize([*frames, *repeats], self._video_grid(clip, options))
 
     def plan(self, token_ids: NDArray[np.int32], units: Sequence[tuple[Span, UnitShape]]) -> Plan:
-        """Text counts on from the largest position so far. A unit is a grid at one time."""
+        """M-RoPE positions, as transformers' get_rope_index gives them: time, height and width.
+
+        Text counts on from the largest position so far. A unit is a grid at one time.
+        """
         positions = np.empty((3, len(token_ids)), dtype=np.int32)
-        done = free = origin = 0
+        done = next_position = origin = 0
         for span, shape in units:
-            positions[:, done : span.start] = free + np.arange(span.start - done)
+            positions[:, done : span.start] = next_position + np.arange(span.start - done)
             if shape.time_offset is None:
-                origin = free + span.start - done
+                origin = next_position + span.start - done
             grid = np.indices((1, shape.height, shape.width)).reshape(3, -1) + origin
             grid[0] += shape.time_offset or 0
             positions[:, span.start : span.end] = grid
-            done, free = span.end, int(grid.max()) + 1
-        positions[:, done:] = free + np.arange(len(token_ids) - done)
+            done = span.end
+            next_position = int(grid.max()) + 1
+        positions[:, done:] = next_position + np.arange(len(token_ids) - done)
         return Plan(token_ids, positions, tuple(span for span, _ in units))
 
-    def _video_grid(self, clip: Clip, options: Options) -> tuple[int, int]:
-        size, side, frames = clip.size, self._spec.token_size, 1
-        if self._timestamps:  # Its frames share one budget.
+    def _video_grid(self, clip: Clip, options: QwenVlOptions) -> tuple[int, int]:
+        size = clip.size
+        side = self._spec.token_size
+        frames = 1
+        if self._timestamps:  # In Qwen3-VL, all frames of a clip share one budget of pixels.
             frames = ceil_div(clip.count, self.frames_per_unit) * self.frames_per_unit
             if min(size) < side:
                 size = (int(size[0] * (side / min(size))), int(size[1] * (side / min(size))))
-        return self._grid(size, _pixel_range(self._spec.video_pixels, options, frames), frames)
+        return self._smart_resize(
+            size, _pixel_range(self._spec.video_pixels, options, frames), frames
+        )
 
-    def _grid(self, size: tuple[int, int], allowed: PixelRange, frames: int) -> tuple[int, int]:
+    def _smart_resize(
+        self, size: tuple[int, int], allowed: PixelRange, frames: int
+    ) -> tuple[int, int]:
         """The tokens down and across that best keep the shape, within the pixels allowed."""
-        side, thinnest = self._spec.token_size, math.ceil(max(size) / _MAX_ASPECT)
+        side = self._spec.token_size
+        thinnest = math.ceil(max(size) / _MAX_ASPECT)
         width, height = (max(edge, thinnest) for edge in size)
         down, across = round(height / side), round(width / side)
         if frames * down * across * side**2 > allowed.most:
@@ -104,15 +130,20 @@ class QwenVlPlanner(VideoPlanner[Options]):
         return max(1, down), max(1, across)
 
     def _resize(self, frames: Sequence[Image], grid: tuple[int, int]) -> Pixels:
-        side, resample = self._spec.token_size, Resampling(self._spec.resample)
+        side = self._spec.token_size
+        resample = Resampling(self._spec.resample)
         size = (grid[1] * side, grid[0] * side)
         return Pixels(np.stack([np.asarray(frame.resize(size, resample)) for frame in frames]))
 
 
-def _pixel_range(default: PixelRange, options: Options, frames: int) -> PixelRange:
+def _pixel_range(default: PixelRange, options: QwenVlOptions, frames: int) -> PixelRange:
     """For all of `frames` together. min_pixels and max_pixels are always those of one."""
-    most = frames * (options.max_pixels or 0) or options.size.longest_edge or default.most
-    least = frames * (options.min_pixels or 0) or options.size.shortest_edge or default.least
+    most = options.size.longest_edge or default.most
+    if options.max_pixels:
+        most = frames * options.max_pixels
+    least = options.size.shortest_edge or default.least
+    if options.min_pixels:
+        least = frames * options.min_pixels
     most = min(most, frames * MAX_FRAME_PIXELS)
     return PixelRange(min(least, most), most)
 

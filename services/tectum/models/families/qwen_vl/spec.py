@@ -33,8 +33,8 @@ class PixelRange:
 class QwenVlSpec(ModelSpec):
     generation: Literal["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
     tower: TowerSpec
-    merge: int  # A token stands for merge x merge patches,
-    frames_per_patch: int  # over this many frames.
+    merge: int  # spatial_merge_size: a token stands for merge x merge patches.
+    frames_per_patch: int  # temporal_patch_size.
     resample: int
     image_pixels: PixelRange
     video_pixels: PixelRange  # Of a frame; in Qwen3-VL, of the whole clip.
@@ -54,7 +54,8 @@ class QwenVlSpec(ModelSpec):
 
 def read_spec(checkpoint: Checkpoint) -> QwenVlSpec:
     config = read_config(checkpoint)
-    generation, text, vision = config["model_type"], config["text_config"], config["vision_config"]
+    generation = config["model_type"]
+    text, vision = config["text_config"], config["vision_config"]
     require_setting(config, "model_type", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")
     defaults = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD, "resample": 3}
     images = read_processor(checkpoint, "image", **defaults)
@@ -64,14 +65,15 @@ def read_spec(checkpoint: Checkpoint) -> QwenVlSpec:
 
     decoder = llama_spec(text, tied_embeddings=config["tie_word_embeddings"])
     assert decoder.rotary
-    axes = _axes(text["rope_parameters"], decoder.head_size, interleaved=generation == "qwen3_vl")
+    axes = _mrope_axes(
+        text["rope_parameters"], decoder.head_size, interleaved=generation == "qwen3_vl"
+    )
     decoder = replace(decoder, rotary=replace(decoder.rotary, axis_of_frequency=axes))
 
-    tower, merge = _tower_spec(generation, vision, images), vision["spatial_merge_size"]
-    token_size, deepstack = (
-        tower.patch_size * merge,
-        tuple(vision.get("deepstack_visual_indexes", ())),
-    )
+    tower = _tower_spec(generation, vision, images)
+    merge = vision["spatial_merge_size"]
+    token_size = tower.patch_size * merge
+    deepstack = tuple(vision.get("deepstack_visual_indexes", ()))
     image_pixels = _pixel_range(images, PixelRange(4 * 28**2, 1280 * 28**2))
     blocks = frozenset(range(tower.layers))
     return QwenVlSpec(
@@ -115,7 +117,7 @@ def _pixel_range(processor: dict[str, Any], default: PixelRange) -> PixelRange:
     )
 
 
-def _axes(rope: dict[str, Any], head_size: int, *, interleaved: bool) -> NDArray[np.intp]:
+def _mrope_axes(rope: dict[str, Any], head_size: int, *, interleaved: bool) -> NDArray[np.intp]:
     """Which of time, height and width turns each frequency."""
     sections = rope.get("mrope_section") or ([24, 20, 20] if interleaved else [16, 24, 24])
     if len(sections) != 3 or sum(sections) != head_size // 2:

@@ -14,37 +14,44 @@ from tectum.models.layers.mlp import GATED_NAMES, Mlp
 from tectum.models.layers.norm import Norm
 from tectum.models.layers.vision import (
     BlockLayout,
+    PixelShape,
     VisionBlock,
     normalized,
     patch_embedding,
     squares,
 )
 from tectum.models.loading.loader import Loader
-from tectum.models.rotary import RotarySpec, plain_frequencies
-from tectum.models.tower import Shape
+from tectum.models.rotary import RotarySpec, inverse_frequencies
 from tectum.protocol.plan import Pixels
 from tectum_kernels import Activation
 
-_FIRST = BlockLayout(norms=("norm1", "norm2"), qkv=("attn.qkv",), output="attn.proj")
+_QWEN2_BLOCK = BlockLayout(norms=("norm1", "norm2"), qkv=("attn.qkv",), output="attn.proj")
 _LAYOUTS = {
-    "qwen2_vl": _FIRST,
-    "qwen2_5_vl": replace(_FIRST, mlp=GATED_NAMES, centred_norms=False),
-    "qwen3_vl": replace(_FIRST, mlp=("linear_fc1", "linear_fc2")),
+    "qwen2_vl": _QWEN2_BLOCK,
+    "qwen2_5_vl": replace(_QWEN2_BLOCK, mlp=GATED_NAMES, layer_norms=False),
+    "qwen3_vl": replace(_QWEN2_BLOCK, mlp=("linear_fc1", "linear_fc2")),
 }
 
 
-class Merger:
+class PatchMerger:
     def __init__(
-        self, loader: Loader, name: str, spec: QwenVlSpec, *, norm_tokens: bool = False
+        self, loader: Loader, name: str, spec: QwenVlSpec, *, norm_after_merge: bool = False
     ) -> None:
-        layout, patch = _LAYOUTS[spec.generation], spec.tower.hidden_size
-        norm, names = (
-            ("norm", layout.mlp) if spec.generation == "qwen3_vl" else ("ln_q", ("mlp.0", "mlp.2"))
-        )
+        layout = _LAYOUTS[spec.generation]
+        patch = spec.tower.hidden_size
+        if spec.generation == "qwen3_vl":
+            norm, names = "norm", layout.mlp
+        else:
+            norm, names = "ln_q", ("mlp.0", "mlp.2")
         self._width = patch * spec.merge**2
-        self._norm_width = self._width if norm_tokens else patch
-        epsilon, centred = spec.tower.norm_epsilon, layout.centred_norms
-        self._norm = Norm(loader, f"{name}.{norm}", self._norm_width, epsilon, centred=centred)
+        self._norm_width = self._width if norm_after_merge else patch
+        self._norm = Norm(
+            loader,
+            f"{name}.{norm}",
+            self._norm_width,
+            spec.tower.norm_epsilon,
+            layer_norm=layout.layer_norms,
+        )
         sizes = (self._width, self._width, spec.decoder.hidden_size)
         self._mlp = Mlp(loader, name, names, sizes, Activation.GELU)
 
@@ -56,11 +63,9 @@ class QwenVlTower:
     def __init__(self, loader: Loader, spec: QwenVlSpec) -> None:
         self._backend = loader.backend
         self._spec = spec
-        name, tower, side = (
-            loader.find("visual", "model.visual"),
-            spec.tower,
-            spec.position_table_side,
-        )
+        name = loader.find("visual", "model.visual")
+        tower = spec.tower
+        side = spec.position_table_side
         self._embed = patch_embedding(
             loader,
             f"{name}.patch_embed.proj",
@@ -72,18 +77,21 @@ class QwenVlTower:
         if side:
             table = loader.tensor(f"{name}.pos_embed.weight", side**2, tower.hidden_size)
             self._position_table = table.view(1, side, side, -1).movedim(-1, 1)
-        half = plain_frequencies(spec.tower_theta, tower.hidden_size // tower.heads // 2)
+        half = inverse_frequencies(spec.tower_theta, tower.hidden_size // tower.heads // 2)
         self._rotary = RotarySpec(np.tile(half, 2), np.arange(2).repeat(len(half)))
         blocks = loader.layers(f"{name}.blocks", tower.layers)
         self._blocks = [VisionBlock(loader, b, tower, _LAYOUTS[spec.generation]) for b in blocks]
-        self._merger = Merger(loader, f"{name}.merger", spec)
+        self._merger = PatchMerger(loader, f"{name}.merger", spec)
         self._deepstack = {
-            block: Merger(loader, f"{name}.deepstack_merger_list.{number}", spec, norm_tokens=True)
+            block: PatchMerger(
+                loader, f"{name}.deepstack_merger_list.{number}", spec, norm_after_merge=True
+            )
             for number, block in enumerate(spec.deepstack_blocks)
         }
 
-    def rows_for(self, shape: Shape, layout: tuple[int, ...]) -> int | None:
-        (frames, height, width), side = shape, self._spec.token_size
+    def rows_for(self, shape: PixelShape, layout: tuple[int, ...]) -> int | None:
+        frames, height, width = shape
+        side = self._spec.token_size
         if frames not in (1, self._spec.frames_per_patch) or height % side or width % side:
             return None
         return height * width // side**2
@@ -92,16 +100,17 @@ class QwenVlTower:
         return [self._encode(unit) for unit in units]
 
     def _encode(self, unit: Pixels) -> Tensor:
-        spec, patch = self._spec, self._spec.tower.patch_size
+        spec = self._spec
+        patch = spec.tower.patch_size
         height, width = unit.rgb.shape[1] // patch, unit.rgb.shape[2] // patch
         tokens, windows = self._by_window(height // spec.merge, width // spec.merge)
-        # Patches go token by token, and tokens window by window.
+        # Reorder the patches so that those of a token, and the tokens of a window, lie together.
         numbers = torch.arange(height * width).view(1, height, width, 1)
         order = squares(numbers, spec.merge)[tokens].flatten()
 
         patches = squares(normalized(unit.rgb, spec.tower, self._backend), patch)
         patches = patches.view(len(unit.rgb), height * width, -1).transpose(0, 1)[order]
-        # An image is shown as a still clip.
+        # The patch embedding spans several frames, so an image is repeated to fill them.
         residual = self._embed(
             patches.expand(-1, spec.frames_per_patch, -1).flatten(1), dtype=torch.float32
         )
@@ -110,18 +119,16 @@ class QwenVlTower:
                 self._position_table, (height, width), mode="bilinear", align_corners=True
             )
             residual += stretched.flatten(2)[0].T[order]
-        cos_sin = rotary_cos_sin(
-            self._rotary, np.stack(np.divmod(order.int().numpy(), width)), self._backend
-        )
+        positions = np.stack(np.divmod(order.int().numpy(), width))  # Line, and column.
+        cos_sin = rotary_cos_sin(self._rotary, positions, self._backend)
 
-        extras = []
+        deepstack_features = []
         for index, block in enumerate(self._blocks):
-            block.add_to(
-                residual, windows if index in spec.windowed_blocks else [len(residual)], cos_sin
-            )
+            lengths = windows if index in spec.windowed_blocks else [len(residual)]
+            block.add_to(residual, lengths, cos_sin)
             if index in self._deepstack:
-                extras.append(self._deepstack[index](residual))
-        return torch.cat([self._merger(residual), *extras], dim=1)[tokens.argsort()]
+                deepstack_features.append(self._deepstack[index](residual))
+        return torch.cat([self._merger(residual), *deepstack_features], dim=1)[tokens.argsort()]
 
     def _by_window(self, height: int, width: int) -> tuple[Tensor, list[int]]:
         """The tokens' numbers, window by window, and the patches in each window."""

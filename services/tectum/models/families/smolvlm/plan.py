@@ -8,40 +8,53 @@ from typing import Any
 import numpy as np
 from num2words import num2words
 from PIL.Image import Image, Resampling
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from tectum.models.families.smolvlm.spec import SmolVlmSpec
-from tectum.models.planner import Clip, Cut, MediaKind, UnitShape, VideoOptions, VideoPlanner
+from tectum.models.planner import (
+    Clip,
+    Cut,
+    MediaKind,
+    ProcessorKwargs,
+    UnitShape,
+    VideoOptions,
+    VideoPlanner,
+)
 from tectum.protocol.plan import Pixels
 
 _BORDER, _WHOLE_IMAGE = "<fake_token_around_image>", "<global-img>"
 
 
-class Size(BaseModel, extra="forbid", frozen=True):
+class SmolVlmSize(ProcessorKwargs, frozen=True):
+    name_in_keys = "Size"
+
     longest_edge: int = Field(ge=1, le=4096)
 
 
-class Options(VideoOptions, frozen=True):
+class SmolVlmOptions(VideoOptions, frozen=True):
+    name_in_keys = "Options"
+
     do_image_splitting: bool
-    size: Size
+    size: SmolVlmSize
 
 
-class SmolVlmPlanner(VideoPlanner[Options]):
+class SmolVlmPlanner(VideoPlanner[SmolVlmOptions]):
     def __init__(self, spec: SmolVlmSpec) -> None:
         images = spec.processor
         self.placeholders = {"<image>": MediaKind.IMAGE}
         if spec.takes_video:
             self.placeholders |= {"<video>": MediaKind.VIDEO}
         self.unit_tokens = dict.fromkeys(self.placeholders.values(), "<image>")
-        self.default_options = Options(
+        self.default_options = SmolVlmOptions(
             do_image_splitting=images["do_image_splitting"], size=images["size"]
         )
         video = images.get("video_sampling", {})
-        self.default_fps, self.default_max_frames = video.get("fps", 1), video.get("max_frames", 64)
+        self.default_fps = video.get("fps", 1)
+        self.default_max_frames = video.get("max_frames", 64)
         self._tile = spec.tile_size
         self._shape = UnitShape(spec.tokens_per_side, spec.tokens_per_side)
         self._filter = Resampling(images["resample"])
-        # Not the config's video_size: transformers overrides that with the size for images.
+        # The config has a video_size, but transformers resizes frames to the size for images.
         self._frame_edge = self.default_options.size.longest_edge
 
     def template_part(self, kind: MediaKind) -> dict[str, Any]:
@@ -50,7 +63,7 @@ class SmolVlmPlanner(VideoPlanner[Options]):
             return {"type": "text", "text": "<video>"}
         return super().template_part(kind)
 
-    def cut_image(self, image: Image, options: Options) -> Iterator[str | Cut]:
+    def cut_image(self, image: Image, options: SmolVlmOptions) -> Iterator[str | Cut]:
         tile = self._tile
         image = self._fit(image, options.size.longest_edge)
         if options.do_image_splitting and max(image.size) > tile:
@@ -66,12 +79,13 @@ class SmolVlmPlanner(VideoPlanner[Options]):
             yield "\n"
         yield from (_BORDER + _WHOLE_IMAGE, Cut(self._as_tile(image), self._shape), _BORDER)
 
-    def cut_image_coarsely(self, image: Image, options: Options) -> Iterator[str | Cut]:
+    def cut_image_coarsely(self, image: Image, options: SmolVlmOptions) -> Iterator[str | Cut]:
         return self.cut_image(image, options.model_copy(update={"do_image_splitting": False}))
 
-    def lay_out_video(self, clip: Clip, options: Options) -> Iterator[str | UnitShape]:
+    def lay_out_video(self, clip: Clip, options: SmolVlmOptions) -> Iterator[str | UnitShape]:
         # The model was trained on exactly this wording.
-        count, length = num2words(clip.count), timedelta(seconds=int(clip.duration))
+        count = num2words(clip.count)
+        length = timedelta(seconds=int(clip.duration))
         yield f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"  # noqa: E501
         for frame in range(clip.count):
             minutes, seconds = divmod(int(clip.time_of(frame)), 60)
@@ -79,7 +93,7 @@ class SmolVlmPlanner(VideoPlanner[Options]):
             yield from (self._shape, _BORDER)
         yield "\n\n"
 
-    def video_pixels(self, frames: Sequence[Image], clip: Clip, options: Options) -> Pixels:
+    def video_pixels(self, frames: Sequence[Image], clip: Clip, options: SmolVlmOptions) -> Pixels:
         return self._as_tile(self._fit(frames[0], self._frame_edge))
 
     def _as_tile(self, image: Image) -> Pixels:
@@ -95,7 +109,7 @@ class SmolVlmPlanner(VideoPlanner[Options]):
 
 
 def _shorter_edge(width: int, height: int, longest_edge: int) -> int:
-    # In floating point, as in the reference: exact division would round some sizes another way.
+    # In floating point, as in transformers: exact division would round some sizes another way.
     aspect = width / height
     return int(longest_edge / aspect if width >= height else longest_edge * aspect)
 

@@ -40,7 +40,8 @@ def read_spec(checkpoint: Checkpoint) -> SmolVlmSpec:
         size={"longest_edge": 1456},
     )
     tower = tower_spec(config["vision_config"], processor)
-    tile_size, merge = config["vision_config"]["image_size"], config["scale_factor"]
+    tile_size = config["vision_config"]["image_size"]
+    merge = config["scale_factor"]
     require_setting(processor, "max_image_size", {"longest_edge": tile_size})
     decoder = llama_spec(config["text_config"], tied_embeddings=config["tie_word_embeddings"])
     return SmolVlmSpec(
