@@ -8,7 +8,7 @@ import functools
 
 import pytest
 
-from tests.support import tiny_models
+from tests.support import cpu_builds, tiny_models
 from tests.support.server import serving
 from tests.support.tiny_families import FAMILIES
 
@@ -16,6 +16,16 @@ from tests.support.tiny_families import FAMILIES
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker is left to finish alone."""
     items.sort(key=lambda item: item.path.parent.name != "without_gpu")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says why the number of tests differs from one machine to another."""
+    for name, flags in cpu_builds.not_runnable().items():
+        terminalreporter.write_line(
+            f"tests/kernels has no cases for the {name} build: "
+            f"this processor lacks {', '.join(flags)}",
+            yellow=True,
+        )
 
 
 @pytest.fixture(scope="session")

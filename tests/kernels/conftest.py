@@ -3,6 +3,7 @@ import torch
 
 from tectum_kernels import cpu
 from tectum_kernels.reference import ReferenceBackend
+from tests.support import cpu_builds
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
@@ -10,7 +11,7 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=cpu.instruction_sets())
+@pytest.fixture(params=cpu_builds.runnable())
 def backend(request, dtype):
     torch.manual_seed(0)
     cpu.set_thread_count(3)

@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 
+from tectum.runtime.arithmetic import ceil_div
 from tectum_kernels import KvPages, PagedBatch, cpu
 
 
@@ -10,12 +11,12 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-class Cache:
+class NanCache:
     """Scattered pages that start as NaN, so that reading an unwritten slot shows."""
 
     def __init__(self, backend, lengths, kv_heads, head_size, page_size):
         self.backend, self.page_size = backend, page_size
-        per_sequence = -(-max(lengths) // page_size)
+        per_sequence = ceil_div(max(lengths), page_size)
         count = len(lengths) * per_sequence
         shape = (2, kv_heads, count * backend.page_elements(page_size, head_size))
         self.pages = KvPages(
@@ -69,7 +70,7 @@ def test_one_softmax_spans_several_sets_of_keys(backend, reference, assert_close
     ranges = ints([[0, 21, 0, 579], [0, 21, 0, 0], [0, 0, 0, 7], [0, 0, 0, 0]])
     results = []
     for side, page_size in [(backend, 16), (backend, 48), (reference, 16)]:
-        cache = Cache(side, [21, 579], 1, 24, page_size)
+        cache = NanCache(side, [21, 579], 1, 24, page_size)
         cache.write(0, 0, k[:21], v[:21])
         cache.write(1, 0, k[21:], v[21:])
         batch = PagedBatch(ints([0, 4]), cache.table, ranges)
@@ -81,7 +82,7 @@ def test_one_softmax_spans_several_sets_of_keys(backend, reference, assert_close
 
 def test_the_reference_matches_torch(reference, assert_close):
     q, k, v = random_rows(reference.dtype, 50, 4 * 8, 2 * 8, 2 * 8)
-    cache = Cache(reference, [50], 2, 8, 16)
+    cache = NanCache(reference, [50], 2, 8, 16)
     cache.write(0, 0, k, v)
     heads = [x.float().reshape(1, 50, -1, 8).transpose(1, 2) for x in (q, k, v)]
     theirs = torch.nn.functional.scaled_dot_product_attention(
@@ -105,7 +106,7 @@ def test_a_mixed_paged_batch_matches_the_reference(
         4: [(0, 0), (700, 700), (3, 9), (1030, 1299), (511, 513), (0, 1300)],  # Cross-attention.
     }
     (queries,) = random_rows(backend.dtype, sum(map(len, ranges.values())), heads * head_size)
-    caches = [Cache(b, lengths, kv_heads, head_size, page_size) for b in (backend, reference)]
+    caches = [NanCache(b, lengths, kv_heads, head_size, page_size) for b in (backend, reference)]
     for sequence, length in enumerate(lengths):
         keys, values = random_rows(backend.dtype, length, *[kv_heads * head_size] * 2)
         for cache in caches:
@@ -126,12 +127,12 @@ def test_scores_far_apart_do_not_overflow(backend, reference):
 def test_a_row_has_the_same_bits_prefilled_or_decoded(backend, chunk, page_size, threads):
     length = 1100
     q, k, v = random_rows(backend.dtype, length, 6 * 40, 2 * 40, 2 * 40)
-    whole = Cache(backend, [length], 2, 40, 16)
+    whole = NanCache(backend, [length], 2, 40, 16)
     whole.write(0, 0, k, v)
     expected = whole.attend(q, {0: causal(0, length)})
 
     cpu.set_thread_count(threads)
-    cache = Cache(backend, [length, 5], 2, 40, page_size)
+    cache = NanCache(backend, [length, 5], 2, 40, page_size)
     cache.write(1, 0, k[-5:], v[-5:])
     for start in range(0, length, chunk):
         end = min(length, start + chunk)
@@ -143,7 +144,7 @@ def test_a_row_has_the_same_bits_prefilled_or_decoded(backend, chunk, page_size,
 
 
 def test_slots_and_pages_outside_the_cache_are_refused(backend):
-    cache = Cache(backend, [32], 1, 16, 16)
+    cache = NanCache(backend, [32], 1, 16, 16)
     (row,) = random_rows(backend.dtype, 1, 16)
     with pytest.raises(ValueError, match="slot lies outside"):
         backend.write_cache(row, row, ints([32]), cache.pages)
@@ -155,7 +156,7 @@ def test_slots_and_pages_outside_the_cache_are_refused(backend):
 
 
 def test_a_replay_checks_its_slots_again(backend):
-    cache, slots = Cache(backend, [32], 1, 16, 16), ints([0])
+    cache, slots = NanCache(backend, [32], 1, 16, 16), ints([0])
     (row,) = random_rows(backend.dtype, 1, 16)
     replay = backend.record(lambda: backend.write_cache(row, row, slots, cache.pages))
     slots[0] = 32

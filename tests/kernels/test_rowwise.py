@@ -83,11 +83,11 @@ def test_activations_hold_at_extreme_inputs(backend, reference, assert_close, ac
     assert_close(backend.linear(x, backend.pack(weight, None, activation)), expected)
 
 
-@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("layer_norm", [False, True])
 @pytest.mark.parametrize("width", [3, 40, 576])
-def test_norm_matches_the_reference(backend, reference, assert_close, centred, width):
+def test_norm_matches_the_reference(backend, reference, assert_close, layer_norm, width):
     x = 5 * torch.randn(70, width) + 3
-    arguments = x, torch.randn(width), torch.randn(width) if centred else None, 1e-5
+    arguments = x, torch.randn(width), torch.randn(width) if layer_norm else None, 1e-5
     assert_close(backend.norm(*arguments), reference.norm(*arguments))
 
 

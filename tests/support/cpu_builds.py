@@ -1,0 +1,42 @@
+"""Which C++ builds this processor must run, worked out without asking the kernels."""
+
+import platform
+import re
+from pathlib import Path
+
+_AVX512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+# Each architecture's builds, fastest first, with the flags of /proc/cpuinfo that they need.
+BUILDS = {
+    "x86_64": {
+        "avx512_bf16": _AVX512 | {"avx512_bf16", "avx512_vnni"},
+        "avx512": _AVX512,
+        "avx2": {"avx2", "fma"},
+        "portable": set(),
+    },
+    "aarch64": {"neon_bf16": {"bf16", "asimddp"}, "neon": set(), "portable": set()},
+}
+
+
+def of_this_architecture():
+    machine = platform.machine().replace("arm64", "aarch64")
+    return BUILDS.get(machine, {"portable": set()})
+
+
+def runnable():
+    flags = _processor_flags()
+    return [name for name, needed in of_this_architecture().items() if needed <= flags]
+
+
+def not_runnable():
+    """The flags that the processor lacks, for each build that it cannot run."""
+    flags = _processor_flags()
+    lacking = {name: needed - flags for name, needed in of_this_architecture().items()}
+    return {name: sorted(missing) for name, missing in lacking.items() if missing}
+
+
+def _processor_flags():
+    cpuinfo = Path("/proc/cpuinfo")
+    if not cpuinfo.exists():
+        return set()
+    line = re.search(r"^(?:flags|Features)\s*:(.*)", cpuinfo.read_text(), re.MULTILINE)
+    return set(line[1].split()) if line else set()
