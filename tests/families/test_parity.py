@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from tectum import Client, SamplingParams, Video
+from tectum.runtime.arithmetic import ceil_div
 from tests.support.in_process import InProcess
-from tests.support.media import image_part, picture, user
+from tests.support.media import image_part, picture, user, video_part
 from tests.support.reference import TOLERANCE, Reference, error_ratios, greedy, standard_cases
 from tests.support.server import serving
 from tests.support.tiny_families import FAMILIES
@@ -24,7 +25,7 @@ RUNS = [(name, "swap" if name in SWAPPING else "recompute") for name in FAMILIES
 ]
 
 
-class Family:
+class ServedFamily:
     def __init__(self, folder, preemption):
         self.reference, self.preemption = Reference(folder), preemption
         self.model = self.reference.model()
@@ -38,15 +39,10 @@ class Family:
         """Tiny chunks, and a pool that holds little more than the longest request."""
         blocks = 1 + (max(len(e.prompt_token_ids) for e in self.expected.values()) + TOKENS) // 16
         spec = self.reference.ours.spec.decoder
-        block_bytes = (
-            spec.pages_per_block
-            * 2
-            * spec.kv_heads
-            * 16
-            * (spec.head_size + -spec.head_size % 16)
-            * 4
-        )
-        pool = (blocks + 1 + 6 * bool(spec.cross_layers)) * block_bytes
+        padded_head_size = ceil_div(spec.head_size, 16) * 16
+        block_bytes = spec.pages_per_block * 2 * spec.kv_heads * 16 * padded_head_size * 4
+        cross_blocks = 6 if spec.cross_layers else 0
+        pool = (blocks + 1 + cross_blocks) * block_bytes
         limits = [f"--max-model-len={16 * blocks}", f"--kv-cache-memory-bytes={pool}"]
         swap = f"--swap-space={int(self.preemption == 'swap')}"
         return ["--dtype=float32", "--max-num-batched-tokens=7", swap, *limits]
@@ -55,7 +51,7 @@ class Family:
 @pytest.fixture(scope="module", params=RUNS, ids="-".join)
 def family(request, tiny):
     name, preemption = request.param
-    family = Family(tiny(name), preemption)
+    family = ServedFamily(tiny(name), preemption)
     with serving(tiny(name), *family.flags()) as family.server:
         yield family
 
@@ -90,6 +86,9 @@ def test_the_comparison_would_notice_other_media(family):
         assert family.server.children().keys() == {"gateway", "decode"}
         refusal = family.server.post(user(image_part(WIDE)))
         assert (refusal.status_code, "takes only text" in refusal.text) == (400, True)
+    elif "video" not in family.cases:
+        refusal = family.server.post(user(video_part(SCENES)))
+        assert (refusal.status_code, "does not take video" in refusal.text) == (400, True)
     changes = {"image": picture(9, WIDE.size), "video": SCENES[::-1]}
     for name in changes.keys() & family.cases.keys():
         case = family.cases[name]
@@ -105,7 +104,7 @@ def test_raw_prompts_and_bare_frames_match(family):
             text = family.reference.text(case)
             data = {"image": case.images, "video": [Video(scenes) for scenes in case.videos]}
             processor = family.reference.processor
-            tokenizer = processor.tokenizer if family.reference.planner else processor
+            tokenizer = processor.tokenizer if family.reference.takes.images else processor
             token_ids = tokenizer(
                 text, add_special_tokens=not text.startswith(tokenizer.bos_token or "?")
             ).input_ids

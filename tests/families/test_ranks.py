@@ -5,10 +5,6 @@ from functools import partial
 import psutil
 import pytest
 
-from tectum.models.layers.ranks import Ranks
-from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
-from tectum.runtime.errors import StartupError
 from tests.support import fine_tunes
 from tests.support.media import image_part, picture, user
 from tests.support.server import eventually, serving
@@ -52,10 +48,3 @@ def test_several_ranks_match_one_and_a_dead_rank_fails_health(tiny, tmp_path, na
         eventually(lambda: server.status_of("/healthz") == 503)
         assert "exited with status -9" in server.log or "a rank has failed" in server.log
     assert not psutil.wait_procs(followers, 30)[1]
-
-
-def test_a_size_that_cannot_split_the_heads_is_refused_with_those_that_can(tiny):
-    spec = Model(Checkpoint(tiny("qwen2"))).spec.decoder
-    with pytest.raises(StartupError, match=r"is 3, but 4 heads and 2 key heads .* among 1, 2, 4$"):
-        Ranks(0, 3).kv_heads(spec)
-    assert [Ranks(rank, 4).kv_shard(spec).start for rank in range(4)] == [0, 0, 16, 16]

@@ -32,7 +32,7 @@ CASES = {
 
 
 def names(*quick):
-    return [pytest.param(n, marks=[pytest.mark.slow] * (n not in quick)) for n in CASES]
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """What transformers makes of the same conversation, for tests to compare with."""
 
+import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from unittest import mock
@@ -11,11 +12,33 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.planner import MediaKind
 from tectum.models.registry import Model
 from tests.support import media
 
 TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Modalities:
+    images: bool = False
+    video_fps: float | None = None  # The rate that video is sampled at by default, if it is taken.
+
+
+# What each model_type takes. It is stated here, so that a family that lost video would fail.
+MODALITIES = {
+    "idefics3": Modalities(images=True),
+    "llama": Modalities(),
+    "llava_next_video": Modalities(images=True, video_fps=1),
+    "mistral": Modalities(),
+    "mllama": Modalities(images=True),
+    "opt": Modalities(),
+    "qwen2": Modalities(),
+    "qwen2_5_vl": Modalities(images=True, video_fps=2),
+    "qwen2_vl": Modalities(images=True, video_fps=2),
+    "qwen3": Modalities(),
+    "qwen3_vl": Modalities(images=True, video_fps=2),
+    "smolvlm": Modalities(images=True, video_fps=1),
+}
 
 
 @dataclass(frozen=True)
@@ -51,13 +74,13 @@ class Case:
 def standard_cases(reference, first, second, scenes):
     """Each mix of media that the model takes, from two images of different shapes and a clip."""
     cases = {"text": ("Why is the sky blue? Give 3  reasons.",)}
-    if MediaKind.IMAGE in reference.kinds:
+    if reference.takes.images:
         cases["image"] = (first, "Describe the picture.")
         cases["two images"] = ("Compare", first, "with", second, "now.")
-    if MediaKind.VIDEO in reference.kinds:
+    if reference.takes.video_fps:
         cases["video"] = (scenes, "What happens?")
         cases["video and image"] = (scenes, "and", second, "What happens?")
-    fps = reference.planner.default_fps if MediaKind.VIDEO in reference.kinds else 1
+    fps = reference.takes.video_fps or 1
     return {name: Case(parts, fps=fps) for name, parts in cases.items()}
 
 
@@ -65,15 +88,15 @@ class Reference:
     def __init__(self, model):
         self.ours = Model(Checkpoint.find(str(model), with_weights=True))
         self.folder = self.ours.checkpoint.folder
-        self.planner = self.ours.load_planner() if self.ours.family.takes_media else None
-        self.kinds = set(self.planner.unit_tokens) if self.planner else set()
-        auto = transformers.AutoProcessor if self.planner else transformers.AutoTokenizer
+        config = json.loads((self.folder / "config.json").read_text())
+        self.takes = MODALITIES[config["model_type"]]
+        auto = transformers.AutoProcessor if self.takes.images else transformers.AutoTokenizer
         self.processor = auto.from_pretrained(self.folder)
 
     def model(self, dtype=torch.float32):
         auto = (
             transformers.AutoModelForImageTextToText
-            if self.planner
+            if self.takes.images
             else transformers.AutoModelForCausalLM
         )
         return auto.from_pretrained(self.folder, dtype=dtype)
@@ -81,7 +104,9 @@ class Reference:
     def text(self, case):
         kinds = {str: "text", list: "video"}
         content = [{"type": kinds.get(type(p), "image"), "text": p} for p in case.parts]
-        conversation = [{"role": "user", "content": content if self.planner else case.parts[0]}]
+        conversation = [
+            {"role": "user", "content": content if self.takes.images else case.parts[0]}
+        ]
         return self.processor.apply_chat_template(
             conversation, add_generation_prompt=True, tokenize=False
         )
@@ -89,7 +114,7 @@ class Reference:
     def processed(self, case, text=None):
         """transformers' own token ids and pixels, from the original media."""
         text, inputs = text or self.text(case), {}
-        bos = self.processor.tokenizer.bos_token if self.planner else ""
+        bos = self.processor.tokenizer.bos_token if self.takes.images else ""
         if case.images:
             inputs = {"images": [case.images], "images_kwargs": dict(case.processor_kwargs)}
         for scenes in case.videos:

@@ -53,6 +53,5 @@ def test_the_other_families_resampling_is_within_it_too(tiny, family):
     pillow, own = (
         side(CASES["wide"])["pixel_values"] for side in (reference.inputs, reference.processed)
     )
-    assert_within_tolerance(
-        (255 * max(reference.ours.spec.tower.pixel_std) * (pillow - own)).abs().round()
-    )
+    std = max(reference.processor.image_processor.image_std)
+    assert_within_tolerance((255 * std * (pillow - own)).abs().round())

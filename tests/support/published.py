@@ -1,0 +1,365 @@
+"""Facts about published checkpoints: the settings that shape them, and their tensors.
+
+Configs keep the layout that each was published in, since reading it is part of what is tested.
+Tensors are patterns: `{a,b}` stands for each of its choices, and `{0..3}` for 0, 1, 2 and 3.
+"""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class PublishedModel:
+    config: dict
+    patterns: dict  # From a pattern of tensor names to their shape.
+    processor: dict = field(default_factory=dict)
+    total_bytes: int | None = None  # In bfloat16, as the checkpoint's own index gives it.
+
+    def shapes(self):
+        shapes = {}
+        for pattern, shape in self.patterns.items():
+            shapes |= dict.fromkeys(expand(pattern), shape)
+        return shapes
+
+    def write_configs(self, folder):
+        (folder / "config.json").write_text(json.dumps(self.config))
+        (folder / "preprocessor_config.json").write_text(json.dumps(self.processor))
+        return folder
+
+
+def expand(pattern):
+    braces = re.search(r"\{(.*?)\}", pattern)
+    if not braces:
+        return [pattern]
+    first, dots, last = braces[1].partition("..")
+    choices = range(int(first), int(last) + 1) if dots else braces[1].split(",")
+    before, after = pattern[: braces.start()], pattern[braces.end() :]
+    return [f"{before}{choice}{rest}" for choice in choices for rest in expand(after)]
+
+
+def _under(prefix, patterns):
+    return {f"{prefix}.{name}": shape for name, shape in patterns.items()}
+
+
+def _with_bias(name, outputs, *inputs):
+    """A linear layer or a convolution. With no inputs, a LayerNorm."""
+    return {f"{name}.weight": (outputs, *inputs), f"{name}.bias": (outputs,)}
+
+
+def _attention(name, hidden, queries, keys):
+    return {
+        f"{name}.q_proj.weight": (queries, hidden),
+        f"{name}.{{k,v}}_proj.weight": (keys, hidden),
+        f"{name}.o_proj.weight": (hidden, queries),
+    }
+
+
+def _norms_and_mlp(hidden, intermediate):
+    return {
+        "{input,post_attention}_layernorm.weight": (hidden,),
+        "mlp.{gate,up}_proj.weight": (intermediate, hidden),
+        "mlp.down_proj.weight": (hidden, intermediate),
+    }
+
+
+def _qwen2_text(vocabulary, hidden, intermediate, keys):
+    layer = {
+        **_norms_and_mlp(hidden, intermediate),
+        **_attention("self_attn", hidden, hidden, keys),
+        "self_attn.q_proj.bias": (hidden,),
+        "self_attn.{k,v}_proj.bias": (keys,),
+    }
+    return {
+        "model.embed_tokens.weight": (vocabulary, hidden),
+        "model.norm.weight": (hidden,),
+        **_under("model.layers.{0..27}", layer),
+    }
+
+
+def _awq(model, vision_config):
+    """No AWQ index was at hand, so its tensors follow from the source's and the GEMM layout."""
+    patterns = {}
+    for name, shape in model.patterns.items():
+        if re.fullmatch(r"model\.layers\..*_proj\.weight", name):
+            layer = name.removesuffix(".weight")
+            outputs, inputs = shape
+            patterns[f"{layer}.qweight"] = (inputs, outputs // 8)
+            patterns[f"{layer}.qzeros"] = (inputs // 128, outputs // 8)
+            patterns[f"{layer}.scales"] = (inputs // 128, outputs)
+        else:
+            patterns[name] = shape
+    method = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 128}
+    config = model.config | {"quantization_config": method, "vision_config": vision_config}
+    return replace(model, config=config, patterns=patterns, total_bytes=None)
+
+
+_QWEN2_CONFIG = {
+    "num_hidden_layers": 28,
+    "rope_theta": 1e6,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    "sliding_window": 32768,
+    "use_sliding_window": False,
+}
+
+QWEN2_VL_2B = PublishedModel(
+    config={
+        "architectures": ["Qwen2VLForConditionalGeneration"],
+        "model_type": "qwen2_vl",
+        "vocab_size": 151936,
+        "hidden_size": 1536,
+        "intermediate_size": 8960,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 32768,
+        "tie_word_embeddings": True,
+        **_QWEN2_CONFIG,
+        "vision_config": {
+            "depth": 32,
+            "embed_dim": 1280,
+            "mlp_ratio": 4,
+            "num_heads": 16,
+            "hidden_size": 1536,
+        },
+    },
+    # The names are those of a fine-tune of the 7B, less the lm_head, which the 2B ties.
+    patterns={
+        **_qwen2_text(151936, 1536, 8960, 256),
+        "visual.patch_embed.proj.weight": (1280, 3, 2, 14, 14),
+        **_with_bias("visual.blocks.{0..31}.norm{1,2}", 1280),
+        **_with_bias("visual.blocks.{0..31}.attn.qkv", 3840, 1280),
+        **_with_bias("visual.blocks.{0..31}.attn.proj", 1280, 1280),
+        **_with_bias("visual.blocks.{0..31}.mlp.fc1", 5120, 1280),
+        **_with_bias("visual.blocks.{0..31}.mlp.fc2", 1280, 5120),
+        **_with_bias("visual.merger.ln_q", 1280),
+        **_with_bias("visual.merger.mlp.0", 5120, 5120),
+        **_with_bias("visual.merger.mlp.2", 1536, 5120),
+    },
+)
+
+QWEN2_5_VL_7B = PublishedModel(
+    config={
+        "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+        "model_type": "qwen2_5_vl",
+        "vocab_size": 152064,
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 128000,
+        "tie_word_embeddings": False,
+        **_QWEN2_CONFIG,
+        "vision_config": {
+            "depth": 32,
+            "hidden_size": 1280,
+            "intermediate_size": 3420,
+            "num_heads": 16,
+            "out_hidden_size": 3584,
+        },
+    },
+    patterns={
+        **_qwen2_text(152064, 3584, 18944, 512),
+        "lm_head.weight": (152064, 3584),
+        "visual.patch_embed.proj.weight": (1280, 3, 2, 14, 14),
+        "visual.blocks.{0..31}.norm{1,2}.weight": (1280,),
+        **_with_bias("visual.blocks.{0..31}.attn.qkv", 3840, 1280),
+        **_with_bias("visual.blocks.{0..31}.attn.proj", 1280, 1280),
+        **_with_bias("visual.blocks.{0..31}.mlp.{gate,up}_proj", 3420, 1280),
+        **_with_bias("visual.blocks.{0..31}.mlp.down_proj", 1280, 3420),
+        "visual.merger.ln_q.weight": (1280,),
+        **_with_bias("visual.merger.mlp.0", 5120, 5120),
+        **_with_bias("visual.merger.mlp.2", 3584, 5120),
+    },
+    total_bytes=16_584_333_312,
+)
+
+_QWEN3_LAYER = {
+    **_norms_and_mlp(2560, 9728),
+    **_attention("self_attn", 2560, 4096, 1024),
+    "self_attn.{q,k}_norm.weight": (128,),
+}
+_QWEN3_TOWER = {
+    **_with_bias("patch_embed.proj", 1024, 3, 2, 16, 16),
+    "pos_embed.weight": (2304, 1024),
+    **_with_bias("blocks.{0..23}.norm{1,2}", 1024),
+    **_with_bias("blocks.{0..23}.attn.qkv", 3072, 1024),
+    **_with_bias("blocks.{0..23}.attn.proj", 1024, 1024),
+    **_with_bias("blocks.{0..23}.mlp.linear_fc1", 4096, 1024),
+    **_with_bias("blocks.{0..23}.mlp.linear_fc2", 1024, 4096),
+    **_with_bias("merger.norm", 1024),
+    **_with_bias("merger.linear_fc1", 4096, 4096),
+    **_with_bias("merger.linear_fc2", 2560, 4096),
+    **_with_bias("deepstack_merger_list.{0..2}.norm", 4096),
+    **_with_bias("deepstack_merger_list.{0..2}.linear_fc1", 4096, 4096),
+    **_with_bias("deepstack_merger_list.{0..2}.linear_fc2", 2560, 4096),
+}
+QWEN3_VL_4B = PublishedModel(
+    config={
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "model_type": "qwen3_vl",
+        "tie_word_embeddings": True,
+        "text_config": {
+            "vocab_size": 151936,
+            "hidden_size": 2560,
+            "intermediate_size": 9728,
+            "num_hidden_layers": 36,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+            "head_dim": 128,
+            "rope_scaling": {
+                "rope_type": "default",
+                "mrope_section": [24, 20, 20],
+                "mrope_interleaved": True,
+            },
+        },
+        "vision_config": {
+            "depth": 24,
+            "hidden_size": 1024,
+            "intermediate_size": 4096,
+            "num_heads": 16,
+            "out_hidden_size": 2560,
+            "patch_size": 16,
+            "num_position_embeddings": 2304,
+            "deepstack_visual_indexes": [5, 11, 17],
+        },
+    },
+    patterns={
+        "model.language_model.embed_tokens.weight": (151936, 2560),
+        "model.language_model.norm.weight": (2560,),
+        **_under("model.language_model.layers.{0..35}", _QWEN3_LAYER),
+        **_under("model.visual", _QWEN3_TOWER),
+    },
+    total_bytes=8_875_631_616,
+)
+
+_CROSS_LAYERS = [3, 8, 13, 18, 23, 28, 33, 38]
+_CROSS = ",".join(str(n) for n in _CROSS_LAYERS)
+_NOT_CROSS = ",".join(str(n) for n in range(40) if n not in _CROSS_LAYERS)
+_MLLAMA_TEXT = {
+    "embed_tokens.weight": (128264, 4096),
+    "norm.weight": (4096,),
+    **_under("layers.{0..39}", _norms_and_mlp(4096, 14336)),
+    **_attention(f"layers.{{{_NOT_CROSS}}}.self_attn", 4096, 4096, 1024),
+    **_attention(f"layers.{{{_CROSS}}}.cross_attn", 4096, 4096, 1024),
+    f"layers.{{{_CROSS}}}.cross_attn.{{q,k}}_norm.weight": (128,),
+    f"layers.{{{_CROSS}}}.cross_attn_{{attn,mlp}}_gate": (1,),
+}
+_MLLAMA_BLOCK = {
+    **_with_bias("{input,post_attention}_layernorm", 1280),
+    **_attention("self_attn", 1280, 1280, 1280),
+    **_with_bias("mlp.fc1", 5120, 1280),
+    **_with_bias("mlp.fc2", 1280, 5120),
+}
+_MLLAMA_TOWER = {
+    "patch_embedding.weight": (1280, 3, 14, 14),
+    "class_embedding": (1280,),
+    "gated_positional_embedding.embedding": (1601, 1280),
+    "gated_positional_embedding.tile_embedding.weight": (9, 4 * 1601 * 1280),
+    "{pre,post}_tile_positional_embedding.embedding.weight": (9, 4 * 1280),
+    "{gated,pre_tile,post_tile}_positional_embedding.gate": (1,),
+    **_with_bias("layernorm_{pre,post}", 1280),
+    **_under("transformer.layers.{0..31}", _MLLAMA_BLOCK),
+    **_under("global_transformer.layers.{0..7}", _MLLAMA_BLOCK),
+    "global_transformer.layers.{0..7}.gate_{attn,ffn}": (1,),
+}
+LLAMA_3_2_11B_VISION = PublishedModel(
+    config={
+        "architectures": ["MllamaForConditionalGeneration"],
+        "model_type": "mllama",
+        "text_config": {
+            "vocab_size": 128256,
+            "hidden_size": 4096,
+            "intermediate_size": 14336,
+            "num_hidden_layers": 40,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+            "cross_attention_layers": _CROSS_LAYERS,
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 8,
+                "low_freq_factor": 1,
+                "high_freq_factor": 4,
+                "original_max_position_embeddings": 8192,
+            },
+        },
+        "vision_config": {
+            "hidden_size": 1280,
+            "intermediate_size": 5120,
+            "num_hidden_layers": 32,
+            "num_global_layers": 8,
+            "attention_heads": 16,
+            "image_size": 560,
+            "patch_size": 14,
+            "max_num_tiles": 4,
+            "intermediate_layers_indices": [3, 7, 15, 23, 30],
+        },
+    },
+    processor={"size": {"height": 560, "width": 560}, "max_image_tiles": 4},
+    patterns={
+        "language_model.lm_head.weight": (128256, 4096),
+        **_under("language_model.model", _MLLAMA_TEXT),
+        **_under("vision_model", _MLLAMA_TOWER),
+        **_with_bias("multi_modal_projector", 4096, 7680),
+    },
+    total_bytes=21_340_441_670,
+)
+
+_VICUNA_LAYER = _norms_and_mlp(4096, 11008) | _attention("self_attn", 4096, 4096, 4096)
+_CLIP_TOWER = {
+    "embeddings.class_embedding": (1024,),
+    "embeddings.patch_embedding.weight": (1024, 3, 14, 14),
+    "embeddings.position_embedding.weight": (577, 1024),
+    **_with_bias("{pre_layrnorm,post_layernorm}", 1024),
+    **_with_bias("encoder.layers.{0..23}.layer_norm{1,2}", 1024),
+    **_with_bias("encoder.layers.{0..23}.self_attn.{q,k,v,out}_proj", 1024, 1024),
+    **_with_bias("encoder.layers.{0..23}.mlp.fc1", 4096, 1024),
+    **_with_bias("encoder.layers.{0..23}.mlp.fc2", 1024, 4096),
+}
+LLAVA_NEXT_VIDEO_7B = PublishedModel(
+    config={
+        "architectures": ["LlavaNextVideoForConditionalGeneration"],
+        "model_type": "llava_next_video",
+        "image_grid_pinpoints": [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]],
+        "vision_feature_layer": -2,
+        "text_config": {
+            "model_type": "llama",
+            "vocab_size": 32064,
+            "hidden_size": 4096,
+            "intermediate_size": 11008,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 32,
+            "rope_scaling": {"type": "linear", "rope_type": "linear", "factor": 2.5},
+        },
+        "vision_config": {
+            "model_type": "clip_vision_model",
+            "hidden_size": 1024,
+            "intermediate_size": 4096,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 16,
+            "image_size": 336,
+            "patch_size": 14,
+        },
+    },
+    processor={"size": {"shortest_edge": 336}},
+    # The names are those of a fine-tune of a sibling model.
+    patterns={
+        "language_model.{lm_head,model.embed_tokens}.weight": (32064, 4096),
+        "language_model.model.norm.weight": (4096,),
+        **_under("language_model.model.layers.{0..31}", _VICUNA_LAYER),
+        **_under("vision_tower.vision_model", _CLIP_TOWER),
+        **_with_bias("multi_modal_projector.linear_1", 4096, 1024),
+        **_with_bias("multi_modal_projector.linear_2", 4096, 4096),
+        "image_newline": (4096,),
+    },
+)
+
+# The AWQ checkpoints leave most of the tower's config to transformers' defaults.
+PUBLISHED = {
+    "LLaVA-NeXT-Video-7B-hf": LLAVA_NEXT_VIDEO_7B,
+    "Llama-3.2-11B-Vision-Instruct": LLAMA_3_2_11B_VISION,
+    "Qwen2-VL-2B-Instruct": QWEN2_VL_2B,
+    "Qwen2-VL-2B-Instruct-AWQ": _awq(QWEN2_VL_2B, {"hidden_size": 1536}),
+    "Qwen2.5-VL-7B-Instruct": QWEN2_5_VL_7B,
+    "Qwen2.5-VL-7B-Instruct-AWQ": _awq(QWEN2_5_VL_7B, {"hidden_size": 1280}),
+    "Qwen3-VL-4B-Instruct": QWEN3_VL_4B,
+}
