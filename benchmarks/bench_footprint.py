@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from benchmarks.race import Server
+from benchmarks.race import ChatEndpoint
 from benchmarks.servers import serving_tectum
 from tectum.bench.workloads import Message, clip, picture, prose, user
 from tectum.models.loading.checkpoint import Checkpoint
@@ -26,11 +26,13 @@ SMALL_CACHES = [
 ]
 
 
-def connect(url: str) -> Server:
-    return Server(httpx.AsyncClient(base_url=url, timeout=600, trust_env=False), DEFAULT_MODEL)
+def connect(url: str) -> ChatEndpoint:
+    return ChatEndpoint(
+        httpx.AsyncClient(base_url=url, timeout=600, trust_env=False), DEFAULT_MODEL
+    )
 
 
-async def send(server: Server, requests: int) -> None:
+async def send(server: ChatEndpoint, requests: int) -> None:
     """Sixteen at a time. One in fifty has a new clip."""
     numbers = iter(range(requests))
 

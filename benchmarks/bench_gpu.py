@@ -1,7 +1,8 @@
 """Time the GPU path, in one run: attention against the fused kernels that are at hand, and
 Qwen2.5-VL-7B's shapes with random weights against transformers."""
 
-import json
+import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -24,33 +25,15 @@ from tectum.runtime.arithmetic import ceil_div
 from tectum_kernels import KvPages, PagedBatch
 from tectum_kernels.gpu import GpuBackend
 from tectum_kernels.gpu.flash import installed_flash
+from tests.support import tiny_families
 from tests.support.offline import Job, Offline
+from tests.support.published import QWEN2_5_VL_7B
 
-SEVEN_B = {
-    "architectures": ["Qwen2_5_VLForConditionalGeneration"],
-    "model_type": "qwen2_5_vl",
-    "vocab_size": 152064,
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-    "max_position_embeddings": 128000,
-    "rope_theta": 1e6,
-    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
-    "vision_config": {
-        "depth": 32,
-        "hidden_size": 1280,
-        "intermediate_size": 3420,
-        "num_heads": 16,
-        "out_hidden_size": 3584,
-    },
-}
 PAGE = 256  # Every version of flash-attn takes it.
 
 
 @dataclass(frozen=True)
-class Sizes:
+class BenchSizes:
     rounds: int = 3
     calls: int = 20
     prompt: int = 4096
@@ -64,6 +47,17 @@ class Sizes:
         (16, 16, 72, 4096, False),
         (28, 4, 128, 8192, True),
     )
+
+
+SMOKE_SIZES = BenchSizes(
+    rounds=1,
+    calls=1,
+    prompt=6,
+    answer=3,
+    frame_pairs=1,
+    frame_side=56,
+    attention=((2, 2, 72, 20, False), (4, 2, 64, 20, True)),
+)
 
 
 def seconds(call: Callable[[], object], rounds: int, calls: int = 1) -> float:
@@ -81,24 +75,28 @@ def seconds(call: Callable[[], object], rounds: int, calls: int = 1) -> float:
 
 def attention(
     backend: GpuBackend,
-    sizes: Sizes,
+    sizes: BenchSizes,
     heads: int,
-    key_heads: int,
+    kv_heads: int,
     size: int,
     rows: int,
     causal: bool,
 ) -> None:
     dtype, device = backend.dtype, backend.device
     q, k, v = (
-        torch.randn(rows, n * size, dtype=dtype, device=device)
-        for n in (heads, key_heads, key_heads)
+        torch.randn(rows, n * size, dtype=dtype, device=device) for n in (heads, kv_heads, kv_heads)
     )
-    slots, page_count = torch.arange(rows, dtype=torch.int32, device=device), ceil_div(rows, PAGE)
-    keys, values = q.new_zeros(2, key_heads, page_count * PAGE * size)
-    backend.write_cache(k, v, slots, pages := KvPages(keys, values, PAGE, size))
-    ranges = torch.stack([slots * 0, slots + 1], 1)
+    slot_mapping = torch.arange(rows, dtype=torch.int32, device=device)
+    page_count = ceil_div(rows, PAGE)
+    keys, values = q.new_zeros(2, kv_heads, page_count * PAGE * size)
+    pages = KvPages(keys, values, PAGE, size)
+    backend.write_cache(k, v, slot_mapping, pages)
     batch = PagedBatch(
-        slots.new_tensor([0, rows]), slots[None, :page_count], ranges, rows, slots[-1:] + 1
+        row_starts=slot_mapping.new_tensor([0, rows]),
+        page_table=slot_mapping[None, :page_count],
+        key_ranges=torch.stack([torch.zeros_like(slot_mapping), slot_mapping + 1], 1),
+        most_rows=rows,
+        key_counts=slot_mapping.new_tensor([rows]),
     )
 
     def time_of(side: GpuBackend) -> float:
@@ -123,13 +121,14 @@ def attention(
         except RuntimeError:  # It has no kernel for this shape.
             continue
     ours = time_of(GpuBackend(dtype, device))
-    rate = 4 * heads * rows**2 * size / (1 + causal) / ours / 1e12
+    flop = (2 if causal else 4) * heads * rows**2 * size  # A causal mask halves the work.
+    rate = flop / ours / 1e12
     print(f"{'paged prefill' if causal else 'vision'} {heads}x{rows}x{size}: {rate:.0f} TFLOP/s")
     for name, theirs in others.items():
         print(f"    {theirs / ours:.2f} times the speed of {name}")
 
 
-def their_times(model: Any, sizes: Sizes) -> dict[str, float]:
+def their_times(model: Any, sizes: BenchSizes) -> dict[str, float]:
     def generate(tokens: int) -> None:
         model.generate(text[:, :4], do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens)
 
@@ -152,7 +151,7 @@ def their_times(model: Any, sizes: Sizes) -> dict[str, float]:
     }
 
 
-def our_times(offline: Any, sizes: Sizes) -> dict[str, float]:
+def our_times(offline: Any, sizes: BenchSizes) -> dict[str, float]:
     def median(answer: int, prompt: int, units: int = 0) -> float:
         """Of the time to the first token, or between tokens if there are more."""
         shapes, samples = [(2, sizes.frame_side, sizes.frame_side)] * units, []
@@ -164,7 +163,11 @@ def our_times(offline: Any, sizes: Sizes) -> dict[str, float]:
                 seed=seed + answer * 100 + units * 10,
             )
             offline.run([job])
-            samples.append((job.times[-1] - job.times[answer > 1]) / max(1, answer - 1))
+            arrival, first_token, last_token = job.times[0], job.times[1], job.times[-1]
+            if answer == 1:
+                samples.append(last_token - arrival)
+            else:
+                samples.append((last_token - first_token) / (answer - 1))
         return float(statistics.median(samples[1:]))
 
     return {
@@ -174,7 +177,7 @@ def our_times(offline: Any, sizes: Sizes) -> dict[str, float]:
     }
 
 
-def run(backend: GpuBackend, model: Model, sizes: Sizes) -> None:
+def run(backend: GpuBackend, model: Model, sizes: BenchSizes) -> None:
     for shape in sizes.attention:
         attention(backend, sizes, *shape)
 
@@ -202,15 +205,30 @@ def run(backend: GpuBackend, model: Model, sizes: Sizes) -> None:
     )
 
 
-def main() -> None:
+def choose_backend(dtype: torch.dtype) -> GpuBackend:
+    if os.getenv("TRITON_INTERPRET") == "1":
+        return GpuBackend(dtype, torch.device("cpu"))
     if not torch.cuda.is_available():
         sys.exit("torch finds no GPU")
     flash = installed_flash(torch.cuda.get_device_capability()[0])
-    backend = GpuBackend(torch.bfloat16, torch.device("cuda", 0), flash)
+    backend = GpuBackend(dtype, torch.device("cuda", 0), flash)
     print(f"{torch.cuda.get_device_name()}, {backend.name}, torch {torch.__version__}")
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(SEVEN_B))
-        run(backend, Model(Checkpoint(Path(folder))), Sizes())
+    return backend
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--smoke", action="store_true", help="only see that it runs, on tiny sizes")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.smoke:
+            backend = choose_backend(torch.float16)  # Triton's interpreter has no bfloat16.
+            folder = tiny_families.qwen2_5_vl(Path(scratch), num_hidden_layers=1)
+            run(backend, Model(Checkpoint(folder)), SMOKE_SIZES)
+        else:
+            backend = choose_backend(torch.bfloat16)
+            folder = QWEN2_5_VL_7B.write_configs(Path(scratch))
+            run(backend, Model(Checkpoint(folder)), BenchSizes())
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import torchvision  # noqa: F401  Before Tectum can hide it from transformers.
 from benchmarks.servers import serving_tectum
 from tests.support import fine_tunes, media, tiny_families
 
+LOG = Path("build/memory.log")
 MIB = 2**20
 LARGE = {
     "hidden_size": 1536,
@@ -35,10 +36,7 @@ def peaks(pid: int) -> dict[str, float]:
 
 def loading(folder: Path) -> None:
     def peak_after_loading(model: Path) -> float:
-        with serving_tectum(Path("build/memory.log"), str(model), "--max-model-len=256") as (
-            _,
-            pid,
-        ):
+        with serving_tectum(LOG, str(model), "--max-model-len=256") as (_, pid):
             return peaks(pid)["decode"]
 
     empty = peak_after_loading(tiny_families.qwen2(folder / "tiny"))
@@ -63,7 +61,7 @@ def long_video(folder: Path) -> None:
     for seconds in CLIP_SECONDS:
         clip = media.clip([media.picture(seed, (224, 224)) for seed in range(seconds)], 1, 1)
         body: dict[str, Any] = {"messages": [media.user(media.video_part(clip))], "max_tokens": 1}
-        with serving_tectum(Path("build/memory.log"), str(model), *flags) as (url, pid):
+        with serving_tectum(LOG, str(model), *flags) as (url, pid):
             answer = httpx.post(
                 f"{url}/v1/chat/completions", json=body, timeout=600, trust_env=False
             )

@@ -72,7 +72,7 @@ def main() -> None:
     ):
         pairs = []
         for pair in range(PAIRS):
-            order = [plain, traced][:: 1 if pair % 2 else -1]
+            order = [plain, traced] if pair % 2 else [traced, plain]
             results = {side: measure(*side, scraped=side == traced) for side in order}
             pairs.append((*results[plain], *results[traced]))
     collector.stop(0)

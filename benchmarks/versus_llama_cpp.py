@@ -29,7 +29,7 @@ QUANTIZED = {"prefill", "decode_1", "decode_16"}
 def run(*command: object, **environment: str) -> None:
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(
-        list(map(str, command)), check=True, env=os.environ | environment | {"PATH": path}
+        [str(word) for word in command], check=True, env=os.environ | environment | {"PATH": path}
     )
 
 

@@ -1,12 +1,12 @@
 """Each family through the engine, against the reference back end in float32."""
 
 import functools
+import runpy
 from dataclasses import replace
 
 import pytest
 import torch
 
-from benchmarks import bench_gpu
 from tectum.decode.runner.profile_run import profile_run
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import Model
@@ -118,9 +118,8 @@ def test_the_step_that_sizes_the_cache_runs(backend, checkpoint):
     assert shapes == [2]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16])
-def test_the_benchmark_runs_on_small_shapes(backend, tmp_path, capsys):
-    sizes = bench_gpu.Sizes(1, 1, 6, 3, 1, 56, ((2, 2, 72, 20, False), (4, 2, 64, 20, True)))
-    model = Model(Checkpoint(tiny_families.qwen2_5_vl(tmp_path, num_hidden_layers=1)))
-    bench_gpu.run(backend, model, sizes)
+def test_the_benchmark_runs_on_small_shapes(monkeypatch, capsys):
+    """As a command, but in this process, so that it has no more packages than these tests do."""
+    monkeypatch.setattr("sys.argv", ["bench_gpu", "--smoke"])
+    runpy.run_module("benchmarks.bench_gpu", run_name="__main__")
     assert "of the measured bandwidth" in capsys.readouterr().out
