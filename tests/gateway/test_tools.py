@@ -14,7 +14,7 @@ from tectum.gateway.prompt.grammar import build_grammar
 from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.gateway.request import StructuredOutputs, Tool, ToolUse
 from tectum.models.loading.checkpoint import Checkpoint
-from tests.models.test_published import PUBLISHED
+from tests.support.published import SHARED_CHECKPOINTS
 
 SCHEMA = {
     "type": "object",
@@ -110,7 +110,7 @@ def test_a_grammar_allows_what_the_choice_of_tool_allows(tiny, family, format, w
     assert not build_grammar(None, ToolUse((WEATHER,)), format, tokenizer.backend)
 
 
-@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="../shared/checkpoints is missing")
+@pytest.mark.skipif(not SHARED_CHECKPOINTS.is_dir(), reason="../shared/checkpoints is missing")
 @pytest.mark.parametrize(
     ("model", "family", "format", "call"),
     [
@@ -123,7 +123,7 @@ def test_published_templates_show_tools_calls_and_results_as_text(
     tiny, model, family, format, call
 ):
     tokenizer = ChatTokenizer(Checkpoint(tiny(family)))
-    template = ChatTemplate(Checkpoint(PUBLISHED / model), None, tokenizer, None)
+    template = ChatTemplate(Checkpoint(SHARED_CHECKPOINTS / model), None, tokenizer, None)
 
     def token_ids(words):
         function = {"name": "weather", "arguments": json.dumps({"city": words})}

@@ -7,6 +7,10 @@ Tensors are patterns: `{a,b}` stands for each of its choices, and `{0..3}` for 0
 import json
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+# The published files themselves. A fresh clone lacks them.
+SHARED_CHECKPOINTS = Path(__file__).resolve().parents[3] / "shared/checkpoints"
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ import pytest
 from tests.support import tiny_tokenizers
 from tests.support.in_process import prompt_for
 from tests.support.media import picture, user
+from tests.support.published import SHARED_CHECKPOINTS
 from tests.support.reference import Case, Reference
-from tests.support.server import ROOT
 
-SHARED_CHECKPOINTS = ROOT.parent / "shared/checkpoints"
 TOKENIZERS = {
     "LLaVA-NeXT-Video-7B-hf": tiny_tokenizers.llava,
     "Llama-3.2-11B-Vision-Instruct": tiny_tokenizers.llama,

@@ -12,10 +12,8 @@ from tectum.models.loading.loader import Loader
 from tectum.models.quantization.awq import awq_group_size
 from tectum.models.registry import Model
 from tectum_kernels.cpu import CpuBackend
-from tests.support.published import PUBLISHED
-from tests.support.server import ROOT
+from tests.support.published import PUBLISHED, SHARED_CHECKPOINTS
 
-SHARED_CHECKPOINTS = ROOT.parent / "shared/checkpoints"
 WITH_AN_INDEX = [name for name, model in PUBLISHED.items() if model.total_bytes]
 # LLaVA takes its features from the last layer but one.
 NEVER_RUN = re.compile(r"vision_tower\.vision_model\.(post_layernorm|encoder\.layers\.23)\..*")
