@@ -1,5 +1,5 @@
 # Qwen2.5-VL-7B, with a GPU for each encoder and each decode pod.
-# Never run: see docs/gpu.md.
+# Read docs/testing.md before you rely on it.
 image:
   tag: 0.1.0-cuda
 model:

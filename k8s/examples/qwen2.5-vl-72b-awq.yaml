@@ -1,5 +1,5 @@
 # Over helm/tectum/values-gpu.yaml: each decode pod spans four GPUs.
-# Never run: see docs/gpu.md.
+# Read docs/testing.md before you rely on it.
 model:
   name: Qwen/Qwen2.5-VL-72B-Instruct-AWQ
   volume:
