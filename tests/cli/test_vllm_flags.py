@@ -58,3 +58,10 @@ def test_what_is_not_supported_is_named_with_what_to_do(arguments, variables, me
     command = [TECTUM, "serve", TEXT_MODEL, *ports, *arguments.split()]
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert (result.returncode, message in result.stderr) == (1, True), result.stderr
+
+
+def test_an_unknown_flag_whose_value_has_a_space_is_not_taken_for_the_model():
+    command = [TECTUM, "serve", '--hf-overrides={"a": 1}']
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "--hf-overrides is not supported" in result.stderr

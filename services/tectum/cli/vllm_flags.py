@@ -92,12 +92,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def refuse_unknown(unknown: Sequence[str], arguments: argparse.Namespace) -> None:
+    # argparse takes an unknown --flag=value for MODEL if the value has a space.
+    model = vars(arguments).get("model") or ""
+    if model.startswith("--"):
+        unknown = [model, *unknown]
     if not unknown:
         return
     see_help = f"see `tectum {arguments.command} --help`"
-    # argparse takes an unknown --flag=value for MODEL if the value has a space.
-    suspects = [vars(arguments).get("model") or "", *unknown]
-    options = [argument for argument in suspects if argument.startswith("-")]
+    options = [argument for argument in unknown if argument.startswith("-")]
     if not options:
         raise StartupError(f"{unknown[0]!r} was not expected; {see_help}")
     flag = options[0].partition("=")[0]
