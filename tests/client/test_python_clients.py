@@ -171,6 +171,7 @@ def test_llm_takes_flags_keeps_order_and_ends_with_its_object(tiny_llama):
         max_queued_requests=1,
         trust_remote_code=True,
         limit_mm_per_prompt={"image": 1},
+        api_key=["first", "second"],
     )
     processes, prompts = descendants(before), [f"Number {number}" for number in range(12)]
     outputs = llm.generate(

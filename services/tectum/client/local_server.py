@@ -28,7 +28,8 @@ class LocalServer:
         port, grpc_port = free_ports(2)
         chosen = {"host": LOOPBACK, "port": port, "grpc_port": grpc_port, **flags}
         # There is always a key, because other users of this machine can reach a loopback port.
-        self.api_key = str(chosen.pop("api_key", None) or secrets.token_hex(16))
+        keys = _as_texts(chosen.pop("api_key", None) or secrets.token_hex(16))
+        self.api_key = keys[0]
         host = reachable_host(str(chosen["host"]))
         self.http_address = join_address(host, int(str(chosen["port"])))
         self.grpc_address = join_address(host, int(str(chosen["grpc_port"])))
@@ -37,7 +38,7 @@ class LocalServer:
             [*command, *_arguments(chosen), "--", model],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=os.environ | {"TECTUM_API_KEY": self.api_key},
+            env=os.environ | {"TECTUM_API_KEY": ",".join(keys)},
             start_new_session=True,
         )
         self.close = weakref.finalize(self, _stop, process, os.getpid())
@@ -67,9 +68,14 @@ def _arguments(flags: Mapping[str, object]) -> Iterator[str]:
         elif value is not None and value is not False:
             if name == "dtype":
                 value = str(value).removeprefix("torch.")
-            items = value if isinstance(value, list | tuple) else [value]
-            for item in items:
-                yield f"{flag}={item}"
+            for text in _as_texts(value):
+                yield f"{flag}={text}"
+
+
+def _as_texts(value: object) -> list[str]:
+    """A keyword for a repeatable flag may be one value or several."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [str(item) for item in items]
 
 
 def _relay(log: IO[bytes], last_lines: deque[str]) -> None:
