@@ -11,7 +11,7 @@ from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.generation.generation import Generation
 from tectum.gateway.generation.placement import Placement, affinity_key
 from tectum.gateway.media.uploads import Uploads
-from tectum.gateway.output.choices import OutputProcessor
+from tectum.gateway.output.choices import ChoiceProcessor
 from tectum.gateway.output.detokenizer import TokenBytes
 from tectum.gateway.output.tools.formats import pick_format
 from tectum.gateway.prompt.builder import PromptBuilder
@@ -118,7 +118,7 @@ class Gateway:
         )
         continues_text = not chat or chat.continue_final_message
         outputs = [
-            OutputProcessor(
+            ChoiceProcessor(
                 self.token_bytes,
                 options,
                 tool_use,

@@ -14,7 +14,7 @@ from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.fleet.rollout import Superseded
 from tectum.gateway.generation.decode_stream import DecodeStream
 from tectum.gateway.generation.placement import Placement
-from tectum.gateway.output.choices import Delta, OutputProcessor
+from tectum.gateway.output.choices import ChoiceProcessor, Delta
 from tectum.protocol import wire
 from tectum.protocol.sampling import ChoiceToken, Token
 from tectum.runtime.errors import Overloaded, PodLost, RequestError, Unavailable
@@ -46,7 +46,7 @@ class Generation:
     def __init__(
         self,
         placement: Placement,
-        outputs: Sequence[OutputProcessor],
+        outputs: Sequence[ChoiceProcessor],
         *,
         priority: int,
         prompt_seconds: float,

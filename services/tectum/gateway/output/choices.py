@@ -22,7 +22,9 @@ class Delta:
     stop_reason: str | int | None = None  # The request's stop string or token that ended it.
 
 
-class OutputProcessor:
+class ChoiceProcessor:
+    """The part of vLLM's output processor that works on text, for one choice."""
+
     def __init__(
         self,
         token_bytes: TokenBytes,

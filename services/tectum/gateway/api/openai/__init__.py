@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API, with vLLM's spellings for what it lacks."""
+"""OpenAI's HTTP API, with vLLM's fields for what it lacks."""
