@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,21 +59,10 @@ class Cut:
 
 
 class ProcessorKwargs(BaseModel, extra="forbid", frozen=True):
-    """A family's mm_processor_kwargs, or an object nested in them.
-
-    A unit's key hashes their repr. The name in it is stated apart from the class's own, so that
-    gateways of two versions give a unit the same key, and share what is cached under it.
-    """
-
-    name_in_keys: ClassVar[str] = "Options"
-
-    def __repr_name__(self) -> str:
-        return self.name_in_keys
+    """A family's mm_processor_kwargs, or an object nested in them."""
 
 
 class VideoOptions(ProcessorKwargs, frozen=True, allow_inf_nan=False):
-    name_in_keys = "VideoOptions"
-
     fps: float | None = Field(default=None, ge=0.001, le=1000)
 
 

@@ -30,15 +30,11 @@ _MAX_ASPECT = 200
 class QwenVlSize(ProcessorKwargs, frozen=True):
     """transformers' spelling: despite their names, these count pixels."""
 
-    name_in_keys = "Size"
-
     shortest_edge: int | None = Field(default=None, ge=1, le=MAX_FRAME_PIXELS)
     longest_edge: int | None = Field(default=None, ge=1)
 
 
 class QwenVlOptions(VideoOptions, frozen=True):
-    name_in_keys = "Options"
-
     min_pixels: int | None = Field(default=None, ge=1, le=MAX_FRAME_PIXELS)
     max_pixels: int | None = Field(default=None, ge=1, le=MAX_FRAME_PIXELS)
     size: QwenVlSize = QwenVlSize()

@@ -26,14 +26,10 @@ _BORDER, _WHOLE_IMAGE = "<fake_token_around_image>", "<global-img>"
 
 
 class SmolVlmSize(ProcessorKwargs, frozen=True):
-    name_in_keys = "Size"
-
     longest_edge: int = Field(ge=1, le=4096)
 
 
 class SmolVlmOptions(VideoOptions, frozen=True):
-    name_in_keys = "Options"
-
     do_image_splitting: bool
     size: SmolVlmSize
 
