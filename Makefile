@@ -16,7 +16,7 @@ RELEASED := 014fd86
 
 .PHONY: help run install tools test test-slow test-gpu bench-gpu parity chaos soak lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
-	bench-kernels bench-scheduler bench-idle bench-footprint race record-release
+	bench-kernels bench-scheduler bench-idle bench-footprint bench-release race record-release
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -155,6 +155,9 @@ bench-memory: install ## Measure peak memory while loading, and against a clip's
 
 bench-footprint: install ## Measure start-up, memory over 2,500 requests, and the time per frame
 	$(BIN)/python -m benchmarks.bench_footprint
+
+bench-release: install ## Time decoding against the last release, in one run
+	$(BIN)/python -m benchmarks.versus_release
 
 race: install ## Build llama.cpp and time both servers; ARGS goes to benchmarks/versus_llama_cpp.py
 	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)

@@ -31,8 +31,8 @@ def serving(command: list[str], ready_path: str, log: Path) -> Iterator[tuple[st
 
 
 def serving_tectum(
-    log: Path, *arguments: str
+    log: Path, *arguments: str, python: str = sys.executable
 ) -> contextlib.AbstractContextManager[tuple[str, int]]:
-    command = [sys.executable, "-m", "tectum", "serve", *arguments]
+    command = [python, "-P", "-m", "tectum", "serve", *arguments]
     command.append(f"--grpc-port={free_ports(1)[0]}")
     return serving(command, "/readyz", log)
