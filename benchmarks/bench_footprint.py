@@ -12,7 +12,7 @@ from benchmarks.race import ChatEndpoint
 from benchmarks.servers import serving_tectum
 from tectum.bench.workloads import Message, clip, picture, prose, user
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.runtime.settings import DEFAULT_MODEL
 
 LOG = Path("build/footprint.log")
@@ -60,7 +60,7 @@ async def memory() -> None:
 
 
 async def frames() -> None:
-    spec = Model(Checkpoint.find(DEFAULT_MODEL, with_weights=False)).spec.decoder
+    spec = RegisteredModel(Checkpoint.find(DEFAULT_MODEL, with_weights=False)).spec.decoder
     with serving_tectum(LOG) as (url, _):
         server = connect(url)
         for count in (6, 60):

@@ -19,7 +19,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.arithmetic import ceil_div
 from tectum_kernels import KvPages, PagedBatch
@@ -177,7 +177,7 @@ def our_times(offline: Any, sizes: BenchSizes) -> dict[str, float]:
     }
 
 
-def run(backend: GpuBackend, model: Model, sizes: BenchSizes) -> None:
+def run(backend: GpuBackend, model: RegisteredModel, sizes: BenchSizes) -> None:
     for shape in sizes.attention:
         attention(backend, sizes, *shape)
 
@@ -224,11 +224,11 @@ def main() -> None:
         if arguments.smoke:
             backend = choose_backend(torch.float16)  # Triton's interpreter has no bfloat16.
             folder = tiny_families.qwen2_5_vl(Path(scratch), num_hidden_layers=1)
-            run(backend, Model(Checkpoint(folder)), SMOKE_SIZES)
+            run(backend, RegisteredModel(Checkpoint(folder)), SMOKE_SIZES)
         else:
             backend = choose_backend(torch.bfloat16)
             folder = QWEN2_5_VL_7B.write_configs(Path(scratch))
-            run(backend, Model(Checkpoint(folder)), BenchSizes())
+            run(backend, RegisteredModel(Checkpoint(folder)), BenchSizes())
 
 
 if __name__ == "__main__":

@@ -11,10 +11,9 @@ import statistics
 import sys
 from pathlib import Path
 
-from tests.support.released import RELEASED, install
-
 from benchmarks.race import race
 from benchmarks.servers import serving_tectum
+from tests.support.released import RELEASED, install
 
 ROUNDS = 12
 WORKLOADS = ["decode_1", "decode_16"]

@@ -24,14 +24,14 @@ def _copy(source, sink):
         sink.shutdown(socket.SHUT_WR)
 
 
-class _Server(socketserver.ThreadingTCPServer):
+class _RelayServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 128
 
 
 @contextlib.contextmanager
 def service_proxy(address, port, pods):
-    with _Server((address, port), _Relay) as server:
+    with _RelayServer((address, port), _Relay) as server:
         server.pods = pods
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         try:

@@ -7,7 +7,7 @@ import pytest
 
 from tectum import Client, SamplingParams, Video
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.runtime.settings import Settings
 from tests.support.fine_tunes import awq
 from tests.support.in_process import prompt_for
@@ -111,7 +111,7 @@ def test_pixels_and_frames_are_set_by_the_server_and_by_the_request(
 ):
     message, model = (
         user(image_part(SCENES[0]), video_part(SCENES)),
-        Model(Checkpoint(checkpoints[0])),
+        RegisteredModel(Checkpoint(checkpoints[0])),
     )
     prompt = prompt_for(model, message, settings=Settings(**server_wide), mm_processor_kwargs=own)
     assert (prompt.plan.spans[0].unit.rows, prompt.video_frames) == (image_rows, [frames])

@@ -9,7 +9,7 @@ import torch
 
 from tectum.decode.runner.profile_run import profile_run
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.protocol.sampling import Sampling
 from tectum_kernels.reference import ReferenceBackend
 from tests.support import fine_tunes, tiny_families
@@ -34,7 +34,7 @@ def checkpoint(tmp_path_factory):
         adapters = (
             {"mine": fine_tunes.plain_adapter(source, folder / "adapter")} if name == "awq" else {}
         )
-        return Model(
+        return RegisteredModel(
             Checkpoint(fine_tunes.awq(source, folder)[0] if adapters else source)
         ), adapters
 

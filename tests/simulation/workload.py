@@ -25,7 +25,7 @@ NEVER = 1e9
 
 
 @dataclass(frozen=True)
-class Job:
+class SimulatedRequest:
     arrival: float
     plan: Plan
     sampling: Sampling
@@ -102,7 +102,9 @@ def jobs(rng, limits):
         )
         arrival += rng.choice([0, 0, 0.01, 0.05, 0.3])
         resumed = _begun_elsewhere(rng, plan, sampling, limits) if rng.random() < 0.2 else {}
-        made.append(Job(arrival, plan, sampling, rng.choice([0, 0, 0, -1, -2, 1]), resumed))
+        made.append(
+            SimulatedRequest(arrival, plan, sampling, rng.choice([0, 0, 0, -1, -2, 1]), resumed)
+        )
     return made
 
 

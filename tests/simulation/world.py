@@ -33,8 +33,8 @@ FINISH_WITHIN_SECONDS = 120
 
 
 @dataclass
-class Client:
-    job: workload.Job
+class SimulatedClient:
+    job: workload.SimulatedRequest
     tokens: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     stopped_choices: set = field(default_factory=set)
@@ -60,7 +60,7 @@ class World:
         self.seen = Counter()  # What happened, so that a test can show that runs are not idle.
         self.config = workload.engine_config(rng)
         self.cache_config = workload.cache_config(rng)
-        self.clients = [Client(job) for job in workload.jobs(rng, self.config.limits)]
+        self.clients = [SimulatedClient(job) for job in workload.jobs(rng, self.config.limits)]
         self.fault_rate = rng.choice([0, 0.05, 0.2])
         self.faults_end = self.clients[-1].job.arrival + rng.random()
         self.agenda, self.tiebreak = [], itertools.count()

@@ -12,7 +12,7 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tests.support import media
 
 TOLERANCE = 1e-3
@@ -86,7 +86,7 @@ def standard_cases(reference, first, second, scenes):
 
 class Reference:
     def __init__(self, model):
-        self.ours = Model(Checkpoint.find(str(model), with_weights=True))
+        self.ours = RegisteredModel(Checkpoint.find(str(model), with_weights=True))
         self.folder = self.ours.checkpoint.folder
         config = json.loads((self.folder / "config.json").read_text())
         self.takes = MODALITIES[config["model_type"]]

@@ -14,7 +14,7 @@ from tectum.decode.engine.step_inputs import runner_input
 from tectum.decode.runner.inputs import prepare_cross_keys, prepare_inputs
 from tectum.decode.sampling import device as device_sampler
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.protocol.sampling import Sampling
 from tectum_kernels import Activation, Int4Weight, KvPages, PagedBatch
 from tectum_kernels.gpu import GpuBackend, attention, linear, rowwise
@@ -118,7 +118,7 @@ def test_no_family_leaves_a_tensor_on_the_host(monkeypatch, tiny, tmp_path, name
         {} if name == "opt" else {"mine": fine_tunes.plain_adapter(folder, tmp_path / "adapter")}
     )
     backend = GpuBackend(torch.bfloat16, META)
-    offline = Offline(Model(Checkpoint(folder)), backend, adapters=adapters).start()
+    offline = Offline(RegisteredModel(Checkpoint(folder)), backend, adapters=adapters).start()
     sampling = Sampling(
         4, top_k=5, top_logprobs=2, repetition_penalty=2, min_tokens=2, stop_token_ids={1}
     )

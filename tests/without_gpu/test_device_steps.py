@@ -8,7 +8,7 @@ import torch
 from tectum.decode.runner.run_ahead import RunAhead
 from tectum.models.loading import gpu_memory
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.errors import RequestError, StartupError
 from tectum_kernels.cpu import CpuBackend
@@ -66,7 +66,7 @@ def numbers(answers):
     ids=["roomy", "recompute", "swap"],
 )
 def test_the_device_draws_the_hosts_tokens_while_it_runs_ahead(tiny, monkeypatch, name, pool):
-    model, taken, take = Model(Checkpoint(tiny(name))), [], RunAhead.take
+    model, taken, take = RegisteredModel(Checkpoint(tiny(name))), [], RunAhead.take
     expected = numbers(
         Offline(model, CpuBackend(torch.float32)).start(eager=True).run(jobs_for(name, model))
     )
@@ -87,7 +87,7 @@ def test_the_device_draws_the_hosts_tokens_while_it_runs_ahead(tiny, monkeypatch
 
 
 def test_a_nan_fails_its_request_when_it_is_drawn_on_the_device(tiny_llama):
-    offline = Offline(Model(Checkpoint(tiny_llama)), AsIfOnDevice(torch.float32)).start()
+    offline = Offline(RegisteredModel(Checkpoint(tiny_llama)), AsIfOnDevice(torch.float32)).start()
     offline.decoder._norm._weight[0] = torch.nan
     with pytest.raises(RequestError, match="a logit of nan"):
         offline.run([Job(Sampling(5, top_p=0.5), 4)])
@@ -98,7 +98,7 @@ def test_a_nan_fails_its_request_when_it_is_drawn_on_the_device(tiny_llama):
 )
 def test_a_replayed_step_gives_the_bits_of_a_plain_one(tiny, tmp_path, name, is_native):
     folder = tiny(name) if is_native else opt(tmp_path, do_layer_norm_before=False)
-    offline = Offline(Model(Checkpoint(folder)), CpuBackend(torch.bfloat16))
+    offline = Offline(RegisteredModel(Checkpoint(folder)), CpuBackend(torch.bfloat16))
     jobs = [Job(replace(SAMPLINGS[0], max_tokens=9 * seed + 9), 5, seed=seed) for seed in range(3)]
     assert offline.start(eager=True).run(jobs) == offline.start().run(jobs)
     recorded = offline.executor.graphs._graphs

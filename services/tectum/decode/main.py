@@ -11,7 +11,7 @@ from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.decode.service.engine_thread import EngineThread
 from tectum.decode.service.servicer import DecodeServicer
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.runtime.service import Service
 from tectum.runtime.threads import in_daemon_thread
 from tectum.v1 import decode_pb2_grpc
@@ -56,12 +56,12 @@ async def serve(service: Service) -> None:
     )
 
 
-def _load(service: Service) -> tuple[Model, ModelIdentity, EngineConfig, Runner]:
+def _load(service: Service) -> tuple[RegisteredModel, ModelIdentity, EngineConfig, Runner]:
     logger.info("loading the language model")
     settings = service.settings
-    model = Model(Checkpoint.of(settings, with_weights=True))
+    model = RegisteredModel(Checkpoint.of(settings, with_weights=True))
     # torch comes in only now. Importing it is slow, so the ports are opened first, and
-    # transformers, which `Model` loads, must not see it.
+    # transformers, which has just read the config, must not see it.
     from tectum.decode.runner.leader import Followers, Leader
     from tectum.decode.runner.load import load_rank
     from tectum.decode.runner.model_runner import ModelRunner

@@ -8,7 +8,7 @@ from tectum.encoder.cache import CacheConfig, EncoderCache
 from tectum.encoder.servicer import EncoderServicer
 from tectum.encoder.uploads import UploadServicer
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.protocol.plan import Pixels
 from tectum.runtime.errors import StartupError
 from tectum.runtime.metrics import Metrics
@@ -45,7 +45,7 @@ async def serve(service: Service) -> None:
 def _load(service: Service) -> EncoderServicer:
     settings = service.settings
     logger.info("loading the vision tower")
-    model = Model(Checkpoint.of(settings, with_weights=True))
+    model = RegisteredModel(Checkpoint.of(settings, with_weights=True))
     if not model.family.takes_media:
         raise StartupError(f"{settings.model} takes only text, so it has no encoder to run")
     # Importing torch is slow, so it waits until the ports are open. It also waits until the config

@@ -6,7 +6,7 @@ from PIL import Image
 from tectum.encoder.batcher import Encode
 from tectum.models.loading import gpu_memory
 from tectum.models.planner import Cut
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.protocol.plan import Pixels
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import Settings
@@ -15,7 +15,11 @@ _SIDE = 4096  # No family's unit has more pixels than a square with this side.
 
 
 def profile_run(
-    model: Model, settings: Settings, encode: Encode, device: torch.device, batch_rows: int
+    model: RegisteredModel,
+    settings: Settings,
+    encode: Encode,
+    device: torch.device,
+    batch_rows: int,
 ) -> int:
     """The most GPU memory that the encoder will take, in bytes. On a CPU, nothing is run."""
     if device.type != "cuda":
@@ -24,7 +28,7 @@ def profile_run(
     return gpu_memory.peak_bytes(device)
 
 
-def dummy_batch(model: Model, settings: Settings, batch_rows: int) -> list[Pixels]:
+def dummy_batch(model: RegisteredModel, settings: Settings, batch_rows: int) -> list[Pixels]:
     """The largest unit that the server's own options give, as many times as fit in a batch."""
     planner = model.load_planner()
     given = planner.default_options.model_dump() | (settings.mm_processor_kwargs or {})

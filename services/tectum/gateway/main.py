@@ -17,7 +17,7 @@ from tectum.gateway.metrics import GatewayMetrics
 from tectum.gateway.prompt.builder import PromptBuilder
 from tectum.gateway.prompt.sampling_defaults import SamplingDefaults
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import StartupError
 from tectum.runtime.service import Service
 from tectum.runtime.settings import Settings
@@ -32,7 +32,7 @@ async def serve(service: Service) -> None:
         raise StartupError("a gateway needs either --decode HOST:PORT or --discovery kubernetes")
     logger.info("loading the tokenizer")
     model = await in_daemon_thread(
-        lambda: Model(Checkpoint.of(settings, with_weights=False)), "load"
+        lambda: RegisteredModel(Checkpoint.of(settings, with_weights=False)), "load"
     )
     fleet = Fleet(settings, model.checkpoint.config_digest())
     gateway = await _load_gateway(model, fleet, settings)
@@ -55,7 +55,7 @@ async def serve(service: Service) -> None:
     )
 
 
-async def _load_gateway(model: Model, fleet: Fleet, settings: Settings) -> Gateway:
+async def _load_gateway(model: RegisteredModel, fleet: Fleet, settings: Settings) -> Gateway:
     uploads = Uploads(fleet.encoders)
     fetcher = SourceFetcher(settings, uploads)
     prompt_builder = await in_daemon_thread(lambda: PromptBuilder(model, settings, fetcher), "load")

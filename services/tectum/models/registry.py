@@ -52,7 +52,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
     return FAMILIES[architecture]
 
 
-class Model:
+class RegisteredModel:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.family = family_of(checkpoint)

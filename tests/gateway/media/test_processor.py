@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.settings import Settings
 from tests.support.in_process import InProcess, pixels_of, prompt_for
@@ -18,7 +18,7 @@ LONG = video_part(clip([picture(seed, (56, 56)) for seed in range(60)], 1, 1))
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    return Model(Checkpoint(tiny("llava_next_video")))  # A frame is 4 tokens.
+    return RegisteredModel(Checkpoint(tiny("llava_next_video")))  # A frame is 4 tokens.
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "llava_next_video"])
@@ -26,7 +26,9 @@ def test_pixels_are_derived_again_when_the_cache_has_none(tiny, family):
     def all_pixels(cache_bytes):
         settings = Settings(pixel_cache_bytes=cache_bytes)
         prompt = prompt_for(
-            Model(Checkpoint(tiny(family))), user(image_part(picture(0)), LONG), settings=settings
+            RegisteredModel(Checkpoint(tiny(family))),
+            user(image_part(picture(0)), LONG),
+            settings=settings,
         )
         return np.concatenate([pixels.rgb.ravel() for pixels in pixels_of(prompt)])
 
@@ -68,7 +70,7 @@ def test_every_family_takes_one_pixel_and_very_thin_media(tiny, family, size):
     if family != "mllama":
         frame = base64.b64encode(encode(picture(0, size), "JPEG")).decode()
         parts.append({"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{frame}"}})
-    ours = InProcess(Model(Checkpoint(tiny(family))))
+    ours = InProcess(RegisteredModel(Checkpoint(tiny(family))))
     prompt = prompt_for(ours.model, user(*parts))
     for unit, pixels in zip(prompt.plan.units, pixels_of(prompt), strict=True):
         assert (
@@ -83,7 +85,7 @@ def test_low_detail_takes_fewer_tokens(tiny_vlm):
     def units(detail):
         part = image_part(picture(0))
         part["image_url"]["detail"] = detail
-        return len(prompt_for(Model(Checkpoint(tiny_vlm)), user(part)).plan.units)
+        return len(prompt_for(RegisteredModel(Checkpoint(tiny_vlm)), user(part)).plan.units)
 
     assert (units("low"), units("high")) == (1, 13)
 

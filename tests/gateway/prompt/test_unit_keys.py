@@ -27,7 +27,7 @@ from tectum.gateway.request import (
 )
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.planner import MediaKind
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.protocol.limits import DecodeLimits
 from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity
@@ -54,7 +54,7 @@ VIDEO = MediaPart(MediaKind.VIDEO, Frames(tuple(raw_image(n) for n in range(4)),
 
 @pytest.fixture(scope="module")
 def builder(tiny):
-    model = Model(Checkpoint(tiny("qwen2_vl")))
+    model = RegisteredModel(Checkpoint(tiny("qwen2_vl")))
     return PromptBuilder(model, Settings(), SourceFetcher(Settings(), uploads=None))
 
 

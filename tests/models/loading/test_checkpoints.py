@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import StartupError
 from tests.support import tiny_families, tiny_models
 from tests.support.in_process import InProcess
@@ -78,17 +78,17 @@ def test_a_checkpoint_that_would_run_wrongly_is_refused(tiny_llama, tmp_path, ch
     config = shutil.copytree(tiny_llama, tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(StartupError, match=cause):
-        InProcess(Model(Checkpoint(config.parent)))
+        InProcess(RegisteredModel(Checkpoint(config.parent)))
 
 
 def test_a_missing_or_damaged_shard_is_named(tiny_llama, tmp_path):
     shard = max(shutil.copytree(tiny_llama, tmp_path / "model").glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-100])
     with pytest.raises(StartupError, match=f"{shard.name} is damaged"):
-        InProcess(Model(Checkpoint(shard.parent)))
+        InProcess(RegisteredModel(Checkpoint(shard.parent)))
     shard.unlink()
     with pytest.raises(StartupError, match=f"{shard.name} is missing"):
-        InProcess(Model(Checkpoint(shard.parent)))
+        InProcess(RegisteredModel(Checkpoint(shard.parent)))
 
 
 def test_digests_follow_the_contents_not_the_folder(tiny_vlm, tmp_path):

@@ -10,7 +10,7 @@ import torch
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.loading.loader import Loader
 from tectum.models.quantization.awq import awq_group_size
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum_kernels.cpu import CpuBackend
 from tests.support.published import PUBLISHED, SHARED_CHECKPOINTS
 
@@ -39,7 +39,7 @@ class MetaTensors(UserDict):
 
 def assert_loads(folder, shapes):
     """The loader itself refuses a tensor that is missing, or whose shape is not the config's."""
-    model = Model(Checkpoint(folder))
+    model = RegisteredModel(Checkpoint(folder))
     tensors = MetaTensors(shapes)
     backend = CpuBackend(torch.bfloat16)
     backend.device = torch.device("meta")

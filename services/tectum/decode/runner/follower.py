@@ -9,7 +9,7 @@ import threading
 from typing import Any, NoReturn
 
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import StartupError
 from tectum.runtime.logs import configure_logging
 
@@ -23,8 +23,8 @@ Messages = queue.SimpleQueue[tuple[Any, ...]]
 def follow(rank: int, messages: Messages) -> NoReturn:
     settings, rendezvous_file = messages.get()
     configure_logging(f"decode rank {rank}", settings.log_level, settings.log_format)
-    model = Model(Checkpoint.of(settings, with_weights=True))
-    # torch comes in only now, so that transformers, which `Model` loads, does not see it.
+    model = RegisteredModel(Checkpoint.of(settings, with_weights=True))
+    # torch comes in only now, because transformers must not see it as it reads the config.
     import torch
 
     from tectum.decode.runner.load import load_rank

@@ -15,7 +15,7 @@ from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.ranks import Ranks
 from tectum.models.loading import gpu_memory
 from tectum.models.loading.weights import open_weights, size_for_units
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import StartupError
 from tectum.runtime.host import usable_memory
 from tectum.runtime.settings import Settings
@@ -32,7 +32,7 @@ class LoadedRank:
 
 
 def load_rank(
-    model: Model, settings: Settings, ranks: Ranks, rendezvous_file: str = ""
+    model: RegisteredModel, settings: Settings, ranks: Ranks, rendezvous_file: str = ""
 ) -> LoadedRank:
     loader, identity = open_weights(model, settings, ranks)
     spec, device = model.spec.decoder, loader.backend.device

@@ -16,7 +16,7 @@ from tectum.gateway.prompt.placeholders import SplitPrompt, split_chat, split_ra
 from tectum.gateway.prompt.prompt import Prompt, PromptMedia
 from tectum.gateway.prompt.tokenizer import ChatTokenizer, check_token_ids
 from tectum.gateway.request import Conversation, GenerationRequest, RawPrompt
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan, consecutive_positions
 from tectum.runtime.errors import InvalidRequest, StartupError
@@ -25,7 +25,7 @@ from tectum.v1.common_pb2 import ModelIdentity
 
 
 class PromptBuilder:
-    def __init__(self, model: Model, settings: Settings, fetcher: SourceFetcher) -> None:
+    def __init__(self, model: RegisteredModel, settings: Settings, fetcher: SourceFetcher) -> None:
         self.spec = model.spec
         planner = model.load_planner() if model.family.takes_media else None
         self._processor = MultiModalProcessor(planner, settings, fetcher) if planner else None

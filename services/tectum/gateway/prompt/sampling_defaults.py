@@ -6,7 +6,7 @@ from typing import Any
 
 from tectum.gateway.prompt.tokenizer import check_token_ids
 from tectum.gateway.request import GenerationOptions, validating
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.plan import Plan
 from tectum.protocol.sampling import Sampling
@@ -26,7 +26,7 @@ _UNSUPPORTED_WITH_BEAMS = {
 
 
 class SamplingDefaults:
-    def __init__(self, model: Model, eos_token_ids: Set[int], settings: Settings) -> None:
+    def __init__(self, model: RegisteredModel, eos_token_ids: Set[int], settings: Settings) -> None:
         config: dict[str, Any] = {}
         if settings.generation_config == "auto":
             config |= model.checkpoint.read_json("generation_config.json")

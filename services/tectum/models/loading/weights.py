@@ -7,7 +7,7 @@ from tectum.models.loading.backends import choose_backend
 from tectum.models.loading.loader import Loader
 from tectum.models.loading.tensor_files import TensorFiles
 from tectum.models.quantization.awq import awq_group_size
-from tectum.models.registry import Model
+from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_weights(
-    model: Model, settings: Settings, ranks: Ranks = ALONE, *, for_tower: bool = False
+    model: RegisteredModel, settings: Settings, ranks: Ranks = ALONE, *, for_tower: bool = False
 ) -> tuple[Loader, ModelIdentity]:
     backend = choose_backend(settings, ranks)
     group_size = awq_group_size(model.checkpoint, settings.quantization)
@@ -36,7 +36,9 @@ def open_weights(
     return loader, identity
 
 
-def size_for_units(model: Model, dtype: str, given: int | None, usual: int, flag: str) -> int:
+def size_for_units(
+    model: RegisteredModel, dtype: str, given: int | None, usual: int, flag: str
+) -> int:
     """The bytes of a store of embeddings: `given` by `flag`, or else enough for any unit."""
     rows = model.spec.media.largest_unit_rows if model.spec.media else 0
     largest = rows * model.spec.embedding_row_bytes(dtype)
