@@ -12,7 +12,7 @@ from tectum.runtime.stalls import Watched
 
 # Charges bytes to a request as they arrive or are fetched, and raises once they are over a limit.
 CountBytes = Callable[[int], None]
-WaitReason = Literal["media", "pod"]
+GatewayWaitReason = Literal["media", "pod"]
 
 
 class RequestContext:
@@ -25,13 +25,13 @@ class RequestContext:
         self.metrics = metrics
         self.is_running = False  # True from its first token on.
         # Each reason and when the wait began, oldest first. Several prompts can wait at once.
-        self.waits: list[tuple[WaitReason, float]] = []
+        self.waits: list[tuple[GatewayWaitReason, float]] = []
         self._input_tokens = 0
         self._output_tokens = 0
         self._finish_reasons: list[str] = []
 
     @contextmanager
-    def waiting(self, reason: WaitReason) -> Iterator[None]:
+    def waiting(self, reason: GatewayWaitReason) -> Iterator[None]:
         """Show the wait in `tectum status`, and report it as a stall if it lasts."""
         wait = (reason, time.monotonic())
         self.waits.append(wait)
@@ -40,7 +40,7 @@ class RequestContext:
         finally:
             self.waits.remove(wait)
 
-    def is_waiting_on(self, reason: WaitReason) -> bool:
+    def is_waiting_on(self, reason: GatewayWaitReason) -> bool:
         return any(own_reason == reason for own_reason, _ in self.waits)
 
     def record_operation(self, operation: str, model: str) -> None:

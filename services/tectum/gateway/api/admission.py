@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-from tectum.gateway.context import CountBytes, RequestContext, WaitReason
+from tectum.gateway.context import CountBytes, GatewayWaitReason, RequestContext
 from tectum.gateway.metrics import GatewayMetrics
 from tectum.runtime import tracing
 from tectum.runtime.errors import InvalidRequest, Overloaded
@@ -114,6 +114,6 @@ class Admission:
                 reason, since = context.waits[0]
                 yield Waiting(context.watched, reason, since, partial(self._explain, reason))
 
-    def _explain(self, reason: WaitReason) -> str:
+    def _explain(self, reason: GatewayWaitReason) -> str:
         alike = sum(1 for context in self._open if context.is_waiting_on(reason))
         return f"{_EXPLANATIONS[reason]}, and {alike - 1} other requests are in the same state"
