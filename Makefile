@@ -138,7 +138,7 @@ check-aarch64: $(ARM_OBJECTS) ## Test the Arm kernels; needs Debian's g++-aarch6
 bench-kernels: install ## Time the kernels against torch; ARGS="--kernels NAME" picks a build
 	$(BIN)/python -m benchmarks.bench_kernels $(ARGS)
 
-bench-scheduler: install ## Time the planning of a step under load
+bench-scheduler: install ## Time the scheduling of a step under load
 	$(BIN)/python -m benchmarks.bench_scheduler
 
 bench-idle: install ## Measure the processor time of an idle server

@@ -1,4 +1,4 @@
-"""Time the planning of one step with 256 requests running and 10,000 waiting."""
+"""Time the scheduling of one step with 256 requests running and 10,000 waiting."""
 
 import statistics
 import time
@@ -24,7 +24,7 @@ LIMITS = DecodeLimits(
 )
 
 
-def planning_seconds(waiting: int) -> list[float]:
+def scheduling_seconds(waiting: int) -> list[float]:
     kv = KvCacheManager(LIMITS.block_size, LIMITS.num_blocks, 0)
     scheduler = Scheduler(LIMITS, 1, kv, EmbeddingWindow(LIMITS.window_bytes, lambda _: None))
     random = np.random.default_rng(0)
@@ -49,10 +49,10 @@ def planning_seconds(waiting: int) -> list[float]:
 
 
 def main() -> None:
-    print(f"Planning a step with {RUNNING} running, over {STEPS} steps")
+    print(f"Scheduling a step with {RUNNING} running, over {STEPS} steps")
     medians = []
     for waiting in (0, 10_000):
-        seconds = planning_seconds(waiting)
+        seconds = scheduling_seconds(waiting)
         medians.append(statistics.median(seconds))
         slow = statistics.quantiles(seconds, n=100)[-1]
         print(f"{waiting:>6} waiting: median {medians[-1] * 1e3:.3f} ms, p99 {slow * 1e3:.3f} ms")
