@@ -241,7 +241,7 @@ def test_discovery_lists_again_when_its_watch_has_expired(cluster, monkeypatch):
     monkeypatch.setattr("tectum.gateway.fleet.discovery._WATCH_SECONDS", 1)
     listings = []
     discovery = Discovery(Settings(discovery_namespace=NAMESPACE), listings.append)
-    discovery._version = "1"  # From before the API server was restarted.
+    discovery._resource_version = "1"  # From before the API server was restarted.
     discovery.follow()
     assert not listings
     discovery.follow()
