@@ -14,7 +14,7 @@ WORKERS ?= 2
 # The last released commit. See "Releases" in CONTRIBUTING.md.
 RELEASED := 014fd86
 
-.PHONY: help run install tools test test-slow test-gpu bench-gpu parity chaos soak lint format protos generated \
+.PHONY: help run install tools test test-quick test-slow test-gpu bench-gpu parity chaos soak lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
 	bench-kernels bench-scheduler bench-idle bench-footprint bench-release race record-release
 
@@ -56,6 +56,14 @@ tools: ## Install the programs in tools.txt from conda-forge, if micromamba is t
 # OpenMP's idle threads would otherwise spin on the cores that the other worker needs.
 test: install tools ## Run the tests in WORKERS processes; ARGS goes to pytest
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Each module's own tests, and those that share one tiny server instead of starting their own.
+QUICK_TESTS := $(addprefix tests/,decode/engine decode/sampling decode/service encoder gateway kernels \
+	models runtime simulation released cli/test_flags.py services/test_grpc_api.py \
+	services/test_openai_api.py without_gpu/test_device_steps.py test_docs.py test_names.py)
+
+test-quick: ## Run the tests that answer in under three minutes
+	@$(MAKE) --no-print-directory test ARGS="$(QUICK_TESTS) $(ARGS)"
 
 test-slow: install ## Run the tests that take minutes each
 	$(BIN)/pytest -m slow --timeout 3000 $(ARGS)
