@@ -97,9 +97,8 @@ class Service:
         self._server = rpc.new_server(
             settings, [GrpcAccess(keys)] if keys else [], is_public=self._is_public
         )
-        self.grpc: Any = _RunningServer(
-            self._server
-        )  # For the generated add_..._to_server functions.
+        # This is what the generated add_..._to_server functions take.
+        self.grpc: Any = _RunningServer(self._server)
         self._server.add_generic_rpc_handlers([_WhileLoading(lambda: not self._names)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         # gRPC does not say why a port cannot be had, so find out with a plain socket.

@@ -61,9 +61,8 @@ class Engine:
         self._runner = runner
         self._clock = clock
         self._emit = emit
-        self._live: OrderedDict[int, _LiveRequest] = (
-            OrderedDict()
-        )  # Longest without progress first.
+        # The request that has gone longest without progress comes first.
+        self._live: OrderedDict[int, _LiveRequest] = OrderedDict()
         self._plan_bytes = 0
         self._ask_again_at = 0.0
 
