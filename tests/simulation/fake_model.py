@@ -53,16 +53,23 @@ def draw(hidden, state, choice):
     return token_after(hidden, allowed[number % len(allowed)])
 
 
-def best(hidden, count):
+def ranked(hidden):
     tokens = [token_after(hidden, token_id) for token_id in range(VOCABULARY)]
-    return tuple(sorted(tokens, key=lambda token: -token.logprob)[:count])
+    return sorted(tokens, key=lambda token: -token.logprob)
+
+
+def beam_candidates(hidden, state):
+    """Only those that a runner must give. `answer_alone` searches with every token."""
+    tokens, width = ranked(hidden), state.num_branches
+    going_on = [token for token in tokens if token.id not in state.sampling.stop_token_ids]
+    return tuple(token for token in tokens if token in tokens[:width] + going_on[:width])
 
 
 def sample(hidden, state):
     if BREAKS_SAMPLING in state.prompt_token_ids.tolist():
         return RunnerOutput(error=FloatingPointError("poisoned logits"))
     if state.sampling.use_beam_search:
-        return RunnerOutput(branches=best(hidden, state.num_branches))
+        return RunnerOutput(branches=beam_candidates(hidden, state))
     if state.num_branches:
         choices = range(state.num_branches)
         return RunnerOutput(branches=tuple(draw(hidden, state, choice) for choice in choices))
@@ -184,8 +191,7 @@ def answer_alone(plan, sampling, limits):
     if sampling.use_beam_search:
         search, states = BeamSearch(sampling), [prompt]
         for index in range(sampling.max_tokens):
-            count = search.candidates_per_beam
-            survivors = search.advance([best(state, count) for state in states])
+            survivors = search.advance([ranked(state) for state in states])
             if not (states := [after(states[i], token, index) for i, token in survivors]):
                 break
         return by_choice(search.results())

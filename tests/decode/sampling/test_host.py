@@ -71,3 +71,11 @@ def test_the_choices_that_fork_from_a_prompt_get_the_draws_that_each_would_get_a
     output = sample(LOGITS, SamplingState(sampling, 0, 9, NO_PROMPT, num_branches=20))
     assert list(output.branches) == [draw(sampling, choice, 9) for choice in range(20)]
     assert len(set(output.branches)) > 1
+
+
+def test_a_beam_gets_twice_its_width_in_candidates_at_most_however_many_tokens_stop_it():
+    logits = -np.arange(5000, dtype=np.float32) / 100
+    sampling = Sampling(8, n=128, use_beam_search=True, stop_token_ids=frozenset(range(256)))
+    state = SamplingState(sampling, 0, 1, np.zeros(1, np.int32), num_branches=128)
+    candidates = [token.id for token in sample(logits, state).branches]
+    assert candidates == [*range(128), *range(256, 384)]

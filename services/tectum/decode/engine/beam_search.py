@@ -1,6 +1,7 @@
 """Beam search, with the scoring and the stopping rule of transformers' defaults."""
 
-from collections.abc import Sequence
+import heapq
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tectum.protocol.sampling import ChoiceToken, Finish, Sampling, Token, finish_after
@@ -19,20 +20,20 @@ class BeamSearch:
         self._beams = [_Hypothesis(0.0, ())]
         self._finished: list[_Hypothesis] = []
 
-    @property
-    def candidates_per_beam(self) -> int:
-        """Enough that n continuations remain even if every stop token is among them."""
-        return max(2, 1 + len(self._sampling.stop_token_ids)) * self._sampling.n
-
     def advance(self, candidates: Sequence[Sequence[Token]]) -> list[tuple[int, Token]]:
-        """From each beam's best tokens, the next beams as (parent, token). Empty at the end."""
+        """The next beams as (parent, token), or none at the end.
+
+        A beam's candidates are its n likeliest tokens, and its n likeliest that are not stop
+        tokens, best first. No other token can end it or continue it.
+        """
         width = self._sampling.n
         length = len(self._beams[0].tokens) + 1
         normalizer = length**self._sampling.length_penalty
-        ranked = []
-        for parent, (beam, tokens) in enumerate(zip(self._beams, candidates, strict=True)):
-            ranked += [(beam.score + token.logprob, parent, token) for token in tokens]
-        ranked.sort(key=lambda candidate: -candidate[0])
+        # There are about n * n candidates, of which the merge scores only those that are reached.
+        ranked = heapq.merge(
+            *(self._scored(parent, tokens) for parent, tokens in enumerate(candidates)),
+            key=lambda candidate: -candidate[0],
+        )
 
         beams, survivors = [], []
         for rank, (score, parent, token) in enumerate(ranked):
@@ -45,6 +46,8 @@ class BeamSearch:
             elif rank < width:  # An ending counts only if it is among the step's best candidates.
                 tokens = (*self._beams[parent].tokens, token)
                 self._finished.append(_Hypothesis(score / normalizer, tokens, finish))
+            elif length >= self._sampling.max_tokens:
+                break
         self._beams = beams
         self._finished = sorted(self._finished, key=lambda done: -done.score)[:width]
 
@@ -54,6 +57,10 @@ class BeamSearch:
         if is_full and beams[0].score / normalizer <= self._finished[-1].score:
             return []  # Even the best live beam is no better than the worst finished one.
         return survivors
+
+    def _scored(self, parent: int, tokens: Sequence[Token]) -> Iterator[tuple[float, int, Token]]:
+        score = self._beams[parent].score
+        return ((score + token.logprob, parent, token) for token in tokens)
 
     def results(self) -> list[ChoiceToken]:
         """The finished beams as choices, best first."""

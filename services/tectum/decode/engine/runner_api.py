@@ -44,8 +44,8 @@ class SamplingState:
     # Only penalties read the answer so far, so it is left empty for a request that has none.
     output_token_ids: tuple[int, ...] = ()
     grammar_mask: NDArray[np.bool_] | None = None  # True for each token that the grammar allows.
-    # If set, the sequence branches here. The runner then returns this many beam candidates, or
-    # else one draw for each of this many choices.
+    # If set, the sequence branches here. The runner then returns the candidates for this many beams
+    # (see `BeamSearch.advance`), or else one draw for each of this many choices.
     num_branches: int = 0
 
     @property

@@ -32,11 +32,7 @@ def runner_input(request: Request, chunk: Chunk) -> RunnerInput:
 
 def _sampling_state(request: Request, sequence: Sequence) -> SamplingState:
     sampling = request.sampling
-    num_branches = 0
-    if request.beam_search:
-        num_branches = request.beam_search.candidates_per_beam
-    elif sampling.n > 1 and not sequence.output_token_ids:
-        num_branches = sampling.n
+    forks = sampling.n > 1 and not sequence.output_token_ids
     return SamplingState(
         sampling=sampling,
         choice=sequence.choice,
@@ -44,7 +40,7 @@ def _sampling_state(request: Request, sequence: Sequence) -> SamplingState:
         prompt_token_ids=request.plan.token_ids,
         output_token_ids=tuple(sequence.output_token_ids) if sampling.has_penalties else (),
         grammar_mask=sequence.matcher.allowed_tokens() if sequence.matcher else None,
-        num_branches=num_branches,
+        num_branches=sampling.n if forks or request.beam_search else 0,
     )
 
 

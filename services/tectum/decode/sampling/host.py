@@ -50,12 +50,15 @@ class LogitsRow:
 
     def top(self, count: int) -> tuple[tuple[int, float], ...]:
         """The ids and logprobs of the likeliest tokens, best first."""
-        count = min(count, len(self.values))
-        if count == 0:
+        return self.ranked(_largest(self.values, count))
+
+    def ranked(self, token_ids: NDArray[np.intp]) -> tuple[tuple[int, float], ...]:
+        """These ids and their logprobs, best first. Ties go to the lower id."""
+        if len(token_ids) == 0:
             return ()
-        ids = np.argpartition(self._shifted, -count)[-count:]
-        ranked = sorted(ids.tolist(), key=lambda token_id: (-self.values[token_id], token_id))
-        return tuple((token_id, self._logprob(token_id)) for token_id in ranked)
+        token_ids = token_ids[np.lexsort((token_ids, -self.values[token_ids]))]
+        logprobs = self._shifted[token_ids] - self._logsumexp
+        return tuple(zip(token_ids.tolist(), logprobs.tolist(), strict=True))
 
     def weights(self, sampling: Sampling) -> NDArray[np.float64]:
         """Unnormalized probabilities after temperature, min-p, top-k and top-p, in that order.
@@ -112,5 +115,14 @@ def _draw(row: LogitsRow, state: SamplingState, choices: range) -> tuple[Token, 
 
 def _beam_candidates(row: LogitsRow, state: SamplingState) -> tuple[Token, ...]:
     alternatives = row.top(state.sampling.top_logprobs or 0)
-    best = row.top(state.num_branches)
+    without_stops = row.values.copy()
+    without_stops[[i for i in state.sampling.stop_token_ids if i < len(without_stops)]] = -np.inf
+    width = state.num_branches
+    best = row.ranked(np.union1d(_largest(row.values, width), _largest(without_stops, width)))
     return tuple(Token(token_id, logprob, alternatives) for token_id, logprob in best)
+
+
+def _largest(values: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """The indices of the largest values, in no order."""
+    count = min(count, len(values))
+    return np.argpartition(values, -count)[-count:] if count else np.empty(0, np.intp)
