@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.place import Place
 from tectum.protocol.plan import CrossSpan, Pixels, Plan, Span, Unit
 from tectum.protocol.sampling import ChoiceToken, Finish, Sampling, Token
 from tectum.runtime.errors import InvalidRequest
 from tectum.v1 import common_pb2, decode_pb2, encoder_pb2
 
 CHUNK_BYTES = 2**20
+# An event loop converts this many tokens at a time, which with logprobs takes a few milliseconds.
+TOKENS_PER_SLICE = 128
 
 _INT32 = np.dtype("<i4")
 _FINISH_TO_WIRE = {
@@ -34,6 +37,21 @@ def pixel_chunks(pixels: Pixels) -> Iterator[encoder_pb2.PixelChunk]:
         yield encoder_pb2.PixelChunk(
             frames=frames, height=height, width=width, layout=pixels.layout, data=data
         )
+
+
+def place_to_wire(place: Place, now: float) -> common_pb2.Place:
+    return common_pb2.Place(
+        age_seconds=now - place.arrival,
+        priority=place.priority,
+        tenant=place.tenant,
+        call=place.call,
+    )
+
+
+def place_from_wire(message: common_pb2.Place, now: float) -> Place:
+    if not 0 <= message.age_seconds < math.inf:
+        raise InvalidRequest(f"a request cannot be {message.age_seconds} seconds old")
+    return Place(now - message.age_seconds, message.priority, message.tenant, message.call)
 
 
 def unit_to_wire(unit: Unit) -> common_pb2.Unit:

@@ -99,3 +99,36 @@ class PodState(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PodState: _TypeAlias = PodState  # noqa: Y015
+
+@_typing.final
+class Place(_message.Message):
+    """Where a request stands in every queue, and whom it shares with. Older gateways send none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    CALL_FIELD_NUMBER: _builtins.int
+    age_seconds: _builtins.float
+    """Since the gateway admitted it. An age needs no clock that the two machines share."""
+    priority: _builtins.int
+    tenant: _builtins.str
+    """Stands for the API key, and is empty if the gateway has none."""
+    call: _builtins.str
+    """The API call. A completion with several prompts is one call, and several requests."""
+    def __init__(
+        self,
+        *,
+        age_seconds: _builtins.float = ...,
+        priority: _builtins.int = ...,
+        tenant: _builtins.str = ...,
+        call: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "call", b"call", "priority", b"priority", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Place: _TypeAlias = Place  # noqa: Y015

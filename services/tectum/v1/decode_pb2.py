@@ -26,7 +26,7 @@ from tectum.v1 import common_pb2 as tectum_dot_v1_dot_common__pb2
 from tectum.v1 import inference_pb2 as tectum_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tectum/v1/decode.proto\x12\ttectum.v1\x1a\x16tectum/v1/common.proto\x1a\x19tectum/v1/inference.proto\"\x1c\n\x1a\x44\x65\x63odeServiceStatusRequest\"C\n\x1b\x44\x65\x63odeServiceStatusResponse\x12$\n\x06status\x18\x01 \x01(\x0b\x32\x14.tectum.v1.PodStatus\"1\n\x1c\x44\x65\x63odeServiceDescribeRequest\x12\x11\n\tmay_serve\x18\x01 \x01(\x08\"\xb9\x01\n\x1d\x44\x65\x63odeServiceDescribeResponse\x12\'\n\x05model\x18\x01 \x01(\x0b\x32\x18.tectum.v1.ModelIdentity\x12\'\n\x06limits\x18\x02 \x01(\x0b\x32\x17.tectum.v1.DecodeLimits\x12\x10\n\x08\x61\x64\x61pters\x18\x03 \x03(\t\x12\"\n\x05state\x18\x04 \x01(\x0b\x32\x13.tectum.v1.PodState\x12\x10\n\x08kv_usage\x18\x05 \x01(\x01\"\xb0\x01\n\x0c\x44\x65\x63odeLimits\x12\x15\n\rmax_model_len\x18\x01 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x02 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x03 \x01(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\x12\n\nnum_blocks\x18\x05 \x01(\x04\x12\x14\n\x0cwindow_bytes\x18\x06 \x01(\x04\x12\x15\n\rcross_packing\x18\x07 \x01(\r\"\xed\x03\n\x1c\x44\x65\x63odeServiceGenerateRequest\x12>\n\x05start\x18\x01 \x01(\x0b\x32-.tectum.v1.DecodeServiceGenerateRequest.StartH\x00\x12>\n\x05ready\x18\x02 \x01(\x0b\x32-.tectum.v1.DecodeServiceGenerateRequest.ReadyH\x00\x12\x15\n\x0bstop_choice\x18\x03 \x01(\rH\x00\x12\x15\n\x0btokens_read\x18\x04 \x01(\rH\x00\x1a\xa7\x01\n\x05Start\x12\x1d\n\x04plan\x18\x01 \x01(\x0b\x32\x0f.tectum.v1.Plan\x12+\n\x08sampling\x18\x02 \x01(\x0b\x32\x19.tectum.v1.EngineSampling\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12@\n\x07resumed\x18\x04 \x03(\x0b\x32/.tectum.v1.DecodeServiceGenerateRequest.Resumed\x1a,\n\x07Resumed\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x1a?\n\x05Ready\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x17\n\x0f\x65ncoder_address\x18\x02 \x01(\t\x12\r\n\x05lease\x18\x03 \x01(\x04\x42\x06\n\x04step\"\xb2\x02\n\x04Plan\x12\x11\n\ttoken_ids\x18\x01 \x01(\x0c\x12\x11\n\tpositions\x18\x02 \x01(\x0c\x12#\n\x05spans\x18\x03 \x03(\x0b\x32\x14.tectum.v1.Plan.Span\x12\x12\n\ncache_salt\x18\x04 \x01(\x0c\x12.\n\x0b\x63ross_spans\x18\x05 \x03(\x0b\x32\x19.tectum.v1.Plan.CrossSpan\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x1a\x34\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x1d\n\x04unit\x18\x02 \x01(\x0b\x32\x0f.tectum.v1.Unit\x1aT\n\tCrossSpan\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x0c\n\x04keys\x18\x03 \x01(\r\x12\x1d\n\x04unit\x18\x04 \x01(\x0b\x32\x0f.tectum.v1.Unit\"\x8c\x04\n\x0e\x45ngineSampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\t\n\x01n\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\r\n\x05top_p\x18\x05 \x01(\x01\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x19\n\x0ctop_logprobs\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x17\n\x0fuse_beam_search\x18\t \x01(\x08\x12\x16\n\x0elength_penalty\x18\n \x01(\x01\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\r\n\x05min_p\x18\x0c \x01(\x01\x12\x18\n\x10presence_penalty\x18\r \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0e \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0f \x01(\x01\x12<\n\nlogit_bias\x18\x10 \x03(\x0b\x32(.tectum.v1.EngineSampling.LogitBiasEntry\x12\x0f\n\x07grammar\x18\x11 \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\x12 \x01(\rH\x01\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_top_logprobsB\x12\n\x10_prompt_logprobs\"\x97\x03\n\x1d\x44\x65\x63odeServiceGenerateResponse\x12=\n\x04need\x18\x01 \x01(\x0b\x32-.tectum.v1.DecodeServiceGenerateResponse.NeedH\x00\x12\x11\n\x07settled\x18\x02 \x01(\x04H\x00\x12\x41\n\x06tokens\x18\x03 \x01(\x0b\x32/.tectum.v1.DecodeServiceGenerateResponse.TokensH\x00\x12H\n\rprompt_scores\x18\x04 \x01(\x0b\x32/.tectum.v1.DecodeServiceGenerateResponse.TokensH\x00\x1a#\n\x04Need\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x0b\n\x03key\x18\x02 \x01(\x0c\x1aj\n\x06Tokens\x12&\n\x06tokens\x18\x01 \x03(\x0b\x32\x16.tectum.v1.EngineToken\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12!\n\x06phases\x18\x03 \x01(\x0b\x32\x11.tectum.v1.PhasesB\x06\n\x04step\"G\n\x06Phases\x12\x0e\n\x06\x65ncode\x18\x01 \x01(\x01\x12\r\n\x05\x66\x65tch\x18\x02 \x01(\x01\x12\r\n\x05queue\x18\x03 \x01(\x01\x12\x0f\n\x07prefill\x18\x04 \x01(\x01\"\xd6\x01\n\x0b\x45ngineToken\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\r\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\x0f\n\x07top_ids\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\x12-\n\x06\x66inish\x18\x06 \x01(\x0e\x32\x1d.tectum.v1.EngineToken.Finish\"D\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x32\xaa\x02\n\rDecodeService\x12]\n\x08\x44\x65scribe\x12\'.tectum.v1.DecodeServiceDescribeRequest\x1a(.tectum.v1.DecodeServiceDescribeResponse\x12W\n\x06Status\x12%.tectum.v1.DecodeServiceStatusRequest\x1a&.tectum.v1.DecodeServiceStatusResponse\x12\x61\n\x08Generate\x12\'.tectum.v1.DecodeServiceGenerateRequest\x1a(.tectum.v1.DecodeServiceGenerateResponse(\x01\x30\x01\x42!\n\ttectum.v1P\x01Z\x12tectum/v1;tectumv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tectum/v1/decode.proto\x12\ttectum.v1\x1a\x16tectum/v1/common.proto\x1a\x19tectum/v1/inference.proto\"\x1c\n\x1a\x44\x65\x63odeServiceStatusRequest\"C\n\x1b\x44\x65\x63odeServiceStatusResponse\x12$\n\x06status\x18\x01 \x01(\x0b\x32\x14.tectum.v1.PodStatus\"1\n\x1c\x44\x65\x63odeServiceDescribeRequest\x12\x11\n\tmay_serve\x18\x01 \x01(\x08\"\xc7\x02\n\x1d\x44\x65\x63odeServiceDescribeResponse\x12\'\n\x05model\x18\x01 \x01(\x0b\x32\x18.tectum.v1.ModelIdentity\x12\'\n\x06limits\x18\x02 \x01(\x0b\x32\x17.tectum.v1.DecodeLimits\x12\x10\n\x08\x61\x64\x61pters\x18\x03 \x03(\t\x12\"\n\x05state\x18\x04 \x01(\x0b\x32\x13.tectum.v1.PodState\x12\x10\n\x08kv_usage\x18\x05 \x01(\x01\x12U\n\x0fvariant_digests\x18\x06 \x03(\x0b\x32<.tectum.v1.DecodeServiceDescribeResponse.VariantDigestsEntry\x1a\x35\n\x13VariantDigestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xb0\x01\n\x0c\x44\x65\x63odeLimits\x12\x15\n\rmax_model_len\x18\x01 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x02 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x03 \x01(\r\x12\x12\n\nblock_size\x18\x04 \x01(\r\x12\x12\n\nnum_blocks\x18\x05 \x01(\x04\x12\x14\n\x0cwindow_bytes\x18\x06 \x01(\x04\x12\x15\n\rcross_packing\x18\x07 \x01(\r\"\xce\x04\n\x1c\x44\x65\x63odeServiceGenerateRequest\x12>\n\x05start\x18\x01 \x01(\x0b\x32-.tectum.v1.DecodeServiceGenerateRequest.StartH\x00\x12>\n\x05ready\x18\x02 \x01(\x0b\x32-.tectum.v1.DecodeServiceGenerateRequest.ReadyH\x00\x12\x15\n\x0bstop_choice\x18\x03 \x01(\rH\x00\x12\x15\n\x0btokens_read\x18\x04 \x01(\rH\x00\x12\x10\n\x06queued\x18\x05 \x01(\x04H\x00\x1a\xf6\x01\n\x05Start\x12\x1d\n\x04plan\x18\x01 \x01(\x0b\x32\x0f.tectum.v1.Plan\x12+\n\x08sampling\x18\x02 \x01(\x0b\x32\x19.tectum.v1.EngineSampling\x12\x10\n\x08priority\x18\x03 \x01(\x05\x12@\n\x07resumed\x18\x04 \x03(\x0b\x32/.tectum.v1.DecodeServiceGenerateRequest.Resumed\x12\x1f\n\x05place\x18\x05 \x01(\x0b\x32\x10.tectum.v1.Place\x12\x14\n\x0cwas_admitted\x18\x06 \x01(\x08\x12\x16\n\x0evariant_digest\x18\x07 \x01(\x0c\x1a,\n\x07Resumed\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x1a?\n\x05Ready\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x17\n\x0f\x65ncoder_address\x18\x02 \x01(\t\x12\r\n\x05lease\x18\x03 \x01(\x04\x42\x06\n\x04step\"\xb2\x02\n\x04Plan\x12\x11\n\ttoken_ids\x18\x01 \x01(\x0c\x12\x11\n\tpositions\x18\x02 \x01(\x0c\x12#\n\x05spans\x18\x03 \x03(\x0b\x32\x14.tectum.v1.Plan.Span\x12\x12\n\ncache_salt\x18\x04 \x01(\x0c\x12.\n\x0b\x63ross_spans\x18\x05 \x03(\x0b\x32\x19.tectum.v1.Plan.CrossSpan\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\t\x1a\x34\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x1d\n\x04unit\x18\x02 \x01(\x0b\x32\x0f.tectum.v1.Unit\x1aT\n\tCrossSpan\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\x12\x0c\n\x04keys\x18\x03 \x01(\r\x12\x1d\n\x04unit\x18\x04 \x01(\x0b\x32\x0f.tectum.v1.Unit\"\x8c\x04\n\x0e\x45ngineSampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\t\n\x01n\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\r\n\x05top_k\x18\x04 \x01(\r\x12\r\n\x05top_p\x18\x05 \x01(\x01\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x19\n\x0ctop_logprobs\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\r\x12\x17\n\x0fuse_beam_search\x18\t \x01(\x08\x12\x16\n\x0elength_penalty\x18\n \x01(\x01\x12\x12\n\nmin_tokens\x18\x0b \x01(\r\x12\r\n\x05min_p\x18\x0c \x01(\x01\x12\x18\n\x10presence_penalty\x18\r \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0e \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0f \x01(\x01\x12<\n\nlogit_bias\x18\x10 \x03(\x0b\x32(.tectum.v1.EngineSampling.LogitBiasEntry\x12\x0f\n\x07grammar\x18\x11 \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\x12 \x01(\rH\x01\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0f\n\r_top_logprobsB\x12\n\x10_prompt_logprobs\"\x97\x03\n\x1d\x44\x65\x63odeServiceGenerateResponse\x12=\n\x04need\x18\x01 \x01(\x0b\x32-.tectum.v1.DecodeServiceGenerateResponse.NeedH\x00\x12\x11\n\x07settled\x18\x02 \x01(\x04H\x00\x12\x41\n\x06tokens\x18\x03 \x01(\x0b\x32/.tectum.v1.DecodeServiceGenerateResponse.TokensH\x00\x12H\n\rprompt_scores\x18\x04 \x01(\x0b\x32/.tectum.v1.DecodeServiceGenerateResponse.TokensH\x00\x1a#\n\x04Need\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x0b\n\x03key\x18\x02 \x01(\x0c\x1aj\n\x06Tokens\x12&\n\x06tokens\x18\x01 \x03(\x0b\x32\x16.tectum.v1.EngineToken\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12!\n\x06phases\x18\x03 \x01(\x0b\x32\x11.tectum.v1.PhasesB\x06\n\x04step\"G\n\x06Phases\x12\x0e\n\x06\x65ncode\x18\x01 \x01(\x01\x12\r\n\x05\x66\x65tch\x18\x02 \x01(\x01\x12\r\n\x05queue\x18\x03 \x01(\x01\x12\x0f\n\x07prefill\x18\x04 \x01(\x01\"\xd6\x01\n\x0b\x45ngineToken\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\r\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\x0f\n\x07top_ids\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\x12-\n\x06\x66inish\x18\x06 \x01(\x0e\x32\x1d.tectum.v1.EngineToken.Finish\"D\n\x06\x46inish\x12\x16\n\x12\x46INISH_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46INISH_STOP\x10\x01\x12\x11\n\rFINISH_LENGTH\x10\x02\x32\xaa\x02\n\rDecodeService\x12]\n\x08\x44\x65scribe\x12\'.tectum.v1.DecodeServiceDescribeRequest\x1a(.tectum.v1.DecodeServiceDescribeResponse\x12W\n\x06Status\x12%.tectum.v1.DecodeServiceStatusRequest\x1a&.tectum.v1.DecodeServiceStatusResponse\x12\x61\n\x08Generate\x12\'.tectum.v1.DecodeServiceGenerateRequest\x1a(.tectum.v1.DecodeServiceGenerateResponse(\x01\x30\x01\x42!\n\ttectum.v1P\x01Z\x12tectum/v1;tectumv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,6 +34,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tectum.v1.decode_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\ttectum.v1P\001Z\022tectum/v1;tectumv1'
+  _globals['_DECODESERVICEDESCRIBERESPONSE_VARIANTDIGESTSENTRY']._loaded_options = None
+  _globals['_DECODESERVICEDESCRIBERESPONSE_VARIANTDIGESTSENTRY']._serialized_options = b'8\001'
   _globals['_ENGINESAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_ENGINESAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_DECODESERVICESTATUSREQUEST']._serialized_start=88
@@ -43,39 +45,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DECODESERVICEDESCRIBEREQUEST']._serialized_start=187
   _globals['_DECODESERVICEDESCRIBEREQUEST']._serialized_end=236
   _globals['_DECODESERVICEDESCRIBERESPONSE']._serialized_start=239
-  _globals['_DECODESERVICEDESCRIBERESPONSE']._serialized_end=424
-  _globals['_DECODELIMITS']._serialized_start=427
-  _globals['_DECODELIMITS']._serialized_end=603
-  _globals['_DECODESERVICEGENERATEREQUEST']._serialized_start=606
-  _globals['_DECODESERVICEGENERATEREQUEST']._serialized_end=1099
-  _globals['_DECODESERVICEGENERATEREQUEST_START']._serialized_start=813
-  _globals['_DECODESERVICEGENERATEREQUEST_START']._serialized_end=980
-  _globals['_DECODESERVICEGENERATEREQUEST_RESUMED']._serialized_start=982
-  _globals['_DECODESERVICEGENERATEREQUEST_RESUMED']._serialized_end=1026
-  _globals['_DECODESERVICEGENERATEREQUEST_READY']._serialized_start=1028
-  _globals['_DECODESERVICEGENERATEREQUEST_READY']._serialized_end=1091
-  _globals['_PLAN']._serialized_start=1102
-  _globals['_PLAN']._serialized_end=1408
-  _globals['_PLAN_SPAN']._serialized_start=1270
-  _globals['_PLAN_SPAN']._serialized_end=1322
-  _globals['_PLAN_CROSSSPAN']._serialized_start=1324
-  _globals['_PLAN_CROSSSPAN']._serialized_end=1408
-  _globals['_ENGINESAMPLING']._serialized_start=1411
-  _globals['_ENGINESAMPLING']._serialized_end=1935
-  _globals['_ENGINESAMPLING_LOGITBIASENTRY']._serialized_start=1850
-  _globals['_ENGINESAMPLING_LOGITBIASENTRY']._serialized_end=1898
-  _globals['_DECODESERVICEGENERATERESPONSE']._serialized_start=1938
-  _globals['_DECODESERVICEGENERATERESPONSE']._serialized_end=2345
-  _globals['_DECODESERVICEGENERATERESPONSE_NEED']._serialized_start=2194
-  _globals['_DECODESERVICEGENERATERESPONSE_NEED']._serialized_end=2229
-  _globals['_DECODESERVICEGENERATERESPONSE_TOKENS']._serialized_start=2231
-  _globals['_DECODESERVICEGENERATERESPONSE_TOKENS']._serialized_end=2337
-  _globals['_PHASES']._serialized_start=2347
-  _globals['_PHASES']._serialized_end=2418
-  _globals['_ENGINETOKEN']._serialized_start=2421
-  _globals['_ENGINETOKEN']._serialized_end=2635
-  _globals['_ENGINETOKEN_FINISH']._serialized_start=2567
-  _globals['_ENGINETOKEN_FINISH']._serialized_end=2635
-  _globals['_DECODESERVICE']._serialized_start=2638
-  _globals['_DECODESERVICE']._serialized_end=2936
+  _globals['_DECODESERVICEDESCRIBERESPONSE']._serialized_end=566
+  _globals['_DECODESERVICEDESCRIBERESPONSE_VARIANTDIGESTSENTRY']._serialized_start=513
+  _globals['_DECODESERVICEDESCRIBERESPONSE_VARIANTDIGESTSENTRY']._serialized_end=566
+  _globals['_DECODELIMITS']._serialized_start=569
+  _globals['_DECODELIMITS']._serialized_end=745
+  _globals['_DECODESERVICEGENERATEREQUEST']._serialized_start=748
+  _globals['_DECODESERVICEGENERATEREQUEST']._serialized_end=1338
+  _globals['_DECODESERVICEGENERATEREQUEST_START']._serialized_start=973
+  _globals['_DECODESERVICEGENERATEREQUEST_START']._serialized_end=1219
+  _globals['_DECODESERVICEGENERATEREQUEST_RESUMED']._serialized_start=1221
+  _globals['_DECODESERVICEGENERATEREQUEST_RESUMED']._serialized_end=1265
+  _globals['_DECODESERVICEGENERATEREQUEST_READY']._serialized_start=1267
+  _globals['_DECODESERVICEGENERATEREQUEST_READY']._serialized_end=1330
+  _globals['_PLAN']._serialized_start=1341
+  _globals['_PLAN']._serialized_end=1647
+  _globals['_PLAN_SPAN']._serialized_start=1509
+  _globals['_PLAN_SPAN']._serialized_end=1561
+  _globals['_PLAN_CROSSSPAN']._serialized_start=1563
+  _globals['_PLAN_CROSSSPAN']._serialized_end=1647
+  _globals['_ENGINESAMPLING']._serialized_start=1650
+  _globals['_ENGINESAMPLING']._serialized_end=2174
+  _globals['_ENGINESAMPLING_LOGITBIASENTRY']._serialized_start=2089
+  _globals['_ENGINESAMPLING_LOGITBIASENTRY']._serialized_end=2137
+  _globals['_DECODESERVICEGENERATERESPONSE']._serialized_start=2177
+  _globals['_DECODESERVICEGENERATERESPONSE']._serialized_end=2584
+  _globals['_DECODESERVICEGENERATERESPONSE_NEED']._serialized_start=2433
+  _globals['_DECODESERVICEGENERATERESPONSE_NEED']._serialized_end=2468
+  _globals['_DECODESERVICEGENERATERESPONSE_TOKENS']._serialized_start=2470
+  _globals['_DECODESERVICEGENERATERESPONSE_TOKENS']._serialized_end=2576
+  _globals['_PHASES']._serialized_start=2586
+  _globals['_PHASES']._serialized_end=2657
+  _globals['_ENGINETOKEN']._serialized_start=2660
+  _globals['_ENGINETOKEN']._serialized_end=2874
+  _globals['_ENGINETOKEN_FINISH']._serialized_start=2806
+  _globals['_ENGINETOKEN_FINISH']._serialized_end=2874
+  _globals['_DECODESERVICE']._serialized_start=2877
+  _globals['_DECODESERVICE']._serialized_end=3175
 # @@protoc_insertion_point(module_scope)

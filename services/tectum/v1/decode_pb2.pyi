@@ -80,11 +80,32 @@ Global___DecodeServiceDescribeRequest: _TypeAlias = DecodeServiceDescribeRequest
 class DecodeServiceDescribeResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class VariantDigestsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     KV_USAGE_FIELD_NUMBER: _builtins.int
+    VARIANT_DIGESTS_FIELD_NUMBER: _builtins.int
     kv_usage: _builtins.float
     """The part of the KV cache that is in use, from 0 to 1."""
     @_builtins.property
@@ -97,6 +118,12 @@ class DecodeServiceDescribeResponse(_message.Message):
 
     @_builtins.property
     def state(self) -> _common_pb2.PodState: ...
+    @_builtins.property
+    def variant_digests(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """By adapter, and under the empty name for the base model: a digest of the weights as this pod
+        runs them, quantization and the adapter's contents included. Older pods do not set it.
+        """
+
     def __init__(
         self,
         *,
@@ -105,10 +132,11 @@ class DecodeServiceDescribeResponse(_message.Message):
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         state: _common_pb2.PodState | None = ...,
         kv_usage: _builtins.float = ...,
+        variant_digests: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "model", b"model", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "kv_usage", b"kv_usage", "limits", b"limits", "model", b"model", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "kv_usage", b"kv_usage", "limits", b"limits", "model", b"model", "state", b"state", "variant_digests", b"variant_digests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -169,7 +197,15 @@ class DecodeServiceGenerateRequest(_message.Message):
         SAMPLING_FIELD_NUMBER: _builtins.int
         PRIORITY_FIELD_NUMBER: _builtins.int
         RESUMED_FIELD_NUMBER: _builtins.int
+        PLACE_FIELD_NUMBER: _builtins.int
+        WAS_ADMITTED_FIELD_NUMBER: _builtins.int
+        VARIANT_DIGEST_FIELD_NUMBER: _builtins.int
         priority: _builtins.int
+        """The same as in place, for pods that are older than that field."""
+        was_admitted: _builtins.bool
+        """Its client is past the point of being refused, so it may use the room beyond a full queue."""
+        variant_digest: _builtins.bytes
+        """If set, the pod runs the request only if this is its own digest for the plan's adapter."""
         @_builtins.property
         def plan(self) -> Global___Plan: ...
         @_builtins.property
@@ -178,6 +214,8 @@ class DecodeServiceGenerateRequest(_message.Message):
         def resumed(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeServiceGenerateRequest.Resumed]:
             """After a failover, this has each choice that the earlier pod left unfinished."""
 
+        @_builtins.property
+        def place(self) -> _common_pb2.Place: ...
         def __init__(
             self,
             *,
@@ -185,10 +223,13 @@ class DecodeServiceGenerateRequest(_message.Message):
             sampling: Global___EngineSampling | None = ...,
             priority: _builtins.int = ...,
             resumed: _abc.Iterable[Global___DecodeServiceGenerateRequest.Resumed] | None = ...,
+            place: _common_pb2.Place | None = ...,
+            was_admitted: _builtins.bool = ...,
+            variant_digest: _builtins.bytes = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "sampling", b"sampling"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["place", b"place", "plan", b"plan", "sampling", b"sampling"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "priority", b"priority", "resumed", b"resumed", "sampling", b"sampling"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["place", b"place", "plan", b"plan", "priority", b"priority", "resumed", b"resumed", "sampling", b"sampling", "variant_digest", b"variant_digest", "was_admitted", b"was_admitted"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -242,10 +283,13 @@ class DecodeServiceGenerateRequest(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     STOP_CHOICE_FIELD_NUMBER: _builtins.int
     TOKENS_READ_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
     stop_choice: _builtins.int
     """This choice has met a stop string."""
     tokens_read: _builtins.int
     """The client has read this many more tokens. A request pauses when it is far ahead of its client."""
+    queued: _builtins.int
+    """Answers a Need: this ticket's unit is not ready, but the queue that it is in has moved."""
     @_builtins.property
     def start(self) -> Global___DecodeServiceGenerateRequest.Start: ...
     @_builtins.property
@@ -257,12 +301,13 @@ class DecodeServiceGenerateRequest(_message.Message):
         ready: Global___DecodeServiceGenerateRequest.Ready | None = ...,
         stop_choice: _builtins.int = ...,
         tokens_read: _builtins.int = ...,
+        queued: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "start", b"start", "step", b"step", "stop_choice", b"stop_choice", "tokens_read", b"tokens_read"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["queued", b"queued", "ready", b"ready", "start", b"start", "step", b"step", "stop_choice", b"stop_choice", "tokens_read", b"tokens_read"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "start", b"start", "step", b"step", "stop_choice", b"stop_choice", "tokens_read", b"tokens_read"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["queued", b"queued", "ready", b"ready", "start", b"start", "step", b"step", "stop_choice", b"stop_choice", "tokens_read", b"tokens_read"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["start", "ready", "stop_choice", "tokens_read"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["start", "ready", "stop_choice", "tokens_read", "queued"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

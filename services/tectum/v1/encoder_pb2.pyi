@@ -83,11 +83,20 @@ class EncoderServiceDescribeResponse(_message.Message):
     CACHE_BYTES_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     GPU_PEAK_BYTES_FIELD_NUMBER: _builtins.int
+    TOWER_STEPS_FIELD_NUMBER: _builtins.int
+    SECONDS_PER_ROW_FIELD_NUMBER: _builtins.int
+    MAX_UNIT_ROWS_FIELD_NUMBER: _builtins.int
     cache_bytes: _builtins.int
     gpu_peak_bytes: _builtins.int
     """The GPU memory that the encoder's profile run took, or 0 on a CPU. Decode leaves this much free
     on a GPU that the two share. Older encoders do not set it.
     """
+    tower_steps: _builtins.int
+    """Rises whenever the tower has done some work."""
+    seconds_per_row: _builtins.float
+    """What a row has lately cost the tower, or 0 before its first batch."""
+    max_unit_rows: _builtins.int
+    """The largest unit that the tower can encode within --max-unit-seconds, or 0 for any."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelIdentity: ...
     @_builtins.property
@@ -99,10 +108,13 @@ class EncoderServiceDescribeResponse(_message.Message):
         cache_bytes: _builtins.int = ...,
         state: _common_pb2.PodState | None = ...,
         gpu_peak_bytes: _builtins.int | None = ...,
+        tower_steps: _builtins.int = ...,
+        seconds_per_row: _builtins.float = ...,
+        max_unit_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu_peak_bytes", b"_gpu_peak_bytes", "gpu_peak_bytes", b"gpu_peak_bytes", "model", b"model", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu_peak_bytes", b"_gpu_peak_bytes", "cache_bytes", b"cache_bytes", "gpu_peak_bytes", b"gpu_peak_bytes", "model", b"model", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu_peak_bytes", b"_gpu_peak_bytes", "cache_bytes", b"cache_bytes", "gpu_peak_bytes", b"gpu_peak_bytes", "max_unit_rows", b"max_unit_rows", "model", b"model", "seconds_per_row", b"seconds_per_row", "state", b"state", "tower_steps", b"tower_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gpu_peak_bytes: _TypeAlias = _typing.Literal["gpu_peak_bytes"]  # noqa: Y015
     _WhichOneofArgType__gpu_peak_bytes: _TypeAlias = _typing.Literal["_gpu_peak_bytes", b"_gpu_peak_bytes"]  # noqa: Y015
@@ -116,21 +128,27 @@ class EncodeRequest(_message.Message):
 
     UNIT_FIELD_NUMBER: _builtins.int
     PIXELS_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def unit(self) -> _common_pb2.Unit:
         """The first message."""
 
     @_builtins.property
     def pixels(self) -> Global___PixelChunk: ...
+    @_builtins.property
+    def place(self) -> _common_pb2.Place:
+        """Beside the unit: the place of the request that needs it."""
+
     def __init__(
         self,
         *,
         unit: _common_pb2.Unit | None = ...,
         pixels: Global___PixelChunk | None = ...,
+        place: _common_pb2.Place | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pixels", b"pixels", "step", b"step", "unit", b"unit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pixels", b"pixels", "place", b"place", "step", b"step", "unit", b"unit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pixels", b"pixels", "step", b"step", "unit", b"unit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pixels", b"pixels", "place", b"place", "step", b"step", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["unit", "pixels"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015

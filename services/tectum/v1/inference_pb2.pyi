@@ -747,6 +747,7 @@ class Usage(_message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     VIDEO_FRAMES_FIELD_NUMBER: _builtins.int
+    SCALED_MEDIA_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
@@ -755,6 +756,12 @@ class Usage(_message.Message):
     def video_frames(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """How many frames of each video were used."""
 
+    @_builtins.property
+    def scaled_media(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The images and videos, numbered from 0 in the order of the request, that the server scaled
+        down further than the request and the model ask: see --max-image-tokens and --max-unit-seconds.
+        """
+
     def __init__(
         self,
         *,
@@ -762,10 +769,11 @@ class Usage(_message.Message):
         completion_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         video_frames: _abc.Iterable[_builtins.int] | None = ...,
+        scaled_media: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "video_frames", b"video_frames"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "scaled_media", b"scaled_media", "video_frames", b"video_frames"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
