@@ -10,6 +10,7 @@ from tectum.decode.engine.embedding_window import EmbeddingWindow
 from tectum.decode.engine.request import Request
 from tectum.decode.engine.scheduler import Scheduler
 from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.place import Place
 from tectum.protocol.plan import Plan, consecutive_positions
 from tectum.protocol.sampling import Sampling
 
@@ -31,7 +32,7 @@ def scheduling_seconds(waiting: int) -> list[float]:
     for number in range(RUNNING + waiting):
         prompt = random.integers(0, 50_000, random.integers(100, 500), dtype=np.int32)
         plan = Plan(prompt, consecutive_positions(len(prompt)))
-        scheduler.add(Request(number, plan, Sampling(4096), number, LIMITS))
+        scheduler.add(Request(number, plan, Sampling(4096), Place(number), LIMITS))
 
     seconds: list[float] = []
     while len(seconds) < STEPS:

@@ -17,6 +17,7 @@ from tectum.gateway.media.sources.fetcher import SourceFetcher
 from tectum.gateway.prompt.builder import PromptBuilder
 from tectum.models.loading.weights import open_weights
 from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.place import Place
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity
@@ -52,7 +53,7 @@ class InProcess:
             self.model, case.message, dtype=self.dtype, mm_processor_kwargs=case.processor_kwargs
         )
         limits = DecodeLimits(1, 1, 1, _BLOCK, 1, 1, self.decoder.spec.cross_packing)
-        request = Request(0, prompt.plan, Sampling(1), 0, limits)
+        request = Request(0, prompt.plan, Sampling(1), Place(0), limits)
         (sequence,), cross, blocks = request.sequences, request.cross, itertools.count()
         for token_id in answer[:-1]:
             request.append(sequence, token_id)

@@ -10,12 +10,14 @@ import torch
 from tectum.decode.engine.config import EngineConfig
 from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.events import Ended, Need, Tokens
+from tectum.decode.engine.preparation import matchers_for, new_request
 from tectum.decode.runner.executor import build_executor
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.models.loading.loader import Loader
 from tectum.models.loading.tensor_files import TensorFiles
 from tectum.models.quantization.awq import awq_group_size
 from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.place import Place
 from tectum.protocol.plan import OPEN_END, CrossSpan, Pixels, Plan, Span, Unit
 from tectum.protocol.sampling import Sampling
 
@@ -118,9 +120,12 @@ class Offline:
                 if job.arrives_at == step:
                     live[request_id := next(self._ids)] = job
                     job.tokens, job.times = [], [time.perf_counter()]
-                    self.engine.add(request_id, plan, job.sampling)
+                    limits = self.engine.config.limits
+                    self.engine.add(
+                        new_request(request_id, plan, job.sampling, Place(step), limits)
+                    )
                     if job.matcher:
-                        self.engine.set_grammar(request_id, job.matcher)
+                        self.engine.set_grammar(request_id, matchers_for(job.matcher, {}))
             self.engine.step()
             while self._events:
                 self._handle(self._events.pop(0), live)

@@ -15,6 +15,7 @@ from tectum.decode.runner.inputs import prepare_cross_keys, prepare_inputs
 from tectum.decode.sampling import device as device_sampler
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
+from tectum.protocol.place import Place
 from tectum.protocol.sampling import Sampling
 from tectum_kernels import Activation, Int4Weight, KvPages, PagedBatch
 from tectum_kernels.gpu import GpuBackend, attention, linear, rowwise
@@ -124,7 +125,7 @@ def test_no_family_leaves_a_tensor_on_the_host(monkeypatch, tiny, tmp_path, name
     )
     plan = offline.plan(Job(sampling, 5, [TINY_UNITS[name]] if offline.tower else [], "mine"))
     request, executor = (
-        Request(0, plan, sampling, 0, offline.engine.config.limits),
+        Request(0, plan, sampling, Place(0), offline.engine.config.limits),
         offline.executor,
     )
     for table in request.tables:

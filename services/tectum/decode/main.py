@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from dataclasses import replace
 
 from tectum.decode.engine.config import EngineConfig
@@ -11,7 +12,9 @@ from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.decode.service.engine_thread import EngineThread
 from tectum.decode.service.servicer import DecodeServicer
 from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.loading.variants import variant_digests
 from tectum.models.registry import RegisteredModel
+from tectum.protocol.grammar import DECODE_STACK_BYTES
 from tectum.runtime.service import Service
 from tectum.runtime.threads import in_daemon_thread
 from tectum.v1 import decode_pb2_grpc
@@ -22,13 +25,15 @@ logger = logging.getLogger(__name__)
 
 async def serve(service: Service) -> None:
     model, identity, config, runner = await in_daemon_thread(lambda: _load(service), "load")
+    variants = await in_daemon_thread(lambda: variant_digests(identity, service.settings), "load")
+    threading.stack_size(DECODE_STACK_BYTES)  # For the engine's thread, and those that compile.
     engine_thread = EngineThread(
         config, runner, service.metrics, service.watchdog, service.settings.stream_delay
     )
     engine = engine_thread.engine
     limits = config.limits
     grammars = GrammarCompiler(model.checkpoint, model.spec.decoder.vocab_size)
-    servicer = DecodeServicer(service, engine_thread, model.spec, identity, grammars)
+    servicer = DecodeServicer(service, engine_thread, model.spec, identity, variants, grammars)
     servicer.stalls.export(
         service.metrics,
         "tectum_stalled_requests",

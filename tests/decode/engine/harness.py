@@ -7,9 +7,12 @@ import numpy as np
 from tectum.decode.engine.config import EngineConfig
 from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.events import Ended, Need, Tokens
+from tectum.decode.engine.preparation import new_request
 from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.place import Place
 from tectum.protocol.plan import Plan, Span, Unit, consecutive_positions
 from tectum.protocol.sampling import Sampling
+from tectum.runtime.errors import InvalidRequest
 from tests.simulation.fake_model import (
     MEDIA_TOKEN,
     FakeRunner,
@@ -58,10 +61,16 @@ class Harness:
         )
         self.pool = self.engine.kv.pool
 
-    def add(self, plan, max_tokens=4, priority=0, **sampling):
+    def add(self, plan, max_tokens=4, priority=0, tenant="", call="", admitted=False, **sampling):
         request_id = len(self.jobs)
         self.jobs[request_id] = plan, Sampling(max_tokens, **sampling)
-        self.engine.add(request_id, *self.jobs[request_id], priority)
+        place = Place(self.now, priority, tenant, call)
+        try:
+            request = new_request(request_id, *self.jobs[request_id], place, self.runner.limits)
+        except InvalidRequest as refusal:
+            self.events.append(Ended(request_id, refusal))
+        else:
+            self.engine.add(request, was_admitted=admitted)
         return request_id
 
     def step(self):

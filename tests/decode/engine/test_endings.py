@@ -167,13 +167,10 @@ def test_a_grammar_that_cannot_be_followed_fails_only_its_request():
         def allowed_tokens(self):
             raise InvalidRequest("a dead end")
 
-        def copy(self):
-            return self
-
     harness = Harness()
     broken = harness.add(plan_of(text(5)), grammar="grammar")
     harness.add(plan_of(text(3, 1)))
-    harness.engine.set_grammar(broken, DeadEnd())
+    harness.engine.set_grammar(broken, {0: DeadEnd()})
     harness.finish(besides=[broken])
     assert str(harness.error(broken)) == "a dead end"
 

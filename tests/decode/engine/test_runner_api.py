@@ -35,7 +35,7 @@ def test_no_input_holds_live_state_or_changes_after_its_step():
     harness.add(plan_of(text(3), unit("a"), text(2)), 9, n=2, repetition_penalty=2)
     harness.add(plan_of(text(5, 1), cross_spans=cross_spans(unit("b"))), prompt_logprobs=0)
     harness.add(plan_of(text(5, 2)), n=2, use_beam_search=True)
-    harness.engine.set_grammar(harness.add(plan_of(text(2, 3)), grammar="any"), FakeMatcher())
+    harness.engine.set_grammar(harness.add(plan_of(text(2, 3)), grammar="any"), {0: FakeMatcher()})
     harness.finish()
     assert {type(item).__name__ for item, _ in seen} == {"SequenceInput", "CrossKeysInput"}
     assert [contents(item) for item, _ in seen] == [then for _, then in seen]

@@ -94,6 +94,7 @@ class KvCacheManager:
         for table in tables:
             _release_tail_first(pool, table.block_table)
             table.block_table = []
+            table.candidates = ()  # The row that gave them must be computed again.
             table.num_computed_tokens = 0
             table.num_cached_blocks = 0
 

@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import bisect_right
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,6 +34,7 @@ class EmbeddingWindow:
         self.peak = 0
         self._emit = emit
         self._reservations: dict[Request, deque[Reservation]] = {}
+        self._held_bytes: Counter[Request] = Counter()
         self._awaited: dict[int, Reservation] = {}
         self._tickets = itertools.count(1)
 
@@ -46,8 +47,7 @@ class EmbeddingWindow:
 
     def held_by(self, request: Request) -> int:
         """In bytes."""
-        held = self._reservations.get(request, ())
-        return sum(reservation.span.unit.nbytes for reservation in held)
+        return self._held_bytes[request]
 
     def awaited_by(self, request: Request) -> int:
         """In units."""
@@ -68,6 +68,7 @@ class EmbeddingWindow:
         self._reservations.setdefault(request, deque()).append(reservation)
         self._awaited[reservation.ticket] = reservation
         self.used += span.unit.nbytes
+        self._held_bytes[request] += span.unit.nbytes
         self.peak = max(self.peak, self.used)
         self._ask(reservation)
 
@@ -111,8 +112,9 @@ class EmbeddingWindow:
 
     def _free(self, reservation: Reservation) -> None:
         self.used -= reservation.span.unit.nbytes
+        self._held_bytes[reservation.request] -= reservation.span.unit.nbytes
         if not self._reservations[reservation.request]:
-            del self._reservations[reservation.request]
+            del self._reservations[reservation.request], self._held_bytes[reservation.request]
         if self._awaited.pop(reservation.ticket, None):
             self._emit(Settled(reservation.request.id, reservation.ticket))
 
@@ -120,6 +122,7 @@ class EmbeddingWindow:
         """Assert that the books balance."""
         everything = [reservation for held in self._reservations.values() for reservation in held]
         assert self.used == sum(r.span.unit.nbytes for r in everything) <= self.capacity
+        assert self.used == self._held_bytes.total()
         assert self._awaited.keys() == {r.ticket for r in everything if r.embedding is None}
         for request, held in self._reservations.items():
             upcoming = [span for span in request.spans if span.end > request.cursor]

@@ -4,41 +4,28 @@ This is vLLM's EngineCore. The model runner, the clock and the receiver of event
 a simulator can drive all of it.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.config import EngineConfig
 from tectum.decode.engine.embedding_window import EmbeddingWindow
 from tectum.decode.engine.events import Ended, Event, PromptLogprobs, Tokens
 from tectum.decode.engine.output_processor import OutputProcessor
+from tectum.decode.engine.progress import ProgressTracker
 from tectum.decode.engine.request import GrammarMatcher, Request
 from tectum.decode.engine.runner_api import Embedding, Runner, RunnerInput, RunnerOutput
 from tectum.decode.engine.scheduler import Scheduler
 from tectum.decode.engine.step import Chunk, Step
 from tectum.decode.engine.step_inputs import runner_input
 from tectum.decode.engine.wait_reasons import REMEDIES
-from tectum.protocol.plan import Plan
-from tectum.protocol.sampling import Sampling
 from tectum.runtime.errors import (
-    InvalidRequest,
     Overloaded,
     RequestError,
     Unavailable,
     as_request_error,
 )
 
-# Priority shifts a request's arrival time, so urgent ones overtake it only for a bounded while.
-SECONDS_PER_PRIORITY = 10.0
 ASK_AGAIN_SECONDS = 1.0
-
-
-@dataclass(slots=True)
-class _LiveRequest:
-    request: Request
-    progress_at: float
-    unread_tokens: int = 0
 
 
 class Engine:
@@ -61,8 +48,8 @@ class Engine:
         self._runner = runner
         self._clock = clock
         self._emit = emit
-        # The request that has gone longest without progress comes first.
-        self._live: OrderedDict[int, _LiveRequest] = OrderedDict()
+        self._live: dict[int, Request] = {}
+        self._progress = ProgressTracker(config.max_wait, self.window)
         self._plan_bytes = 0
         self._ask_again_at = 0.0
 
@@ -72,69 +59,68 @@ class Engine:
 
     @property
     def requests(self) -> list[Request]:
-        return [live.request for live in list(self._live.values())]
+        return list(self._live.values())
 
     def request(self, request_id: int) -> Request | None:
-        live = self._live.get(request_id)
-        return live.request if live else None
+        return self._live.get(request_id)
 
     def progress_at(self, request_id: int) -> float | None:
-        live = self._live.get(request_id)
-        return live.progress_at if live else None
+        request = self._live.get(request_id)
+        return self._progress.advanced_at(request) if request else None
 
-    def add(
-        self,
-        request_id: int,
-        plan: Plan,
-        sampling: Sampling,
-        priority: int = 0,
-        resumed: Mapping[int, list[int]] | None = None,
-    ) -> None:
-        """Admit a request, or end it at once with the reason.
+    def add(self, request: Request, *, was_admitted: bool = False) -> None:
+        """Admit a request that `new_request` has made, or end it at once because the queue is full.
 
-        `resumed` has the tokens so far of each unfinished choice, if another pod began it.
+        With `was_admitted`, its client is past the point at which a refusal costs nothing.
         """
         try:
-            self.config.limits.check(plan, sampling)
-            self._check_queue(plan)
-            now = self._clock()
-            order = now + priority * SECONDS_PER_PRIORITY
-            request = Request(request_id, plan, sampling, order, self.config.limits)
-            if resumed:
-                _check_resumed(resumed, sampling)
-                request.resume(resumed)
-        except Exception as error:
-            self._emit(Ended(request_id, as_request_error(error, "admitting the request")))
+            self._check_queue(request, was_admitted=was_admitted)
+        except Overloaded as refusal:
+            self._emit(Ended(request.id, refusal))
             return
-        self._live[request_id] = _LiveRequest(request, progress_at=now)
-        self._plan_bytes += plan.nbytes + len(sampling.grammar)
+        self._live[request.id] = request
+        self._progress.add(request, self._clock())
+        self._plan_bytes += request.plan.nbytes + len(request.sampling.grammar)
         self.scheduler.add(request)
         self.admitted += 1
 
-    def _check_queue(self, plan: Plan) -> None:
+    def _check_queue(self, request: Request, *, was_admitted: bool) -> None:
+        """Past its limits the queue has as much room again, for those who must not be refused."""
         config = self.config
-        if len(self._live) >= config.limits.seq_slots + config.max_queued_requests:
+        capacity = config.limits.seq_slots + config.max_queued_requests
+        plan_bytes = self._plan_bytes + request.plan.nbytes
+        fullness = max((len(self._live) + 1) / capacity, plan_bytes / config.max_queued_bytes)
+        if fullness <= 1 or not self._live:
+            return
+        if fullness <= 2 and (was_admitted or self._is_crowded_out(request)):
+            return
+        if len(self._live) >= capacity:
             raise Overloaded(
                 f"the queue is full: {len(self._live)} requests are live, and at most "
                 f"{config.limits.seq_slots} may run while {config.max_queued_requests} wait "
                 "(--max-queued-requests)"
             )
-        if self._live and self._plan_bytes + plan.nbytes > config.max_queued_bytes:
-            raise Overloaded(
-                f"the queue is full: its prompts would hold {self._plan_bytes + plan.nbytes} "
-                f"bytes, over the limit of {config.max_queued_bytes} (--max-queued-bytes)"
-            )
+        raise Overloaded(
+            f"the queue is full: its prompts would hold {plan_bytes} bytes, over the limit of "
+            f"{config.max_queued_bytes} (--max-queued-bytes)"
+        )
+
+    def _is_crowded_out(self, request: Request) -> bool:
+        """Whether it is other tenants, or a few calls with many prompts, that fill the queue."""
+        order, tenant = self.scheduler.fair_order, request.place.tenant
+        if 8 * order.num_requests_of(tenant) < len(self._live):
+            return True
+        return 2 * order.num_calls < len(self._live) and not order.has_call(tenant, request.call)
 
     def abort(self, request_id: int, error: RequestError | None = None) -> None:
-        if live := self._live.get(request_id):
-            self._end(live.request, error)
+        if request := self._live.get(request_id):
+            self._end(request, error)
 
     def stop_choice(self, request_id: int, choice: int) -> None:
         """End one choice, because the gateway found its stop string."""
-        live = self._live.get(request_id)
-        if live is None or live.request.beam_search:
+        request = self._live.get(request_id)
+        if request is None or request.beam_search:
             return
-        request = live.request
         for sequence in request.sequences:
             if sequence.choice == choice and sequence.output_token_ids:
                 self.scheduler.finish_sequence(request, sequence)
@@ -143,35 +129,41 @@ class Engine:
             self._end(request, None)
 
     def mark_read(self, request_id: int, tokens: int) -> None:
-        if live := self._live.get(request_id):
-            self._count_unread(live, -tokens)
+        if request := self._live.get(request_id):
+            if request.paused:
+                self._progress.note_movement(request, self._clock())
+            self._count_unread(request, -tokens)
+
+    def mark_queued(self, request_id: int) -> None:
+        """A unit that the request waits for is in a queue that has moved."""
+        if request := self._live.get(request_id):
+            self._progress.note_movement(request, self._clock())
 
     def deliver(self, ticket: int, embedding: Embedding) -> None:
         if request := self.window.deliver(ticket, embedding):
-            self._note_progress(request)
+            self._progress.note_advance(request, self._clock())
 
-    def set_grammar(self, request_id: int, matcher: GrammarMatcher) -> None:
-        """Start a request whose grammar has been compiled. A resumed one has tokens already."""
-        if live := self._live.get(request_id):
-            for sequence in live.request.sequences:
-                sequence.matcher = matcher.copy()
-                for token_id in sequence.output_token_ids:
-                    sequence.matcher.accept(token_id)
-            live.request.awaits_grammar = False
-            self._note_progress(live.request)
+    def set_grammar(self, request_id: int, matchers: Mapping[int, GrammarMatcher]) -> None:
+        """Start a request whose grammar is compiled. `matchers_for` gives one for each choice."""
+        if request := self._live.get(request_id):
+            for sequence in request.sequences:
+                sequence.matcher = matchers[sequence.choice]
+            request.awaits_grammar = False
+            self._progress.note_grammar(request, self._clock())
 
     def wake_at(self) -> float | None:
         """When `step` must be called even if nothing else happens."""
         if not self._live:
             return None
-        expiry = next(iter(self._live.values())).progress_at + self.config.max_wait
-        return min(expiry, self._ask_again_at) if self.window.awaits_units else expiry
+        check_at = self._progress.next_check
+        return min(check_at, self._ask_again_at) if self.window.awaits_units else check_at
 
     def step(self, before_running: Callable[[Step], None] = lambda _: None) -> Step:
         """Schedule and run one step. After one with no work and no failures, wait for an event."""
         self._handle_timers()
         step = self.scheduler.schedule()
         self.running = step.work
+        self._progress.note_schedule(step)
         before_running(step)
         # Whatever goes wrong from here on ends only the request that it went wrong for.
         for request, copy in step.copies:
@@ -197,14 +189,11 @@ class Engine:
 
     def _handle_timers(self) -> None:
         now, max_wait = self._clock(), self.config.max_wait
-        while self._live:
-            oldest = next(iter(self._live.values()))
-            if now < oldest.progress_at + max_wait:
-                break
-            reason = self.scheduler.wait_reason(oldest.request)
+        for request in self._progress.take_stuck(now):
+            reason = self.scheduler.wait_reason(request)
             cause = f", waiting on {reason}: {REMEDIES[reason]}" if reason else ""
             message = f"the request made no progress for {max_wait:g} s (--max-wait){cause}"
-            self._end(oldest.request, Unavailable(message))
+            self._end(request, Unavailable(message))
         # Asking again is the one remedy for an evicted unit, a lost encoder and a failed fetch.
         if now >= self._ask_again_at:
             self.window.ask_again()
@@ -234,9 +223,9 @@ class Engine:
     def _update_from_output(
         self, request: Request, chunks: list[Chunk], outputs: list[RunnerOutput]
     ) -> None:
-        """A request's work in a step is one prefill chunk, or one decode for each sequence."""
+        """A request's work in a step is one prefill chunk, or a decode for some of its sequences."""
+        self._progress.note_work(request, self._clock())
         self.scheduler.commit(request, chunks)
-        self._note_progress(request)
         if logprobs := outputs[0].prompt_logprobs:
             request.prompt_logprob_rows = request.prompt_logprob_rows[len(logprobs) :]
             self._emit(PromptLogprobs(request.id, logprobs))
@@ -249,32 +238,21 @@ class Engine:
         for output in outputs:
             if output.error:
                 raise output.error
-        if tokens := self._output_processor.process(request, outputs):
+        sequences = [chunk.sequence for chunk in chunks]
+        if tokens := self._output_processor.process(request, sequences, outputs):
             self._emit(Tokens(request.id, tokens, request.cached_tokens, are_first))
-            self._count_unread(self._live[request.id], len(tokens))
+            self._count_unread(request, len(tokens))
         if not request.sequences:
             self._end(request, None)
 
-    def _count_unread(self, live: _LiveRequest, tokens: int) -> None:
+    def _count_unread(self, request: Request, tokens: int) -> None:
         # After a failover, the gateway also acknowledges tokens that the earlier pod sent.
-        live.unread_tokens = max(0, live.unread_tokens + tokens)
-        live.request.paused = live.unread_tokens >= self.config.max_unread_tokens
-
-    def _note_progress(self, request: Request) -> None:
-        self._live[request.id].progress_at = self._clock()
-        self._live.move_to_end(request.id)
+        request.unread_tokens = max(0, request.unread_tokens + tokens)
+        request.paused = request.unread_tokens >= self.config.max_unread_tokens
 
     def _end(self, request: Request, error: RequestError | None) -> None:
         del self._live[request.id]
+        self._progress.remove(request)
         self._plan_bytes -= request.plan.nbytes + len(request.sampling.grammar)
         self.scheduler.remove(request)
         self._emit(Ended(request.id, error))
-
-
-def _check_resumed(resumed: Mapping[int, list[int]], sampling: Sampling) -> None:
-    are_unfinished = all(
-        choice < sampling.n and 0 < len(token_ids) < sampling.max_tokens
-        for choice, token_ids in resumed.items()
-    )
-    if sampling.use_beam_search or sampling.prompt_logprobs is not None or not are_unfinished:
-        raise InvalidRequest("only choices that were begun and not finished can be resumed")

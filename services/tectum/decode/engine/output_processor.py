@@ -2,7 +2,7 @@
 
 from tectum.decode.engine.beam_search import BeamSearch
 from tectum.decode.engine.block_tables import KvCacheManager
-from tectum.decode.engine.request import Request
+from tectum.decode.engine.request import Request, Sequence
 from tectum.decode.engine.runner_api import RunnerOutput
 from tectum.decode.engine.scheduler import Scheduler
 from tectum.protocol.sampling import ChoiceToken, finish_after
@@ -13,22 +13,29 @@ class OutputProcessor:
         self._scheduler = scheduler
         self._kv = kv
 
-    def process(self, request: Request, outputs: list[RunnerOutput]) -> list[ChoiceToken]:
-        """Takes an output for each of the request's sequences, and returns the tokens to send."""
+    def process(
+        self, request: Request, sequences: list[Sequence], outputs: list[RunnerOutput]
+    ) -> list[ChoiceToken]:
+        """Takes an output for each of the sequences that ran, and returns the tokens to send."""
         if request.beam_search:
-            return self._extend_beams(request, request.beam_search, outputs)
-        return self._extend_choices(request, outputs)
+            for beam, output in zip(sequences, outputs, strict=True):
+                beam.candidates = output.branches
+            return self._extend_beams(request, request.beam_search)
+        return self._extend_choices(request, sequences, outputs)
 
-    def _extend_choices(self, request: Request, outputs: list[RunnerOutput]) -> list[ChoiceToken]:
+    def _extend_choices(
+        self, request: Request, sequences: list[Sequence], outputs: list[RunnerOutput]
+    ) -> list[ChoiceToken]:
         if first_tokens := outputs[0].branches:
             # Parallel sampling: the prompt was prefilled once, and now forks into its choices.
             (prompt,) = request.sequences
             for choice in range(1, len(first_tokens)):
                 request.sequences.append(self._kv.fork(prompt, prompt.copy(choice)))
+            sequences = request.sequences
             outputs = [RunnerOutput(tokens=(token,)) for token in first_tokens]
 
         new_tokens, finished = [], []
-        for sequence, output in zip(request.sequences, outputs, strict=True):
+        for sequence, output in zip(sequences, outputs, strict=True):
             for token in output.tokens:
                 request.append(sequence, token.id)
                 finish = finish_after(token.id, len(sequence.output_token_ids), request.sampling)
@@ -43,12 +50,12 @@ class OutputProcessor:
             self._scheduler.finish_sequence(request, sequence)
         return new_tokens
 
-    def _extend_beams(
-        self, request: Request, search: BeamSearch, outputs: list[RunnerOutput]
-    ) -> list[ChoiceToken]:
+    def _extend_beams(self, request: Request, search: BeamSearch) -> list[ChoiceToken]:
         """Any beam may still lose, so nothing is sent until the search has ended."""
-        survivors = search.advance([output.branches for output in outputs])
         parents = request.sequences
+        if not all(beam.candidates for beam in parents):
+            return []  # The step had room for only some of the beams.
+        survivors = search.advance([beam.candidates for beam in parents])
         request.sequences = []
         for index, token in survivors:
             beam = self._kv.fork(parents[index], parents[index].copy(choice=0))

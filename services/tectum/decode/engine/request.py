@@ -12,8 +12,9 @@ from tectum.decode.engine.beam_search import BeamSearch
 from tectum.decode.engine.block_pool import block_hash, cross_page_hash, root_hash
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.place import Place
 from tectum.protocol.plan import Plan, Span
-from tectum.protocol.sampling import Sampling
+from tectum.protocol.sampling import Sampling, Token
 from tectum.runtime.arithmetic import ceil_div
 
 
@@ -48,6 +49,8 @@ class Sequence:
     block_table: list[int] = field(default_factory=list)
     num_computed_tokens: int = 0  # Those whose keys and values are in its blocks.
     num_cached_blocks: int = 0  # Those that it has offered to the prefix cache.
+    # A beam's candidates for its next token, kept until the other beams have theirs too.
+    candidates: tuple[Token, ...] = ()
 
     def copy(self, choice: int) -> "Sequence":
         """The same tokens, with no blocks yet."""
@@ -62,12 +65,14 @@ class Sequence:
 
 class Request:
     def __init__(
-        self, id: int, plan: Plan, sampling: Sampling, order: float, limits: DecodeLimits
+        self, id: int, plan: Plan, sampling: Sampling, place: Place, limits: DecodeLimits
     ) -> None:
         self.id = id
         self.plan = plan
         self.sampling = sampling
-        self.order = (order, id)
+        self.place = place
+        self.call = place.call or f"request {id}"  # Older gateways name no call.
+        self.order = (0, place.order, id)  # The first number is its turn: see `fair_order`.
         self.prompt_length = len(plan.token_ids)
         self._block_size = limits.block_size
         # A generated token's position less its row. It is vLLM's mrope_position_delta, and is 0
@@ -90,6 +95,7 @@ class Request:
         # Several sequences have lost their blocks. The first recomputes the prompt, and the others
         # then fork from it again.
         self.forks_again = False
+        self.unread_tokens = 0
         self.paused = False  # Its client has too many tokens unread.
         self.awaits_grammar = bool(sampling.grammar)
         self.wait: WaitReason | None = None
@@ -121,12 +127,18 @@ class Request:
             return self.cross, self.cross.length
         if self.forks_again or not lead.output_token_ids:
             return lead, self.prompt_length
-        # Each sequence's last token is left for a decode step, because beams must be scored
-        # in the same step.
+        # Each sequence's last token is left for a decode step, which is what samples.
         for sequence in self.sequences:
             if sequence.num_computed_tokens < sequence.length - 1:
                 return sequence, sequence.length - 1
         return None
+
+    def next_decodes(self, limit: int) -> list[Sequence]:
+        """At most `limit` of the sequences that can decode: those that are furthest behind."""
+        ready = [sequence for sequence in self.sequences if not sequence.candidates]
+        if len(ready) > limit:
+            ready = sorted(ready, key=lambda sequence: sequence.length)[:limit]
+        return ready
 
     def resume(self, output_token_ids: Mapping[int, list[int]]) -> None:
         """Take over choices that another pod began, as if this pod had preempted them."""

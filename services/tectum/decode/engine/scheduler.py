@@ -1,8 +1,8 @@
 """Decides what runs in each step: continuous batching, chunked prefill and preemption.
 
 A step is one pass over the live requests in their one order. Each takes what it needs from what
-earlier ones left, and may take blocks and window room away from later ones. docs/scheduler.md
-argues why every admitted request then finishes.
+earlier ones left, but not all that later ones want, and may take blocks and window room away from
+later ones. docs/scheduler.md argues why every admitted request then finishes.
 """
 
 from bisect import bisect_left, insort
@@ -13,6 +13,7 @@ from operator import attrgetter
 
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
+from tectum.decode.engine.fair_order import FairOrder
 from tectum.decode.engine.request import Request, RequestStatus, Sequence
 from tectum.decode.engine.step import Chunk, SchedulingBudget, Step
 from tectum.decode.engine.wait_reasons import WaitReason
@@ -22,6 +23,17 @@ from tectum.runtime.arithmetic import ceil_div
 _order = attrgetter("order")
 # Looking an enum's member up is slow enough to show when hundreds of requests are decoding.
 _RESIDENT = RequestStatus.RESIDENT
+# A prefill with more than this many steps to go leaves a part of each step to other prompts.
+_LONG_PREFILL_STEPS = 4
+# A request that waited for one of these in the last step is unlikely to use a slot in this one.
+_HAS_NO_USE_FOR_A_SLOT = {
+    WaitReason.CLIENT,
+    WaitReason.EMBEDDING_WINDOW,
+    WaitReason.ENCODER,
+    WaitReason.GRAMMAR,
+    WaitReason.KV_BLOCKS,
+    WaitReason.LORA_SLOTS,
+}
 
 
 class Scheduler:
@@ -40,23 +52,28 @@ class Scheduler:
         # text does not queue behind media.
         self._waiting_for_window: list[Request] = []
         self._closed_by: WaitReason | None = None  # What stopped the last step from taking more.
+        self._window_list_reason: WaitReason | None = None  # The same, for the other list.
+        self._window_is_wanted = False  # In the last step, a request found no room in it.
+        self.fair_order = FairOrder()
         self.preemptions: Counter[str] = Counter()
 
     def add(self, request: Request) -> None:
         insort(self._waiting, request, key=_order)
+        self.fair_order.add(request)
 
     def remove(self, request: Request) -> None:
         """The one release path, whatever the ending and whatever the request holds."""
         for requests in (self._active, self._waiting, self._waiting_for_window):
             if (index := _index_in(requests, request)) is not None:
                 del requests[index]
+        self.fair_order.remove(request)
         self._window.release(request)
         self._kv.free(request, request.tables)
 
     def wait_reason(self, request: Request) -> WaitReason | None:
         """Why the request had no work in the last step."""
         if _index_in(self._waiting_for_window, request) is not None:
-            return WaitReason.EMBEDDING_WINDOW
+            return self._window_list_reason
         if _index_in(self._waiting, request) is not None:
             return self._closed_by
         return request.wait
@@ -64,10 +81,13 @@ class Scheduler:
     def wait_reasons(self) -> Iterator[tuple[Request, WaitReason | None]]:
         yield from ((request, request.wait) for request in self._active)
         yield from ((request, self._closed_by) for request in self._waiting)
-        yield from ((request, WaitReason.EMBEDDING_WINDOW) for request in self._waiting_for_window)
+        yield from ((request, self._window_list_reason) for request in self._waiting_for_window)
 
     def schedule(self) -> Step:
         step = Step()
+        if self.fair_order.update():
+            for requests in (self._active, self._waiting, self._waiting_for_window):
+                requests.sort(key=_order)
         decodes = sum(len(r.sequences) for r in self._active if r.decoding and not r.paused)
         limits = self._limits
         budget = SchedulingBudget(
@@ -75,6 +95,7 @@ class Scheduler:
             seq_slots=limits.seq_slots,
             lora_slots=self._max_loras,
             decodes_ahead=decodes,
+            prefills=self._count_prefills(),
         )
         for request in self._in_order(budget):
             try:
@@ -88,12 +109,17 @@ class Scheduler:
             else:
                 request.wait = outcome
                 step.waits[outcome] += 1
+                step.passed_over.append(request)
 
         self._closed_by = budget.closed
         if budget.closed and self._waiting:
             step.waits[budget.closed] += len(self._waiting)
-        if self._waiting_for_window:
-            step.waits[WaitReason.EMBEDDING_WINDOW] += len(self._waiting_for_window)
+        step.window_was_full = budget.window_closed
+        reason = WaitReason.EMBEDDING_WINDOW if budget.window_closed else budget.closed
+        self._window_list_reason = reason
+        if reason and self._waiting_for_window:
+            step.waits[reason] += len(self._waiting_for_window)
+        self._window_is_wanted = WaitReason.EMBEDDING_WINDOW in step.waits
         if budget.window_closed:
             self._set_aside_those_without_room()
         step.tokens = limits.max_num_batched_tokens - budget.tokens
@@ -122,6 +148,13 @@ class Scheduler:
         self._kv.free(request, [sequence])
         request.sequences.remove(sequence)
         request.decoding = bool(request.sequences) and request.next_prefill() is None
+
+    def _count_prefills(self) -> int:
+        active = (r for r in self._active if not r.decoding)
+        count = sum(1 for request in active if request.wait not in _HAS_NO_USE_FOR_A_SLOT)
+        if self._closed_by not in _HAS_NO_USE_FOR_A_SLOT:
+            count += len(self._waiting)
+        return count
 
     def _in_order(self, budget: SchedulingBudget) -> Iterator[Request]:
         """Merge the three lists. A waiting request becomes active when its turn comes."""
@@ -182,17 +215,21 @@ class Scheduler:
     def _schedule_decode(
         self, request: Request, budget: SchedulingBudget
     ) -> list[Chunk] | WaitReason:
-        count, adapter = len(request.sequences), request.plan.adapter
-        if refusal := budget.refusal(adapter, count):
+        adapter = request.plan.adapter
+        if refusal := budget.refusal(adapter):
             return budget.close(refusal)
+        sequences = request.sequences
+        if len(sequences) > 1:
+            share = self.fair_order.share(request, self._limits.seq_slots)
+            sequences = request.next_decodes(budget.decode_slots(share))
         chunks = []
-        for sequence in request.sequences:
+        for sequence in sequences:
             end = sequence.length
             has_slot = self._kv.can_append(sequence)
             if not has_slot and not self._allocate_slots(request, sequence, end, budget):
                 return budget.close(WaitReason.KV_BLOCKS)
             chunks.append(Chunk(sequence, end - 1, end, samples=True))
-        budget.spend(adapter, count, count)
+        budget.spend(adapter, len(chunks), len(chunks))
         return chunks
 
     def _schedule_prefill(
@@ -206,7 +243,7 @@ class Scheduler:
         if may_reuse_it and sequence.block_hashes[next_block] in budget.blocks_being_filled:
             # An earlier request computes this block in this step, so wait and take it from the
             # cache. Waiting takes a slot, or a crowd with one prefix would all become active.
-            if refusal := budget.refusal(adapter, 1):
+            if refusal := budget.refusal(adapter):
                 return budget.close(refusal)
             budget.spend(adapter, 1, 0)
             return WaitReason.SHARED_PREFIX
@@ -214,11 +251,12 @@ class Scheduler:
         chunk = self._rows_with_embeddings(request, sequence, goal, budget)
         if isinstance(chunk, WaitReason):
             return chunk
-        if refusal := budget.refusal(adapter, 1):
+        if refusal := budget.refusal(adapter):
             return budget.close(refusal)
         tokens = 0  # Cross keys do not count against the step's tokens.
         if sequence is not request.cross:
-            chunk.end = min(chunk.end, chunk.start + budget.prefill_tokens())
+            is_long = goal - chunk.start > _LONG_PREFILL_STEPS * self._limits.max_num_batched_tokens
+            chunk.end = min(chunk.end, chunk.start + budget.prefill_tokens(is_long=is_long))
             tokens = chunk.end - chunk.start
             if tokens <= 0:
                 return budget.close(WaitReason.TOKEN_BUDGET)
@@ -283,6 +321,9 @@ class Scheduler:
                         break
                     while window.holds(later) and not window.has_room(span):
                         window.revoke_last(later)
+            elif self._window_is_wanted:
+                if 2 * (window.held_by(request) + span.unit.nbytes) > window.capacity:
+                    return  # While others want room, it reads ahead into half the window at most.
             if window.has_room(span):
                 window.reserve(request, span)
             else:

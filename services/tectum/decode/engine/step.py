@@ -8,6 +8,8 @@ from tectum.decode.engine.runner_api import BlockCopy, Embedding
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.plan import Span
 
+_FEWEST_TOKENS_WORTH_LEAVING = 8
+
 
 @dataclass(slots=True, eq=False)
 class Chunk:
@@ -28,6 +30,8 @@ class Step:
     tokens: int = 0
     # Every live request that has no work is counted here, under its one reason.
     waits: Counter[WaitReason] = field(default_factory=Counter)
+    passed_over: list[Request] = field(default_factory=list)  # Those that were given it just now.
+    window_was_full: bool = False
     failures: list[tuple[Request, Exception]] = field(default_factory=list)
 
 
@@ -39,6 +43,7 @@ class SchedulingBudget:
     seq_slots: int
     lora_slots: int
     decodes_ahead: int  # Later sequences that want one token each. Prefills leave those alone.
+    prefills: int  # The requests that want a part of this step for their prompts.
     adapters: set[str] = field(default_factory=set)
     promised_blocks: int = 0  # Earlier prompts will need these, so no later one may count on them.
     blocks_being_filled: set[bytes] = field(default_factory=set)  # By their hashes.
@@ -48,19 +53,28 @@ class SchedulingBudget:
     closed: WaitReason | None = None
     window_closed: bool = False  # The same, for room in the embedding window.
 
-    def refusal(self, adapter: str, sequences: int) -> WaitReason | None:
-        """Why this many sequences cannot join the step, if they cannot."""
-        if sequences > self.seq_slots:
+    def refusal(self, adapter: str) -> WaitReason | None:
+        """Why not even one more sequence can join the step, if none can."""
+        if self.seq_slots < 1:
             return WaitReason.SEQ_SLOTS
         if adapter and adapter not in self.adapters and len(self.adapters) >= self.lora_slots:
             return WaitReason.LORA_SLOTS
-        if sequences > self.tokens:
+        if self.tokens < 1:
             return WaitReason.TOKEN_BUDGET
         return None
 
-    def prefill_tokens(self) -> int:
+    def decode_slots(self, fair_share: int) -> int:
+        """For a request with several sequences: what others do not want, or else its share."""
+        left = min(self.seq_slots, self.tokens)
+        return min(left, max(fair_share, left - self.decodes_ahead - self.prefills))
+
+    def prefill_tokens(self, *, is_long: bool) -> int:
         """The tokens left, less one for each later decode that can get a slot beside a prefill."""
-        return self.tokens - min(self.decodes_ahead, self.seq_slots - 1)
+        tokens = self.tokens - min(self.decodes_ahead, self.seq_slots - 1)
+        for_others = tokens // 4
+        if is_long and self.prefills > 1 and for_others >= _FEWEST_TOKENS_WORTH_LEAVING:
+            return tokens - for_others
+        return tokens
 
     def spend(self, adapter: str, sequences: int, tokens: int) -> None:
         self.seq_slots -= sequences

@@ -1,69 +1,51 @@
 """Structured outputs with llguidance: compiling a grammar, and its bitmask of allowed tokens.
 
-Compiling can be slow, so it has threads of its own and never holds up a step.
+Compiling can be slow, so it has threads of its own and never holds up a step. A gateway has tried
+each grammar in a process of its own first, so none that arrives here crashes or takes long.
 """
 
 import asyncio
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import TypeVar
 
-import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from numpy.typing import NDArray
+from llguidance import LLTokenizer
 
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.loading.vocabulary import load_tokenizer, stop_token_ids
-from tectum.runtime.errors import InvalidRequest
+from tectum.protocol.grammar import LlguidanceMatcher, compile_grammar, grammar_tokenizer
 
-_COMPILING_THREADS = 2
+T = TypeVar("T")
 
-
-class LlguidanceMatcher:
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._matcher = matcher
-        self._vocab_size = vocab_size
-
-    def allowed_tokens(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
-        if self._matcher.is_error():
-            reason = " ".join(self._matcher.get_error().partition("\n  ")[0].split())[:400]
-            raise InvalidRequest(f"the schema or pattern cannot be followed: {reason}")
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-
-    def accept(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)  # If this fails, `allowed_tokens` reports it.
-
-    def copy(self) -> "LlguidanceMatcher":
-        return LlguidanceMatcher(self._matcher.deep_copy(), self._vocab_size)
+# Longer grammars have a thread apart, so that the usual ones never queue behind them.
+_LONG_GRAMMAR_CHARACTERS = 2**15
 
 
 class GrammarCompiler:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
         self._checkpoint = checkpoint
         self._vocab_size = vocab_size
-        self._threads = ThreadPoolExecutor(_COMPILING_THREADS, "grammar")
+        self._for_short = ThreadPoolExecutor(2, "grammar")
+        self._for_long = ThreadPoolExecutor(1, "long grammar")
         self._loading = threading.Lock()
 
-    async def compile(self, grammar: str) -> LlguidanceMatcher:
+    async def compile(self, grammar: str, then: Callable[[LlguidanceMatcher], T]) -> T:
+        """`then` runs on the compiling thread too."""
+        threads = self._for_long if len(grammar) > _LONG_GRAMMAR_CHARACTERS else self._for_short
         return await asyncio.get_running_loop().run_in_executor(
-            self._threads, self._compile, grammar
+            threads, lambda: then(self._compile(grammar))
         )
 
     def _compile(self, grammar: str) -> LlguidanceMatcher:
         with self._loading:
             tokenizer = self._tokenizer
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LlguidanceMatcher(
-            LLMatcher(tokenizer, grammar, log_level=0, limits=limits), self._vocab_size
-        )
-        matcher.allowed_tokens()  # The first mask is the slowest, and reports a bad grammar.
-        return matcher
+        return compile_grammar(grammar, tokenizer, self._vocab_size)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         """It takes a second and a lot of memory, so it is built when a request first needs it."""
         reference = load_tokenizer(self._checkpoint)
-        raw = reference.backend_tokenizer
-        size = max(self._vocab_size, max(raw.get_vocab().values()) + 1)
-        return LLTokenizer(raw.to_str(), size, sorted(stop_token_ids(self._checkpoint, reference)))
+        eos_token_ids = stop_token_ids(self._checkpoint, reference)
+        return grammar_tokenizer(reference.backend_tokenizer, self._vocab_size, eos_token_ids)

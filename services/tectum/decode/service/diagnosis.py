@@ -49,7 +49,7 @@ class Diagnosis:
             case WaitReason.TOKEN_BUDGET:
                 lack = f"a step's {limits.max_num_batched_tokens} tokens are all taken"
             case WaitReason.SEQ_SLOTS:
-                lack = f"it needs {len(request.sequences)} of a step's {limits.seq_slots} sequences"
+                lack = f"it needs one of a step's {limits.seq_slots} sequences"
             case WaitReason.LORA_SLOTS:
                 lack = f"a step's {engine.config.max_loras} adapters are all taken"
             case WaitReason.ENCODER:

@@ -2,10 +2,13 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Iterator
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 from tectum.decode.engine.events import Event, Waits
+from tectum.decode.engine.preparation import Resumed, matchers_for, new_request
 from tectum.decode.engine.wait_reasons import REMEDIES
 from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.decode.service.diagnosis import Diagnosis
@@ -16,7 +19,7 @@ from tectum.models.spec import ModelSpec
 from tectum.protocol import wire
 from tectum.protocol.plan import Plan
 from tectum.runtime import logs, rpc, tracing
-from tectum.runtime.errors import InvalidRequest, NotFound, as_request_error, quoted
+from tectum.runtime.errors import InvalidRequest, NotFound, PodLost, as_request_error, quoted
 from tectum.runtime.service import Service
 from tectum.runtime.stalls import StallWatch, Waiting
 from tectum.v1 import decode_pb2, decode_pb2_grpc
@@ -24,6 +27,8 @@ from tectum.v1.common_pb2 import ModelIdentity
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.inference_pb2 import PodStatus
 
+# A request with more tokens than this is prepared on a thread, and not on the event loop.
+_LONG_REQUEST_TOKENS = 2048
 # Not one of the scheduler's reasons: the step itself is slow or stuck.
 _STEP = "step"
 _REMEDIES = {
@@ -39,6 +44,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
         engine_thread: EngineThread,
         spec: ModelSpec,
         identity: ModelIdentity,
+        variant_digests: Mapping[str, bytes],
         grammars: GrammarCompiler,
     ) -> None:
         self.stalls = StallWatch(service.settings.stall_after, _REMEDIES, self._waiting)
@@ -46,6 +52,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
         self._engine_thread = engine_thread
         self._spec = spec
         self._identity = identity
+        self._variant_digests = variant_digests
         self._grammars = grammars
         self._fetcher = EmbeddingFetcher(service.settings)
         self._request_ids = itertools.count()
@@ -70,6 +77,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
             adapters=self._service.settings.adapters,
             state=self._service.state_for_gateway(request.may_serve, len(self._streams)),
             kv_usage=engine.kv.pool.usage,
+            variant_digests=self._variant_digests,
         )
 
     async def Status(
@@ -95,6 +103,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
                 first = await anext(request_iterator, None)
                 if first is None or not first.HasField("start"):
                     raise InvalidRequest("the first message must be a Start")
+                self._check_variant(first.start)
                 await context.send_initial_metadata(((rpc.ACCEPTED, "1"),))
                 await self._generate(first.start, request_iterator, context)
 
@@ -104,16 +113,23 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
         plan = self._read_plan(start)
         sampling = wire.sampling_from_wire(start.sampling)
         resumed = {choice.choice: list(choice.token_ids) for choice in start.resumed}
+        place = wire.place_from_wire(start.place, time.monotonic())
+        place = replace(place, priority=start.priority)
         request_id = next(self._request_ids)
+        limits = self._engine_thread.engine.config.limits
+        prepare = partial(new_request, request_id, plan, sampling, place, limits, resumed)
+        tokens = len(plan.token_ids) + sum(len(token_ids) for token_ids in resumed.values())
+        request = await asyncio.to_thread(prepare) if tokens > _LONG_REQUEST_TOKENS else prepare()
+
         stream = self._streams[request_id] = GenerateStream(
             request_id, plan, self._engine_thread, self._fetcher
         )
-        self._engine_thread.post(
-            lambda engine: engine.add(request_id, plan, sampling, start.priority, resumed)
-        )
+        was_admitted = start.was_admitted or bool(resumed)  # Older gateways do not say so.
+        self._engine_thread.post(lambda engine: engine.add(request, was_admitted=was_admitted))
         helpers = [asyncio.create_task(stream.read(replies))]
         if sampling.grammar:
-            helpers.append(asyncio.create_task(self._compile(request_id, sampling.grammar)))
+            compiling = self._compile(request_id, sampling.grammar, resumed)
+            helpers.append(asyncio.create_task(compiling))
         try:
             await stream.write(context)
         finally:
@@ -123,14 +139,19 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
             del self._streams[request_id]
             self._engine_thread.post(lambda engine: engine.abort(request_id))
 
-    async def _compile(self, request_id: int, grammar: str) -> None:
+    async def _compile(self, request_id: int, grammar: str, resumed: Resumed) -> None:
         try:
-            matcher = await self._grammars.compile(grammar)
+            matchers = await self._grammars.compile(grammar, partial(matchers_for, resumed=resumed))
         except Exception as cause:
             error = as_request_error(cause, "compiling the grammar")
             self._engine_thread.post(lambda engine: engine.abort(request_id, error))
         else:
-            self._engine_thread.post(lambda engine: engine.set_grammar(request_id, matcher))
+            self._engine_thread.post(lambda engine: engine.set_grammar(request_id, matchers))
+
+    def _check_variant(self, start: ToDecode.Start) -> None:
+        """This pod may have taken the address of another since the gateway last asked."""
+        if start.variant_digest not in (b"", self._variant_digests.get(start.plan.adapter)):
+            raise PodLost("the pod at this address now has other weights")
 
     def _read_plan(self, start: ToDecode.Start) -> Plan:
         decoder = self._spec.decoder

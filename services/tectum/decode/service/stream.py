@@ -11,6 +11,7 @@ from tectum.protocol import wire
 from tectum.protocol.plan import Plan, Unit
 from tectum.protocol.sampling import ChoiceToken
 from tectum.runtime import rpc
+from tectum.runtime.threads import in_slices
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
 
@@ -41,18 +42,12 @@ class GenerateStream:
                         fetch.cancel()
                     await context.write(FromDecode(settled=ticket))
                 case PromptLogprobs(_, logprobs):
-                    sent_logprobs = (
-                        wire.token_to_wire(ChoiceToken(0, token, None)) for token in logprobs
-                    )
-                    await context.write(
-                        FromDecode(prompt_scores=FromDecode.Tokens(tokens=sent_logprobs))
-                    )
+                    sent = await _to_wire([ChoiceToken(0, token, None) for token in logprobs])
+                    await context.write(FromDecode(prompt_scores=sent))
                 case Tokens(_, tokens, cached):
-                    sent = FromDecode.Tokens(
-                        tokens=map(wire.token_to_wire, tokens),
-                        cached_tokens=cached,
-                        phases=self.timeline.note_tokens(),
-                    )
+                    phases = self.timeline.note_tokens()
+                    sent = await _to_wire(tokens)
+                    sent.MergeFrom(FromDecode.Tokens(cached_tokens=cached, phases=phases))
                     await context.write(FromDecode(tokens=sent))
                 case Ended(_, error):
                     if error:
@@ -71,6 +66,8 @@ class GenerateStream:
                 if ticket in self._needed and ticket not in self._fetches:
                     fetch = self._fetch(request.ready, self._needed[ticket])
                     self._fetches[ticket] = asyncio.create_task(fetch)
+            case "queued" if request.queued in self._needed:
+                self._engine_thread.post(lambda engine: engine.mark_queued(request_id))
             case "stop_choice":
                 self._engine_thread.post(
                     lambda engine: engine.stop_choice(request_id, request.stop_choice)
@@ -92,3 +89,11 @@ class GenerateStream:
         self.timeline.close()
         for fetch in self._fetches.values():
             fetch.cancel()
+
+
+async def _to_wire(tokens: list[ChoiceToken]) -> FromDecode.Tokens:
+    """A beam search ends with all of its tokens at once, which can be a great many."""
+    message = FromDecode.Tokens()
+    async for some in in_slices(tokens, wire.TOKENS_PER_SLICE):
+        message.tokens.extend(map(wire.token_to_wire, some))
+    return message

@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # The settings import pydantic, which `make test-gpu` runs wi
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 # In order of preference. Older models, such as OPT, were published only in the second format.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _CONFIG_FILES = (
     "config.json",
     "preprocessor_config.json",

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tectum.models.loading.checkpoint import Checkpoint, fetch_folder
+from tectum.models.loading.checkpoint import ADAPTER_WEIGHT_FILES, Checkpoint, fetch_folder
 from tectum.models.loading.tensor_files import TensorFiles
 from tectum.runtime.errors import StartupError
 
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Each release of transformers has put the decoder's layers under another prefix.
 _DECODER_LAYER = re.compile(r"(?:(?:model|language_model|text_model|decoder)\.)*(layers\.\d+\..+)")
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -31,10 +30,10 @@ _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 class LoraAdapter:
     def __init__(self, name: str, source: str, max_rank: int | None) -> None:
         self.name = name
-        files = Checkpoint(fetch_folder(source, _WEIGHT_FILES))
+        files = Checkpoint(fetch_folder(source, ADAPTER_WEIGHT_FILES))
         self._config = files.read_json("adapter_config.json")
         self._check_config(files)
-        self._tensors = TensorFiles(files.weight_files(_WEIGHT_FILES))
+        self._tensors = TensorFiles(files.weight_files(ADAPTER_WEIGHT_FILES))
         self._max_rank = max_rank
         # From a layer's name here to its name in the adapter, until the model claims it.
         self._unclaimed: dict[str, str] = {}
