@@ -6,11 +6,13 @@ given up or expired. Nothing here knows tensors or gRPC, so a simulator can driv
 
 import enum
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tectum.encoder.turns import Claim, TowerTurns
 from tectum.protocol.limits import check_unit_fits
+from tectum.protocol.place import Place
 from tectum.protocol.plan import Pixels, Unit
 from tectum.runtime.errors import Overloaded, RequestError
 
@@ -26,16 +28,31 @@ class CacheConfig:
     capacity: int
     lease_seconds: float = 30.0
     max_leases: int = 16384
-    max_in_progress: int = 16  # Bounds the pixels held, which can be far larger than embeddings.
+    # Bounds the pixels held, which can be far larger than embeddings. As many again may be held
+    # for units that the tower would take before all of those.
+    max_in_progress: int = 16
+    # The pixels that one gateway may owe. One that has stopped then leaves room for the others.
+    max_asks_per_gateway: int = 8
 
 
 @dataclass(slots=True, eq=False)
 class _Entry:
     unit: Unit
-    leases: list[int] = field(default_factory=list)
-    supplier: int | None = None  # The lease that has been asked for pixels and not yet sent them.
+    leases: dict[int, "_Lease"] = field(default_factory=dict)
+    asked: dict[str, int] = field(default_factory=dict)  # By gateway: the lease that owes pixels.
     computing: bool = False
     embedding: bytes | None = None
+
+    def claim(self) -> Claim:
+        """That of the earliest request that wants it."""
+        return min((lease.claim for lease in self.leases.values()), key=Claim.rank_in_order)
+
+
+@dataclass(frozen=True, slots=True)
+class _Lease:
+    entry: _Entry
+    claim: Claim
+    gateway: str
 
 
 class EncoderCache:
@@ -55,10 +72,12 @@ class EncoderCache:
         self._notify = notify
         self._lease_ids = itertools.count(1)
         self._entries: dict[bytes, _Entry] = {}
-        self._leases: dict[int, _Entry] = {}
+        self._leases: dict[int, _Lease] = {}
+        self._turns = TowerTurns(_Entry.claim)
+        self._asks: Counter[str] = Counter()  # By gateway.
         self._deadlines: OrderedDict[int, float] = OrderedDict()  # Soonest first.
-        self._without_room: OrderedDict[_Entry, None] = OrderedDict()
-        self._in_progress: set[_Entry] = set()
+        self._without_room: dict[_Entry, None] = {}
+        self._in_progress: dict[_Entry, None] = {}
         self._supplied: dict[_Entry, Pixels] = {}
         self._unpinned: OrderedDict[_Entry, None] = OrderedDict()  # Least recently used first.
         self._unpinned_bytes = 0
@@ -85,14 +104,14 @@ class EncoderCache:
 
     def wait_reason(self, lease: int) -> str | None:
         """Why the lease's unit is not ready."""
-        entry = self._leases.get(lease)
+        entry = self._entry_of(lease)
         if entry is None or entry.embedding is not None:
             return None
-        if entry in self._without_room and len(self._in_progress) < self.config.max_in_progress:
+        if entry in self._without_room and not self._has_room(entry):
             return "cache_room"
-        return "tower" if entry.supplier is None else "pixels"
+        return "pixels" if entry.asked else "tower"
 
-    def acquire(self, unit: Unit) -> int:
+    def acquire(self, unit: Unit, place: Place, gateway: str = "") -> int:
         """Take a lease on a unit. Its first notice may come before this returns."""
         check_unit_fits(unit, self.config.capacity, "--encoder-cache-bytes")
         if len(self._leases) >= self.config.max_leases:
@@ -104,38 +123,50 @@ class EncoderCache:
         elif entry in self._unpinned:
             self._take_unpinned(entry)
         lease = next(self._lease_ids)
-        entry.leases.append(lease)
-        self._leases[lease] = entry
+        claim = self._turns.claim(place, unit.rows)
+        entry.leases[lease] = self._leases[lease] = _Lease(entry, claim, gateway)
         if entry.embedding is not None:
             self.hits += 1
             self._await_holder(lease, Notice.READY)
-        self._grant_room()
+        elif entry.asked:
+            self._ask_for_pixels(entry)
+        else:
+            self._grant_room()
         return lease
 
     def supply(self, lease: int, pixels: Pixels) -> None:
-        entry = self._leases.get(lease)
-        if entry is not None and entry.supplier == lease:
-            entry.supplier = None
-            del self._deadlines[lease]
+        entry = self._entry_of(lease)
+        if entry is not None and lease in entry.asked.values():
+            for gateway in list(entry.asked):
+                self._stop_asking(entry, gateway)
             self._supplied[entry] = pixels
+            self._grant_room()
 
     def take_batch(self, max_rows: int) -> list[tuple[Unit, Pixels]]:
-        """The oldest units that have pixels, at least one if any. Each must be stored or failed."""
+        """The next units that have pixels, at least one if any. Each must be stored or failed."""
         batch: list[tuple[Unit, Pixels]] = []
         rows = 0
-        for entry in list(self._supplied):
+        while self._supplied:
+            entry = self._turns.peek(self._supplied)
             rows += entry.unit.rows
             if batch and rows > max_rows:
                 break
-            entry.computing = True
-            batch.append((entry.unit, self._supplied.pop(entry)))
+            batch.append(self._take(entry))
         return batch
+
+    def take_small(self, max_rows: int) -> list[tuple[Unit, Pixels]]:
+        """A batch of one unit with at most so many rows, or of none, to run inside a large one."""
+        small = [entry for entry in self._supplied if entry.unit.rows <= max_rows]
+        return [self._take(self._turns.first_by_turn(small))] if small else []
+
+    def is_wanted(self, key: bytes) -> bool:
+        return bool(self._entries[key].leases)
 
     def store(self, key: bytes, embedding: bytes) -> None:
         entry = self._entries[key]
         entry.embedding = embedding
         entry.computing = False
-        self._in_progress.remove(entry)
+        del self._in_progress[entry]
         self.misses += 1
         self.hits += max(0, len(entry.leases) - 1)  # The other leases shared this one's work.
         for lease in entry.leases:
@@ -147,7 +178,7 @@ class EncoderCache:
     def fail(self, key: bytes, error: RequestError) -> None:
         entry = self._entries[key]
         for lease in entry.leases:
-            del self._leases[lease]
+            self._turns.drop(self._leases.pop(lease).claim)
             self._notify(lease, error)
         self._forget(entry)
         self._grant_room()
@@ -157,19 +188,24 @@ class EncoderCache:
         entry = self._entries.get(key)
         if entry is None or entry.embedding is None:
             return None
-        if self._leases.get(lease) is entry:
+        if lease in entry.leases:
             self.release(lease)
         return entry.embedding
 
     def release(self, lease: int) -> None:
-        entry = self._leases.pop(lease, None)
-        if entry is None:
+        held = self._leases.pop(lease, None)
+        if held is None:
             return
-        entry.leases.remove(lease)
+        entry = held.entry
+        del entry.leases[lease]
+        self._turns.drop(held.claim)
+        was_asked = entry.asked.get(held.gateway) == lease
+        if was_asked:
+            self._stop_asking(entry, held.gateway)
         self._deadlines.pop(lease, None)
         self._notify(lease, Notice.ENDED)
         if entry.leases:
-            if entry.supplier == lease:
+            if was_asked:
                 self._ask_for_pixels(entry)
         elif entry.embedding is not None:
             self._unpin(entry)
@@ -185,27 +221,69 @@ class EncoderCache:
     def next_expiry(self) -> float | None:
         return next(iter(self._deadlines.values()), None)
 
+    def _entry_of(self, lease: int) -> _Entry | None:
+        held = self._leases.get(lease)
+        return held.entry if held else None
+
+    def _take(self, entry: _Entry) -> tuple[Unit, Pixels]:
+        self._turns.take(entry, self._supplied)
+        entry.computing = True
+        return entry.unit, self._supplied.pop(entry)
+
     def _grant_room(self) -> None:
-        """Reserves room strictly in order of arrival, so small units cannot starve a large one."""
-        capacity = self.config.capacity
-        while self._without_room and len(self._in_progress) < self.config.max_in_progress:
-            entry = next(iter(self._without_room))
-            if self.pinned_bytes + entry.unit.nbytes > capacity:
-                return
-            while self.used + entry.unit.nbytes > capacity:
+        while entry := self._next_to_get_room():
+            while self.used + entry.unit.nbytes > self.config.capacity:
                 oldest = next(iter(self._unpinned))
                 self._take_unpinned(oldest)
                 self._forget(oldest)
                 self.evictions += 1
             del self._without_room[entry]
-            self._in_progress.add(entry)
+            self._in_progress[entry] = None
             self.used += entry.unit.nbytes
             self.peak = max(self.peak, self.used)
             self._ask_for_pixels(entry)
 
+    def _next_to_get_room(self) -> _Entry | None:
+        limit = self.config.max_in_progress
+        if len(self._in_progress) >= 2 * limit:
+            return None
+        waiting = [entry for entry in self._without_room if self._can_ask_for(entry)]
+        if not waiting:
+            return None
+        first = self._turns.first_in_order(waiting)
+        if not self._has_room(first):
+            return None  # Nothing else gets any, or small units could starve a large one.
+        if len(self._in_progress) < limit:
+            return first
+        # Later requests fill the slots. These two must have their pixels here when their turn comes.
+        queued = [entry.claim() for entry in self._in_progress if not entry.computing]
+        ahead = sum(claim.rank_in_order() < first.claim().rank_in_order() for claim in queued)
+        if 4 * ahead < limit:
+            return first
+        by_turn = self._turns.first_by_turn(waiting)
+        is_next = all(by_turn.claim().rank_by_turn() < claim.rank_by_turn() for claim in queued)
+        return by_turn if is_next and self._has_room(by_turn) else None
+
+    def _has_room(self, entry: _Entry) -> bool:
+        return self.pinned_bytes + entry.unit.nbytes <= self.config.capacity
+
+    def _can_ask_for(self, entry: _Entry) -> bool:
+        limit = self.config.max_asks_per_gateway
+        return any(self._asks[lease.gateway] < limit for lease in entry.leases.values())
+
     def _ask_for_pixels(self, entry: _Entry) -> None:
-        entry.supplier = entry.leases[0]
-        self._await_holder(entry.supplier, Notice.SEND_PIXELS)
+        """Asks each gateway that wants the unit once, since any one of them may have stopped."""
+        for lease, held in entry.leases.items():
+            if held.gateway not in entry.asked:
+                entry.asked[held.gateway] = lease
+                self._asks[held.gateway] += 1
+                self._await_holder(lease, Notice.SEND_PIXELS)
+
+    def _stop_asking(self, entry: _Entry, gateway: str) -> None:
+        del self._deadlines[entry.asked.pop(gateway)]
+        self._asks -= Counter(
+            [gateway]
+        )  # Unlike subtracting from the one count, this forgets a zero.
 
     def _await_holder(self, lease: int, notice: Notice) -> None:
         """Tells the lease's holder to act, and expires the lease if it does not in time."""
@@ -222,7 +300,7 @@ class EncoderCache:
 
     def _forget(self, entry: _Entry) -> None:
         del self._entries[entry.unit.key]
-        self._in_progress.discard(entry)
+        self._in_progress.pop(entry, None)
         self._supplied.pop(entry, None)
         if entry in self._without_room:
             del self._without_room[entry]
@@ -236,5 +314,7 @@ class EncoderCache:
         assert self.used == sum(entry.unit.nbytes for entry in with_room) <= self.config.capacity
         assert self._unpinned_bytes == sum(entry.unit.nbytes for entry in self._unpinned)
         assert self._leases.keys() == {lease for entry in entries for lease in entry.leases}
+        assert self._asks == Counter(gateway for entry in entries for gateway in entry.asked)
+        assert len(self._in_progress) <= 2 * self.config.max_in_progress
         for entry in entries:
             assert (entry in self._unpinned) == (not entry.leases and not entry.computing)

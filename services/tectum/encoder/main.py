@@ -2,14 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
 
 from tectum.encoder.cache import CacheConfig, EncoderCache
 from tectum.encoder.servicer import EncoderServicer
 from tectum.encoder.uploads import UploadServicer
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
-from tectum.protocol.plan import Pixels
 from tectum.runtime.errors import StartupError
 from tectum.runtime.metrics import Metrics
 from tectum.runtime.service import Service
@@ -50,24 +48,19 @@ def _load(service: Service) -> EncoderServicer:
         raise StartupError(f"{settings.model} takes only text, so it has no encoder to run")
     # Importing torch is slow, so it waits until the ports are open. It also waits until the config
     # is read, because transformers would load its own model code if torch were already imported.
-    import torch
-
     from tectum.encoder.profile_run import profile_run
+    from tectum.encoder.tower_runner import TowerRunner
     from tectum.models.loading.weights import open_weights, size_for_units
 
     loader, identity = open_weights(model, settings, for_tower=True)
     tower = model.load_tower(loader)
 
-    def encode(units: Sequence[Pixels]) -> list[bytes]:
-        with torch.inference_mode():
-            return [
-                rows.cpu().contiguous().view(torch.uint8).numpy().tobytes()
-                for rows in tower.encode(units)
-            ]
-
     device = loader.backend.device
     batch_rows = settings.encoder_batch_tokens or (2048 if device.type == "cuda" else 128)
-    peak = profile_run(model, settings, encode, device, batch_rows)
+    runner = TowerRunner(tower, batch_rows)
+    peak = profile_run(model, settings, runner.encode, device, batch_rows)
+    # A GPU takes seconds at most for the largest unit.
+    max_unit_rows = runner.max_unit_rows(settings.max_unit_seconds) if device.type == "cpu" else 0
     service.metrics.gauge(
         "tectum_encoder_gpu_peak_bytes", "The GPU memory that its largest batch took.", lambda: peak
     )
@@ -84,8 +77,9 @@ def _load(service: Service) -> EncoderServicer:
         CacheConfig(capacity),
         row_bytes=model.spec.embedding_row_bytes(identity.dtype),
         rows_for=tower.rows_for,
-        encode=encode,
+        encode=runner.encode_in_steps,
         batch_rows=batch_rows,
+        max_unit_rows=max_unit_rows,
         gpu_peak_bytes=peak,
     )
 

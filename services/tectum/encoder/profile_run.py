@@ -1,9 +1,10 @@
 """The profile run: an encoder measures its peak on a GPU by encoding a dummy batch."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 from PIL import Image
 
-from tectum.encoder.batcher import Encode
 from tectum.models.loading import gpu_memory
 from tectum.models.planner import Cut
 from tectum.models.registry import RegisteredModel
@@ -17,7 +18,7 @@ _SIDE = 4096  # No family's unit has more pixels than a square with this side.
 def profile_run(
     model: RegisteredModel,
     settings: Settings,
-    encode: Encode,
+    encode: Callable[[Sequence[Pixels]], object],
     device: torch.device,
     batch_rows: int,
 ) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from tectum.encoder.batcher import Batcher, Encode
 from tectum.encoder.cache import CacheConfig, EncoderCache, Notice
 from tectum.protocol import wire
 from tectum.protocol.plan import Pixels, Unit
-from tectum.runtime import rpc, tracing
+from tectum.runtime import logs, rpc, tracing
 from tectum.runtime.errors import InvalidRequest, NotFound, RequestError
 from tectum.runtime.metrics import SECONDS
 from tectum.runtime.service import Service
@@ -43,6 +44,7 @@ class EncoderServicer(
         rows_for: Callable[[tuple[int, int, int], tuple[int, ...]], int | None],
         encode: Encode,
         batch_rows: int,
+        max_unit_rows: int,
         gpu_peak_bytes: int,
     ) -> None:
         self.cache = EncoderCache(config, time.monotonic, self._notify)
@@ -57,6 +59,7 @@ class EncoderServicer(
         self._watched: dict[int, tuple[Watched, Unit]] = {}
         self._last_used = 0.0
         self._identity = identity
+        self._max_unit_rows = max_unit_rows
         self._gpu_peak_bytes = gpu_peak_bytes
         self._row_bytes = row_bytes
         self._rows_for = rows_for
@@ -82,6 +85,9 @@ class EncoderServicer(
             cache_bytes=self.cache.config.capacity,
             state=state,
             gpu_peak_bytes=self._gpu_peak_bytes,
+            tower_steps=self.batcher.steps,
+            seconds_per_row=self.batcher.seconds_per_row,
+            max_unit_rows=self._max_unit_rows,
         )
 
     async def Status(
@@ -105,7 +111,11 @@ class EncoderServicer(
                 if first is None or not first.HasField("unit"):
                     raise InvalidRequest("the first message must name a unit")
                 unit = wire.unit_from_wire(first.unit, self._row_bytes)
-                lease = self.cache.acquire(unit)
+                place = wire.place_from_wire(first.place, time.monotonic())
+                if not place.call:  # An older gateway names its call only in a header.
+                    place = replace(place, call=logs.request_id.get())
+                # A gateway has one connection to this pod, so its address tells it from others.
+                lease = self.cache.acquire(unit, place, gateway=context.peer())
                 span.set_attributes(
                     {
                         "tectum.unit.rows": unit.rows,

@@ -251,6 +251,9 @@ class Settings:
         _ENCODER,
         "media tokens encoded together; a larger unit runs alone (default: 128, or 2048 on a GPU)",
     )
+    max_unit_seconds: Seconds = _flag(
+        120.0, _ENCODER, "on a CPU, an image that would take the tower longer is scaled down"
+    )
     upload_store_bytes: Bytes = _flag(2**30, _ENCODER, "room for uploaded files")
     upload_seconds: ManySeconds = _flag(900.0, _ENCODER, "how long an upload is kept")
 

@@ -1,8 +1,9 @@
 """What a vision tower (a ViT) provides, and what towers share: patches and transformer blocks."""
 
-from collections.abc import Sequence
+import timeit
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -31,6 +32,19 @@ class Tower(Protocol):
         """A [rows, embedding width] tensor for each unit, the same whatever shares its batch."""
 
 
+@runtime_checkable
+class AnySizeTower(Tower, Protocol):
+    """A tower whose unit is a whole image at its own size, and so can take minutes."""
+
+    largest_unit_rows: int
+
+    def encode_in_steps(self, unit: Pixels) -> Iterator[Tensor | None]:
+        """Yields None after each block, and at last what `encode` gives."""
+
+    def measure_speed(self) -> Callable[[int], float]:
+        """Times a little work, and returns an estimate of the seconds for a unit of so many rows."""
+
+
 @dataclass(frozen=True)
 class BlockLayout:
     """The names of a block's parts, and how they differ from CLIP's."""
@@ -54,6 +68,7 @@ class VisionBlock:
         size = spec.hidden_size
         bias = layout.attention_bias
         self._backend = loader.backend
+        self._size = size
         self._head_size = size // spec.heads
         self._attention_norm, self._mlp_norm = (
             Norm(loader, f"{name}.{norm}", size, spec.norm_epsilon, layer_norm=layout.layer_norms)
@@ -88,6 +103,21 @@ class VisionBlock:
         else:
             self._o_proj.add_to(residual, attended)
             self._mlp.add_to(residual, self._mlp_norm(residual))
+
+    def measure_speed(self) -> tuple[float, float]:
+        """On a CPU: its seconds for each patch, and for each pair of patches in attention."""
+        # These are enough to keep every core busy, and take little even in a large tower.
+        residual = torch.ones(256, self._size)
+        heads = torch.ones(1024, self._size, dtype=self._backend.dtype)
+
+        def all_but_attention() -> None:
+            self.add_to(residual.clone(), [32] * (len(residual) // 32))
+
+        def attention() -> None:
+            self._backend.varlen_attention(heads, heads, heads, [len(heads)], self._head_size, None)
+
+        per_patch = min(timeit.repeat(all_but_attention, number=1, repeat=3)) / len(residual)
+        return per_patch, min(timeit.repeat(attention, number=1, repeat=3)) / len(heads) ** 2
 
 
 def patch_embedding(loader: Loader, name: str, spec: TowerSpec, *frames: int, bias: bool) -> Linear:

@@ -1,6 +1,6 @@
 """A tower with two-axis rotary positions, and mergers that fold its patches into tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tectum.models.families.qwen_vl.spec import QwenVlSpec
+from tectum.models.families.qwen_vl.spec import MAX_FRAME_PIXELS, QwenVlSpec
 from tectum.models.layers.attention import rotary_cos_sin
 from tectum.models.layers.mlp import GATED_NAMES, Mlp
 from tectum.models.layers.norm import Norm
@@ -61,6 +61,7 @@ class PatchMerger:
 
 class QwenVlTower:
     def __init__(self, loader: Loader, spec: QwenVlSpec) -> None:
+        self.largest_unit_rows = MAX_FRAME_PIXELS // spec.token_size**2
         self._backend = loader.backend
         self._spec = spec
         name = loader.find("visual", "model.visual")
@@ -97,9 +98,20 @@ class QwenVlTower:
         return height * width // side**2
 
     def encode(self, units: Sequence[Pixels]) -> Sequence[Tensor]:
-        return [self._encode(unit) for unit in units]
+        return [rows for unit in units for rows in self.encode_in_steps(unit) if rows is not None]
 
-    def _encode(self, unit: Pixels) -> Tensor:
+    def measure_speed(self) -> Callable[[int], float]:
+        spec = self._spec
+        per_patch, per_pair = self._blocks[0].measure_speed()
+        full_blocks = len(self._blocks) - len(spec.windowed_blocks)
+
+        def estimate_seconds(rows: int) -> float:
+            patches = rows * spec.merge**2
+            return len(self._blocks) * patches * per_patch + full_blocks * patches**2 * per_pair
+
+        return estimate_seconds
+
+    def encode_in_steps(self, unit: Pixels) -> Iterator[Tensor | None]:
         spec = self._spec
         patch = spec.tower.patch_size
         height, width = unit.rgb.shape[1] // patch, unit.rgb.shape[2] // patch
@@ -128,7 +140,8 @@ class QwenVlTower:
             block.add_to(residual, lengths, cos_sin)
             if index in self._deepstack:
                 deepstack_features.append(self._deepstack[index](residual))
-        return torch.cat([self._merger(residual), *deepstack_features], dim=1)[tokens.argsort()]
+            yield None
+        yield torch.cat([self._merger(residual), *deepstack_features], dim=1)[tokens.argsort()]
 
     def _by_window(self, height: int, width: int) -> tuple[Tensor, list[int]]:
         """The tokens' numbers, window by window, and the patches in each window."""
