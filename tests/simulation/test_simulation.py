@@ -8,10 +8,11 @@ from tectum.decode.engine import block_pool, request
 from tectum.decode.engine.block_pool import BlockPool
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
+from tectum.decode.engine.progress import ProgressTracker
 from tectum.decode.engine.scheduler import Scheduler
 from tectum.decode.engine.step import SchedulingBudget
 from tectum.decode.engine.wait_reasons import WaitReason
-from tectum.encoder.cache import EncoderCache
+from tectum.encoder.cache import EncoderCache, Notice
 from tectum.protocol.sampling import Sampling
 from tests.simulation.fake_model import FakeMatcher
 from tests.simulation.world import simulate
@@ -23,6 +24,7 @@ def test_every_request_finishes_with_its_own_tokens_and_everything_comes_back():
     seen = sum(map(simulate, SEEDS), Counter())
     exercised = [*WaitReason, "swap", "recompute", "prefix hit", "lease expired", "message lost"]
     exercised += ["finished", "InvalidRequest", "Overloaded", "Unavailable", "RequestError"]
+    exercised += ["outlasted --max-wait"]
     assert [what for what in exercised if seen[what] < 20] == []
 
 
@@ -58,7 +60,7 @@ def remove_without_freeing_cross_pages(self, request, remove=Scheduler.remove):
 
 def lease_without_deadline(self, lease, notice):
     self._notify(lease, notice)
-    if self._leases[lease].supplier == lease:
+    if notice is Notice.SEND_PIXELS:
         self._deadlines[lease] = self._clock() + self.config.lease_seconds
 
 
@@ -80,6 +82,18 @@ MUTATIONS = {
     "no second Need": (EmbeddingWindow, "ask_again", lambda _: None, "stalled"),
     "forks that share a grammar": (FakeMatcher, "copy", lambda self: self, "wrong tokens"),
     "penalties blind to the answer": (Sampling, "has_penalties", False, "wrong tokens"),
+    "a queue that moves is taken for stuck": (
+        ProgressTracker,
+        "_queue_moved_at",
+        lambda *_: 0,
+        "nothing was stuck",
+    ),
+    "a wide request takes every slot": (
+        SchedulingBudget,
+        "decode_slots",
+        lambda self, _: min(self.seq_slots, self.tokens),
+        "one took every slot",
+    ),
     "later requests start first": (
         SchedulingBudget,
         "close",

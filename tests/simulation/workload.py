@@ -7,6 +7,7 @@ import numpy as np
 from tectum.decode.engine.config import EngineConfig
 from tectum.encoder.cache import CacheConfig
 from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.place import Place
 from tectum.protocol.plan import Plan, Span, Unit
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.arithmetic import ceil_div
@@ -26,10 +27,9 @@ NEVER = 1e9
 
 @dataclass(frozen=True)
 class SimulatedRequest:
-    arrival: float
+    place: Place
     plan: Plan
     sampling: Sampling
-    priority: int
     resumed: dict  # Tokens that another pod generated, by choice.
 
     @property
@@ -54,7 +54,7 @@ def engine_config(rng):
         num_swap_blocks=rng.choice([0, 0, 4, 12, 100]),
         max_queued_requests=rng.choice([3, 100, 100, 100]),
         max_queued_bytes=rng.choice([1000, 10**6, 10**6, 10**6]),
-        max_wait=rng.choice([1.5, NEVER, NEVER, NEVER, NEVER]),
+        max_wait=rng.choice([2.5, NEVER]),
         max_loras=rng.choice([1, 2]),
         max_unread_tokens=rng.choice([1, 4, 1000]),
     )
@@ -66,6 +66,7 @@ def cache_config(rng):
         lease_seconds=rng.choice([1.0, 3.0]),
         max_leases=rng.choice([3, 1000, 1000]),
         max_in_progress=rng.choice([1, 4]),
+        max_asks_per_gateway=rng.choice([1, 4]),
     )
 
 
@@ -75,6 +76,7 @@ def jobs(rng, limits):
         for i in range(rng.randint(1, 6))
     ]
     axes = rng.choice([1, 3])
+    tenants, shared_calls = rng.choice([[""], ["a", "a", "b"]]), rng.choice([[], ["many prompts"]])
     prompts, made, arrival = [[]], [], 0.0
     for _ in range(rng.randint(3, 10)):
         # Building on earlier prompts gives the prefix cache something to find, and to get wrong.
@@ -102,9 +104,10 @@ def jobs(rng, limits):
         )
         arrival += rng.choice([0, 0, 0.01, 0.05, 0.3])
         resumed = _begun_elsewhere(rng, plan, sampling, limits) if rng.random() < 0.2 else {}
-        made.append(
-            SimulatedRequest(arrival, plan, sampling, rng.choice([0, 0, 0, -1, -2, 1]), resumed)
-        )
+        priority = rng.choice([0, 0, 0, -1, -2, 1])
+        call = rng.choice([f"call {len(made)}", *shared_calls])
+        place = Place(arrival, priority, rng.choice(tenants), call)
+        made.append(SimulatedRequest(place, plan, sampling, resumed))
     return made
 
 

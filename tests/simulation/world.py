@@ -6,15 +6,18 @@ is flooded and the encoder dies. Then the faults stop, and everything must finis
 
 import heapq
 import itertools
+import math
 import random
 from collections import Counter
 from dataclasses import dataclass, field
 
 from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.events import Ended, Need, PromptLogprobs, Settled, Tokens
+from tectum.decode.engine.preparation import matchers_for, new_request
 from tectum.decode.engine.request import RequestStatus
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.encoder.cache import EncoderCache, Notice
+from tectum.protocol.place import Place
 from tectum.protocol.plan import Unit
 from tectum.runtime.errors import InvalidRequest, Overloaded, RequestError, Unavailable
 from tests.simulation import workload
@@ -27,9 +30,8 @@ from tests.simulation.fake_model import (
     prompt_logprobs_alone,
 )
 
-STEP_SECONDS = 0.01
 # Simulated time allowed after the faults stop. Passing runs need a small part of it.
-FINISH_WITHIN_SECONDS = 120
+FINISH_WITHIN_SECONDS = 600
 
 
 @dataclass
@@ -39,6 +41,7 @@ class SimulatedClient:
     prompt_logprobs: list = field(default_factory=list)
     stopped_choices: set = field(default_factory=set)
     reads_again_at: float = 0.0
+    tower_steps_seen: int = 0
     admitted: bool = False
     cancelled: bool = False
     ending: Ended | None = None
@@ -49,6 +52,7 @@ class EncodeCall:
     ticket: int
     unit: Unit
     cache: EncoderCache
+    place: Place
     lease: int | None = None
     ready: bool = False
 
@@ -62,18 +66,22 @@ class World:
         self.cache_config = workload.cache_config(rng)
         self.clients = [SimulatedClient(job) for job in workload.jobs(rng, self.config.limits)]
         self.fault_rate = rng.choice([0, 0.05, 0.2])
-        self.faults_end = self.clients[-1].job.arrival + rng.random()
+        self.faults_end = self.clients[-1].job.place.arrival + rng.random()
+        # On a slow machine, requests queue for far longer than --max-wait.
+        self.step_seconds, self.tower_seconds = rng.choice([(0.01, 0.1), (0.2, 0.1), (0.01, 1.0)])
+        self.worked_at, self.tower_steps = -math.inf, 0
         self.agenda, self.tiebreak = [], itertools.count()
         self.events = []
         runner = FakeRunner(self.config.limits)
         self.engine = Engine(self.config, runner, lambda: self.now, self.events.append)
         self.step_due = False
+        self.wanted_a_slot = set()
         self.calls = {}
         self.start_encoder()
 
     def run(self):
         for request_id, client in enumerate(self.clients):
-            self.at(client.job.arrival, self.arrive, request_id)
+            self.at(client.job.place.arrival, self.arrive, request_id)
         for _ in range(int(self.fault_rate * 20)):
             fault = self.rng.choice([self.cancel, self.flood_cache, self.start_encoder])
             self.at(self.rng.uniform(0, self.faults_end), fault)
@@ -134,8 +142,10 @@ class World:
         step = self.engine.step()
         self.check_step(step, before)
         self.route_events()
+        if len(step.work) > len(step.failures):
+            self.worked_at = self.now
         if step.work or step.failures:
-            self.wake_engine(STEP_SECONDS)
+            self.wake_engine(self.step_seconds)
 
     def route_events(self):
         events, self.events[:] = list(self.events), []
@@ -145,7 +155,7 @@ class World:
             match event:
                 case Need():
                     unit = next(u for u in client.job.plan.units if u.key == event.key)
-                    self.send(self.on_need, client, event.ticket, unit)
+                    self.send(self.on_need, event.request_id, event.ticket, unit)
                 case Settled():
                     self.send(self.hang_up, event.ticket)
                 case PromptLogprobs():
@@ -154,20 +164,29 @@ class World:
                     self.on_tokens(client, event)
                 case Ended():
                     client.ending = event
+                    if isinstance(event.error, Unavailable):
+                        self.check_timeout(str(event.error))
+                    elif self.now > client.job.place.arrival + 2 * self.config.max_wait:
+                        self.seen["outlasted --max-wait"] += 1
 
     # The clients and the gateway.
 
     def arrive(self, request_id):
         client, job = self.clients[request_id], self.clients[request_id].job
-        self.tell_engine(
-            self.engine.add, request_id, job.plan, job.sampling, job.priority, job.resumed
-        )
+        limits = self.config.limits
+        try:
+            request = new_request(
+                request_id, job.plan, job.sampling, job.place, limits, job.resumed
+            )
+        except InvalidRequest as refusal:
+            client.ending = Ended(request_id, refusal)
+            return
+        self.tell_engine(lambda: self.engine.add(request, was_admitted=bool(job.resumed)))
         client.admitted = client.ending is None
         if job.sampling.grammar:
             compiled_at = self.now + self.rng.uniform(0, 0.3)
-            self.at(
-                compiled_at, self.tell_engine, self.engine.set_grammar, request_id, FakeMatcher()
-            )
+            matchers = matchers_for(FakeMatcher(), job.resumed)
+            self.at(compiled_at, self.tell_engine, self.engine.set_grammar, request_id, matchers)
 
     def cancel(self):
         request_id = self.rng.randrange(len(self.clients))
@@ -189,12 +208,16 @@ class World:
             stop_at = self.now + self.rng.uniform(0, 0.3)
             self.at(stop_at, self.tell_engine, self.engine.stop_choice, event.request_id, choice)
 
-    def on_need(self, client, ticket, unit):
-        call = self.calls.get(ticket)
+    def on_need(self, request_id, ticket, unit):
+        client, call = self.clients[request_id], self.calls.get(ticket)
         if call and call.ready:
             self.send(self.fetch, call)
-        elif not call and client.ending is None:
-            call = EncodeCall(ticket, unit, self.cache)
+            return
+        if client.tower_steps_seen < self.tower_steps:
+            client.tower_steps_seen = self.tower_steps
+            self.send(self.tell_engine, self.engine.mark_queued, request_id)
+        if not call and client.ending is None:
+            call = EncodeCall(ticket, unit, self.cache, client.job.place)
             if self.open_lease(call):
                 self.calls[ticket] = call
 
@@ -218,11 +241,11 @@ class World:
     def flood_cache(self):
         """Another gateway's unit evicts everything, and is never fetched."""
         unit = Unit(b"flood %f" % self.now, 1, self.cache_config.capacity)
-        self.open_lease(EncodeCall(0, unit, self.cache))
+        self.open_lease(EncodeCall(0, unit, self.cache, Place(self.now)))
 
     def open_lease(self, call):
         try:
-            call.lease = self.cache.acquire(call.unit)
+            call.lease = self.cache.acquire(call.unit, call.place, self.rng.choice("ab"))
         except Overloaded:
             return False
         self.holders[call.lease] = call
@@ -253,13 +276,15 @@ class World:
     def compute(self):
         if not self.computing and (batch := self.cache.take_batch(max_rows=8)):
             self.computing = True
-            self.at(self.now + self.rng.uniform(0, 0.1), self.computed, self.cache, batch)
+            done_at = self.now + self.rng.uniform(0, self.tower_seconds)
+            self.at(done_at, self.computed, self.cache, batch)
 
     def computed(self, cache, batch):
         if cache is self.cache:
             for unit, pixels in batch:
                 cache.store(unit.key, embedding_of(pixels))
             self.computing = False
+            self.tower_steps += 1
             self.compute()
 
     # The invariants.
@@ -295,10 +320,23 @@ class World:
             f"the first waits on {reasons[first]}"
         )
 
+        # Fairness rests on this: no request fills a step that another is left out of.
+        if step.waits[WaitReason.SEQ_SLOTS] and self.wanted_a_slot & set(reasons):
+            widest = max(map(len, step.work.values()), default=0)
+            assert widest < limits.seq_slots or limits.seq_slots == 1, "one took every slot"
+        self.wanted_a_slot = {r for r, why in reasons.items() if why is WaitReason.SEQ_SLOTS}
+
         started = [r.order for r in step.work if before[r] is RequestStatus.NEW]
         for request, reason in reasons.items():
             if reason is WaitReason.KV_BLOCKS and before[request] is not RequestStatus.NEW:
                 assert all(order < request.order for order in started), "a later one started"
+
+    def check_timeout(self, message):
+        """A request may end by --max-wait only while what it waits for makes no progress."""
+        assert self.fault_rate, f"nothing was stuck, and yet {message}"
+        is_elsewhere = any(f"on {what}" in message for what in ("encoder", "embedding", "client"))
+        stepped_lately = self.now < self.worked_at + self.config.max_wait
+        assert is_elsewhere or not stepped_lately, f"nothing was stuck, and yet {message}"
 
     def check_ending(self):
         for client in self.clients:
@@ -317,7 +355,7 @@ class World:
             assert isinstance(error, InvalidRequest | Overloaded), error
             return
         if isinstance(error, Unavailable):
-            assert self.config.max_wait < workload.NEVER
+            assert "--max-wait" in str(error)
         elif job.poisoned:
             assert not client.tokens
             assert client.cancelled or (type(error) is RequestError and "poisoned" in str(error))
