@@ -255,7 +255,7 @@ class EncoderCache:
             return None  # Nothing else gets any, or small units could starve a large one.
         if len(self._in_progress) < limit:
             return first
-        # Later requests fill the slots. These two must have their pixels here when their turn comes.
+        # Later requests fill the slots. These two need their pixels here when their turn comes.
         queued = [entry.claim() for entry in self._in_progress if not entry.computing]
         ahead = sum(claim.rank_in_order() < first.claim().rank_in_order() for claim in queued)
         if 4 * ahead < limit:

@@ -223,7 +223,7 @@ class Engine:
     def _update_from_output(
         self, request: Request, chunks: list[Chunk], outputs: list[RunnerOutput]
     ) -> None:
-        """A request's work in a step is one prefill chunk, or a decode for some of its sequences."""
+        """A request's work in a step is one prefill chunk, or a decode for some sequences."""
         self._progress.note_work(request, self._clock())
         self.scheduler.commit(request, chunks)
         if logprobs := outputs[0].prompt_logprobs:

@@ -33,7 +33,7 @@ class FairOrder:
         return sum(len(requests) for requests in self._tenants.get(tenant, {}).values())
 
     def share(self, request: Request, total: int) -> int:
-        """The request's part of `total`, if all tenants and calls wanted as much as they can get."""
+        """The request's part of `total`, if every tenant and call wanted all of it."""
         calls = self._tenants[request.place.tenant]
         return max(1, total // len(self._tenants) // len(calls) // len(calls[request.call]))
 

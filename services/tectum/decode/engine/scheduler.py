@@ -313,6 +313,8 @@ class Scheduler:
 
     def _reserve_window(self, request: Request, budget: SchedulingBudget) -> None:
         window = self._window
+        # While others want room, a request reads ahead into half of the window at most.
+        most = window.capacity // 2 if self._window_is_wanted else window.capacity
         while not budget.window_closed and (span := window.next_unreserved(request)):
             # Only the very next unit is worth throwing another request's embeddings away.
             if not window.holds(request):
@@ -321,9 +323,8 @@ class Scheduler:
                         break
                     while window.holds(later) and not window.has_room(span):
                         window.revoke_last(later)
-            elif self._window_is_wanted:
-                if 2 * (window.held_by(request) + span.unit.nbytes) > window.capacity:
-                    return  # While others want room, it reads ahead into half the window at most.
+            elif window.held_by(request) + span.unit.nbytes > most:
+                return
             if window.has_room(span):
                 window.reserve(request, span)
             else:

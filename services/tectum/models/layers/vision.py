@@ -42,7 +42,7 @@ class AnySizeTower(Tower, Protocol):
         """Yields None after each block, and at last what `encode` gives."""
 
     def measure_speed(self) -> Callable[[int], float]:
-        """Times a little work, and returns an estimate of the seconds for a unit of so many rows."""
+        """Times a little work. The result estimates the seconds for a unit of so many rows."""
 
 
 @dataclass(frozen=True)
