@@ -116,4 +116,5 @@ async def _post(http: httpx.AsyncClient, line: InputLine) -> httpx.Response:
             tries += 1
         if tries >= _MAX_TRIES_WHILE_UNAVAILABLE:
             raise httpx.ReadError(response.json()["error"]["message"])
-        await asyncio.sleep(_RETRY_SECONDS)
+        asked = response.headers.get("retry-after", "")
+        await asyncio.sleep(int(asked) if asked.isdecimal() else _RETRY_SECONDS)

@@ -5,14 +5,12 @@ from pathlib import Path
 
 import grpc
 
+from tectum.client.channels import CHANNEL_OPTIONS
 from tectum.runtime.addresses import join_address, reachable_host
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import Settings
 
-_OPTIONS: list[tuple[str, object]] = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.max_receive_message_length", -1),
-]
+_OPTIONS: list[tuple[str, object]] = [*CHANNEL_OPTIONS]
 
 
 def channel(arguments: argparse.Namespace, settings: Settings) -> grpc.Channel:

@@ -10,6 +10,7 @@ from typing import BinaryIO, Self, Unpack
 
 import grpc
 
+from tectum.client.channels import CHANNEL_OPTIONS
 from tectum.client.media import File
 from tectum.client.outputs import RequestOutput, collect
 from tectum.client.requests import (
@@ -28,7 +29,6 @@ from tectum.v1.inference_pb2_grpc import InferenceServiceStub
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 _CHUNK_BYTES = 2**20
-_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 
 
 class _BaseClient:
@@ -50,9 +50,9 @@ class Client(_BaseClient):
     ) -> None:
         super().__init__(api_key, timeout)
         self._channel = (
-            grpc.secure_channel(address, credentials, _OPTIONS)
+            grpc.secure_channel(address, credentials, CHANNEL_OPTIONS)
             if credentials
-            else grpc.insecure_channel(address, _OPTIONS)
+            else grpc.insecure_channel(address, CHANNEL_OPTIONS)
         )
         self._stub = InferenceServiceStub(self._channel)
 
@@ -134,9 +134,9 @@ class AsyncClient(_BaseClient):
     ) -> None:
         super().__init__(api_key, timeout)
         self._channel = (
-            grpc.aio.secure_channel(address, credentials, _OPTIONS)
+            grpc.aio.secure_channel(address, credentials, CHANNEL_OPTIONS)
             if credentials
-            else grpc.aio.insecure_channel(address, _OPTIONS)
+            else grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         )
         self._stub = InferenceServiceStub(self._channel)
 
