@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, get_session, snapshot_download
 
 from tectum.protocol.digest import digest
 from tectum.runtime.errors import StartupError
@@ -97,6 +97,9 @@ def fetch_folder(name: str, weight_files: tuple[str, ...], **hub_options: Any) -
 
 
 def _download(name: str, patterns: list[str], hub_options: dict[str, Any]) -> Path:
+    hooks = get_session().event_hooks["request"]
+    if _add_missing_timeouts not in hooks:
+        hooks.append(_add_missing_timeouts)
     try:
         folder = snapshot_download(
             name, allow_patterns=patterns, ignore_patterns="*/*", **hub_options
@@ -107,6 +110,14 @@ def _download(name: str, patterns: list[str], hub_options: dict[str, Any]) -> Pa
             f"hub: {error}"
         ) from None
     return Path(str(folder))
+
+
+def _add_missing_timeouts(request: Any) -> None:
+    """The library lists a model with no timeout, so a silent hub would hang the start for ever."""
+    seconds = constants.HF_HUB_ETAG_TIMEOUT
+    given = request.extensions.get("timeout", {})
+    phases = ("connect", "write", "read", "pool")
+    request.extensions["timeout"] = {phase: given.get(phase) or seconds for phase in phases}
 
 
 def _probes(path: Path, file: BinaryIO) -> Iterator[tuple[int, int]]:
