@@ -122,6 +122,11 @@ class Settings:
     internal_tls_dir: Folder | None = _flag(
         None, _ALL, "mutual TLS between the services, from tls.crt, tls.key and ca.crt"
     )
+    client_timeout: Seconds = _flag(
+        60.0,
+        _GATEWAY,
+        "the time that a client has for its headers, and for each 16 KiB of its body",
+    )
     max_connection_age: Seconds = _flag(300.0, _GATEWAY, "ask clients to reconnect after this long")
 
     # Finding the other services
@@ -207,7 +212,16 @@ class Settings:
     media_fetch_timeout: Seconds = _flag(30.0, _GATEWAY, "the longest that one download may take")
     max_video_seconds: ManySeconds = _flag(6 * 3600.0, _GATEWAY, "the longest video")
     max_media_pixels: PositiveCount = _flag(2**28, _GATEWAY, "the most pixels in an image or frame")
+    max_image_tokens: PositiveCount | None = _flag(
+        None, _GATEWAY, "scale an image or frame down to this, whatever a request asks for"
+    )
+    max_video_frames: PositiveCount | None = _flag(
+        None, _GATEWAY, "the most frames used of a video, whatever a request asks for"
+    )
     pixel_cache_bytes: Bytes = _flag(128 * 2**20, _GATEWAY, "resized media kept for the encoders")
+    pixel_spill_bytes: Bytes = _flag(
+        2 * 2**30, _GATEWAY, "a temporary file for what that cache drops before it was encoded"
+    )
 
     # Admission
     max_request_bytes: Bytes = _flag(256 * 2**20, _GATEWAY, "the largest request, media included")
@@ -217,8 +231,19 @@ class Settings:
     max_queued_bytes: Bytes = _flag(
         2**30, _GATEWAY | _DECODE, "the bytes that live requests may hold"
     )
+    max_encoder_backlog: Seconds = _flag(
+        600.0, _GATEWAY, "refuse media that would wait for the encoders for longer than this"
+    )
+    max_grammar_seconds: Seconds = _flag(
+        3.0, _GATEWAY, "refuse a schema or pattern that takes more processor time to compile"
+    )
     max_wait: Seconds = _flag(
-        300.0, _GATEWAY | _DECODE, "end a request that makes no progress for this long"
+        300.0, _GATEWAY | _DECODE, "end a request if what it waits for is stuck for this long"
+    )
+    gateway_memory_bytes: Bytes | None = _flag(
+        None,
+        _GATEWAY,
+        "for the gateway and its workers (default: the cgroup's limit; half under `serve`)",
     )
 
     # Computation
