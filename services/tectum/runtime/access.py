@@ -1,7 +1,8 @@
 """API keys, checked before anything else of a request is read."""
 
+import hashlib
 import hmac
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -23,6 +24,12 @@ def _is_allowed(authorization: str, keys: Sequence[str]) -> bool:
     # Every key is compared, so that the time taken does not tell which one matched.
     matches = [hmac.compare_digest(token.strip().encode(), key.encode()) for key in keys]
     return scheme.lower() == "bearer" and any(matches)
+
+
+def tenant_of(headers: Mapping[str, str]) -> str:
+    """A name for the call's key, which other services may see."""
+    _, _, key = headers.get("authorization", "").partition(" ")
+    return hashlib.sha256(key.strip().encode()).hexdigest()[:16]
 
 
 class HttpAccess:

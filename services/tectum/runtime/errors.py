@@ -31,6 +31,7 @@ class Overloaded(RequestError):
 
     code = "RESOURCE_EXHAUSTED"
     http_status = 429
+    retry_after = 1  # In seconds.
 
 
 class Unavailable(RequestError):

@@ -1,10 +1,12 @@
 """What this process may use. In a container that is less than the machine has."""
 
+import contextlib
 import ctypes
 import gc
 import math
 import os
 import platform
+import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -40,6 +42,14 @@ def usable_memory(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUP) -> 
     return min([psutil.virtual_memory().total, *limits])
 
 
+def raise_descriptor_limit() -> int:
+    """Take all the open files that the system allows, and return their number."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS allows less than it says.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from unmapping each layer's activations, only to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
@@ -55,6 +65,10 @@ def settle_memory() -> None:
     """
     gc.collect()
     gc.freeze()
+    release_freed_memory()
+
+
+def release_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -1,4 +1,4 @@
-"""uvicorn, under the service's control, with connections that age out."""
+"""uvicorn, under the service's control, with connections that are bounded and age out."""
 
 import asyncio
 import contextlib
@@ -7,13 +7,18 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import uvicorn
 from cachetools import LRUCache
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tectum.runtime.access import OPEN_PATHS
 from tectum.runtime.addresses import join_address
-from tectum.runtime.errors import StartupError
+from tectum.runtime.connections import KEEP_ALIVE_SECONDS, BoundedProtocol, ConnectionTable
+from tectum.runtime.errors import StartupError, error_body
 from tectum.runtime.settings import Settings
 
 _REMEMBERED_CONNECTIONS = 2**16
@@ -21,19 +26,22 @@ _KEEPALIVE_SECONDS = 60
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, max_connections: int) -> None:
         self.is_draining = False
         self._app = app
         self._max_age = settings.max_connection_age
         self._first_seen: LRUCache[object, float] = LRUCache(_REMEMBERED_CONNECTIONS)
+        self._connections = ConnectionTable(max_connections, settings.client_timeout)
+        protocol: Any = partial(BoundedProtocol, self._connections)
         config = uvicorn.Config(
             self._serve_call,
+            http=protocol,
             interface="asgi3",
             lifespan="off",
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=75,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
         )
@@ -45,8 +53,9 @@ class HttpServer(uvicorn.Server):
 
     async def main_loop(self) -> None:
         # uvicorn's own loop wakes ten times a second to look for signals. Here a tick only
-        # refreshes the Date header, for which once a second is enough.
-        while not await self.on_tick(0):  # noqa: ASYNC110
+        # refreshes the Date header and closes idle connections, for which once a second is enough.
+        while not await self.on_tick(0):
+            self._connections.close_overdue()
             await asyncio.sleep(1)
 
     async def _serve_call(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,7 +64,12 @@ class HttpServer(uvicorn.Server):
                 message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
             await send(message)
 
-        await self._app(scope, receive, send_or_close)
+        if self._connections.is_crowded and scope["path"] not in OPEN_PATHS:
+            headers = {"retry-after": "1", "connection": "close"}
+            refusal = JSONResponse(error_body(429, self._connections.refusal), 429, headers)
+            await refusal(scope, receive, send)
+        else:
+            await self._app(scope, receive, send_or_close)
 
     def _should_close(self, client: object) -> bool:
         """A client that reconnects is balanced again, which is how a new gateway gets traffic."""

@@ -9,7 +9,13 @@ from typing import Any, Generic, TypeVar
 import grpc
 
 from tectum.runtime import tls, tracing
-from tectum.runtime.errors import PodLost, RequestError, as_request_error, error_for_code
+from tectum.runtime.errors import (
+    Overloaded,
+    PodLost,
+    RequestError,
+    as_request_error,
+    error_for_code,
+)
 from tectum.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -17,8 +23,9 @@ logger = logging.getLogger(__name__)
 M = TypeVar("M")
 Context = grpc.aio.ServicerContext[Any, Any]
 
-# Larger than the tokens of any beam search. Pixels and embeddings travel in chunks.
-_INTERNAL_MESSAGE_BYTES = 64 * 2**20
+# gRPC would cancel the calls that a busy event loop has not yet taken, from the 1,000th on. They
+# are left to the service instead, which can say why it refuses one.
+_MAX_PENDING_CALLS = 2**17
 # Clients reject a status whose metadata passes 8 KiB, and non-ASCII bytes triple on the way.
 _MAX_DETAIL_BYTES = 2000
 # This trailer marks a status that a service chose, rather than one that gRPC made up for it.
@@ -62,7 +69,7 @@ def blocking_internal_channel(address: str, settings: Settings) -> grpc.Channel:
 
 def _channel_options(*, over_tls: bool) -> list[tuple[str, int | str]]:
     options: dict[str, int | str] = {
-        "grpc.max_receive_message_length": _INTERNAL_MESSAGE_BYTES,
+        "grpc.max_receive_message_length": -1,  # A beam search sends all its tokens in one.
         "grpc.enable_http_proxy": 0,
         "grpc.initial_reconnect_backoff_ms": 100,
         "grpc.max_reconnect_backoff_ms": 500,
@@ -75,7 +82,11 @@ def _channel_options(*, over_tls: bool) -> list[tuple[str, int | str]]:
 
 
 def new_server(
-    settings: Settings, interceptors: Sequence[grpc.aio.ServerInterceptor], *, is_public: bool
+    settings: Settings,
+    interceptors: Sequence[grpc.aio.ServerInterceptor],
+    *,
+    is_public: bool,
+    max_connections: int,
 ) -> grpc.aio.Server:
     options = {
         # A message somewhat over the limit gets through, to be refused with the flag's name.
@@ -86,6 +97,10 @@ def new_server(
         "grpc.http2.min_ping_interval_without_data_ms": 5_000,
         "grpc.http2.max_ping_strikes": 0,
         **_pings(30),
+        "grpc.server.max_pending_requests": _MAX_PENDING_CALLS,
+        "grpc.server.max_pending_requests_hard_limit": _MAX_PENDING_CALLS,
+        "grpc.server_handshake_timeout_ms": int(1000 * settings.client_timeout),
+        "grpc.max_allowed_incoming_connections": max_connections,
     }
     if is_public:  # Running calls finish on the old connection, however long they take.
         options["grpc.max_connection_age_ms"] = int(1000 * settings.max_connection_age)
@@ -122,8 +137,10 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
         error = report(cause)
         details = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
         # Without the mark, the gateway takes the request to another pod.
-        mark = () if isinstance(error, PodLost) else ((_SERVICE_ERROR, "1"),)
-        await context.abort(grpc.StatusCode[error.code], details, mark)
+        trailers = [] if isinstance(error, PodLost) else [(_SERVICE_ERROR, "1")]
+        if isinstance(error, Overloaded):
+            trailers.append(("retry-after", str(error.retry_after)))
+        await context.abort(grpc.StatusCode[error.code], details, tuple(trailers))
 
 
 def report(cause: Exception) -> RequestError:

@@ -21,7 +21,7 @@ from tectum.runtime import rpc, tls, tracing
 from tectum.runtime.access import GrpcAccess, HttpAccess
 from tectum.runtime.addresses import join_address
 from tectum.runtime.errors import StartupError, error_body, quoted
-from tectum.runtime.host import settle_memory
+from tectum.runtime.host import raise_descriptor_limit, settle_memory
 from tectum.runtime.http_server import HttpServer, listen
 from tectum.runtime.metrics import Metrics
 from tectum.runtime.probes import probe_routes
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 _HEALTH_SECONDS = 1
 _FLUSH_SECONDS = 1
 _DRAIN_POLL_SECONDS = 0.05
+_MAX_CONNECTIONS = 2**14  # On each port.
 
 
 class _RunningServer:
@@ -92,10 +93,19 @@ class Service:
         )
         keys = settings.api_key
         self._socket = listen(settings.host, settings.port, "--port")
-        self._http_server = HttpServer(HttpAccess(self.http, keys) if keys else self.http, settings)
+        # A quarter of the descriptors is left for pods, workers, and the media that is fetched.
+        descriptors = raise_descriptor_limit()
+        self._http_server = HttpServer(
+            HttpAccess(self.http, keys) if keys else self.http,
+            settings,
+            max_connections=min(_MAX_CONNECTIONS, descriptors // 2),
+        )
 
         self._server = rpc.new_server(
-            settings, [GrpcAccess(keys)] if keys else [], is_public=self._is_public
+            settings,
+            [GrpcAccess(keys)] if keys else [],
+            is_public=self._is_public,
+            max_connections=min(_MAX_CONNECTIONS, descriptors // 4),
         )
         # This is what the generated add_..._to_server functions take.
         self.grpc: Any = _RunningServer(self._server)
