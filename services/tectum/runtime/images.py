@@ -2,11 +2,14 @@
 
 import contextlib
 import io
+import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, UnidentifiedImageError
 from pillow_heif import register_heif_opener
 
+from tectum.runtime.arithmetic import ceil_div
 from tectum.runtime.errors import InvalidRequest
 
 # Only these are allowed, because Pillow hands some of its other formats to external programs.
@@ -25,7 +28,16 @@ _UPRIGHT_BY_ORIENTATION = {
 }
 _MODE_OF_COLOUR_SPACE = {"RGB ": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 
+# The bytes that decoding takes for each pixel. The other formats' libraries hold several copies.
+_DECODING_BYTES = {"JPEG": 4, "MPO": 4, "PNG": 4, "GIF": 4, "BMP": 4, "TIFF": 12}
+_MOST_DECODING_BYTES = 16
+_CONVERTING_BYTES = 12  # For each pixel that is kept: its colours, its turn and its resizing.
+# A larger image is converted in strips, so that only its decoded form is ever held whole.
+_MAX_WHOLE_PIXELS = 2**24
+_STRIP_PIXELS = 2**21
+
 Image.MAX_IMAGE_PIXELS = None  # --max-media-pixels takes the place of Pillow's own limit.
+AvifImagePlugin.DEFAULT_MAX_THREADS = 2  # The default, one for each core, ignores a cgroup.
 register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
@@ -39,12 +51,29 @@ def check_pixels(width: int, height: int, max_pixels: int) -> None:
         )
 
 
-def decode_image(data: bytes, max_pixels: int) -> Image.Image:
+def decode_image(
+    data: bytes,
+    max_pixels: int,
+    *,
+    pixels_needed: int | None = None,
+    require_memory: Callable[[int], None] = lambda _: None,
+) -> Image.Image:
+    """With `pixels_needed`, it is shrunk by the largest whole factor that leaves so many.
+
+    `require_memory` is told what decoding will take, before it begins.
+    """
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         check_pixels(*image.size, max_pixels)
-        return as_displayed(image)
-    except InvalidRequest:
+        pixels_needed = pixels_needed or max_pixels
+        coded_pixels = image.width * image.height
+        if image.format in ("JPEG", "MPO"):  # It can be decoded at a half, a quarter or an eighth.
+            factor = _shrink_factor(image, pixels_needed)
+            image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+        factor = _shrink_factor(image, pixels_needed)
+        require_memory(len(data) + _memory_to_decode(image, coded_pixels, factor))
+        return as_displayed(image, factor)
+    except (InvalidRequest, MemoryError):
         raise
     except UnidentifiedImageError:
         formats = ", ".join(_FORMATS).replace("HEIF", "HEIC")
@@ -53,10 +82,16 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
         raise InvalidRequest(f"the image is damaged: {error}") from None
 
 
-def as_displayed(image: Image.Image) -> Image.Image:
+def as_displayed(image: Image.Image, shrink_factor: int = 1) -> Image.Image:
     image.load()  # Some formats turn themselves upright as they load.
     turn = _upright_turn(image)
-    shown = _to_srgb(image)
+    white = _white_of(image)
+    if shrink_factor > 1 or image.width * image.height > _MAX_WHOLE_PIXELS:
+        shown = Image.new("RGB", [ceil_div(edge, shrink_factor) for edge in image.size])
+        for top, strip in _strips(image, shrink_factor):
+            shown.paste(_to_srgb(strip, white).reduce(shrink_factor), (0, top // shrink_factor))
+    else:
+        shown = _to_srgb(image, white)
     if turn is not None:
         shown = shown.transpose(turn)
     if shown is not image:
@@ -68,19 +103,48 @@ def on_white(image: Image.Image, alpha: Image.Image) -> Image.Image:
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
 
 
+def _shrink_factor(image: Image.Image, pixels_needed: int) -> int:
+    return max(1, math.isqrt(image.width * image.height // pixels_needed))
+
+
+def _memory_to_decode(image: Image.Image, coded_pixels: int, shrink_factor: int) -> int:
+    pixels = image.width * image.height
+    decoding = pixels * _DECODING_BYTES.get(image.format or "", _MOST_DECODING_BYTES)
+    if image.info.get("progressive"):  # All of its coefficients are held, at its full size.
+        decoding += coded_pixels * 2 * len(image.getbands())
+    return decoding + _CONVERTING_BYTES * pixels // shrink_factor**2 + 32 * _STRIP_PIXELS
+
+
+def _strips(image: Image.Image, multiple: int = 1) -> Iterator[tuple[int, Image.Image]]:
+    """Each strip, after the number of its first line. That is a multiple of `multiple`."""
+    lines = multiple * ceil_div(_STRIP_PIXELS, multiple * image.width)
+    for top in range(0, image.height, lines):
+        yield top, image.crop((0, top, image.width, min(image.height, top + lines)))
+
+
+def _white_of(image: Image.Image) -> float:
+    """The value of white in deep grey. The 32-bit modes have no fixed one, so it is guessed."""
+    if image.mode not in ("I", "F"):
+        return 65535.0
+    brightest = max(float(np.nan_to_num(np.asarray(strip)).max()) for _, strip in _strips(image))
+    return next((white for white in (1.0, 255.0, 65535.0) if brightest <= white), brightest)
+
+
 def _upright_turn(image: Image.Image) -> Image.Transpose | None:
     try:
         return _UPRIGHT_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except MemoryError:
+        raise
     except Exception:  # A viewer shows the picture however broken its metadata is.
         return None
 
 
-def _to_srgb(image: Image.Image) -> Image.Image:
+def _to_srgb(image: Image.Image, white: float) -> Image.Image:
     profile = image.info.get("icc_profile")
     alpha = None
     space = "CMYK" if image.mode == "CMYK" else Image.getmodebase(image.mode).replace("P", "RGB")
     if image.mode.startswith(("I", "F")):
-        image, alpha = _from_deep_grey(image)
+        image, alpha = _from_deep_grey(image, white)
     elif image.has_transparency_data:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
@@ -93,13 +157,9 @@ def _to_srgb(image: Image.Image) -> Image.Image:
     return on_white(image, alpha) if alpha else image
 
 
-def _from_deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+def _from_deep_grey(image: Image.Image, white: float) -> tuple[Image.Image, Image.Image | None]:
     """Eight-bit grey and its alpha. Pillow's own conversion would clip it to white."""
     values = np.nan_to_num(np.asarray(image))
-    white = 65535.0
-    if not image.mode.startswith("I;16"):  # 32-bit modes have no fixed white, so guess it.
-        brightest = float(values.max())
-        white = next((w for w in (1.0, 255.0, white) if brightest <= w), brightest)
     grey = np.rint(np.clip(values * np.float32(255 / white), 0, 255)).astype(np.uint8)
     transparent = image.info.get("transparency")
     alpha = None if transparent is None else Image.fromarray(values != transparent)
