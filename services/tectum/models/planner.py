@@ -1,11 +1,13 @@
 """The gateway's half of a family: how media become units, prompt text and positions. No torch."""
 
+import copy
 import enum
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +46,7 @@ class UnitShape:
     # For M-RoPE: the unit shares the origin of the one before it, this far along the time axis.
     time_offset: int | None = None
     padding_rows: int = 0  # For cross-attention: the last rows, which hold no part of the image.
+    was_scaled: bool = False  # It would have been larger, but for the `TokenLimits`.
 
     @property
     def rows(self) -> int:
@@ -56,6 +59,14 @@ class Cut:
 
     pixels: Pixels
     shape: UnitShape
+
+
+@dataclass(frozen=True)
+class TokenLimits:
+    """Ceilings that no request can raise. A family that cannot scale to them ignores them."""
+
+    per_image: int = sys.maxsize  # The operator's. It holds for a unit of a video too.
+    per_unit: int = sys.maxsize  # What the encoders' hardware can finish in time.
 
 
 class ProcessorKwargs(BaseModel, extra="forbid", frozen=True):
@@ -82,6 +93,12 @@ class Planner(ABC, Generic[OptionsT]):
     unit_tokens: Mapping[MediaKind, str]
     # The fields are the family's mm_processor_kwargs.
     default_options: OptionsT
+    token_limits = TokenLimits()
+
+    def limited_to(self, limits: TokenLimits) -> Self:
+        planner = copy.copy(self)
+        planner.token_limits = limits
+        return planner
 
     def template_part(self, kind: MediaKind) -> dict[str, Any]:
         """How an item is shown to the chat template."""

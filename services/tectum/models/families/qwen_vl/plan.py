@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,11 +56,11 @@ class QwenVlPlanner(VideoPlanner[QwenVlOptions]):
         self.frames_per_unit = spec.frames_per_patch
 
     def cut_image(self, image: Image, options: QwenVlOptions) -> Iterator[str | Cut]:
-        grid = self._smart_resize(image.size, _pixel_range(self._spec.image_pixels, options, 1), 1)
-        yield Cut(self._resize([image], grid), UnitShape(*grid))
+        shape = self._shape(image.size, _pixel_range(self._spec.image_pixels, options, 1), 1)
+        yield Cut(self._resize([image], shape), shape)
 
     def lay_out_video(self, clip: Clip, options: QwenVlOptions) -> Iterator[str | UnitShape]:
-        grid = self._video_grid(clip, options)
+        shape = self._video_shape(clip, options)
         per_unit = self.frames_per_unit
         # The time positions between units. It is float32, as in transformers: its multiples are
         # truncated to whole positions, so another rounding would move some of them.
@@ -68,15 +69,15 @@ class QwenVlPlanner(VideoPlanner[QwenVlOptions]):
             if self._timestamps:
                 last = min(clip.count, first + per_unit) - 1
                 yield f"<{(clip.time_of(first) + clip.time_of(last)) / 2:.1f} seconds>{_START}"
-                yield UnitShape(*grid)
+                yield shape
                 yield _END
             else:
                 offset = int(np.float32(index) * step) if step else index
-                yield UnitShape(*grid, time_offset=offset if index else None)
+                yield replace(shape, time_offset=offset if index else None)
 
     def video_pixels(self, frames: Sequence[Image], clip: Clip, options: QwenVlOptions) -> Pixels:
         repeats = [frames[-1]] * (self.frames_per_unit - len(frames))
-        return self._resize([*frames, *repeats], self._video_grid(clip, options))
+        return self._resize([*frames, *repeats], self._video_shape(clip, options))
 
     def plan(self, token_ids: NDArray[np.int32], units: Sequence[tuple[Span, UnitShape]]) -> Plan:
         """M-RoPE positions, as transformers' get_rope_index gives them: time, height and width.
@@ -97,7 +98,7 @@ class QwenVlPlanner(VideoPlanner[QwenVlOptions]):
         positions[:, done:] = next_position + np.arange(len(token_ids) - done)
         return Plan(token_ids, positions, tuple(span for span, _ in units))
 
-    def _video_grid(self, clip: Clip, options: QwenVlOptions) -> tuple[int, int]:
+    def _video_shape(self, clip: Clip, options: QwenVlOptions) -> UnitShape:
         size = clip.size
         side = self._spec.token_size
         frames = 1
@@ -105,9 +106,17 @@ class QwenVlPlanner(VideoPlanner[QwenVlOptions]):
             frames = ceil_div(clip.count, self.frames_per_unit) * self.frames_per_unit
             if min(size) < side:
                 size = (int(size[0] * (side / min(size))), int(size[1] * (side / min(size))))
-        return self._smart_resize(
-            size, _pixel_range(self._spec.video_pixels, options, frames), frames
-        )
+        return self._shape(size, _pixel_range(self._spec.video_pixels, options, frames), frames)
+
+    def _shape(self, size: tuple[int, int], allowed: PixelRange, frames: int) -> UnitShape:
+        down, across = self._smart_resize(size, allowed, frames)
+        most = min(self.token_limits.per_image, self.token_limits.per_unit)
+        if down * across <= most:
+            return UnitShape(down, across)
+        # The grid is shrunk, and not the picture, which may have been enlarged to fill it.
+        shrink = math.sqrt(down * across / most)
+        down, across = (min(most, max(1, math.floor(edge / shrink))) for edge in (down, across))
+        return UnitShape(down, across, was_scaled=True)
 
     def _smart_resize(
         self, size: tuple[int, int], allowed: PixelRange, frames: int
@@ -125,10 +134,10 @@ class QwenVlPlanner(VideoPlanner[QwenVlOptions]):
             down, across = (math.ceil(edge * grow / side) for edge in (height, width))
         return max(1, down), max(1, across)
 
-    def _resize(self, frames: Sequence[Image], grid: tuple[int, int]) -> Pixels:
+    def _resize(self, frames: Sequence[Image], shape: UnitShape) -> Pixels:
         side = self._spec.token_size
         resample = Resampling(self._spec.resample)
-        size = (grid[1] * side, grid[0] * side)
+        size = (shape.width * side, shape.height * side)
         return Pixels(np.stack([np.asarray(frame.resize(size, resample)) for frame in frames]))
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -62,18 +63,22 @@ class SmolVlmPlanner(VideoPlanner[SmolVlmOptions]):
     def cut_image(self, image: Image, options: SmolVlmOptions) -> Iterator[str | Cut]:
         tile = self._tile
         image = self._fit(image, options.size.longest_edge)
+        columns = rows = 0
+        shape = self._shape
         if options.do_image_splitting and max(image.size) > tile:
-            columns, rows = _tile_grid(*image.size, tile)
+            columns, rows = self._grid_within_limit(image.size)
+            shape = replace(shape, was_scaled=(columns, rows) != _tile_grid(*image.size, tile))
+        if columns:
             image = image.resize((columns * tile, rows * tile), self._filter)
             for row in range(rows):
                 for column in range(columns):
                     left, top = column * tile, row * tile
                     yield f"{_BORDER}<row_{row + 1}_col_{column + 1}>"
                     part = image.crop((left, top, left + tile, top + tile))
-                    yield Cut(self._as_tile(part), self._shape)
+                    yield Cut(self._as_tile(part), shape)
                 yield "\n"
             yield "\n"
-        yield from (_BORDER + _WHOLE_IMAGE, Cut(self._as_tile(image), self._shape), _BORDER)
+        yield from (_BORDER + _WHOLE_IMAGE, Cut(self._as_tile(image), shape), _BORDER)
 
     def cut_image_coarsely(self, image: Image, options: SmolVlmOptions) -> Iterator[str | Cut]:
         return self.cut_image(image, options.model_copy(update={"do_image_splitting": False}))
@@ -91,6 +96,15 @@ class SmolVlmPlanner(VideoPlanner[SmolVlmOptions]):
 
     def video_pixels(self, frames: Sequence[Image], clip: Clip, options: SmolVlmOptions) -> Pixels:
         return self._as_tile(self._fit(frames[0], self._frame_edge))
+
+    def _grid_within_limit(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The columns and rows of tiles, or none if there is room only for the overview."""
+        most_tiles = self.token_limits.per_image // self._shape.rows - 1
+        for along in range(math.ceil(max(size) / self._tile), 1, -1):
+            columns, rows = _tile_grid(*size, self._tile, along)
+            if columns * rows <= most_tiles:
+                return columns, rows
+        return 0, 0
 
     def _as_tile(self, image: Image) -> Pixels:
         return Pixels(np.asarray(image.resize((self._tile, self._tile), self._filter))[None])
@@ -110,8 +124,9 @@ def _shorter_edge(width: int, height: int, longest_edge: int) -> int:
     return int(longest_edge / aspect if width >= height else longest_edge * aspect)
 
 
-def _tile_grid(width: int, height: int, tile: int) -> tuple[int, int]:
-    along = math.ceil(max(width, height) / tile)
+def _tile_grid(width: int, height: int, tile: int, along: int = 0) -> tuple[int, int]:
+    """By default, it has as many tiles along the longer edge as the image's size calls for."""
+    along = along or math.ceil(max(width, height) / tile)
     across = max(1, math.ceil(_shorter_edge(width, height, along * tile) / tile))
     return (along, across) if width >= height else (across, along)
 
