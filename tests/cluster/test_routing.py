@@ -2,6 +2,7 @@ import pytest
 
 from tectum.gateway.fleet import routing
 from tectum.gateway.generation.placement import affinity_key
+from tectum.gateway.prompt.renderer import opening_of
 from tectum.gateway.request import Conversation, Message
 from tests.decode.engine.harness import plan_of, text, unit
 from tests.simulation.routing import compare, share_moved_by_one_more_encoder
@@ -26,7 +27,7 @@ def test_turns_of_a_conversation_stay_together_and_a_shared_system_prompt_does_n
             Message("system", ("Long rules.",)),
             *(Message("user", (turn,)) for turn in turns),
         )
-        return affinity_key(Conversation(messages), plan or plan_of(text(99)))
+        return affinity_key(opening_of(Conversation(messages), None), plan or plan_of(text(99)))
 
     assert key("First.") == key("First.", "Second.") != key("Other.")
     assert key("First.", plan=plan_of(unit("photo"))) == key(

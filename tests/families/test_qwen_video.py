@@ -10,8 +10,8 @@ from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.settings import Settings
 from tests.support.fine_tunes import awq
-from tests.support.in_process import prompt_for
 from tests.support.media import clip, image_part, picture, user, video_part
+from tests.support.prompts import prompt_for
 from tests.support.reference import Case, Reference, greedy
 from tests.support.server import eventually, serving
 

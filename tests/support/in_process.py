@@ -1,6 +1,5 @@
 """The gateway's plan, the tower and the runner without the services, for whole rows of logits."""
 
-import asyncio
 import itertools
 
 import torch
@@ -12,29 +11,14 @@ from tectum.decode.runner.executor import Executor
 from tectum.decode.runner.inputs import prepare_inputs
 from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.decode.runner.model_runner import ModelRunner
-from tectum.gateway.api.openai.requests import ChatBody
-from tectum.gateway.media.sources.fetcher import SourceFetcher
-from tectum.gateway.prompt.builder import PromptBuilder
 from tectum.models.loading.weights import open_weights
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.place import Place
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.settings import Settings
-from tectum.v1.common_pb2 import ModelIdentity
+from tests.support.prompts import pixels_of, prompt_for
 
 _BLOCK = 16
-
-
-def prompt_for(model, *messages, settings=None, max_model_len=10**5, dtype="float32", **fields):
-    (request,) = ChatBody(messages=messages, **fields).generation_requests()
-    settings = settings or Settings()
-    limits = DecodeLimits(max_model_len, 1, 1, _BLOCK, 10**5, 2**40)
-    builder = PromptBuilder(model, settings, SourceFetcher(settings, uploads=None))
-    return asyncio.run(builder.build(request, limits, ModelIdentity(dtype=dtype), lambda _: None))
-
-
-def pixels_of(prompt):
-    return [asyncio.run(prompt.pixels(unit.key)) for unit in prompt.plan.units]
 
 
 class InProcess:

@@ -45,6 +45,8 @@ class RequestOutput:
     finished: bool = True
     num_cached_tokens: int = 0
     video_frames: list[int] = field(default_factory=list)  # How many of each video were used.
+    # The images and videos, by their index, that the server's own limits made smaller.
+    scaled_media: list[int] = field(default_factory=list)
 
 
 def collect(
@@ -60,6 +62,7 @@ def collect(
             result.prompt_logprobs = [None, *entries]  # The first token has no logprob.
         result.num_cached_tokens = response.usage.cached_tokens
         result.video_frames = list(response.usage.video_frames)
+        result.scaled_media = list(response.usage.scaled_media)
     result.outputs = [choices[index] for index in sorted(choices)]
     return result
 

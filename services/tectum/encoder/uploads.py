@@ -15,7 +15,7 @@ _OVERHEAD_BYTES = 1024  # Each file is charged this much more, which bounds thei
 
 class UploadServicer(encoder_pb2_grpc.UploadServiceServicer):
     def __init__(self, capacity: int, seconds: float) -> None:
-        self._files: TTLCache[str, bytes] = TTLCache(
+        self._files: TTLCache[str, bytearray] = TTLCache(
             capacity, seconds, time.monotonic, lambda data: len(data) + _OVERHEAD_BYTES
         )
         self._seconds = seconds
@@ -42,7 +42,7 @@ class UploadServicer(encoder_pb2_grpc.UploadServiceServicer):
                 self._arriving -= room
             if len(data) != first.size:
                 raise InvalidRequest(f"an upload of {first.size} bytes came with {len(data)}")
-            self._files[first.name] = bytes(data)
+            self._files[first.name] = data
         return encoder_pb2.PutUploadResponse(seconds_kept=self._seconds)
 
     async def GetUpload(  # type: ignore[override]  # It writes to the context rather than yield.

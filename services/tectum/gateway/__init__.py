@@ -9,6 +9,8 @@ fleet/       knows the encoder and decode pods, and which one should get what
 generation/  runs it on a decode pod, supplies its units to encoders, and fails over
 output/      turns its tokens into text and tool calls, which api/ sends to the client
 
-`gateway` takes a request from one stage to the next, and `context` goes along with it. `main` puts
-the service together. Which stage may import which is a contract in pyproject.toml.
+`gateway` takes a request from one stage to the next, and `context` goes along with it. Long or
+risky work is done in the processes of workers/. `memory` divides the gateway's memory, and
+`accounts` says what each call holds of it. `main` puts the service together. Which stage may import
+which is a contract in pyproject.toml.
 """

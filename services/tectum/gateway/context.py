@@ -1,11 +1,14 @@
-"""What every stage knows of the API call that it serves: its id, its trace and its waits."""
+"""What every stage knows of the API call that it serves: its place, trace and waits."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
+from tectum.gateway.accounts import Account
 from tectum.gateway.metrics import GatewayMetrics
+from tectum.protocol.place import Place
 from tectum.protocol.sampling import Sampling
 from tectum.runtime import logs
 from tectum.runtime.stalls import Watched
@@ -18,17 +21,31 @@ GatewayWaitReason = Literal["media", "pod"]
 class RequestContext:
     """One for each API call. A completion call with several prompts has one for all of them."""
 
-    def __init__(self, count_bytes: CountBytes, metrics: GatewayMetrics) -> None:
+    def __init__(self, account: Account, metrics: GatewayMetrics) -> None:
         self.id = logs.request_id.get()
         self.watched = Watched()
-        self.count_bytes = count_bytes
+        self.account = account
+        self.place = Place(self.watched.began, tenant=account.tenant, call=self.id)
         self.metrics = metrics
-        self.is_running = False  # True from its first token on.
+        self.num_begun = 0  # Its prompts that have had their first token.
         # Each reason and when the wait began, oldest first. Several prompts can wait at once.
         self.waits: list[tuple[GatewayWaitReason, float]] = []
         self._input_tokens = 0
         self._output_tokens = 0
         self._finish_reasons: list[str] = []
+
+    @property
+    def is_running(self) -> bool:
+        return self.num_begun > 0
+
+    @property
+    def has_begun_all(self) -> bool:
+        return self.num_begun >= self.account.num_requests
+
+    def enter_queue(self) -> None:
+        """Its body has arrived. Until then it holds no place, so a slow upload keeps nobody out."""
+        self.account.hold_requests(1)
+        self.place = replace(self.place, arrival=time.monotonic())
 
     @contextmanager
     def waiting(self, reason: GatewayWaitReason) -> Iterator[None]:

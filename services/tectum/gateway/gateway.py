@@ -1,34 +1,39 @@
 """What both APIs call: turns a validated request into a generation, or refuses it."""
 
 import asyncio
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tectum.gateway.context import RequestContext
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import DecodePod
-from tectum.gateway.generation.generation import Generation
+from tectum.gateway.generation.generation import Generation, token_bytes_held
 from tectum.gateway.generation.placement import Placement, affinity_key
 from tectum.gateway.media.uploads import Uploads
 from tectum.gateway.output.choices import ChoiceProcessor
 from tectum.gateway.output.detokenizer import TokenBytes
-from tectum.gateway.output.tools.formats import pick_format
 from tectum.gateway.prompt.builder import PromptBuilder
-from tectum.gateway.prompt.grammar import build_grammar
 from tectum.gateway.prompt.prompt import Prompt
+from tectum.gateway.prompt.renderer import RenderedRequest
 from tectum.gateway.prompt.sampling_defaults import SamplingDefaults
-from tectum.gateway.prompt.tokenizer import check_token_ids
-from tectum.gateway.request import Conversation, GenerationRequest, ToolUse
-from tectum.protocol.limits import DecodeLimits, check_unit_fits
+from tectum.gateway.prompt.text_workers import TextWorkers
+from tectum.protocol.limits import check_unit_fits
 from tectum.protocol.plan import Plan
+from tectum.protocol.sampling import Sampling
 from tectum.runtime import tracing
 from tectum.runtime.errors import NotFound, quoted
 from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity
 
-# `tokenize` takes a text of this many tokens even where the context is shorter.
-_MAX_TOKENIZE_TOKENS = 2**16
+T = TypeVar("T")
+
+_BYTES_PER_CHOICE = 2048  # Its detokenizer, and its part of the response.
 
 
 @dataclass(frozen=True)
@@ -42,22 +47,21 @@ class Gateway:
     def __init__(
         self,
         settings: Settings,
+        text: TextWorkers,
         prompt_builder: PromptBuilder,
         sampling_defaults: SamplingDefaults,
         fleet: Fleet,
         uploads: Uploads,
     ) -> None:
         self.model_names = settings.model_names
-        self.tokenizer = prompt_builder.tokenizer.backend
+        self.tokenizer = text.renderer.tokenizer.backend
         self.token_bytes = TokenBytes(self.tokenizer)
         self.fleet = fleet
         self.uploads = uploads
         self._settings = settings
+        self._text = text
         self._prompt_builder = prompt_builder
         self._sampling_defaults = sampling_defaults
-        self._tool_format = pick_format(
-            settings.tool_call_parser, prompt_builder.template.tool_instructions
-        )
 
     @property
     def models(self) -> list[ServedModel]:
@@ -80,82 +84,113 @@ class Gateway:
         names = ", ".join(repr(model.name) for model in models)
         raise NotFound(f"the model {quoted(name)} is not served here; these are: {names}")
 
-    async def prepare(self, request: GenerationRequest, context: RequestContext) -> Generation:
-        """Everything up to the stream with decode. The cheapest checks come first."""
-        options = request.options
-        chat = request.prompt if isinstance(request.prompt, Conversation) else None
-        adapter = await self._adapter(options.model)
-        operation = "chat" if chat else "text_completion"
-        context.record_operation(operation, adapter or self.model_names[0])
-        tool_use = chat.tool_use if chat else ToolUse()
-        grammar = build_grammar(
-            options.structured_outputs, tool_use, self._tool_format, self.tokenizer
-        )
-        self._sampling_defaults.check(options, grammar)
-        self._prompt_builder.check(request)
+    async def read(
+        self, read_body: Callable[..., T], context: RequestContext, *, nbytes: int, is_short: bool
+    ) -> T:
+        """Call `read_body(renderer, max_model_len)`, which parses a body and renders its prompts.
 
-        pod = await self._largest_decoder(adapter, context, has_media=bool(request.prompt.media))
+        It may run in a worker, so it must be picklable.
+        """
+        contexts = (pod.limits.max_model_len for pod in self.fleet.decoders.loaded())
+        longest = max(contexts, default=self._text.renderer.spec.decoder.max_positions)
+        work = partial(read_body, max_model_len=longest)
+        with context.waiting("media"), tracing.span("tokenize"):
+            return await self._text.run(work, context.place, nbytes=nbytes, is_short=is_short)
+
+    async def prepare(
+        self, requests: Sequence[RenderedRequest], context: RequestContext, *, streams: bool
+    ) -> list[Generation]:
+        """Everything up to the streams with decode. The cheapest checks come first.
+
+        The requests are those of one call, and differ only in their prompts.
+        """
+        first = requests[0]
+        options = first.options
+        context.place = replace(context.place, priority=options.priority)
+        adapter = await self._adapter(options.model)
+        operation = "chat" if first.is_chat else "text_completion"
+        context.record_operation(operation, adapter or self.model_names[0])
+        self._sampling_defaults.check(options, first.grammar)
+        context.account.hold_requests(len(requests))
+        if first.grammar:
+            with context.waiting("media"), tracing.span("grammar"):
+                await self._text.check_grammar(first.grammar, context.place)
+
+        generations = []
+        certain_bytes = 0
+        for request in requests:
+            placement = await self._place(request, adapter, context)
+            sampling = placement.sampling
+            context.account.hold_bytes(_bytes_before_answer(placement.prompt.plan, sampling))
+            if not streams or sampling.use_beam_search:
+                tokens = sampling.min_tokens if sampling.stop_token_ids else sampling.max_tokens
+                certain_bytes += sampling.n * tokens * token_bytes_held(sampling.top_logprobs)
+                context.account.check_answer_could_fit(certain_bytes)
+            generations.append(self._generation(request, placement, context, streams=streams))
+            if len(requests) > 1:
+                await asyncio.sleep(0)
+        return generations
+
+    async def tokenize(
+        self, request: RenderedRequest, context: RequestContext
+    ) -> NDArray[np.int32]:
+        adapter = await self._adapter(request.options.model)
+        # Nothing is encoded, so the decode pod needs no encoder beside it even for media.
+        pod = await self._largest_decoder(adapter, context, has_media=False)
+        prompt = await self._build_prompt(request, pod.limits.max_model_len, pod.identity, context)
+        return prompt.plan.token_ids
+
+    async def _place(
+        self, request: RenderedRequest, adapter: str, context: RequestContext
+    ) -> Placement:
+        pod = await self._largest_decoder(adapter, context, has_media=bool(request.media))
         # These are read once, because a pod that restarts meanwhile can come back with others.
         identity = pod.identity
         limits = pod.limits
-        began = time.monotonic()
-        prompt = await self._build_prompt(request, limits, identity, context)
-        prompt_seconds = time.monotonic() - began
+        prompt = await self._build_prompt(request, limits.max_model_len, identity, context)
         prompt = replace(prompt, plan=replace(prompt.plan, adapter=adapter))
 
-        sampling = self._sampling_defaults.resolve(options, grammar, prompt.plan, limits)
+        sampling = self._sampling_defaults.resolve(
+            request.options, request.grammar, prompt.plan, limits
+        )
         context.record_sampling(sampling)
         limits.check(prompt.plan, sampling)
         self._check_units_fit_encoders(prompt.plan, identity)
-
-        placement = Placement(
+        return Placement(
             prompt,
             sampling,
             identity=identity,
-            affinity_key=affinity_key(request.prompt, prompt.plan),
+            affinity_key=affinity_key(request.opening, prompt.plan),
             rollout=self.fleet.rollout,
             context=context,
         )
-        continues_text = not chat or chat.continue_final_message
+
+    def _generation(
+        self,
+        request: RenderedRequest,
+        placement: Placement,
+        context: RequestContext,
+        *,
+        streams: bool,
+    ) -> Generation:
         outputs = [
             ChoiceProcessor(
                 self.token_bytes,
-                options,
-                tool_use,
-                self._tool_format,
-                continues_text=continues_text,
+                request.options,
+                request.tool_use,
+                self._text.renderer.tool_format,
+                continues_text=request.continues_text,
             )
-            for _ in range(sampling.n)
+            for _ in range(placement.sampling.n)
         ]
         return Generation(
             placement,
             outputs,
-            priority=options.priority,
-            prompt_seconds=prompt_seconds,
+            streams=streams,
             context=context,
             fleet=self.fleet,
             settings=self._settings,
         )
-
-    async def tokenize(self, request: GenerationRequest, context: RequestContext) -> list[int]:
-        """Also for a text that is too long to answer, which is what callers want to find out."""
-        adapter = await self._adapter(request.options.model)
-        # Nothing is encoded, so the decode pod needs no encoder beside it even for media.
-        pod = await self._largest_decoder(adapter, context, has_media=False)
-        limits = pod.limits
-        if not request.prompt.media:  # Videos must be fitted to the real context.
-            limits = replace(limits, max_model_len=max(limits.max_model_len, _MAX_TOKENIZE_TOKENS))
-        prompt = await self._build_prompt(request, limits, pod.identity, context)
-        return list(prompt.plan.token_ids.tolist())
-
-    async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
-        self.model_named(model)  # Refuses a model that is not served.
-        check_token_ids(token_ids, self._prompt_builder.spec.decoder.input_vocab_size, "tokens")
-        # Only the batch call releases the GIL.
-        (text,) = await asyncio.to_thread(
-            self.tokenizer.decode_batch, [list(token_ids)], skip_special_tokens=False
-        )
-        return str(text)
 
     async def _adapter(self, model: str) -> str:
         """The LoRA adapter that a model name stands for, or an empty string for the base model."""
@@ -179,14 +214,19 @@ class Gateway:
 
     async def _build_prompt(
         self,
-        request: GenerationRequest,
-        limits: DecodeLimits,
+        request: RenderedRequest,
+        max_model_len: int,
         identity: ModelIdentity,
         context: RequestContext,
     ) -> Prompt:
-        span_name = "media" if request.prompt.media else "tokenize"
-        with context.waiting("media"), tracing.span(span_name):
-            return await self._prompt_builder.build(request, limits, identity, context.count_bytes)
+        encoders = self.fleet.encoders.loaded(identity)
+        max_unit_rows = min(
+            (pod.max_unit_rows for pod in encoders if pod.max_unit_rows), default=None
+        )
+        with context.waiting("media"), tracing.span("media") if request.media else nullcontext():
+            return await self._prompt_builder.build(
+                request, identity, context, max_model_len=max_model_len, max_unit_rows=max_unit_rows
+            )
 
     def _check_units_fit_encoders(self, plan: Plan, identity: ModelIdentity) -> None:
         """A unit may be routed to any encoder, so it must fit the smallest one's cache."""
@@ -194,3 +234,11 @@ class Gateway:
             smallest = min(encoder.cache_bytes for encoder in encoders)
             for unit in plan.units:
                 check_unit_fits(unit, smallest, "--encoder-cache-bytes")
+
+
+def _bytes_before_answer(plan: Plan, sampling: Sampling) -> int:
+    """The memory that a request takes in the gateway, besides its body and its new tokens."""
+    nbytes = plan.nbytes + len(sampling.grammar) + sampling.n * _BYTES_PER_CHOICE
+    if sampling.prompt_logprobs is not None:
+        nbytes += len(plan.token_ids) * token_bytes_held(sampling.prompt_logprobs)
+    return nbytes

@@ -5,25 +5,37 @@ import logging
 import statistics
 from typing import Any
 
+from tectum.gateway.accounts import Ledger
 from tectum.gateway.api.admission import Admission
+from tectum.gateway.api.grpc import reading as grpc_reading
 from tectum.gateway.api.grpc.servicer import SERVICE_NAME, InferenceServicer
+from tectum.gateway.api.openai import reading as openai_reading
 from tectum.gateway.api.openai.routes import add_routes
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.tier import Tier
 from tectum.gateway.gateway import Gateway
+from tectum.gateway.media.processor import MultiModalProcessor
 from tectum.gateway.media.sources.fetcher import SourceFetcher
 from tectum.gateway.media.uploads import Uploads
+from tectum.gateway.memory import MemoryBudget
 from tectum.gateway.metrics import GatewayMetrics
+from tectum.gateway.prompt import expansion
 from tectum.gateway.prompt.builder import PromptBuilder
 from tectum.gateway.prompt.sampling_defaults import SamplingDefaults
+from tectum.gateway.prompt.text_workers import TextWorkers
+from tectum.gateway.workers.pool import WorkerPool
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import StartupError
+from tectum.runtime.host import usable_cores
+from tectum.runtime.metrics import Metrics
 from tectum.runtime.service import Service
 from tectum.runtime.settings import Settings
 from tectum.runtime.threads import in_daemon_thread
 
 logger = logging.getLogger(__name__)
+
+_MAX_WORKERS = 16
 
 
 async def serve(service: Service) -> None:
@@ -35,14 +47,19 @@ async def serve(service: Service) -> None:
         lambda: RegisteredModel(Checkpoint.of(settings, with_weights=False)), "load"
     )
     fleet = Fleet(settings, model.checkpoint.config_digest())
-    gateway = await _load_gateway(model, fleet, settings)
-    admission = Admission(
+    budget = MemoryBudget.of(settings)
+    workers = min(_MAX_WORKERS, max(2, usable_cores()))
+    pool = WorkerPool(workers, budget.worker_bytes, settings.max_wait)
+    gateway = await _load_gateway(model, fleet, pool, settings)
+    ledger = Ledger(
         settings,
-        GatewayMetrics(service.metrics),
+        budget.request_bytes,
         seq_slots=lambda: sum(pod.limits.seq_slots for pod in fleet.decoders.loaded()),
     )
+    admission = Admission(ledger, GatewayMetrics(service.metrics), lambda: fleet.backlog.seconds)
     _export_gauges(service, admission, fleet, takes_media=model.family.takes_media)
-    add_routes(service.http, gateway, admission, settings.max_wait)
+    _export_worker_gauges(service.metrics, pool)
+    add_routes(service.http, gateway, admission, settings)
     InferenceServicer(gateway, admission, settings).add_to(service.grpc)
     if settings.include_metrics:
         # This is `tectum serve`, where only the gateway is probed, and a restart of it restarts all
@@ -55,16 +72,25 @@ async def serve(service: Service) -> None:
     )
 
 
-async def _load_gateway(model: RegisteredModel, fleet: Fleet, settings: Settings) -> Gateway:
+async def _load_gateway(
+    model: RegisteredModel, fleet: Fleet, pool: WorkerPool, settings: Settings
+) -> Gateway:
     uploads = Uploads(fleet.encoders)
-    fetcher = SourceFetcher(settings, uploads)
-    prompt_builder = await in_daemon_thread(lambda: PromptBuilder(model, settings, fetcher), "load")
-    if model.family.takes_media and not (settings.encoder or settings.discovery):
-        logger.warning("there is no --encoder, so only text will be served")
-    sampling_defaults = SamplingDefaults(model, prompt_builder.tokenizer.stop_token_ids, settings)
+    job_modules = [module.__name__ for module in (grpc_reading, openai_reading, expansion)]
+    text = await in_daemon_thread(lambda: TextWorkers(model, settings, pool, job_modules), "load")
+    processor = None
+    if media_options := text.renderer.media_options:
+        fetcher = SourceFetcher(settings, uploads)
+        processor = MultiModalProcessor(media_options, settings, fetcher, pool)
+        # The other zygote holds a second tokenizer, so it starts only when a request needs it.
+        processor.cache.zygote.start()
+        if not (settings.encoder or settings.discovery):
+            logger.warning("there is no --encoder, so only text will be served")
+    sampling_defaults = SamplingDefaults(model, text.renderer.tokenizer.stop_token_ids, settings)
     if sampling_defaults.values:
         logger.info("sampling defaults (--generation-config): %s", sampling_defaults.values)
-    return Gateway(settings, prompt_builder, sampling_defaults, fleet, uploads)
+    prompt_builder = PromptBuilder(text, processor)
+    return Gateway(settings, text, prompt_builder, sampling_defaults, fleet, uploads)
 
 
 async def _find_pods(settings: Settings, fleet: Fleet) -> None:
@@ -100,7 +126,17 @@ def _export_gauges(
     metrics = service.metrics
     metrics.gauge("tectum_gateway_requests", "Open API calls.", lambda: admission.num_open)
     metrics.gauge(
-        "tectum_gateway_request_bytes", "Their size together.", lambda: admission.held_bytes
+        "tectum_gateway_request_bytes", "Their size together.", lambda: admission.ledger.bytes.used
+    )
+    metrics.gauge(
+        "tectum_gateway_queued_prompts",
+        "Their places in the queue: one for each prompt.",
+        lambda: admission.ledger.requests.used,
+    )
+    metrics.gauge(
+        "tectum_gateway_encoder_backlog_seconds",
+        "The work that they still have for the encoders.",
+        lambda: fleet.backlog.seconds,
     )
     admission.stalls.export(
         metrics, "tectum_gateway_stalled_requests", "Calls that are stalled before decode."
@@ -122,6 +158,17 @@ def _export_gauges(
             running=lambda: admission.num_running,
             kv_usage=lambda: _mean_kv_usage(fleet),
         )
+
+
+def _export_worker_gauges(metrics: Metrics, pool: WorkerPool) -> None:
+    metrics.gauge(
+        "tectum_gateway_waiting_jobs", "Jobs that wait for a worker.", lambda: pool.num_waiting
+    )
+    metrics.gauge(
+        "tectum_gateway_worker_bytes",
+        "Memory reserved for running jobs.",
+        lambda: pool.reserved_bytes,
+    )
 
 
 def _mean_kv_usage(fleet: Fleet) -> float:

@@ -12,6 +12,7 @@ from tectum.runtime.errors import InvalidRequest, quoted
 
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
+MAX_MODEL_NAME_LENGTH = 4096  # A longer name is no model's, so only this much of it is kept.
 MAX_JSON_DEPTH = 200  # The limit of pydantic's JSON parser, repeated here for the error message.
 
 MessageRole = Literal["system", "developer", "user", "assistant", "tool"]
@@ -107,6 +108,12 @@ class Frames:
 
 
 Source = File | Frames
+
+
+def source_bytes(source: Source) -> int:
+    if isinstance(source, Frames):
+        return sum(source_bytes(image) for image in source.images)
+    return len(source.rgb if isinstance(source, RawImage) else source)
 
 
 @dataclass(frozen=True, slots=True)

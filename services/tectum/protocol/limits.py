@@ -37,19 +37,11 @@ class DecodeLimits:
         cache_room = blocks_each * self.block_size - prompt % self.block_size + 1
         return max(1, min(self.max_model_len - prompt, cache_room))
 
-    def check_prompt(self, tokens: int, *, counted_all: bool = True) -> None:
-        if tokens >= self.max_model_len:
-            raise InvalidRequest(
-                f"the prompt has {'' if counted_all else 'at least '}{tokens} tokens, media "
-                f"included, and with the answer it must fit in {self.max_model_len} "
-                "(--max-model-len)"
-            )
-
     def check(self, plan: Plan, sampling: Sampling) -> None:
         prompt = len(plan.token_ids)
         if prompt == 0:
             raise InvalidRequest("the prompt has no tokens")
-        self.check_prompt(prompt)
+        check_prompt_length(prompt, self.max_model_len)
         if prompt + sampling.max_tokens > self.max_model_len:
             raise InvalidRequest(
                 f"the prompt's {prompt} tokens and max_tokens={sampling.max_tokens} come to "
@@ -79,6 +71,14 @@ class DecodeLimits:
         per_block = self.block_size * self.cross_packing
         cross = sum(ceil_div(unit.rows, per_block) for unit in plan.cross_units)
         return cross + len(plan.token_ids) // self.block_size
+
+
+def check_prompt_length(tokens: int, max_model_len: int, *, counted_all: bool = True) -> None:
+    if tokens >= max_model_len:
+        raise InvalidRequest(
+            f"the prompt has {'' if counted_all else 'at least '}{tokens} tokens, media "
+            f"included, and with the answer it must fit in {max_model_len} (--max-model-len)"
+        )
 
 
 def check_unit_fits(unit: Unit, limit: int, flag: str) -> None:

@@ -27,13 +27,14 @@ _FINISH_TO_WIRE = {
 _FINISH_FROM_WIRE = {number: finish for finish, number in _FINISH_TO_WIRE.items()}
 
 
-def chunks(data: bytes) -> Iterator[bytes]:
-    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+def chunks(data: bytes | bytearray | memoryview) -> Iterator[bytes]:
+    starts = range(0, len(data), CHUNK_BYTES)
+    return (bytes(data[start : start + CHUNK_BYTES]) for start in starts)
 
 
 def pixel_chunks(pixels: Pixels) -> Iterator[encoder_pb2.PixelChunk]:
     frames, height, width, _ = pixels.rgb.shape
-    for data in chunks(pixels.rgb.tobytes()):
+    for data in chunks(pixels.rgb.reshape(-1).data):
         yield encoder_pb2.PixelChunk(
             frames=frames, height=height, width=width, layout=pixels.layout, data=data
         )

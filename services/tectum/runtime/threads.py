@@ -30,3 +30,8 @@ async def in_slices(items: Sequence[T], size: int) -> AsyncIterator[Sequence[T]]
         if start:
             await asyncio.sleep(0)
         yield items[start : start + size]
+
+
+async def join_bytes(chunks: Sequence[bytes]) -> bytes:
+    """Joining a large file releases the GIL, so on a thread it holds nothing up."""
+    return await asyncio.to_thread(b"".join, chunks)

@@ -9,8 +9,9 @@ from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.settings import Settings
-from tests.support.in_process import InProcess, pixels_of, prompt_for
+from tests.support.in_process import InProcess
 from tests.support.media import clip, encode, image_part, picture, user, video_part
+from tests.support.prompts import pixels_of, prompt_for
 from tests.support.tiny_families import WITH_MEDIA
 
 LONG = video_part(clip([picture(seed, (56, 56)) for seed in range(60)], 1, 1))
@@ -23,8 +24,8 @@ def model(tiny):
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "llava_next_video"])
 def test_pixels_are_derived_again_when_the_cache_has_none(tiny, family):
-    def all_pixels(cache_bytes):
-        settings = Settings(pixel_cache_bytes=cache_bytes)
+    def all_pixels(cache_bytes, spill_bytes=1):
+        settings = Settings(pixel_cache_bytes=cache_bytes, pixel_spill_bytes=spill_bytes)
         prompt = prompt_for(
             RegisteredModel(Checkpoint(tiny(family))),
             user(image_part(picture(0)), LONG),
@@ -32,8 +33,8 @@ def test_pixels_are_derived_again_when_the_cache_has_none(tiny, family):
         )
         return np.concatenate([pixels.rgb.ravel() for pixels in pixels_of(prompt)])
 
-    for cache_bytes in (1, 50_000):
-        assert np.array_equal(all_pixels(cache_bytes), all_pixels(2**24))
+    for sizes in [(1, 1), (50_000, 1), (1, 100_000), (1, 2**24)]:
+        assert np.array_equal(all_pixels(*sizes), all_pixels(2**24))
 
 
 @pytest.mark.parametrize(

@@ -9,23 +9,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from tectum.gateway.api.admission import Admission
 from tectum.gateway.media.sources.data_urls import file_bytes
 from tectum.gateway.media.sources.fetcher import SourceFetcher
 from tectum.gateway.media.sources.web import WebFetcher, is_public
-from tectum.gateway.metrics import GatewayMetrics
 from tectum.runtime.errors import InvalidRequest
-from tectum.runtime.metrics import Metrics
 from tectum.runtime.settings import Settings
+from tests.support.prompts import new_context
 
 DATA = bytes(range(256))
 
 
 def fetched(fetch, url):
     settings = Settings(max_request_bytes=10_000)
-    admission = Admission(settings, GatewayMetrics(Metrics()), seq_slots=lambda: 0)
-    with admission.admit("fetch", headers={}) as context:
-        return file_bytes(asyncio.run(fetch(url, context.count_bytes)))
+    return file_bytes(asyncio.run(fetch(url, new_context(settings).account.count_input)))
 
 
 def read(url, **settings):

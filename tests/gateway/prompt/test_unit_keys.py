@@ -4,18 +4,11 @@ The values are those of commit 014fd86. The pixels are raw, and of a size that t
 resize, so no version of a codec or of Pillow has a part in them.
 """
 
-import asyncio
-import pickle
-
 import numpy as np
 import pytest
 
 from tectum.gateway.generation.placement import affinity_key
-from tectum.gateway.media.images import image_pixels
-from tectum.gateway.media.sources.fetcher import SourceFetcher
-from tectum.gateway.media.video.units import frames_by_unit, resize_frames
-from tectum.gateway.media.workers import CancellationToken
-from tectum.gateway.prompt.builder import PromptBuilder
+from tectum.gateway.prompt.renderer import opening_of
 from tectum.gateway.request import (
     Conversation,
     Frames,
@@ -28,20 +21,10 @@ from tectum.gateway.request import (
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.planner import MediaKind
 from tectum.models.registry import RegisteredModel
-from tectum.protocol.limits import DecodeLimits
-from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity
-from tests.support.in_process import pixels_of
+from tests.support.prompts import Prompts, pixels_of
 
 WEIGHTS = ModelIdentity(config_digest=b"config", weights_digest=b"weights", dtype="float32")
-LIMITS = DecodeLimits(
-    max_model_len=1000,
-    max_num_seqs=1,
-    max_num_batched_tokens=1,
-    block_size=16,
-    num_blocks=100,
-    window_bytes=2**20,
-)
 
 
 def raw_image(first_value):
@@ -55,7 +38,7 @@ VIDEO = MediaPart(MediaKind.VIDEO, Frames(tuple(raw_image(n) for n in range(4)),
 @pytest.fixture(scope="module")
 def builder(tiny):
     model = RegisteredModel(Checkpoint(tiny("qwen2_vl")))
-    return PromptBuilder(model, Settings(), SourceFetcher(Settings(), uploads=None))
+    return Prompts(model)
 
 
 def chat(*parts):
@@ -64,7 +47,7 @@ def chat(*parts):
 
 def build(builder, conversation, weights=WEIGHTS, **options):
     request = GenerationRequest(conversation, GenerationOptions(**options))
-    return asyncio.run(builder.build(request, LIMITS, weights, count_bytes=lambda _: None))
+    return builder.build(request, weights)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +77,7 @@ def build(builder, conversation, weights=WEIGHTS, **options):
 def test_unit_keys_and_routing_keys_are_the_released_ones(builder, part, unit_keys, routing_key):
     plan = build(builder, chat(part)).plan
     assert [unit.key.hex() for unit in plan.units] == unit_keys
-    assert affinity_key(chat(part), plan).hex() == routing_key
+    assert affinity_key(opening_of(chat(part), plan.token_ids), plan).hex() == routing_key
 
 
 def test_a_prompt_moved_to_other_weights_is_as_if_built_for_them(builder):
@@ -107,12 +90,3 @@ def test_a_prompt_moved_to_other_weights_is_as_if_built_for_them(builder):
     assert moved.plan.cache_salt == b"salt"
     for before, after in zip(pixels_of(first), pixels_of(moved), strict=True):
         assert np.array_equal(before.rgb, after.rgb)
-
-
-def test_a_pickled_origin_is_enough_to_decode_its_unit(builder):
-    prompt = build(builder, chat(IMAGE, VIDEO))
-    image, _, video = pickle.loads(pickle.dumps([prompt.origins[u.key] for u in prompt.plan.units]))
-    expected = pixels_of(prompt)
-    assert np.array_equal(next(image_pixels(image.item)).rgb, expected[0].rgb)
-    frames = next(frames_by_unit(video.item, CancellationToken(), first_unit=video.index))
-    assert np.array_equal(resize_frames(video.item, frames).rgb, expected[2].rgb)

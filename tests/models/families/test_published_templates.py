@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from tests.support import tiny_tokenizers
-from tests.support.in_process import prompt_for
 from tests.support.media import picture, user
+from tests.support.prompts import prompt_for
 from tests.support.published import SHARED_CHECKPOINTS
 from tests.support.reference import Case, Reference
 

@@ -6,8 +6,8 @@ from PIL import Image
 from skimage import data
 
 from tectum.runtime.settings import DEFAULT_MODEL
-from tests.support.in_process import pixels_of, prompt_for
 from tests.support.media import picture
+from tests.support.prompts import pixels_of, prompt_for
 from tests.support.reference import Case, Reference
 from tests.support.tiny_families import WITH_MEDIA
 

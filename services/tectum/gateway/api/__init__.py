@@ -1,8 +1,8 @@
 """Where a request comes in, and where its answer goes out.
 
-admission  counts the open calls and their bytes, and refuses what is over a limit
+admission  opens an account for each call, and says when a refused one should come back
 openai/    OpenAI's HTTP API
 grpc/      the public gRPC API
-timeouts   the limit on how long a client may keep the gateway waiting
+timeouts   the limits on how long a client may keep the gateway waiting
 status     what `tectum status` shows
 """

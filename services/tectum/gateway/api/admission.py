@@ -1,41 +1,45 @@
-"""The open API calls: bounds their number and their bytes, and follows each one to its end."""
+"""The open API calls: opens an account for each, and follows it to its end."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-from tectum.gateway.context import CountBytes, GatewayWaitReason, RequestContext
+from tectum.gateway.accounts import Account, Ledger
+from tectum.gateway.context import GatewayWaitReason, RequestContext
 from tectum.gateway.metrics import GatewayMetrics
 from tectum.runtime import tracing
-from tectum.runtime.errors import InvalidRequest, Overloaded
-from tectum.runtime.settings import Settings
+from tectum.runtime.access import tenant_of
+from tectum.runtime.errors import Overloaded
 from tectum.runtime.stalls import StallWatch, Waiting
 
 logger = logging.getLogger(__name__)
 
 _EXPLANATIONS = {
-    "media": "its media are being fetched or decoded",
+    "media": "its text or media are being fetched, read or decoded",
     "pod": "no pod can take it",
 }
 _REMEDIES = {
     "media": "check the media's host, or add gateways if their cores are busy decoding",
     "pod": "check that decode pods, and encoders with the same weights, are ready",
 }
+# A refused client is asked to wait until about this part of the backlog has been worked off.
+_RETRY_AFTER_PART = 0.25
+_MAX_RETRY_AFTER = 60  # OpenAI's clients ignore a longer time.
 
 
 class Admission:
     def __init__(
-        self, settings: Settings, metrics: GatewayMetrics, seq_slots: Callable[[], int]
+        self, ledger: Ledger, metrics: GatewayMetrics, encoder_backlog: Callable[[], float]
     ) -> None:
-        """`seq_slots` gives how many sequences all decode pods together can run now."""
-        self.held_bytes = 0
-        self.stalls = StallWatch(settings.stall_after, _REMEDIES, self._waiting)
-        self._settings = settings
+        """`encoder_backlog` gives the seconds of work that the encoders have before them."""
+        self.ledger = ledger
+        self.stalls = StallWatch(ledger.settings.stall_after, _REMEDIES, self._waiting)
         self._metrics = metrics
-        self._seq_slots = seq_slots
-        self._open: set[RequestContext] = set()
+        self._encoder_backlog = encoder_backlog
+        self._open: dict[RequestContext, None] = {}  # Oldest first.
 
     @property
     def num_open(self) -> int:
@@ -47,66 +51,36 @@ class Admission:
 
     @contextmanager
     def admit(self, name: str, headers: Mapping[str, str]) -> Iterator[RequestContext]:
-        """Hold a place for one call until the block ends. A refusal is traced and counted too."""
+        """Whatever the call takes is freed when the block ends. A refusal is counted too."""
         code = "OK"
         began = time.monotonic()
+        has_keys = bool(self.ledger.settings.api_key)
+        account = Account(self.ledger, tenant_of(headers) if has_keys else "")
         try:
-            with tracing.serving(name, headers), self._hold_bytes() as count_bytes:
-                self._check_queue_has_room()
-                context = RequestContext(count_bytes, self._metrics)
-                self._open.add(context)
+            with tracing.serving(name, headers):
+                context = RequestContext(account, self._metrics)
+                self._open[context] = None
                 try:
                     yield context
                 finally:
-                    self._open.remove(context)
+                    del self._open[context]
+                    account.close()
         except BaseException as error:
             code = tracing.code_of(error)
+            if isinstance(error, Overloaded):
+                error.retry_after = self._retry_after()
             raise
         finally:
             self._metrics.status_codes[code] += 1
             logger.debug("%s ended with %s after %.3f s", name, code, time.monotonic() - began)
 
-    def check_size(self, nbytes: int) -> None:
-        """Refuse a request that could not be held even alone."""
-        for limit, flag in [
-            (self._settings.max_request_bytes, "--max-request-bytes"),
-            (self._settings.max_queued_bytes, "--max-queued-bytes"),
-        ]:
-            if nbytes > limit:
-                raise InvalidRequest(
-                    f"the request has at least {nbytes} bytes, over the limit of {limit} ({flag})"
-                )
-
-    def _check_queue_has_room(self) -> None:
-        slots = self._seq_slots()
-        max_queued = self._settings.max_queued_requests
-        if slots and self.num_open >= slots + max_queued:
-            raise Overloaded(
-                f"the queue is full: {self.num_open} requests are live, and at most {slots} may "
-                f"run while {max_queued} wait (--max-queued-requests)"
-            )
-
-    @contextmanager
-    def _hold_bytes(self) -> Iterator[CountBytes]:
-        """Count one call's bytes as they arrive, and release them all when it ends."""
-        limit = self._settings.max_queued_bytes
-        own_bytes = 0
-
-        def count_bytes(nbytes: int) -> None:
-            nonlocal own_bytes
-            self.check_size(own_bytes + nbytes)
-            if self.held_bytes + nbytes > limit:
-                raise Overloaded(
-                    f"the queue is full: its requests would hold {self.held_bytes + nbytes} bytes, "
-                    f"over the limit of {limit} (--max-queued-bytes)"
-                )
-            own_bytes += nbytes
-            self.held_bytes += nbytes
-
-        try:
-            yield count_bytes
-        finally:
-            self.held_bytes -= own_bytes
+    def _retry_after(self) -> int:
+        """The backlog is the time that the oldest call has queued, or else the encoders' work."""
+        queued = (c for c in self._open if c.account.num_requests and not c.has_begun_all)
+        oldest = next(queued, None)
+        queued_for = time.monotonic() - oldest.place.arrival if oldest else 0
+        backlog = max(queued_for, self._encoder_backlog())
+        return min(_MAX_RETRY_AFTER, max(1, math.ceil(_RETRY_AFTER_PART * backlog)))
 
     def _waiting(self) -> Iterator[Waiting]:
         for context in self._open:

@@ -5,5 +5,6 @@ membership  keeps a pod for each address, and polls it
 pods        what is known of one pod
 tier        all the pods of one role, and waiting for one to be usable
 rollout     which pods may be used while the weights are being changed
+backlog     how long the encoders will take over the media that has been admitted
 routing     picks among the usable pods, by cache affinity and load
 """

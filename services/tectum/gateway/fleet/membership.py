@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import grpc
 
+from tectum.gateway.fleet.backlog import EncoderBacklog
 from tectum.gateway.fleet.pods import UNHEALTHY_PREFIX, DecodePod, EncoderPod, RemotePod
 from tectum.gateway.fleet.rollout import RolloutPolicy
 from tectum.gateway.fleet.tier import P, Tier
@@ -28,6 +29,7 @@ class Fleet:
         self.decoders = Tier("decode", DecodePod, settings, config_digest)
         self.encoders = Tier("encoder", EncoderPod, settings, config_digest)
         self.rollout = RolloutPolicy(self.decoders, self.encoders)
+        self.backlog = EncoderBacklog(self.encoders, settings.max_encoder_backlog)
         self.changed = asyncio.Event()
         self._settings = settings
         self._config_digest = config_digest

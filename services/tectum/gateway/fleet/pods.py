@@ -2,8 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+
+import grpc
 
 from tectum.protocol import wire
 from tectum.protocol.limits import DecodeLimits
@@ -27,7 +29,7 @@ class RemotePod(ABC):
         self.draining = False
         self.listed_ready = True  # Whether discovery lists it as ready.
         self.poll_now = asyncio.Event()
-        self._call_cancellers: set[Callable[[], object]] = set()  # One for each open call.
+        self._call_cancellers: dict[Callable[[], object], None] = {}  # One for each open call.
         self._load_of_other_gateways = 0
 
     @property
@@ -50,19 +52,20 @@ class RemotePod(ABC):
     @contextmanager
     def track_call(self, cancel: Callable[[], object]) -> Iterator[None]:
         """Count a call as load. It is cancelled if the pod has a problem and another has none."""
-        self._call_cancellers.add(cancel)
+        self._call_cancellers[cancel] = None
         try:
             yield
         finally:
-            self._call_cancellers.remove(cancel)
+            del self._call_cancellers[cancel]
 
     def cancel_calls(self) -> None:
         for cancel in list(self._call_cancellers):
             cancel()
 
-    def mark_lost(self) -> None:
-        """A call to it has failed, so it gets no more until it has answered a poll."""
-        self.up = False
+    def note_failed_call(self, code: grpc.StatusCode) -> None:
+        """It gets no more calls until it has answered a poll, unless it only shed this one."""
+        if code is not grpc.StatusCode.CANCELLED:  # Which is how gRPC's own limits refuse a call.
+            self.up = False
         self.poll_now.set()
 
     async def refresh(self, *, may_serve: bool, seconds: float) -> None:
@@ -92,6 +95,7 @@ class DecodePod(RemotePod):
         super().__init__(address, settings)
         self.stub = decode_pb2_grpc.DecodeServiceStub(self.channel)
         self.adapters: Sequence[str] = ()
+        self.variant_digests: Mapping[str, bytes] = {}  # By adapter. An older pod gives none.
         self.kv_usage = 0.0
 
     def has_adapter(self, name: str) -> bool:
@@ -103,6 +107,7 @@ class DecodePod(RemotePod):
         answer = await self.stub.Describe(request, timeout=seconds)
         self.limits = wire.limits_from_wire(answer.limits)
         self.adapters = tuple(answer.adapters)
+        self.variant_digests = dict(answer.variant_digests)
         self.kv_usage = answer.kv_usage
         return answer.model, answer.state
 
@@ -118,11 +123,18 @@ class EncoderPod(RemotePod):
         super().__init__(address, settings)
         self.stub = encoder_pb2_grpc.EncoderServiceStub(self.channel)
         self.uploads = encoder_pb2_grpc.UploadServiceStub(self.channel)
+        # An older pod leaves these three at 0.
+        self.tower_steps = 0
+        self.seconds_per_row = 0.0
+        self.max_unit_rows = 0
 
     async def _describe(self, *, may_serve: bool, seconds: float) -> tuple[ModelIdentity, PodState]:
         request = encoder_pb2.EncoderServiceDescribeRequest(may_serve=may_serve)
         answer = await self.stub.Describe(request, timeout=seconds)
         self.cache_bytes = answer.cache_bytes
+        self.tower_steps = answer.tower_steps
+        self.seconds_per_row = answer.seconds_per_row
+        self.max_unit_rows = answer.max_unit_rows
         return answer.model, answer.state
 
     async def status(self, seconds: float) -> PodStatus:

@@ -73,7 +73,8 @@ class RolloutPolicy:
     ) -> list[DecodePod]:
         """Only the pods with the weights that the answer began with."""
         return await self._decoders.wait_for(
-            lambda: [pod for pod in self._decoders.available(identity) if can_run(pod)]
+            lambda: [pod for pod in self._decoders.available(identity) if can_run(pod)],
+            lambda: "no decode pod is ready with the weights that this answer began with",
         )
 
     async def encoders_for(self, identity: ModelIdentity) -> list[EncoderPod]:

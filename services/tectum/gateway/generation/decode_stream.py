@@ -1,7 +1,7 @@
 """A request's stream with one decode pod. The pod's requests for units are answered on the side."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import grpc
 
@@ -9,6 +9,7 @@ from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.generation.unit_supplier import UnitSupplier
 from tectum.gateway.prompt.prompt import Prompt
+from tectum.protocol.place import Place
 from tectum.runtime import rpc, tracing
 from tectum.runtime.errors import PodLost
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
@@ -21,6 +22,7 @@ class DecodeStream:
         pod: DecodePod,
         start: ToDecode.Start,
         prompt: Prompt,
+        place: Place,
         fleet: Fleet,
         *,
         max_failovers: int,
@@ -31,10 +33,12 @@ class DecodeStream:
         self._send_queue.send(ToDecode(start=start))
         self._supplier = UnitSupplier(
             prompt,
+            place,
             fleet,
             pod.identity,
             max_failovers=max_failovers,
             on_ready=self._send_ready,
+            on_queued=lambda ticket: self.send(ToDecode(queued=ticket)),
             on_error=self._fail,
         )
         self._failure: Exception | None = None
@@ -43,7 +47,7 @@ class DecodeStream:
     def send(self, message: ToDecode) -> None:
         self._send_queue.send(message)
 
-    async def run(self, receive: Callable[[FromDecode], None]) -> None:
+    async def run(self, receive: Callable[[FromDecode], Awaitable[None]]) -> None:
         """Run until decode ends the stream. After `PodLost`, another pod may carry on."""
         call = self._pod.stub.Generate(self._send_queue.messages(), metadata=tracing.metadata())
         self._call = call
@@ -57,11 +61,11 @@ class DecodeStream:
                         case "settled":
                             self._supplier.settle(response.settled)
                         case _:
-                            receive(response)
+                            await receive(response)
         except grpc.aio.AioRpcError as status:
             error = rpc.error_from_status(status, "decode")
             if isinstance(error, PodLost):
-                self._pod.mark_lost()
+                self._pod.note_failed_call(status.code())
             raise error from None
         except asyncio.CancelledError:
             if rpc.task_is_cancelled():

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
@@ -19,6 +20,7 @@ from tectum.protocol import wire
 from tectum.protocol.sampling import ChoiceToken, Token
 from tectum.runtime.errors import Overloaded, PodLost, RequestError, Unavailable
 from tectum.runtime.settings import Settings
+from tectum.runtime.threads import in_slices
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
 
@@ -26,12 +28,22 @@ logger = logging.getLogger(__name__)
 
 # Decode pauses a request whose client does not read. This is far below the backlog that it allows.
 _ACKNOWLEDGE_EVERY_TOKENS = 128
+_RETRY_FULL_PODS_SECONDS = 1.0
+_RETRY_UNACCEPTED_SECONDS = 0.05
+# The memory that a token takes in the gateway, and each of its alternatives.
+_TOKEN_BYTES = 320
+_ALTERNATIVE_BYTES = 128
+
+
+def token_bytes_held(top_logprobs: int | None) -> int:
+    return _TOKEN_BYTES + _ALTERNATIVE_BYTES * (top_logprobs or 0)
 
 
 @dataclass
 class Usage:
     prompt_tokens: int
     video_frames: Sequence[int]
+    scaled_media: Sequence[int]
     completion_tokens: int = 0
     cached_tokens: int = 0
 
@@ -48,21 +60,20 @@ class Generation:
         placement: Placement,
         outputs: Sequence[ChoiceProcessor],
         *,
-        priority: int,
-        prompt_seconds: float,
+        streams: bool,
         context: RequestContext,
         fleet: Fleet,
         settings: Settings,
     ) -> None:
         prompt = placement.prompt
-        self.prompt_token_ids: list[int] = prompt.plan.token_ids.tolist()
-        self.prompt_text = prompt.text
+        self.prompt_token_ids = prompt.plan.token_ids
+        self.prompt_text_start = prompt.text_start
         # If asked for: of every prompt token but the first. Complete before the first delta.
         self.prompt_logprobs: list[Token] = []
-        self.usage = Usage(len(self.prompt_token_ids), prompt.video_frames)
+        self.usage = Usage(len(self.prompt_token_ids), prompt.video_frames, prompt.scaled_media)
         self._placement = placement
-        self._priority = priority
-        self._prompt_seconds = prompt_seconds  # Spent on building the prompt, media included.
+        self._streams = streams  # Otherwise the API holds every delta until the answer is whole.
+        self._prompt_seconds = time.monotonic() - context.place.arrival  # Media included.
         self._context = context
         self._metrics = context.metrics
         self._fleet = fleet
@@ -76,6 +87,9 @@ class Generation:
         self._stream: DecodeStream | None = None
         self._last_token_at: float | None = None
         self._finish_reasons: list[str] = []
+        self._bytes_per_token = token_bytes_held(placement.sampling.top_logprobs)
+        # Once a pod has had it, or may have had another prompt of its call, it cannot be refused.
+        self._was_admitted = context.account.num_requests > 1
 
     @property
     def finished(self) -> bool:
@@ -86,17 +100,20 @@ class Generation:
         return self._last_token_at is not None
 
     async def __aenter__(self) -> Self:
+        plan = self._placement.prompt.plan
+        self._media_debt = self._fleet.backlog.add(plan.units, self._context.place)
         self._receiver = asyncio.create_task(self._receive_all())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._receiver.cancel()
+        self._fleet.backlog.remove(self._media_debt)
         self._context.record_answer(
             self.usage.prompt_tokens, self.usage.completion_tokens, self._finish_reasons
         )
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
-        """Each list holds the deltas whose tokens arrived together."""
+        """Each list holds deltas whose tokens arrived together, and is short."""
         unacknowledged = 0
         while not self.finished:
             tokens = await self._received.get()
@@ -106,6 +123,12 @@ class Generation:
             deltas = [self._delta(token) for token in tokens if token.choice in self._open_outputs]
             if deltas:
                 yield deltas
+            if self._streams:
+                self._context.account.release_bytes(len(tokens) * self._bytes_per_token)
+            if not self._received.empty():
+                await asyncio.sleep(
+                    0
+                )  # Taking from a queue that is not empty lets nothing else run.
             unacknowledged += len(tokens)
             if unacknowledged >= _ACKNOWLEDGE_EVERY_TOKENS:
                 self._send(ToDecode(tokens_read=unacknowledged))
@@ -139,41 +162,59 @@ class Generation:
 
     async def _run_with_failover(self) -> None:
         refusals: dict[DecodePod, Overloaded] = {}
-        losses = 0  # The pods lost since the last progress.
-        progress_at = time.monotonic()
+        losses = 0  # The pods lost since the last token.
+        failing_since = math.inf  # While no pod has even accepted the request.
         while self._unfinished:
             pod = await self._placement.choose(refusals, has_tokens=self._has_tokens)
             if pod is None:
-                raise next(iter(refusals.values()))
+                await self._wait_for_room(refusals)
+                continue
             if not self._unfinished:  # Stop strings have ended every choice during the wait.
                 return
             self._stream = DecodeStream(
                 pod,
                 self._start_message(),
                 self._placement.prompt,
+                self._context.place,
                 self._fleet,
                 max_failovers=self._settings.max_failovers,
             )
+            last_token_before = self._last_token_at
             try:
                 await self._stream.run(self._receive)
                 return
             except Overloaded as refusal:
                 refusals[pod] = refusal
+                failing_since = math.inf
             except Superseded:  # Before its first token, a request can start again on new weights.
-                if self._has_tokens or time.monotonic() > progress_at + self._settings.max_wait:
+                failing_since = min(failing_since, time.monotonic())
+                if self._has_tokens or time.monotonic() > failing_since + self._settings.max_wait:
                     raise
+                self._was_admitted = True
             except PodLost as loss:
-                if self._last_token_at is not None and self._last_token_at > progress_at:
+                if self._last_token_at != last_token_before:
                     losses = 0
-                    progress_at = time.monotonic()
-                if self._stream.was_accepted:  # Otherwise the pod never saw the request.
+                if self._stream.was_accepted:
+                    self._was_admitted = True
                     self._metrics.failovers += 1
+                    failing_since = math.inf
                     if not pod.draining:  # A pod that was leaving anyway is not held against it.
                         losses += 1
-                self._check_may_retry(loss, losses, progress_at)
+                else:  # The pod never saw the request.
+                    failing_since = min(failing_since, time.monotonic())
+                    await asyncio.sleep(_RETRY_UNACCEPTED_SECONDS)
+                self._check_may_retry(loss, losses, failing_since)
                 logger.info("%s at %s; moving to another", loss, pod.address)
 
-    def _check_may_retry(self, loss: PodLost, losses: int, progress_at: float) -> None:
+    async def _wait_for_room(self, refusals: dict[DecodePod, Overloaded]) -> None:
+        """Every pod is full. A full queue always empties, by --max-wait if in no other way."""
+        if not self._was_admitted:
+            raise next(iter(refusals.values()))
+        refusals.clear()
+        with self._context.waiting("pod"):
+            await asyncio.sleep(_RETRY_FULL_PODS_SECONDS)
+
+    def _check_may_retry(self, loss: PodLost, losses: int, failing_since: float) -> None:
         """A request that kills pods must not be offered to all of them."""
         settings = self._settings
         if losses > settings.max_failovers:
@@ -181,12 +222,13 @@ class Generation:
                 f"{loss}; the request has lost {losses} pods with no new token, over the limit of "
                 f"{settings.max_failovers} (--max-failovers)"
             )
-        if time.monotonic() > progress_at + settings.max_wait:
+        if time.monotonic() > failing_since + settings.max_wait:
             raise Unavailable(f"{loss}, with no progress for {settings.max_wait:g} s (--max-wait)")
 
     def _start_message(self) -> ToDecode.Start:
         """Sampling depends only on seed, choice and position, so any pod resumes alike."""
         sampling = self._placement.sampling
+        place = self._context.place
         resumed = []
         if self._has_tokens:
             sampling = replace(sampling, prompt_logprobs=None)
@@ -201,36 +243,44 @@ class Generation:
         return ToDecode.Start(
             plan=wire.plan_to_wire(self._placement.prompt.plan),
             sampling=wire.sampling_to_wire(sampling),
-            priority=self._priority,
+            priority=place.priority,
             resumed=resumed,
+            place=wire.place_to_wire(place, time.monotonic()),
+            was_admitted=self._was_admitted,
+            variant_digest=self._placement.variant_digest,
         )
 
-    def _receive(self, response: FromDecode) -> None:
-        for message in response.prompt_scores.tokens:
-            self.prompt_logprobs.append(wire.token_from_wire(message).token)
-        tokens = [wire.token_from_wire(message) for message in response.tokens.tokens]
-        if not tokens:
+    async def _receive(self, response: FromDecode) -> None:
+        async for messages in in_slices(response.prompt_scores.tokens, wire.TOKENS_PER_SLICE):
+            self.prompt_logprobs += [wire.token_from_wire(message).token for message in messages]
+        if not response.tokens.tokens:
             return
-        for chosen in tokens:
-            if chosen.finish:
-                self._unfinished.pop(chosen.choice, None)
-            elif chosen.choice in self._unfinished:
-                self._unfinished[chosen.choice].append(chosen.token.id)
-        self._received.put_nowait(tokens)
+        self._context.account.hold_answer_bytes(len(response.tokens.tokens) * self._bytes_per_token)
+        self._record_tokens(response)
+        async for messages in in_slices(response.tokens.tokens, wire.TOKENS_PER_SLICE):
+            tokens = [wire.token_from_wire(message) for message in messages]
+            for chosen in tokens:
+                if chosen.finish:
+                    self._unfinished.pop(chosen.choice, None)
+                elif chosen.choice in self._unfinished:
+                    self._unfinished[chosen.choice].append(chosen.token.id)
+            self._received.put_nowait(tokens)
 
+    def _record_tokens(self, response: FromDecode) -> None:
         now = time.monotonic()
         if self._last_token_at is None:
             self._record_first_token(response, now)
         else:
             # One message may hold the tokens of several steps.
-            steps = max(Counter(chosen.choice for chosen in tokens).values())
+            steps = max(Counter(chosen.choice for chosen in response.tokens.tokens).values())
             for _ in range(steps):
                 self._metrics.inter_token_latency.observe((now - self._last_token_at) / steps)
         self._last_token_at = now
 
     def _record_first_token(self, response: FromDecode, now: float) -> None:
         self.usage.cached_tokens = response.tokens.cached_tokens
-        self._context.is_running = True
+        self._context.num_begun += 1
+        self._fleet.backlog.remove(self._media_debt)
         self._metrics.tokens["prompt"] += self.usage.prompt_tokens
         phases = response.tokens.phases
         self._metrics.observe_time_to_first_token(

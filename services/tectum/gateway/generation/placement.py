@@ -8,14 +8,11 @@ from tectum.gateway.fleet import routing
 from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.fleet.rollout import RolloutPolicy
 from tectum.gateway.prompt.prompt import Prompt
-from tectum.gateway.request import Conversation, RawPrompt
 from tectum.protocol.digest import digest
 from tectum.protocol.plan import Plan
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.errors import InvalidRequest
 from tectum.v1.common_pb2 import ModelIdentity
-
-_RAW_PROMPT_AFFINITY_TOKENS = 64
 
 
 class Placement:
@@ -31,6 +28,8 @@ class Placement:
     ) -> None:
         self.prompt = prompt  # Its unit keys are for the weights of the pod that was chosen last.
         self.sampling = sampling
+        # That pod's digest of its weights as it runs them, or empty if it is too old to give one.
+        self.variant_digest = b""
         self._identity = identity
         self._affinity_key = affinity_key
         self._rollout = rollout
@@ -46,6 +45,9 @@ class Placement:
                 return None
             pod = routing.pick(with_room, self._affinity_key, routing.REQUEST_SLACK)
             if pod.identity == self._identity:
+                self.variant_digest = self._variant_of(pod) or (
+                    self.variant_digest if has_tokens else b""
+                )
                 return pod
             # Other weights can change the size of embeddings, so the pods are checked once more.
             self._identity = pod.identity
@@ -53,10 +55,21 @@ class Placement:
 
     async def _candidates(self, *, has_tokens: bool) -> list[DecodePod]:
         if has_tokens:
-            return await self._rollout.decoders_after_first_token(self._identity, self._can_run_on)
+            return await self._rollout.decoders_after_first_token(
+                self._identity, self._can_resume_on
+            )
         return await self._rollout.decoders_before_first_token(
             self._identity, self._can_run_on, has_media=bool(self.prompt.plan.units)
         )
+
+    def _variant_of(self, pod: DecodePod) -> bytes:
+        return pod.variant_digests.get(self.prompt.plan.adapter, b"")
+
+    def _can_resume_on(self, pod: DecodePod) -> bool:
+        """Where either pod is too old to say how it runs its weights, they are taken to agree."""
+        variant = self._variant_of(pod)
+        differs = variant and self.variant_digest and variant != self.variant_digest
+        return not differs and self._can_run_on(pod)
 
     def _can_run_on(self, pod: DecodePod) -> bool:
         try:
@@ -66,17 +79,10 @@ class Placement:
         return pod.has_adapter(self.prompt.plan.adapter)
 
 
-def affinity_key(prompt: Conversation | RawPrompt, plan: Plan) -> bytes:
+def affinity_key(opening: bytes, plan: Plan) -> bytes:
     """The routing key that brings a request to the pod whose prefix cache is likeliest to help.
 
-    It is the same for every turn of a conversation, and for every question about one picture. The
-    system prompt is left out: many conversations share one, and every pod can cache it.
+    It is the same for every turn of a conversation, and for every question about one picture.
     """
-    if plan.units:
-        opening = plan.units[0].key
-    elif isinstance(prompt, Conversation):
-        from_user = (message for message in prompt.messages if message.role == "user")
-        opening = repr(next(from_user, prompt.messages[0]).parts).encode()
-    else:
-        opening = plan.token_ids[:_RAW_PROMPT_AFFINITY_TOKENS].tobytes()
-    return digest(plan.cache_salt, plan.adapter.encode(), opening)
+    units = plan.units
+    return digest(plan.cache_salt, plan.adapter.encode(), units[0].key if units else opening)

@@ -6,11 +6,13 @@
 4. The supplier sends `Ready` to decode, which fetches the embedding from the encoder itself.
 5. Decode settles the ticket, and the supplier closes the stream.
 
-Decode repeats a `Need` that goes unanswered, so nothing is retried here.
+Decode repeats a `Need` that goes unanswered, so nothing is retried here. If the encoder has worked
+since the last one, the answer is `queued`, which tells decode that the request is not stuck.
 """
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -21,6 +23,7 @@ from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import EncoderPod
 from tectum.gateway.prompt.prompt import Prompt
 from tectum.protocol import wire
+from tectum.protocol.place import Place
 from tectum.protocol.plan import Unit
 from tectum.runtime import rpc, tracing
 from tectum.runtime.errors import Overloaded, PodLost, Unavailable
@@ -38,19 +41,24 @@ class UnitSupplier:
     def __init__(
         self,
         prompt: Prompt,
+        place: Place,
         fleet: Fleet,
         identity: ModelIdentity,
         *,
         max_failovers: int,
         on_ready: Callable[[Ready], None],
+        on_queued: Callable[[int], None],
         on_error: Callable[[Exception], None],
     ) -> None:
         self._prompt = prompt
         self._units = {unit.key: unit for unit in prompt.plan.units}
+        self._place = place
         self._rollout = fleet.rollout
+        self._backlog = fleet.backlog
         self._identity = identity
         self._max_failovers = max_failovers
         self._on_ready = on_ready
+        self._on_queued = on_queued
         self._on_error = on_error
         self._encoding = asyncio.Semaphore(_UNITS_PER_ENCODER * max(1, len(fleet.encoders.pods)))
         # A miss in the pixel cache reads ahead. If the units take turns, the later ones then hit.
@@ -60,20 +68,33 @@ class UnitSupplier:
         # The keys of the units whose pixels an encoder has been sent, and has not yet encoded.
         self._pixels_sent: set[bytes] = set()
         self._encoders_lost: Counter[bytes] = Counter()  # By unit key.
+        # The encoder at which each ticket waits, and how far that queue had got when last seen.
+        self._queues: dict[int, tuple[EncoderPod, int]] = {}
 
     def need(self, ticket: int, key: bytes) -> None:
         if ticket in self._ready:
             self._on_ready(self._ready[ticket])
-        elif ticket not in self._tasks:
+            return
+        if ticket not in self._tasks:
             self._tasks[ticket] = asyncio.create_task(self._supply(ticket, self._units[key]))
+        if ticket in self._queues:
+            pod, seen = self._queues[ticket]
+            if not pod.problem and self._progress_of(pod) != seen:
+                self._queues[ticket] = pod, self._progress_of(pod)
+                self._on_queued(ticket)
 
     def settle(self, ticket: int) -> None:
+        self._queues.pop(ticket, None)
         if task := self._tasks.pop(ticket, None):
             task.cancel()
 
     def close(self) -> None:
         for ticket in list(self._tasks):
             self.settle(ticket)
+
+    def _progress_of(self, pod: EncoderPod) -> int:
+        """A tower may stand still because it waits for pixels, so decoding them counts too."""
+        return pod.tower_steps + self._prompt.decoding_progress
 
     async def _supply(self, ticket: int, unit: Unit) -> None:
         try:
@@ -88,13 +109,15 @@ class UnitSupplier:
 
     async def _encode_and_hold_lease(self, ticket: int, unit: Unit) -> None:
         send_queue: rpc.SendQueue[EncodeRequest] = rpc.SendQueue()
-        send_queue.send(EncodeRequest(unit=wire.unit_to_wire(unit)))
         with contextlib.ExitStack() as stack:
             stack.callback(send_queue.close)
             try:
                 async with self._encoding:
                     encoders = await self._rollout.encoders_for(self._identity)
                     pod = routing.pick(encoders, unit.key, routing.UNIT_SLACK)
+                    self._queues[ticket] = pod, self._progress_of(pod)
+                    place = wire.place_to_wire(self._place, time.monotonic())
+                    send_queue.send(EncodeRequest(unit=wire.unit_to_wire(unit), place=place))
                     call = pod.stub.Encode(send_queue.messages(), metadata=tracing.metadata())
                     stack.callback(call.cancel)
                     stack.enter_context(pod.track_call(call.cancel))
@@ -105,6 +128,8 @@ class UnitSupplier:
                         response = await anext(responses, None)
                 if response:
                     self._pixels_sent.discard(unit.key)
+                    self._queues.pop(ticket, None)
+                    self._backlog.mark_encoded(unit.key)
                     ready = Ready(ticket=ticket, encoder_address=pod.address, lease=response.lease)
                     self._ready[ticket] = ready
                     self._on_ready(ready)
@@ -112,7 +137,7 @@ class UnitSupplier:
             except grpc.aio.AioRpcError as status:
                 error = rpc.error_from_status(status, "encoder")
                 if isinstance(error, PodLost):
-                    pod.mark_lost()
+                    pod.note_failed_call(status.code())
                     self._count_loss(unit, pod, error)
                 raise error from None
             except asyncio.CancelledError:
@@ -123,10 +148,11 @@ class UnitSupplier:
 
     async def _send_pixels(self, unit: Unit, send_queue: rpc.SendQueue[EncodeRequest]) -> None:
         async with self._getting_pixels:
-            pixels = await self._prompt.pixels(unit.key)
+            pixels = await self._prompt.pixels(unit.key, self._place)
         self._pixels_sent.add(unit.key)
         for chunk in wire.pixel_chunks(pixels):
             send_queue.send(EncodeRequest(pixels=chunk))
+            await asyncio.sleep(0)  # One unit can have fifty megabytes.
 
     def _count_loss(self, unit: Unit, pod: EncoderPod, loss: PodLost) -> None:
         """A unit whose pixels kill or hang encoders must not be offered to all of them."""

@@ -1,35 +1,32 @@
 """Remembers what decoding media produced, and has the workers decode it on a miss."""
 
+import asyncio
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
-from itertools import islice
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from cachetools import LRUCache
-from PIL.Image import Image
 
-from tectum.gateway.media.images import cut_image, image_pixels
+from tectum.gateway.media import jobs
 from tectum.gateway.media.items import (
     FetchedMedia,
     ImageItem,
     ItemUnits,
+    MediaItem,
     UnitOrigin,
     VideoItem,
     VideoMetadata,
-    hash_pixels,
 )
-from tectum.gateway.media.video.decoding import probe_video
-from tectum.gateway.media.video.units import (
-    frames_by_unit,
-    hash_frames,
-    resize_frames,
-    video_layout,
-)
-from tectum.gateway.media.workers import CancellationToken, MediaWorkers
-from tectum.models.planner import Cut
+from tectum.gateway.media.pixel_store import PixelStore
+from tectum.gateway.media.video.decoding import memory_to_decode
+from tectum.gateway.request import source_bytes
+from tectum.gateway.workers.job import Job, Link
+from tectum.gateway.workers.pool import WorkerPool
+from tectum.gateway.workers.zygote import Zygote
+from tectum.models.planner import Planner
+from tectum.protocol.place import Place
 from tectum.protocol.plan import Pixels
-from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.settings import Settings
 
 V = TypeVar("V")
@@ -39,8 +36,6 @@ _MAX_LAYOUT_PIECES = 2**17
 _MAX_KEYFRAMES = 2**18
 # What a video's metadata counts for beside its keyframes, so that short videos are bounded too.
 _METADATA_OVERHEAD = 64
-# To reach a late frame, the video is decoded up to it. So the units after it are cached as well.
-_READ_AHEAD_UNITS = 16
 
 
 class _ThreadSafeLru(Generic[V]):
@@ -62,8 +57,9 @@ class _ThreadSafeLru(Generic[V]):
 class ProcessorCache:
     """A miss costs only time: every entry can be computed again from the item that it came from."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._workers = MediaWorkers(settings.max_wait)
+    def __init__(self, planner: Planner[Any], settings: Settings, pool: WorkerPool) -> None:
+        self.pool = pool
+        self.zygote = Zygote([jobs.__name__, type(planner).__module__])
         self._max_video_seconds = settings.max_video_seconds
         # Thanks to these two, a file that was seen lately is not even decoded.
         self._units = _ThreadSafeLru[ItemUnits](
@@ -74,87 +70,65 @@ class ProcessorCache:
         )
         # By the hash of a unit's decoded frames, so that an overlapping clip is not resized again.
         self._pixel_hashes = _ThreadSafeLru[bytes](_MAX_FRAME_HASHES)
-        # By their own hash, until an encoder asks for them.
-        self._pixels = _ThreadSafeLru[Pixels](
-            settings.pixel_cache_bytes, lambda pixels: pixels.rgb.nbytes
-        )
+        self._pixels = PixelStore(settings.pixel_cache_bytes, settings.pixel_spill_bytes)
 
-    async def image_units(self, item: ImageItem) -> ItemUnits:
-        key = item.media.cache_key("image", item.low_detail)
-        return await self._get_or_compute(self._units, key, partial(self._cut_image, item))
+    async def image_units(self, item: ImageItem, place: Place) -> ItemUnits:
+        key = item.media.cache_key("image", item.low_detail, item.planner.token_limits)
+        cut = partial(jobs.image_units, item)
+        return await self._get_or_compute(self._units, key, cut, item, place)
 
-    async def video_metadata(self, media: FetchedMedia, default_fps: float) -> VideoMetadata:
-        probe = partial(probe_video, media, default_fps, self._max_video_seconds)
-        return await self._get_or_compute(self._metadata, media.cache_key(default_fps), probe)
+    async def video_metadata(
+        self, media: FetchedMedia, default_fps: float, place: Place
+    ) -> VideoMetadata:
+        probe = partial(jobs.video_metadata, media, default_fps, self._max_video_seconds)
+        key = media.cache_key(default_fps)
+        return await self._get_or_compute(self._metadata, key, probe, media, place)
 
-    async def video_units(self, item: VideoItem) -> ItemUnits:
-        key = item.media.cache_key(item.clip, item.metadata.frame_rate)
-        return await self._get_or_compute(self._units, key, partial(self._cut_video, item))
+    async def video_units(self, item: VideoItem, place: Place) -> ItemUnits:
+        key = item.media.cache_key(item.clip, item.metadata.frame_rate, item.planner.token_limits)
+        cut = partial(jobs.video_units, item)
+        return await self._get_or_compute(self._units, key, cut, item, place)
 
-    async def pixels(self, origin: UnitOrigin) -> Pixels:
-        decode = partial(self._decode_again, origin)
-        return await self._get_or_compute(self._pixels, origin.pixel_hash, decode)
+    async def pixels(self, origin: UnitOrigin, place: Place) -> Pixels:
+        in_memory = partial(self._pixels.get, origin.pixel_hash)
+        pixels = in_memory() or await asyncio.to_thread(self._pixels.spill.get, origin.pixel_hash)
+        decode = partial(jobs.pixels_again, origin)
+        return pixels or await self._run(decode, in_memory, origin.item, place)
 
     async def _get_or_compute(
-        self, cache: _ThreadSafeLru[V], key: bytes, compute: Callable[[CancellationToken], V]
+        self,
+        cache: _ThreadSafeLru[V],
+        key: bytes,
+        compute: Callable[[Link], V],
+        subject: MediaItem | FetchedMedia,
+        place: Place,
     ) -> V:
-        def in_worker(cancellation: CancellationToken) -> V:
-            # Another request may have filled the entry while this one waited for a thread.
-            value = cache.get(key)
-            if value is None:
-                value = compute(cancellation)
-                cache.put(key, value)
-            return value
+        value = cache.get(key)
+        if value is None:
+            value = await self._run(compute, partial(cache.get, key), subject, place)
+            cache.put(key, value)
+        return value
 
-        cached = cache.get(key)
-        return cached if cached is not None else await self._workers.run(in_worker)
+    async def _run(
+        self,
+        function: Callable[[Link], V],
+        cached: Callable[[], V | None],
+        subject: MediaItem | FetchedMedia,
+        place: Place,
+    ) -> V:
+        media = subject if isinstance(subject, FetchedMedia) else subject.media
+        nbytes = source_bytes(media.source)
+        # Until its header has been read, only the size of a file is known.
+        frame_size = subject.metadata.size if isinstance(subject, VideoItem) else (0, 0)
+        memory = memory_to_decode(frame_size, nbytes)
+        job = Job("decoding it", function, nbytes, memory, answer=self._answer, cached=cached)
+        return await self.pool.run(job, self.zygote, place)
 
-    # The methods below run on the workers' threads.
-
-    def _cut_image(self, item: ImageItem, _: CancellationToken) -> ItemUnits:
-        pieces = list(cut_image(item))
-        layout = tuple(piece.shape if isinstance(piece, Cut) else piece for piece in pieces)
-        pixel_hashes = tuple(
-            self._store_pixels(piece.pixels, item.media.cache_salt)
-            for piece in pieces
-            if isinstance(piece, Cut)
-        )
-        return ItemUnits(layout, pixel_hashes)
-
-    def _cut_video(self, item: VideoItem, cancellation: CancellationToken) -> ItemUnits:
-        pixel_hashes = self._workers.parallel_map(
-            partial(self._pixel_hash_of_frames, item), frames_by_unit(item, cancellation)
-        )
-        return ItemUnits(video_layout(item), tuple(pixel_hashes))
-
-    def _pixel_hash_of_frames(self, item: VideoItem, frames: Sequence[Image]) -> bytes:
-        key = hash_frames(item, frames)
-        pixel_hash = self._pixel_hashes.get(key)
-        if pixel_hash is None:
-            pixel_hash = self._store_pixels(resize_frames(item, frames), item.media.cache_salt)
-            self._pixel_hashes.put(key, pixel_hash)
-        return pixel_hash
-
-    def _decode_again(self, origin: UnitOrigin, cancellation: CancellationToken) -> Pixels:
-        cache_salt = origin.item.media.cache_salt
-        wanted, *ahead = islice(self._pixels_from(origin, cancellation), _READ_AHEAD_UNITS)
-        # In reverse, so that the unit that is needed next is the last to be evicted.
-        for pixels in reversed(ahead):
-            self._store_pixels(pixels, cache_salt)
-        if hash_pixels(wanted, cache_salt) != origin.pixel_hash:
-            raise InvalidRequest("a file is damaged: it decodes to other pixels each time")
-        return wanted
-
-    def _pixels_from(self, origin: UnitOrigin, cancellation: CancellationToken) -> Iterator[Pixels]:
-        """The pixels of this unit, and then of each later unit of its item."""
-        item = origin.item
-        if isinstance(item, ImageItem):
-            return islice(image_pixels(item), origin.index, None)
-        frames = frames_by_unit(item, cancellation, first_unit=origin.index)
-        return self._workers.parallel_map(partial(resize_frames, item), frames)
-
-    def _store_pixels(self, pixels: Pixels, cache_salt: bytes) -> bytes:
-        """Cache a unit's pixels, and return their hash."""
-        pixel_hash = hash_pixels(pixels, cache_salt)
-        self._pixels.put(pixel_hash, pixels)
-        return pixel_hash
+    def _answer(self, message: jobs.NewPixels | jobs.KnownFrames) -> bytes:
+        """It runs on the thread that talks to the worker."""
+        if isinstance(message, jobs.KnownFrames):
+            return self._pixel_hashes.get(message.frames_hash) or b""
+        self._pixels.put(message.pixel_hash, message.pixels)
+        if message.frames_hash:
+            self._pixel_hashes.put(message.frames_hash, message.pixel_hash)
+        return b""

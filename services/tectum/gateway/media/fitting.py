@@ -8,7 +8,7 @@ from fractions import Fraction
 from tectum.gateway.media.items import Layout, VideoItem
 from tectum.gateway.media.video.sampling import sample_frames
 from tectum.gateway.media.video.units import video_layout
-from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.limits import check_prompt_length
 
 # The tokens left for an answer that has no max_tokens, but never over a quarter of the context.
 _DEFAULT_ANSWER_TOKENS = 512
@@ -23,6 +23,10 @@ class UnfittedVideo:
     rate: Fraction  # Frames a second, before any thinning.
     may_thin: bool  # False if the request chose the frames, which are then used or refused.
 
+    def without_file(self) -> "UnfittedVideo":
+        """All that fitting needs, which is little enough to send to a worker."""
+        return replace(self, item=replace(self.item, media=replace(self.item.media, source=b"")))
+
     def thinned_to(self, max_frames: int) -> VideoItem:
         if not self.may_thin or self.item.clip.count <= max_frames:
             return self.item
@@ -32,7 +36,7 @@ class UnfittedVideo:
 def max_frames_that_fit(
     items: Sequence[Layout | UnfittedVideo],
     count_prompt_tokens: CountPromptTokens,
-    limits: DecodeLimits,
+    max_model_len: int,
     max_tokens: int | None,
 ) -> int:
     """The most frames that each video may have. Refuses a prompt that no thinning can make fit.
@@ -47,7 +51,7 @@ def max_frames_that_fit(
         ]
         return count_prompt_tokens(layouts)
 
-    context = limits.max_model_len
+    context = max_model_len
     room = context - (max_tokens or min(_DEFAULT_ANSWER_TOKENS, context // 4))
     videos = [item.item for item in items if isinstance(item, UnfittedVideo)]
     # Every unit takes a token at least, which bounds the search however long a video is.
@@ -55,5 +59,5 @@ def max_frames_that_fit(
     if prompt_tokens(most) <= room:
         return most
     fitting = max(1, bisect_right(range(1, most), room, key=prompt_tokens))
-    limits.check_prompt(prompt_tokens(fitting))
+    check_prompt_length(prompt_tokens(fitting), max_model_len)
     return fitting

@@ -1,6 +1,6 @@
 """Decodes an image, and has the model's family cut it into units."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from PIL import Image
 
@@ -8,30 +8,34 @@ from tectum.gateway.media.items import ImageItem
 from tectum.gateway.media.sources.data_urls import file_bytes
 from tectum.gateway.request import File, Frames, RawImage
 from tectum.models.planner import Cut
-from tectum.protocol.plan import Pixels
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.images import check_pixels, decode_image
 
+# No family uses more of one image, so a far larger one is shrunk while it is decoded.
+_PIXELS_NEEDED = 2**24
 
-def cut_image(item: ImageItem) -> Iterator[str | Cut]:
+RequireMemory = Callable[[int], None]  # See `Link.require_memory`.
+
+
+def cut_image(item: ImageItem, require_memory: RequireMemory) -> Iterator[str | Cut]:
     """The image's units, and the family's text around them, in the order of the prompt."""
     media = item.media
     if isinstance(media.source, Frames):
         raise InvalidRequest("an image cannot be given as frames")
-    image = read_image(media.source, media.max_pixels)
+    image = read_image(media.source, media.max_pixels, require_memory)
     if item.low_detail:
         return item.planner.cut_image_coarsely(image, media.processor_kwargs)
     return item.planner.cut_image(image, media.processor_kwargs)
 
 
-def image_pixels(item: ImageItem) -> Iterator[Pixels]:
-    """The pixels of each of the image's units."""
-    return (piece.pixels for piece in cut_image(item) if isinstance(piece, Cut))
-
-
-def read_image(file: File, max_pixels: int) -> Image.Image:
+def read_image(file: File, max_pixels: int, require_memory: RequireMemory) -> Image.Image:
     if not isinstance(file, RawImage):
-        return decode_image(file_bytes(file), max_pixels)
+        return decode_image(
+            file_bytes(file),
+            max_pixels,
+            pixels_needed=_PIXELS_NEEDED,
+            require_memory=require_memory,
+        )
     check_pixels(file.width, file.height, max_pixels)
     if not file.rgb or len(file.rgb) != 3 * file.width * file.height:
         raise InvalidRequest(f"{len(file.rgb)} bytes are not {file.width}x{file.height} RGB pixels")

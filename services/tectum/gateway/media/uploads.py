@@ -12,6 +12,7 @@ from tectum.gateway.fleet.tier import Tier
 from tectum.protocol import wire
 from tectum.runtime import rpc
 from tectum.runtime.errors import InvalidRequest, NotFound, RequestError, quoted
+from tectum.runtime.threads import join_bytes
 from tectum.v1.encoder_pb2 import GetUploadRequest, PutUploadRequest
 
 UPLOAD_SCHEME = "upload:"
@@ -67,4 +68,4 @@ async def _download(pod: EncoderPod, name: str, count_bytes: CountBytes) -> byte
             chunks.append(chunk.data)
     finally:
         call.cancel()
-    return b"".join(chunks)
+    return await join_bytes(chunks)

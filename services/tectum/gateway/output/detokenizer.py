@@ -7,6 +7,7 @@ sent, when a run of byte tokens turns out not to be UTF-8.
 import codecs
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tokenizers import Tokenizer
 
@@ -17,6 +18,7 @@ _UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF_CHARACTER = {byte: byte for byte in _PRINTABLE} | dict(enumerate(_UNPRINTABLE, start=256))
 # SentencePiece's token for one byte of a character that it has no piece for.
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_CACHED_TOKENS = 2**15
 
 
 class TokenBytes:
@@ -26,6 +28,8 @@ class TokenBytes:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         self.is_byte_level = "ByteLevel" in repr(tokenizer.decoder)
+        # With logprobs, this is asked for 21 tokens in the place of each one.
+        self.text_and_bytes = lru_cache(_CACHED_TOKENS)(self._text_and_bytes)
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self._added and self._added[token_id].special
@@ -41,7 +45,7 @@ class TokenBytes:
             return bytes.fromhex(match[1])
         return piece.replace("▁", " ").encode()
 
-    def text_and_bytes(self, token_id: int) -> tuple[str, bytes]:
+    def _text_and_bytes(self, token_id: int) -> tuple[str, bytes]:
         """One token's text and its exact bytes, which may be part of a character."""
         exact = self.bytes_of(token_id)
         return exact.decode(errors="replace"), exact

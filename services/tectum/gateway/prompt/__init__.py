@@ -1,6 +1,8 @@
 """From a request to what decode is given: token ids, units, sampling settings and a grammar.
 
-builder            takes a request through the steps below to a `Prompt`
+renderer           does all the work on a request's text, with the modules below
+text_workers       runs that work on a thread or in a worker process, and tries grammars
+builder            adds a rendered request's media, to make a `Prompt`
 chat_template      renders a conversation as text
 tools_as_text      writes out tools and their calls for a template that knows nothing of them
 placeholders       finds where the images and videos go

@@ -1,114 +1,95 @@
-"""From a request's messages or raw prompt to a `Prompt`. What cannot be served is refused here."""
+"""From a rendered request to a `Prompt`: its media become units, and those become tokens."""
 
 import asyncio
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tectum.gateway.context import CountBytes
-from tectum.gateway.media.items import VideoItem
-from tectum.gateway.media.processor import MultiModalProcessor
-from tectum.gateway.media.sources.fetcher import SourceFetcher
-from tectum.gateway.prompt.chat_template import ChatTemplate
+from tectum.gateway.context import RequestContext
+from tectum.gateway.media.fitting import UnfittedVideo
+from tectum.gateway.media.items import Layout, UnitOrigin, VideoItem, unit_shapes
+from tectum.gateway.media.processor import MultiModalProcessor, ProcessedItem
 from tectum.gateway.prompt.expansion import PlaceholderExpander
-from tectum.gateway.prompt.placeholders import SplitPrompt, split_chat, split_raw
-from tectum.gateway.prompt.prompt import Prompt, PromptMedia
-from tectum.gateway.prompt.tokenizer import ChatTokenizer, check_token_ids
-from tectum.gateway.request import Conversation, GenerationRequest, RawPrompt
-from tectum.models.registry import RegisteredModel
-from tectum.protocol.limits import DecodeLimits
+from tectum.gateway.prompt.placeholders import SplitPrompt
+from tectum.gateway.prompt.prompt import PlacedUnit, Prompt, PromptMedia
+from tectum.gateway.prompt.renderer import SHORT_TEXT_BYTES, RenderedRequest
+from tectum.gateway.prompt.text_workers import TextWork, TextWorkers
 from tectum.protocol.plan import Plan, consecutive_positions
-from tectum.runtime.errors import InvalidRequest, StartupError
-from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity
+
+T = TypeVar("T")
+
+# Videos with more frames than this in all are fitted in a worker, like a long text.
+_FEW_FRAMES = 1024
 
 
 class PromptBuilder:
-    def __init__(self, model: RegisteredModel, settings: Settings, fetcher: SourceFetcher) -> None:
-        self.spec = model.spec
-        planner = model.load_planner() if model.family.takes_media else None
-        self._processor = MultiModalProcessor(planner, settings, fetcher) if planner else None
-        self._placeholders = planner.placeholders if planner else {}
-        self.tokenizer = ChatTokenizer(model.checkpoint, self._placeholders)
-        self.template = ChatTemplate(
-            model.checkpoint, settings.chat_template, self.tokenizer, planner
-        )
-        if planner:
-            for token in planner.unit_tokens.values():
-                if not self.tokenizer.is_control(token):
-                    raise StartupError(f"the tokenizer has no token {token}, which the model needs")
-
-    def check(self, request: GenerationRequest) -> None:
-        """Refuse the media that can be refused without looking at them."""
-        if self._processor:
-            self._processor.check(request)
-        elif parts := request.prompt.media:
-            raise InvalidRequest(
-                f"this model takes only text, and the request holds a {parts[0].kind} part"
-            )
+    def __init__(self, text: TextWorkers, processor: MultiModalProcessor | None) -> None:
+        """A model that takes only text has no processor."""
+        self._text = text
+        self._processor = processor
+        self._spec = text.renderer.spec
 
     async def build(
         self,
-        request: GenerationRequest,
-        limits: DecodeLimits,
+        request: RenderedRequest,
         identity: ModelIdentity,
-        count_bytes: CountBytes,
+        context: RequestContext,
+        *,
+        max_model_len: int,
+        max_unit_rows: int | None = None,
     ) -> Prompt:
-        """The prompt for decode pods that have these limits and these weights."""
-        self.check(request)
-        if isinstance(request.prompt, Conversation):
-            split = await asyncio.to_thread(self._render_and_split, request.prompt, limits)
-            item_indices = split.match_parts(request.prompt.media, "the chat template's prompt")
-        else:
-            split = await asyncio.to_thread(self._split_raw, request.prompt, limits)
-            item_indices = split.match_parts(request.prompt.media, "the prompt")
+        """The prompt for pods that have these weights and these limits."""
+        split = request.content
+        if not isinstance(split, SplitPrompt):
+            return self._text_prompt(request, split)
+        assert self._processor is not None
+        expander = PlaceholderExpander(self._processor.planner, split, request.item_indices)
 
-        if self._processor and request.prompt.media:
-            expander = PlaceholderExpander(self._processor.planner, split, item_indices)
-            items = await self._processor.process(
-                request, limits, count_bytes, expander.count_tokens
-            )
-            token_ids, units = await asyncio.to_thread(expander.expand, items)
-            prompt = replace(
-                self._text_prompt(request, token_ids),
-                media=PromptMedia(units, self._processor, self.spec),
-                video_frames=[i.item.clip.count for i in items if isinstance(i.item, VideoItem)],
-            )
-            return await asyncio.to_thread(prompt.for_weights, identity)
-        token_ids = np.array(await asyncio.to_thread(split.tokenize), dtype=np.int32)
-        return self._text_prompt(request, token_ids)
+        async def run(work: TextWork[T], frames: int) -> T:
+            is_short = split.length <= SHORT_TEXT_BYTES and frames <= _FEW_FRAMES
+            return await self._text.run(work, context.place, nbytes=split.length, is_short=is_short)
 
-    def _text_prompt(self, request: GenerationRequest, token_ids: NDArray[np.int32]) -> Prompt:
-        """A prompt whose plan has no units yet, and so has consecutive positions."""
-        decoder = self.spec.decoder
-        check_token_ids(token_ids.tolist(), decoder.input_vocab_size, "the prompt")
-        positions = consecutive_positions(len(token_ids)).repeat(decoder.position_axes, axis=0)
-        plan = Plan(token_ids, positions, cache_salt=request.options.cache_salt.encode())
-        if isinstance(request.prompt, RawPrompt) and isinstance(request.prompt.content, str):
-            return Prompt(plan, text=request.prompt.content)
-        return Prompt(plan)
+        async def fit_videos(items: Sequence[Layout | UnfittedVideo]) -> int:
+            frames = sum(i.item.clip.count for i in items if isinstance(i, UnfittedVideo))
+            max_tokens = request.options.max_tokens
+            return await run(partial(expander.max_frames, items, max_model_len, max_tokens), frames)
 
-    def _render_and_split(self, conversation: Conversation, limits: DecodeLimits) -> SplitPrompt:
-        # Every message takes a token at least.
-        limits.check_prompt(len(conversation.messages), counted_all=False)
-        parts = (part for message in conversation.messages for part in message.parts)
-        self._check_length(sum(len(part) for part in parts if isinstance(part, str)), limits)
-        rendered = self.template.render(conversation)
-        self._check_length(len(self.tokenizer.unescape(rendered)), limits)
-        # In transformers, a multimodal model's processor adds a BOS that the template lacks, and a
-        # text model's tokenizer does not.
-        is_multimodal = self._processor is not None
-        return split_chat(
-            rendered, self._placeholders, self.tokenizer, add_special_tokens=is_multimodal
+        items = await self._processor.process(
+            request.media,
+            request.options,
+            context,
+            max_model_len=max_model_len,
+            max_unit_rows=max_unit_rows,
+            fit_videos=fit_videos,
         )
+        video_frames = [i.item.clip.count for i in items if isinstance(i.item, VideoItem)]
+        layouts = [item.units.layout for item in items]
+        token_ids, starts = await run(partial(expander.expand, layouts), sum(video_frames))
+        in_prompt_order = [items[index] for index in request.item_indices]
+        prompt = replace(
+            self._text_prompt(request, token_ids),
+            media=PromptMedia([*_placed(in_prompt_order, starts)], self._processor, self._spec),
+            video_frames=video_frames,
+            scaled_media=[index for index, item in enumerate(items) if item.was_scaled],
+        )
+        return await asyncio.to_thread(prompt.for_weights, identity)
 
-    def _split_raw(self, prompt: RawPrompt, limits: DecodeLimits) -> SplitPrompt:
-        self._check_length(len(prompt.content), limits)
-        if not isinstance(prompt.content, str):
-            check_token_ids(prompt.content, self.spec.decoder.input_vocab_size, "the prompt")
-        return split_raw(prompt, self._placeholders, self.tokenizer)
+    def _text_prompt(self, request: RenderedRequest, token_ids: NDArray[np.int32]) -> Prompt:
+        """A prompt whose plan has no units yet, and so has consecutive positions."""
+        axes = self._spec.decoder.position_axes
+        positions = consecutive_positions(len(token_ids)).repeat(axes, axis=0)
+        plan = Plan(token_ids, positions, cache_salt=request.options.cache_salt.encode())
+        return Prompt(plan, text_start=request.text_start)
 
-    def _check_length(self, characters: int, limits: DecodeLimits) -> None:
-        """Refuse a text that is too long even in the longest tokens, without tokenizing it."""
-        limits.check_prompt(characters // self.tokenizer.max_token_length, counted_all=False)
+
+def _placed(items: Sequence[ProcessedItem], starts: Sequence[int]) -> Iterator[PlacedUnit]:
+    unplaced = iter(starts)
+    for processed in items:
+        for index, shape in enumerate(unit_shapes(processed.units.layout)):
+            origin = UnitOrigin(processed.item, index, processed.units.pixel_hashes[index])
+            yield PlacedUnit(next(unplaced), shape, origin)

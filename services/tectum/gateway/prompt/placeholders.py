@@ -18,11 +18,14 @@ Placeholders = Mapping[str, MediaKind]  # By their text, such as "<image>".
 class SplitPrompt(ABC):
     segments: Sequence[str]  # What stands before, between and after the placeholders.
     kinds: Sequence[MediaKind]  # Of each placeholder.
-    tokenizer: ChatTokenizer
 
     @abstractmethod
-    def tokenize(self, replacements: Sequence[str] = ()) -> list[int]:
+    def tokenize(self, tokenizer: ChatTokenizer, replacements: Sequence[str] = ()) -> list[int]:
         """The prompt's token ids, with the given text in the place of each placeholder."""
+
+    @property
+    def length(self) -> int:
+        return sum(len(segment) for segment in self.segments)
 
     def match_parts(self, parts: Sequence[MediaPart], subject: str) -> list[int]:
         """The index of the part that goes in each placeholder.
@@ -54,34 +57,34 @@ class SplitPrompt(ABC):
 class _SplitChat(SplitPrompt):
     add_special_tokens: bool
 
-    def tokenize(self, replacements: Sequence[str] = ()) -> list[int]:
+    def tokenize(self, tokenizer: ChatTokenizer, replacements: Sequence[str] = ()) -> list[int]:
         text = self._joined(replacements)
-        return self.tokenizer.encode_rendered(text, add_special_tokens=self.add_special_tokens)
+        return tokenizer.encode_rendered(text, add_special_tokens=self.add_special_tokens)
 
 
 @dataclass(frozen=True)
 class _SplitText(SplitPrompt):
     add_special_tokens: bool
 
-    def tokenize(self, replacements: Sequence[str] = ()) -> list[int]:
+    def tokenize(self, tokenizer: ChatTokenizer, replacements: Sequence[str] = ()) -> list[int]:
         text = self._joined(replacements)
-        return self.tokenizer.encode_raw(text, add_special_tokens=self.add_special_tokens)
+        return tokenizer.encode_raw(text, add_special_tokens=self.add_special_tokens)
 
 
 @dataclass(frozen=True)
 class _SplitTokenIds(SplitPrompt):
     """Its segments hold token ids as characters: see `_ids_as_characters`."""
 
-    def tokenize(self, replacements: Sequence[str] = ()) -> list[int]:
-        encoded = [_encode_as_characters(text, self.tokenizer) for text in replacements]
+    def tokenize(self, tokenizer: ChatTokenizer, replacements: Sequence[str] = ()) -> list[int]:
+        encoded = [_encode_as_characters(text, tokenizer) for text in replacements]
         return [ord(character) for character in self._joined(encoded)]
 
 
 def split_chat(
-    rendered: str, placeholders: Placeholders, tokenizer: ChatTokenizer, *, add_special_tokens: bool
+    rendered: str, placeholders: Placeholders, *, add_special_tokens: bool
 ) -> SplitPrompt:
     segments, kinds = _split(rendered, placeholders)
-    return _SplitChat(segments, kinds, tokenizer, add_special_tokens)
+    return _SplitChat(segments, kinds, add_special_tokens)
 
 
 def split_raw(
@@ -97,10 +100,10 @@ def split_raw(
     }
     if isinstance(prompt.content, str):
         segments, kinds = _split(prompt.content, in_use)
-        return _SplitText(segments, kinds, tokenizer, prompt.add_special_tokens)
+        return _SplitText(segments, kinds, prompt.add_special_tokens)
     encoded = {_encode_as_characters(text, tokenizer): kind for text, kind in in_use.items()}
     segments, kinds = _split(_ids_as_characters(prompt.content), encoded)
-    return _SplitTokenIds(segments, kinds, tokenizer)
+    return _SplitTokenIds(segments, kinds)
 
 
 def _split(text: str, placeholders: Placeholders) -> tuple[list[str], list[MediaKind]]:

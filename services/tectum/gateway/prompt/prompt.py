@@ -9,6 +9,7 @@ from tectum.gateway.media.processor import MultiModalProcessor
 from tectum.models.planner import UnitShape
 from tectum.models.spec import ModelSpec
 from tectum.protocol.digest import digest
+from tectum.protocol.place import Place
 from tectum.protocol.plan import Pixels, Plan, Span, Unit
 from tectum.v1.common_pb2 import ModelIdentity
 
@@ -32,15 +33,21 @@ class PromptMedia:
 @dataclass(frozen=True)
 class Prompt:
     plan: Plan
-    text: str | None = None  # As the client wrote it, if it was a raw prompt.
+    text_start: str | None = None  # As the client wrote it, if it was a raw prompt.
     media: PromptMedia | None = None
     video_frames: Sequence[int] = ()  # How many frames of each video are used.
+    scaled_media: Sequence[int] = ()  # The items that `TokenLimits` made smaller, by their index.
     origins: Mapping[bytes, UnitOrigin] = field(default_factory=dict)  # By unit key.
 
-    async def pixels(self, key: bytes) -> Pixels:
+    @property
+    def decoding_progress(self) -> int:
+        """Rises whenever the workers that pixels may wait for have got further."""
+        return self.media.processor.cache.pool.progress if self.media else 0
+
+    async def pixels(self, key: bytes, place: Place) -> Pixels:
         """For an encoder that does not have this unit in its cache."""
         assert self.media is not None
-        return await self.media.processor.cache.pixels(self.origins[key])
+        return await self.media.processor.cache.pixels(self.origins[key], place)
 
     def for_weights(self, identity: ModelIdentity) -> Self:
         """The prompt as pods with these weights run it. Units' keys and sizes depend on them."""

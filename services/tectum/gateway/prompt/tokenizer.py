@@ -15,11 +15,20 @@ from tokenizers import AddedToken, Tokenizer
 
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.loading.vocabulary import load_tokenizer, stop_token_ids
+from tectum.protocol.limits import check_prompt_length
 from tectum.runtime.errors import InvalidRequest
+
+# Tokenizing takes over a hundred bytes for each character, so a long text is first counted in
+# pieces of this length. A cut adds a few tokens to the count at most.
+_PIECE_CHARACTERS = 2**16
+_TOKENS_PER_CUT = 16
 
 
 class ChatTokenizer:
-    def __init__(self, checkpoint: Checkpoint, placeholders: Collection[str] = ()) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, placeholders: Collection[str] = (), secret: str = ""
+    ) -> None:
+        """Two processes that work on one prompt must have the same secret."""
         self.hf = load_tokenizer(checkpoint)  # transformers' tokenizer, which applies templates.
         self.backend: Tokenizer = self.hf.backend_tokenizer
         self.max_token_length = max(len(token) for token in self.backend.get_vocab())
@@ -30,7 +39,7 @@ class ChatTokenizer:
             for token_id, token in self.backend.get_added_tokens_decoder().items()
             if token.special or token.content in placeholders
         }
-        secret = secrets.token_hex(12)
+        self.secret = secret = secret or secrets.token_hex(12)
         # Plain letters and digits, so that it passes through a template's tojson unchanged.
         self._marker = f"z{secret}"
         self._aliases = {
@@ -78,6 +87,15 @@ class ChatTokenizer:
         """Encode a prompt in which the client writes its own control tokens."""
         add_special_tokens = add_special_tokens and not self._starts_with_bos(text)
         return _encode(self.backend, text, add_special_tokens=add_special_tokens)
+
+    def check_length(self, text: str, max_model_len: int) -> None:
+        """Refuse a text that is surely too long, after tokenizing only a context's worth of it."""
+        check_prompt_length(len(text) // self.max_token_length, max_model_len, counted_all=False)
+        tokens = 0
+        for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+            piece = text[end - _PIECE_CHARACTERS : end]
+            tokens += len(_encode(self.backend, piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+            check_prompt_length(tokens, max_model_len, counted_all=False)
 
     def _starts_with_bos(self, text: str) -> bool:
         return bool(self.hf.bos_token) and text.startswith(self.hf.bos_token)

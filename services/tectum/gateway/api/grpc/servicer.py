@@ -1,24 +1,29 @@
 """The handlers of `InferenceService`."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from tectum.gateway.api.admission import Admission
-from tectum.gateway.api.grpc.requests import generation_request
+from tectum.gateway.api.grpc import reading
+from tectum.gateway.api.grpc.arrivals import ArrivingMessages
 from tectum.gateway.api.status import gather_status
 from tectum.gateway.api.timeouts import wait_for_client
 from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway
+from tectum.gateway.memory import GROWTH_BYTES
 from tectum.gateway.output.choices import Delta
+from tectum.gateway.prompt.renderer import PromptRenderer
 from tectum.protocol.sampling import Finish, Token
 from tectum.runtime import rpc
 from tectum.runtime.addresses import join_address
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.settings import Settings
+from tectum.runtime.threads import in_slices, join_bytes
 from tectum.v1 import inference_pb2 as api
 
 SERVICE_NAME = "tectum.v1.InferenceService"
@@ -30,29 +35,35 @@ _FINISH_REASONS = {
     Finish.TOOL_CALLS: api.FINISH_REASON_TOOL_CALLS,
 }
 
-Method = Callable[[Any, rpc.Context, RequestContext], Awaitable[Message | None]]
+Method = Callable[[AsyncIterator[bytes], rpc.Context, RequestContext], Awaitable[Message | None]]
+T = TypeVar("T")
+
+_LOGPROBS_PER_SLICE = 32
 
 
 class InferenceServicer:
     def __init__(self, gateway: Gateway, admission: Admission, settings: Settings) -> None:
         self._gateway = gateway
         self._admission = admission
+        self._settings = settings
         self._address = join_address(settings.host, settings.grpc_port)
-        self._max_wait = settings.max_wait
+        self._arriving = ArrivingMessages(
+            admission.ledger.max_bytes + settings.pixel_cache_bytes + GROWTH_BYTES
+        )
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """The handlers take and give bytes, and parse messages themselves.
 
         The generated code would answer a malformed message with INTERNAL, not INVALID_ARGUMENT.
+        And it would read a whole message before admission, so here every request is a stream. On
+        the wire that makes no difference.
         """
-        unary = grpc.unary_unary_rpc_method_handler
-        server_streaming = grpc.unary_stream_rpc_method_handler
-        client_streaming = grpc.stream_unary_rpc_method_handler
+        unary = grpc.stream_unary_rpc_method_handler
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Generate": server_streaming(self._admitted(self._generate, api.GenerateRequest)),
-            "Tokenize": unary(self._admitted(self._tokenize, api.TokenizeRequest)),
-            "Detokenize": unary(self._admitted(self._detokenize, api.DetokenizeRequest)),
-            "Upload": client_streaming(self._admitted(self._upload, request_type=None)),
+            "Generate": grpc.stream_stream_rpc_method_handler(self._admitted(self._generate)),
+            "Tokenize": unary(self._admitted(self._tokenize)),
+            "Detokenize": unary(self._admitted(self._detokenize)),
+            "Upload": unary(self._admitted(self._upload)),
             # These two bypass admission, so that they answer even when the queue is full.
             "ListModels": unary(self._list_models),
             "Status": unary(self._status),
@@ -61,69 +72,98 @@ class InferenceServicer:
             [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
         )
 
-    def _admitted(self, method: Method, request_type: type[Message] | None) -> Any:
-        """A handler that admits the call and parses its request, unless that is a stream."""
+    def _admitted(self, method: Method) -> Any:
         name = method.__name__.removeprefix("_")
 
-        async def handle(request: Any, call: rpc.Context) -> bytes | None:
+        async def handle(messages: AsyncIterator[bytes], call: rpc.Context) -> bytes | None:
             response = None
             async with rpc.errors_as_status(call):
                 with self._admission.admit(name, rpc.headers(call)) as context:
-                    if request_type:
-                        request = _parse(request_type, request, context)
-                    response = await method(request, call, context)
+                    context.account.check_door(declared_bytes=0)
+                    response = await method(messages, call, context)
             return None if response is None else response.SerializeToString()
 
         return handle
 
+    async def _read(
+        self,
+        messages: AsyncIterator[bytes],
+        message_type: type[Message],
+        read_body: Callable[[bytes, PromptRenderer, int], T],
+        context: RequestContext,
+    ) -> T:
+        data = await wait_for_client(self._arriving.next_of(messages), self._settings.max_wait)
+        if data is None:
+            raise InvalidRequest("the call has no message")
+        context.account.count_input(len(data))
+        context.enter_queue()
+        is_short = reading.is_short(data, message_type)
+        return await self._gateway.read(
+            partial(read_body, data), context, nbytes=len(data), is_short=is_short
+        )
+
     async def _generate(
-        self, message: api.GenerateRequest, call: rpc.Context, context: RequestContext
+        self, messages: AsyncIterator[bytes], call: rpc.Context, context: RequestContext
     ) -> None:
-        request = generation_request(message)
-        with_logprobs = request.options.logprobs is not None
+        parsed = await self._read(messages, api.GenerateRequest, reading.read_generate, context)
+        with_logprobs = parsed.request.options.logprobs is not None
+        (generation,) = await self._gateway.prepare([parsed.request], context, streams=True)
         is_first = True
-        async with await self._gateway.prepare(request, context) as generation:
+        async with generation:
             async for deltas in generation:
                 responses = [self._response(delta, with_logprobs=with_logprobs) for delta in deltas]
                 if is_first:
                     is_first = False
-                    if message.return_prompt_token_ids:
-                        responses[0].prompt_token_ids.extend(generation.prompt_token_ids)
-                    responses[0].prompt_logprobs.extend(
-                        self._logprobs(token) for token in generation.prompt_logprobs
-                    )
+                    if parsed.return_prompt_token_ids:
+                        responses[0].prompt_token_ids.extend(generation.prompt_token_ids.tolist())
+                    async for tokens in in_slices(generation.prompt_logprobs, _LOGPROBS_PER_SLICE):
+                        responses[0].prompt_logprobs.extend(map(self._logprobs, tokens))
                 if generation.finished:
                     responses[-1].usage.CopyFrom(api.Usage(**vars(generation.usage)))
                 for response in responses:
-                    await wait_for_client(call.write(response.SerializeToString()), self._max_wait)
+                    writing = call.write(response.SerializeToString())
+                    await wait_for_client(writing, self._settings.max_wait)
 
     async def _tokenize(
-        self, message: api.TokenizeRequest, _: rpc.Context, context: RequestContext
+        self, messages: AsyncIterator[bytes], _: rpc.Context, context: RequestContext
     ) -> Message:
-        token_ids = await self._gateway.tokenize(generation_request(message.request), context)
-        return api.TokenizeResponse(token_ids=token_ids)
+        request = await self._read(messages, api.TokenizeRequest, reading.read_tokenize, context)
+        token_ids = await self._gateway.tokenize(request, context)
+        return api.TokenizeResponse(token_ids=token_ids.tolist())
 
-    async def _detokenize(self, message: api.DetokenizeRequest, *_: object) -> Message:
-        text = await self._gateway.detokenize(message.model, message.token_ids)
+    async def _detokenize(
+        self, messages: AsyncIterator[bytes], _: rpc.Context, context: RequestContext
+    ) -> Message:
+        read = reading.read_detokenize
+        model, text = await self._read(messages, api.DetokenizeRequest, read, context)
+        self._gateway.model_named(model)  # Refuses a model that is not served.
+        context.account.hold_bytes(len(text))
         return api.DetokenizeResponse(text=text)
 
     async def _upload(
         self, chunks: AsyncIterator[bytes], _: rpc.Context, context: RequestContext
     ) -> Message:
         pieces = []
-        while (chunk := await wait_for_client(anext(chunks, None), self._max_wait)) is not None:
-            pieces.append(_parse(api.UploadRequest, chunk, context).data)
-        url, seconds = await self._gateway.uploads.put(b"".join(pieces))
+        max_wait = self._settings.max_wait
+        while (
+            chunk := await wait_for_client(self._arriving.next_of(chunks), max_wait)
+        ) is not None:
+            context.account.count_input(len(chunk))
+            pieces.append(reading.parse(api.UploadRequest, chunk).data)
+        context.enter_queue()
+        data = await join_bytes(pieces)
+        pieces.clear()
+        url, seconds = await self._gateway.uploads.put(data)
         return api.UploadResponse(url=url, seconds_kept=seconds)
 
-    async def _list_models(self, request: bytes, call: rpc.Context) -> bytes:
+    async def _list_models(self, messages: AsyncIterator[bytes], call: rpc.Context) -> bytes:
         models = [
             api.Model(id=model.name, max_model_len=model.max_model_len, parent=model.parent or "")
             for model in self._gateway.models
         ]
         return api.ListModelsResponse(models=models, version=version("tectum")).SerializeToString()
 
-    async def _status(self, request: bytes, call: rpc.Context) -> bytes:
+    async def _status(self, messages: AsyncIterator[bytes], call: rpc.Context) -> bytes:
         pods = await gather_status(self._address, self._admission, self._gateway.fleet)
         return api.StatusResponse(pods=pods).SerializeToString()
 
@@ -154,13 +194,3 @@ class InferenceServicer:
     def _logprob(self, token_id: int, logprob: float) -> api.Logprob:
         text, exact = self._gateway.token_bytes.text_and_bytes(token_id)
         return api.Logprob(token_id=token_id, token=text, token_bytes=exact, logprob=logprob)
-
-
-def _parse(message_type: type[Message], data: bytes, context: RequestContext) -> Any:
-    context.count_bytes(len(data))
-    try:
-        return message_type.FromString(data)
-    except DecodeError as error:
-        raise InvalidRequest(
-            f"the message is malformed, or nested over 100 deep: {error}"
-        ) from None

@@ -1,22 +1,26 @@
 """One HTTP exchange, in plain ASGI, so that the status can be held back until the first token."""
 
+import asyncio
 import codecs
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from json import JSONEncoder
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from tectum.gateway.api.timeouts import wait_for_client
+from tectum.gateway.api.openai.lazy_json import encode_in_pieces
+from tectum.gateway.api.timeouts import UploadDeadline, wait_for_client
 from tectum.gateway.context import CountBytes
 from tectum.gateway.request import Json
 from tectum.runtime.errors import Overloaded, RequestError, error_body
+from tectum.runtime.settings import Settings
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-]
+_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+_BODY_JSON = JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+# Events are kept to ASCII, because some clients also split lines at Unicode's separators.
+_EVENT_JSON = JSONEncoder(separators=(",", ":"))
+# A longer response is built and sent in parts of this length, and other tasks run between them.
+_PART_CHARACTERS = 2**16
 
 
 class Disconnected(RequestError):
@@ -24,13 +28,16 @@ class Disconnected(RequestError):
 
 
 class Connection:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, max_wait: float) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
         self.headers = Headers(scope=scope)
-        self._scope = scope
+        self.response_headers: dict[str, str] = {}
         self._receive = receive
         self._send = send
-        self._max_wait = max_wait
+        self._settings = settings
+        self._has_status = False
         self._streaming = False
+        self._is_in_mid_value = False
+        self._sending = asyncio.Lock()  # The prompts of one call share its stream.
 
     @property
     def declared_length(self) -> int:
@@ -40,47 +47,81 @@ class Connection:
 
     async def read_body(self, count_bytes: CountBytes) -> bytearray:
         body = bytearray()
+        deadline = UploadDeadline(self._settings)
         while True:
-            message = await wait_for_client(self._receive(), self._max_wait)
+            message = await deadline.wait_for(self._receive())
             if message["type"] == "http.disconnect":
                 raise Disconnected
+            deadline.count(len(message["body"]))
             count_bytes(len(message["body"]))
             body += message["body"]
             if not message.get("more_body"):
-                # Some Windows editors save JSON with a byte order mark.
-                return body.removeprefix(codecs.BOM_UTF8)
+                break
+        if body.startswith(codecs.BOM_UTF8):  # Some Windows editors save JSON with one.
+            del body[: len(codecs.BOM_UTF8)]
+        return body
 
     async def raise_on_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
         raise Disconnected
 
-    async def send_json(
-        self, body: Json, status: int = 200, headers: Mapping[str, str] | None = None
-    ) -> None:
-        response = JSONResponse(body, status, headers)
-        await wait_for_client(response(self._scope, self._receive, self._send), self._max_wait)
+    async def send_json(self, body: Json, status: int = 200) -> None:
+        """The body may have lazy arrays in it."""
+        headers = {"content-type": "application/json"}
+        await self._send_text(encode_in_pieces(body, _BODY_JSON), status, headers, done=True)
 
-    async def send_events(self, events: Sequence[Json], *, done: bool = False) -> None:
-        """Send server-sent events in one write. With `done`, the stream ends after them."""
-        if not self._streaming:
+    async def send_events(self, events: Iterable[Json], *, done: bool = False) -> None:
+        """Send server-sent events. With `done`, the stream ends after them."""
+        async with self._sending:
             self._streaming = True
-            await self._send(
-                {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-            )
-        # The JSON is kept to ASCII, because some clients also split lines at Unicode's separators.
-        texts = [json.dumps(event, separators=(",", ":")) for event in events]
-        if done:
-            texts.append("[DONE]")
-        body = "".join(f"data: {text}\n\n" for text in texts).encode()
-        message = {"type": "http.response.body", "body": body, "more_body": not done}
-        await wait_for_client(self._send(message), self._max_wait)
+            await self._send_text(_event_pieces(events, done=done), 200, _STREAM_HEADERS, done=done)
 
     async def send_error(self, error: RequestError) -> None:
         body = error_body(error.http_status, str(error), error.param)
+        if self._is_in_mid_value or (self._has_status and not self._streaming):
+            return  # Nothing can follow. The server then drops the connection, which clients see.
         if self._streaming:  # The status has been sent, so the error can only be an event.
             await self.send_events([body], done=True)
-        elif isinstance(error, Overloaded):
-            await self.send_json(body, error.http_status, headers={"retry-after": "1"})
-        else:
-            await self.send_json(body, error.http_status)
+            return
+        if isinstance(error, Overloaded):
+            self.response_headers["retry-after"] = str(error.retry_after)
+        await self.send_json(body, error.http_status)
+
+    async def _send_text(
+        self, pieces: Iterable[str], status: int, headers: Mapping[str, str], *, done: bool
+    ) -> None:
+        held: list[str] = []
+        length = 0
+        for piece in pieces:
+            if length >= _PART_CHARACTERS:
+                self._is_in_mid_value = True
+                await self._send_part("".join(held).encode(), status, headers, done=False)
+                await asyncio.sleep(0)
+                held, length = [], 0
+            held.append(piece)
+            length += len(piece)
+        await self._send_part("".join(held).encode(), status, headers, done=done)
+        self._is_in_mid_value = False
+
+    async def _send_part(
+        self, body: bytes, status: int, headers: Mapping[str, str], *, done: bool
+    ) -> None:
+        max_wait = self._settings.max_wait
+        if not self._has_status:
+            self._has_status = True
+            length = {"content-length": str(len(body))} if done else {}
+            raw = Headers({**headers, **length, **self.response_headers}).raw
+            start = {"type": "http.response.start", "status": status, "headers": raw}
+            await wait_for_client(self._send(start), max_wait)
+        message = {"type": "http.response.body", "body": body, "more_body": not done}
+        await wait_for_client(self._send(message), max_wait)
+
+
+def _event_pieces(events: Iterable[Json], *, done: bool) -> Iterator[str]:
+    for event in events:
+        yield "data: "
+        yield from encode_in_pieces(event, _EVENT_JSON)
+        yield "\n\n"
+    if done:
+        yield "data: [DONE]\n\n"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
 
 from tectum.gateway.request import (
     Conversation,
@@ -15,6 +15,7 @@ from tectum.gateway.request import (
     ToolUse,
 )
 from tectum.models.planner import MediaKind
+from tectum.protocol.limits import check_prompt_length
 
 
 class OpenAIBaseModel(BaseModel):
@@ -122,6 +123,14 @@ class Chat(OpenAIBaseModel):
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _not_too_many(cls, messages: Any, info: ValidationInfo) -> Any:
+        """Every message takes a token at least, and counting them costs less than validating."""
+        if isinstance(messages, list) and info.context:
+            check_prompt_length(len(messages), info.context["max_model_len"], counted_all=False)
+        return messages
 
     def conversation(self) -> Conversation:
         add_generation_prompt = self.add_generation_prompt

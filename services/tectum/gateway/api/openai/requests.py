@@ -169,4 +169,4 @@ class TokenizeBody(Chat, WithOptions):
 
 class DetokenizeBody(BaseModel):
     model: str | None = None
-    tokens: list[StrictInt]
+    tokens: list[StrictInt] = Field(fail_fast=True)

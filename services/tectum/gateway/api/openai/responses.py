@@ -1,13 +1,18 @@
 """Response bodies for chat and for completions, whole or as the chunks of a stream."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import ClassVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tectum.gateway.api.openai.lazy_json import LazyArray, array_of
 from tectum.gateway.generation.generation import Generation, Usage
 from tectum.gateway.output.choices import Delta
 from tectum.gateway.output.detokenizer import Detokenizer, TokenBytes
@@ -15,6 +20,9 @@ from tectum.gateway.request import Json, ToolCall
 from tectum.protocol.sampling import Token
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
+# So many of each are built and encoded at a time, which takes a few milliseconds.
+_LOGPROBS_STEP = 32
+_NUMBERS_STEP = 4096
 
 
 @dataclass
@@ -40,7 +48,6 @@ class ResponseBuilder(ABC):
         stream: bool,
         logprobs: bool,
         token_ids: bool,
-        echo: bool,
     ) -> None:
         self._common_fields = {
             "id": f"{self.id_prefix}-{request_id}",
@@ -51,14 +58,18 @@ class ResponseBuilder(ABC):
         self._stream = stream
         self._with_logprobs = logprobs
         self._with_token_ids = token_ids
-        self._echo = echo
+        self._echoes: dict[Generation, list[Delta]] = {}
         self._sent: defaultdict[int, _SentSoFar] = defaultdict(_SentSoFar)  # By choice index.
 
-    def full_response(self, choices: list[Json], usages: Sequence[Usage]) -> Json:
+    async def echo(self, generation: Generation) -> None:
+        """Begin each of its choices with the prompt. Call it once the first deltas have come."""
+        self._echoes[generation] = await asyncio.to_thread(self._echoed, generation)
+
+    def full_response(self, choices: Iterable[Json], usages: Sequence[Usage]) -> Json:
         return {
             **self._common_fields,
             "object": self.response_object,
-            "choices": choices,
+            "choices": LazyArray(choices, step=1),
             "usage": _total_usage(usages),
         }
 
@@ -72,20 +83,23 @@ class ResponseBuilder(ABC):
         """A choice's next deltas in a stream, or all of its deltas otherwise."""
         sent = self._sent[index]
         is_first = sent.chunks == 0
-        shown = [*self._echoed(generation), *deltas] if is_first and self._echo else deltas
+        echoed = self._echoes.get(generation, []) if is_first else []
+        shown = [*echoed, *deltas]
         last = deltas[-1]
         choice: Json = {
             "index": index,
             **self._content(shown, sent),
-            "logprobs": self._logprobs(shown, sent) if self._with_logprobs else None,
+            "logprobs": None,
             "finish_reason": last.finish.value if last.finish else None,
         }
+        if self._with_logprobs:
+            choice["logprobs"] = self._logprobs(shown, sent.characters, is_echoed=bool(echoed))
         if last.stop_reason is not None:
             choice["stop_reason"] = last.stop_reason
         if self._with_token_ids:
             choice["token_ids"] = [delta.token.id for delta in deltas if delta.token]
             if is_first:
-                choice["prompt_token_ids"] = generation.prompt_token_ids
+                choice["prompt_token_ids"] = token_id_array(generation.prompt_token_ids)
         sent.chunks += 1
         sent.characters += sum(len(delta.text) for delta in shown)
         sent.tool_calls += sum(len(delta.tool_calls) for delta in shown)
@@ -95,11 +109,11 @@ class ResponseBuilder(ABC):
     def _content(self, deltas: Sequence[Delta], sent: _SentSoFar) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, deltas: Sequence[Delta], sent: _SentSoFar) -> Json: ...
+    def _logprobs(self, deltas: Sequence[Delta], offset: int, *, is_echoed: bool) -> Json: ...
 
     def _echoed(self, generation: Generation) -> list[Delta]:
         """The prompt, as if it had been generated."""
-        first_id, *later_ids = generation.prompt_token_ids
+        first_id, *later_ids = generation.prompt_token_ids.tolist()
         later_tokens = generation.prompt_logprobs or [Token(token_id) for token_id in later_ids]
         tokens = [Token(first_id), *later_tokens]
         detokenizer = Detokenizer(self._token_bytes, skip_special_tokens=False)
@@ -113,23 +127,11 @@ class ResponseBuilder(ABC):
 
     def _bos_was_added(self, generation: Generation) -> bool:
         """Whether the first token is the tokenizer's own, and so no part of the client's text."""
-        first_id = generation.prompt_token_ids[0]
-        if not generation.prompt_text or not self._token_bytes.is_special(first_id):
+        first_id = int(generation.prompt_token_ids[0])
+        if not generation.prompt_text_start or not self._token_bytes.is_special(first_id):
             return False
         first_text, _ = self._token_bytes.text_and_bytes(first_id)
-        return not generation.prompt_text.startswith(first_text)
-
-    def _logprob_entries(self, deltas: Sequence[Delta]) -> list[Json]:
-        entries = []
-        for delta in deltas:
-            if token := delta.token:
-                top = [self._logprob_entry(*alternative) for alternative in token.alternatives]
-                entries.append(self._logprob_entry(token.id, token.logprob) | {"top_logprobs": top})
-        return entries
-
-    def _logprob_entry(self, token_id: int, logprob: float) -> Json:
-        text, exact = self._token_bytes.text_and_bytes(token_id)
-        return {"token": text, "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(exact)}
+        return not generation.prompt_text_start.startswith(first_text)
 
 
 class ChatResponseBuilder(ResponseBuilder):
@@ -153,8 +155,16 @@ class ChatResponseBuilder(ResponseBuilder):
         entry = {"id": call.id, "type": "function", "function": function}
         return {"index": index, **entry} if self._stream else entry
 
-    def _logprobs(self, deltas: Sequence[Delta], sent: _SentSoFar) -> Json:
-        return {"content": self._logprob_entries(deltas)}
+    def _logprobs(self, deltas: Sequence[Delta], offset: int, *, is_echoed: bool) -> Json:
+        return {"content": array_of(self._with_alternatives, _tokens_of(deltas), _LOGPROBS_STEP)}
+
+    def _with_alternatives(self, token: Token) -> Json:
+        top = [self._logprob_entry(*alternative) for alternative in token.alternatives]
+        return self._logprob_entry(token.id, token.logprob) | {"top_logprobs": top}
+
+    def _logprob_entry(self, token_id: int, logprob: float) -> Json:
+        text, exact = self._token_bytes.text_and_bytes(token_id)
+        return {"token": text, "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(exact)}
 
 
 class CompletionResponseBuilder(ResponseBuilder):
@@ -165,22 +175,38 @@ class CompletionResponseBuilder(ResponseBuilder):
     def _content(self, deltas: Sequence[Delta], sent: _SentSoFar) -> Json:
         return {"text": "".join(delta.text for delta in deltas)}
 
-    def _logprobs(self, deltas: Sequence[Delta], sent: _SentSoFar) -> Json:
-        entries = self._logprob_entries(deltas)
-        offsets = accumulate((len(delta.text) for delta in deltas), initial=sent.characters)
-        logprobs: Json = {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {top["token"]: top["logprob"] for top in [*entry["top_logprobs"], entry]}
-                for entry in entries
-            ],
-            "text_offset": list(offsets)[: len(entries)],
+    def _logprobs(self, deltas: Sequence[Delta], offset: int, *, is_echoed: bool) -> Json:
+        tokens = _tokens_of(deltas)
+        unpredicted = tokens[0] if is_echoed else None  # Nothing predicts a prompt's first token.
+        offsets = accumulate((len(delta.text) for delta in deltas), initial=offset)
+
+        def logprob(token: Token) -> float | None:
+            return None if token is unpredicted else max(token.logprob, _MIN_LOGPROB)
+
+        def top_logprobs(token: Token) -> Json | None:
+            if token is unpredicted:
+                return None
+            pairs = [*token.alternatives, (token.id, token.logprob)]
+            return {self._text_of(token_id): max(value, _MIN_LOGPROB) for token_id, value in pairs}
+
+        return {
+            "tokens": array_of(lambda token: self._text_of(token.id), tokens, _NUMBERS_STEP),
+            "token_logprobs": array_of(logprob, tokens, _NUMBERS_STEP),
+            "top_logprobs": array_of(top_logprobs, tokens, _LOGPROBS_STEP),
+            "text_offset": array_of(int, list(offsets)[: len(tokens)], _NUMBERS_STEP),
         }
-        if sent.chunks == 0 and self._echo:  # Nothing predicts a prompt's first token.
-            logprobs["token_logprobs"][0] = None
-            logprobs["top_logprobs"][0] = None
-        return logprobs
+
+    def _text_of(self, token_id: int) -> str:
+        text, _ = self._token_bytes.text_and_bytes(token_id)
+        return text
+
+
+def token_id_array(token_ids: NDArray[np.int32]) -> LazyArray:
+    return LazyArray(map(int, token_ids), _NUMBERS_STEP)
+
+
+def _tokens_of(deltas: Sequence[Delta]) -> list[Token]:
+    return [delta.token for delta in deltas if delta.token]
 
 
 def _total_usage(usages: Sequence[Usage]) -> Json:
@@ -189,6 +215,8 @@ def _total_usage(usages: Sequence[Usage]) -> Json:
     details: Json = {"cached_tokens": sum(usage.cached_tokens for usage in usages)}
     if frames := [count for usage in usages for count in usage.video_frames]:
         details["video_frames"] = frames
+    if scaled := [index for usage in usages for index in usage.scaled_media]:
+        details["scaled_media"] = scaled
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,

@@ -4,39 +4,41 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
-from pydantic import BaseModel
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tectum.gateway.api.admission import Admission
+from tectum.gateway.api.openai import reading
 from tectum.gateway.api.openai.connection import Connection, Disconnected
-from tectum.gateway.api.openai.requests import (
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    GenerationBody,
-    TokenizeBody,
+from tectum.gateway.api.openai.lazy_json import LazyArray
+from tectum.gateway.api.openai.responses import (
+    ChatResponseBuilder,
+    CompletionResponseBuilder,
+    token_id_array,
 )
-from tectum.gateway.api.openai.responses import ChatResponseBuilder, CompletionResponseBuilder
 from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway, ServedModel
-from tectum.gateway.generation.generation import Generation
+from tectum.gateway.generation.generation import Generation, token_bytes_held
 from tectum.gateway.output.choices import Delta
-from tectum.gateway.request import Json, validating
+from tectum.gateway.request import Json
 from tectum.runtime import rpc
 from tectum.runtime.errors import NotFound, RequestError, error_body
+from tectum.runtime.settings import Settings
 
 Handler = Callable[[Gateway, Any, Connection, RequestContext], Coroutine[Any, Any, None]]
 
+_TOKEN_STRS_STEP = 4096
 
-def add_routes(app: FastAPI, gateway: Gateway, admission: Admission, max_wait: float) -> None:
+
+def add_routes(app: FastAPI, gateway: Gateway, admission: Admission, settings: Settings) -> None:
     created = int(time.time())
 
     @app.get("/v1/models")
@@ -54,14 +56,14 @@ def add_routes(app: FastAPI, gateway: Gateway, admission: Admission, max_wait: f
     async def own_version() -> Json:
         return {"version": version("tectum")}
 
-    posts: list[tuple[str, type[BaseModel], Handler]] = [
-        ("/v1/chat/completions", ChatBody, _generate),
-        ("/v1/completions", CompletionBody, _generate),
-        ("/tokenize", TokenizeBody, _tokenize),
-        ("/detokenize", DetokenizeBody, _detokenize),
+    posts: list[tuple[str, Callable[..., Any], Handler]] = [
+        ("/v1/chat/completions", reading.read_chat, _generate),
+        ("/v1/completions", reading.read_completion, _generate),
+        ("/tokenize", reading.read_tokenize, _tokenize),
+        ("/detokenize", reading.read_detokenize, _detokenize),
     ]
-    for path, body_type, handler in posts:
-        endpoint = _PostEndpoint(body_type, handler, gateway, admission, max_wait)
+    for path, read_body, handler in posts:
+        endpoint = _PostEndpoint(read_body, handler, gateway, admission, settings)
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))
 
 
@@ -69,24 +71,21 @@ def add_routes(app: FastAPI, gateway: Gateway, admission: Admission, max_wait: f
 class _PostEndpoint:
     """Admits a call, reads and parses its body, and runs its handler until the client leaves."""
 
-    body_type: type[BaseModel]
+    read_body: Callable[..., Any]
     handler: Handler
     gateway: Gateway
     admission: Admission
-    max_wait: float
+    settings: Settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection = Connection(scope, receive, send, self.max_wait)
+        connection = Connection(scope, receive, send, self.settings)
         try:
             with self.admission.admit(f"POST {scope['path']}", connection.headers) as context:
-                self.admission.check_size(connection.declared_length)
-                with validating():
-                    body = self.body_type.model_validate_json(
-                        await connection.read_body(context.count_bytes)
-                    )
+                context.account.check_door(connection.declared_length)
+                body = await connection.read_body(context.account.count_input)
+                context.enter_queue()
                 await _run_until_first_ends(
-                    self.handler(self.gateway, body, connection, context),
-                    connection.raise_on_disconnect(),
+                    self._answer(body, connection, context), connection.raise_on_disconnect()
                 )
         except Disconnected:
             pass
@@ -95,86 +94,97 @@ class _PostEndpoint:
             with contextlib.suppress(RequestError):
                 await connection.send_error(rpc.report(cause))
 
+    async def _answer(
+        self, body: bytearray, connection: Connection, context: RequestContext
+    ) -> None:
+        call = await self.gateway.read(
+            partial(self.read_body, body),
+            context,
+            nbytes=len(body),
+            is_short=reading.is_short(body),
+        )
+        body.clear()  # Its media are held once more in `call`, and are counted only once.
+        await self.handler(self.gateway, call, connection, context)
+
 
 async def _generate(
-    gateway: Gateway, body: GenerationBody, connection: Connection, context: RequestContext
+    gateway: Gateway, call: reading.GenerationCall, connection: Connection, context: RequestContext
 ) -> None:
     """A completion body may hold several prompts. Choices are numbered across all of them."""
-    with validating():
-        requests = body.generation_requests()
-    generations = [await gateway.prepare(request, context) for request in requests]
-    options = requests[0].options
+    generations = await gateway.prepare(call.requests, context, streams=call.stream)
+    first = call.requests[0]
+    options = first.options
     usages = [generation.usage for generation in generations]
-    builder_type = ChatResponseBuilder if isinstance(body, ChatBody) else CompletionResponseBuilder
-    builder = builder_type(
+    if call.echo:
+        prompt_tokens = sum(usage.prompt_tokens for usage in usages)
+        context.account.hold_bytes(prompt_tokens * token_bytes_held(top_logprobs=None))
+    if scaled := usages[0].scaled_media:  # A stream may have no usage to say so in.
+        connection.response_headers["tectum-scaled-media"] = ",".join(map(str, scaled))
+    builder = (ChatResponseBuilder if first.is_chat else CompletionResponseBuilder)(
         context.id,
         options.model or gateway.model_names[0],
         gateway.token_bytes,
-        stream=body.stream,
+        stream=call.stream,
         logprobs=options.logprobs is not None,
-        token_ids=body.return_token_ids,
-        echo=isinstance(body, CompletionBody) and body.echo,
+        token_ids=call.return_token_ids,
     )
-    usages_in_chunks = usages if body.stream_options.continuous_usage_stats else ()
+    usages_in_chunks = usages if call.stream_options.continuous_usage_stats else ()
     collected: defaultdict[int, list[Delta]] = defaultdict(list)
 
-    async def stream(generation: Generation, first_index: int) -> None:
+    async def consume(generation: Generation, first_index: int) -> None:
+        must_echo = call.echo
         async with generation:
             async for deltas in generation:
-                by_index: defaultdict[int, list[Delta]] = defaultdict(list)
+                if must_echo:
+                    must_echo = False
+                    await builder.echo(generation)
+                by_index = defaultdict(list) if call.stream else collected
                 for delta in deltas:
                     by_index[first_index + delta.choice].append(delta)
-                chunks = [
-                    builder.chunk([builder.choice(index, new, generation)], usages_in_chunks)
-                    for index, new in by_index.items()
-                ]
-                await connection.send_events(chunks)
+                if call.stream:
+                    await connection.send_events(
+                        builder.chunk([builder.choice(index, new, generation)], usages_in_chunks)
+                        for index, new in by_index.items()
+                    )
 
-    async def collect(generation: Generation, first_index: int) -> None:
-        async with generation:
-            async for deltas in generation:
-                for delta in deltas:
-                    collected[first_index + delta.choice].append(delta)
-
-    consume = stream if body.stream else collect
     await _run_all(
-        *(consume(generation, number * options.n) for number, generation in enumerate(generations))
+        consume(generation, number * options.n) for number, generation in enumerate(generations)
     )
-    if body.stream:
-        if body.stream_options.include_usage:
+    if call.stream:
+        if call.stream_options.include_usage:
             await connection.send_events([builder.chunk([], usages)])
         await connection.send_events([], done=True)
     else:
-        choices = [
-            builder.choice(index, collected[index], generations[index // options.n])
+        choices = (
+            builder.choice(index, collected.pop(index), generations[index // options.n])
             for index in sorted(collected)
-        ]
+        )
         await connection.send_json(builder.full_response(choices, usages))
 
 
 async def _tokenize(
-    gateway: Gateway, body: TokenizeBody, connection: Connection, context: RequestContext
+    gateway: Gateway, call: reading.TokenizeCall, connection: Connection, context: RequestContext
 ) -> None:
-    with validating():
-        request = body.generation_request()
-    token_ids = await gateway.tokenize(request, context)
-    token_strs = None
-    if body.return_token_strs:
-        token_strs = [gateway.tokenizer.id_to_token(token_id) for token_id in token_ids]
+    token_ids = await gateway.tokenize(call.request, context)
+    token_strs = map(gateway.tokenizer.id_to_token, map(int, token_ids))
     await connection.send_json(
         {
             "count": len(token_ids),
-            "max_model_len": gateway.model_named(request.options.model).max_model_len,
-            "tokens": token_ids,
-            "token_strs": token_strs,
+            "max_model_len": gateway.model_named(call.request.options.model).max_model_len,
+            "tokens": token_id_array(token_ids),
+            "token_strs": LazyArray(token_strs, _TOKEN_STRS_STEP)
+            if call.return_token_strs
+            else None,
         }
     )
 
 
 async def _detokenize(
-    gateway: Gateway, body: DetokenizeBody, connection: Connection, _: RequestContext
+    gateway: Gateway, call: reading.Detokenized, connection: Connection, context: RequestContext
 ) -> None:
-    await connection.send_json({"prompt": await gateway.detokenize(body.model or "", body.tokens)})
+    gateway.model_named(call.model)  # Refuses a model that is not served.
+    context.account.hold_bytes(len(call.text))
+    await connection.send_json({"prompt": call.text})
 
 
 def _model_card(model: ServedModel, created: int) -> Json:
@@ -188,7 +198,7 @@ def _model_card(model: ServedModel, created: int) -> Json:
     }
 
 
-async def _run_all(*coroutines: Coroutine[Any, Any, None]) -> None:
+async def _run_all(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
     """Run all of them to their ends. If one raises, cancel the rest and raise its error."""
     for error in await _run_together(coroutines, asyncio.FIRST_EXCEPTION):
         if error:
@@ -203,11 +213,15 @@ async def _run_until_first_ends(*coroutines: Coroutine[Any, Any, None]) -> None:
 
 
 async def _run_together(
-    coroutines: Sequence[Coroutine[Any, Any, None]], return_when: str
+    coroutines: Iterable[Coroutine[Any, Any, None]], return_when: str
 ) -> list[BaseException | None]:
     """The outcomes of those that ended by themselves, once the rest have been cancelled."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    tasks = []
     try:
+        for coroutine in coroutines:
+            tasks.append(asyncio.create_task(coroutine))
+            if len(tasks) > 2:
+                await asyncio.sleep(0)  # Starting hundreds at once would hold up other streams.
         done, _ = await asyncio.wait(tasks, return_when=return_when)
     finally:
         for task in tasks:

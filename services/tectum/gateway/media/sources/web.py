@@ -16,6 +16,7 @@ import httpx
 from tectum.gateway.context import CountBytes
 from tectum.runtime.errors import InvalidRequest, quoted
 from tectum.runtime.settings import Settings
+from tectum.runtime.threads import join_bytes
 
 MAX_REDIRECTS = 5
 # In these IPv6 networks, the last 32 bits are the IPv4 address at which the traffic ends up.
@@ -111,7 +112,7 @@ class WebFetcher:
             async for chunk in response.aiter_raw():
                 count_bytes(len(chunk))
                 chunks.append(chunk)
-            return b"".join(chunks)
+            return await join_bytes(chunks)
 
 
 def _normalize_host(host: str) -> str:

@@ -40,6 +40,8 @@ def open_video(data: bytes, max_pixels: int) -> Iterator[tuple[InputContainer, a
             if stream.codec_context is None:
                 raise InvalidRequest("the video's codec is not supported")
             yield container, stream
+    except MemoryError:  # FFmpeg's own is an FFmpegError too.
+        raise
     except (av.FFmpegError, OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, av.FFmpegError) else error
         raise InvalidRequest(

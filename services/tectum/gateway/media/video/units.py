@@ -6,9 +6,9 @@ from itertools import islice
 from blake3 import blake3
 from PIL.Image import Image
 
+from tectum.gateway.media.images import RequireMemory
 from tectum.gateway.media.items import Layout, VideoItem
 from tectum.gateway.media.video.decoding import decode_frames
-from tectum.gateway.media.workers import CancellationToken
 from tectum.protocol.digest import digest
 from tectum.protocol.plan import Pixels
 
@@ -19,12 +19,12 @@ def video_layout(item: VideoItem) -> Layout:
 
 
 def frames_by_unit(
-    item: VideoItem, cancellation: CancellationToken, *, first_unit: int = 0
+    item: VideoItem, require_memory: RequireMemory, *, first_unit: int = 0
 ) -> Iterator[list[Image]]:
     """The full-size frames of each unit. The last unit may have fewer than the others."""
     per_unit = item.planner.frames_per_unit
     frames = decode_frames(
-        item.media, item.metadata, item.clip, cancellation, first_frame=first_unit * per_unit
+        item.media, item.metadata, item.clip, require_memory, first_frame=first_unit * per_unit
     )
     while unit_frames := list(islice(frames, per_unit)):
         yield unit_frames
@@ -38,6 +38,7 @@ def resize_frames(item: VideoItem, frames: Sequence[Image]) -> Pixels:
 def hash_frames(item: VideoItem, frames: Sequence[Image]) -> bytes:
     """A hash of all that `resize_frames` depends on, which is far cheaper than resizing."""
     sizes = [frame.size for frame in frames]
-    settings = repr((item.media.processor_kwargs, item.clip.count, item.clip.size, sizes)).encode()
+    options = (item.media.processor_kwargs, item.planner.token_limits)
+    settings = repr((options, item.clip.count, item.clip.size, sizes)).encode()
     contents = (frame.tobytes() for frame in frames)
     return digest(item.media.cache_salt, settings, *contents, using=blake3)

@@ -1,0 +1,65 @@
+"""Bounds the memory of the messages that are still on their way in.
+
+gRPC tells neither a message's size nor how much of it has come until it is whole. So this watches
+the memory of the process instead, and ends the unfinished messages if it passes what the accounts
+allow. A short message is whole at once, and is never ended.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+import psutil
+
+from tectum.runtime.errors import Overloaded
+from tectum.runtime.host import release_freed_memory
+from tectum.runtime.sizes import format_bytes
+
+_WATCH_SECONDS = 0.02
+_GRACE_SECONDS = 0.1
+
+
+class ArrivingMessages:
+    def __init__(self, allowance: int) -> None:
+        """`allowance` is how much the process may grow from now on."""
+        self._process = psutil.Process()
+        self._limit = self._resident_bytes() + allowance
+        self._reads: dict[asyncio.Timeout, float] = {}  # When each began.
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def next_of(self, messages: AsyncIterator[bytes]) -> bytes | None:
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch())
+        read = asyncio.timeout(None)
+        try:
+            async with read:
+                self._reads[read] = time.monotonic()
+                return await anext(messages, None)
+        except TimeoutError:
+            raise Overloaded(
+                f"the messages that are arriving take the gateway past {format_bytes(self._limit)} "
+                "of memory (--gateway-memory-bytes)"
+            ) from None
+        finally:
+            self._reads.pop(read, None)
+
+    def _resident_bytes(self) -> int:
+        return self._process.memory_info().rss
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            if not self._reads:
+                return
+            if self._resident_bytes() > self._limit:
+                await asyncio.to_thread(release_freed_memory)
+            if self._resident_bytes() > self._limit:
+                self._end_slow_reads()
+
+    def _end_slow_reads(self) -> None:
+        """The oldest is spared for as long as there are others, so that one gets through."""
+        cutoff = time.monotonic() - _GRACE_SECONDS
+        slow = [read for read, began in self._reads.items() if began < cutoff]
+        for read in slow[1:] or slow:
+            del self._reads[read]
+            read.reschedule(0)

@@ -1,0 +1,121 @@
+"""What a zygote and its workers run.
+
+A zygote loads what its jobs need once, and forks a worker for each socket that it is sent. So a
+worker starts in milliseconds and shares those pages, and killing one loses nothing.
+"""
+
+import importlib
+import os
+import pickle
+import resource
+import signal
+import socket
+import sys
+import traceback
+from typing import Any, NoReturn
+
+import psutil
+
+from tectum.gateway.workers.job import MemoryLimit, NeedsMemory, Outcome, Question
+from tectum.runtime.errors import as_request_error
+from tectum.runtime.host import release_freed_memory, settle_memory
+
+# The limit counts the stacks of the decoders' threads in full, though little of them is touched.
+_THREAD_STACK_BYTES = 96 * 2**20
+
+
+class PickleChannel:
+    """Pickles over a socket. Large bytes and arrays pass without a copy, and without the GIL."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._reader = connection.makefile("rb")
+
+    def send(self, value: Any) -> None:
+        with self._connection.makefile("wb") as writer:
+            pickle.dump(value, writer, protocol=5)
+
+    def receive(self) -> Any:
+        return pickle.load(self._reader)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._connection.close()
+
+
+class _WorkerLink:
+    def __init__(self, channel: PickleChannel, preloaded: Any, limit: MemoryLimit) -> None:
+        self.preloaded = preloaded
+        self._channel = channel
+        self._limit = limit
+
+    def ask(self, message: Any) -> Any:
+        self._channel.send(Question(message))
+        return self._channel.receive()
+
+    def require_memory(self, nbytes: int) -> None:
+        # An estimate errs high, so the job is still tried if there is no more to be had.
+        if nbytes > self._limit.nbytes and self._limit.can_grow:
+            raise NeedsMemory(nbytes)
+
+
+def run_zygote(descriptor: int) -> NoReturn:
+    control = socket.socket(fileno=descriptor)
+    channel = PickleChannel(control)
+    try:
+        modules, load = channel.receive()
+        for name in modules:
+            importlib.import_module(name)
+        preloaded = load() if load else None
+        settle_memory()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps the workers.
+        channel.send("ready")
+        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+            if os.fork() == 0:
+                channel.close()
+                _run_worker(PickleChannel(socket.socket(fileno=descriptors[0])), preloaded)
+            os.close(descriptors[0])
+    except (EOFError, ConnectionError):
+        pass
+    # The gateway has gone, however it died. This process leads the group that has its workers.
+    os.killpg(os.getpid(), signal.SIGKILL)
+    raise AssertionError("unreachable")
+
+
+def _run_worker(channel: PickleChannel, preloaded: Any) -> NoReturn:
+    try:
+        channel.send(os.getpid())
+        while True:
+            channel.send(_run_job(channel, preloaded))
+            release_freed_memory()
+    finally:
+        os._exit(1)  # To the gateway, every way for a worker to end looks the same.
+
+
+def _run_job(channel: PickleChannel, preloaded: Any) -> Outcome:
+    limit = channel.receive()
+    _limit_memory(limit.nbytes)
+    try:
+        function = channel.receive()
+        return Outcome(function(_WorkerLink(channel, preloaded, limit)))
+    except NeedsMemory as need:
+        return Outcome(error=NeedsMemory(need.nbytes))
+    except MemoryError:  # Libraries have their own subclasses, which the gateway need not import.
+        return Outcome(error=MemoryError())
+    except Exception as cause:
+        error = as_request_error(cause, "reading the request")
+        return Outcome(error=error, traceback="" if error is cause else traceback.format_exc())
+
+
+def _limit_memory(nbytes: int) -> None:
+    """Past this many more bytes, allocations fail. Only Linux counts mapped memory this way."""
+    if sys.platform == "linux":
+        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        soft = psutil.Process().memory_info().data + nbytes + _THREAD_STACK_BYTES
+        if hard == resource.RLIM_INFINITY or soft < hard:
+            resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+if __name__ == "__main__":
+    run_zygote(int(sys.argv[1]))

@@ -1,0 +1,196 @@
+"""Runs jobs in worker processes, each within the memory that was reserved for it.
+
+The main lane has a worker for each core. It takes jobs in their order, but first from the tenants
+and calls that have the fewest running. One more worker is an express lane: it takes the smallest
+job that is waiting, and sends it back to the queue if it turns out not to be short. So a small
+image never waits for a large one.
+
+A job that needs more memory gives up what it has before it queues for more.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+from tectum.gateway.workers.job import Job, MemoryLimit, NeedsMemory, Outcome
+from tectum.gateway.workers.zygote import Worker, WorkerDied, Zygote
+from tectum.protocol.place import Place
+from tectum.runtime.errors import InvalidRequest, Unavailable
+from tectum.runtime.sizes import format_bytes
+
+R = TypeVar("R")
+
+# Every job gets at least this much, and it is all that the express lane has.
+SMALL_JOB_BYTES = 192 * 2**20
+_SHORT_JOB_SECONDS = 0.5  # Of processor time.
+_WATCH_SECONDS = 0.1
+_GROWTH = 4  # For a job that ran out of memory without saying how much it needs.
+
+
+class _NotShort(Exception):
+    """The job has used up its time in the express lane."""
+
+
+@dataclass(eq=False)
+class _QueuedJob:
+    job: Job[Any]
+    place: Place
+    memory: int
+    may_use_express: bool = True
+    started: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class WorkerPool:
+    def __init__(self, workers: int, memory: int, max_wait: float) -> None:
+        self.progress = 0  # Rises whenever any job has got further.
+        self._workers = workers
+        self._memory = max(SMALL_JOB_BYTES, memory - SMALL_JOB_BYTES)  # Of the main lane.
+        self._max_wait = max_wait
+        self._waiting: list[_QueuedJob] = []
+        self._running: list[_QueuedJob] = []
+        self._express: _QueuedJob | None = None
+        # Each running job has a thread that talks to its worker.
+        self._threads = ThreadPoolExecutor(workers + 1, "worker")
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def reserved_bytes(self) -> int:
+        express = self._express.memory if self._express else 0
+        return express + sum(queued.memory for queued in self._running)
+
+    async def run(self, job: Job[R], zygote: Zygote, place: Place) -> R:
+        """If the caller is cancelled, the worker is killed."""
+        most = min(self._memory, job.most_memory or self._memory)
+        queued = _QueuedJob(job, place, min(most, max(SMALL_JOB_BYTES, job.memory)))
+        while True:
+            await zygote.wait_until_ready()
+            limit = MemoryLimit(queued.memory, can_grow=queued.memory < most)
+            try:
+                async with self._turn(queued):
+                    cached = job.cached()
+                    if cached is not None:
+                        return cached
+                    return cast(R, await self._run_once(queued, zygote, limit))
+            except _NotShort:
+                queued.may_use_express = False
+            except (MemoryError, WorkerDied) as failure:  # Some libraries abort for want of memory.
+                if not limit.can_grow:
+                    raise _refusal(job, limit, failure) from None
+                wanted = failure.nbytes if isinstance(failure, NeedsMemory) else None
+                queued.memory = min(most, wanted or _GROWTH * queued.memory)
+
+    @asynccontextmanager
+    async def _turn(self, queued: _QueuedJob) -> AsyncIterator[None]:
+        queued.started.clear()
+        self._waiting.append(queued)
+        self._start_jobs()
+        try:
+            await queued.started.wait()
+            yield
+        finally:
+            if queued is self._express:
+                self._express = None
+            else:
+                (self._running if queued.started.is_set() else self._waiting).remove(queued)
+            self._start_jobs()
+
+    def _start_jobs(self) -> None:
+        while self._waiting and len(self._running) < self._workers:
+            queued = self._next_in_main_lane()
+            if sum(other.memory for other in self._running) + queued.memory > self._memory:
+                break  # Nothing passes it in this lane, or small jobs could starve a large one.
+            self._running.append(queued)
+            self._start(queued)
+        if self._express is None:
+            small = [q for q in self._waiting if q.may_use_express and q.memory <= SMALL_JOB_BYTES]
+            if small:
+                self._express = min(small, key=lambda queued: queued.job.input_bytes)
+                self._start(self._express)
+
+    def _next_in_main_lane(self) -> _QueuedJob:
+        tenants = Counter(queued.place.tenant for queued in self._running)
+        calls = Counter(queued.place.call for queued in self._running)
+        return min(
+            self._waiting,
+            key=lambda q: (tenants[q.place.tenant], calls[q.place.call], q.place.order),
+        )
+
+    def _start(self, queued: _QueuedJob) -> None:
+        self._waiting.remove(queued)
+        queued.started.set()
+
+    async def _run_once(self, queued: _QueuedJob, zygote: Zygote, limit: MemoryLimit) -> Any:
+        worker = await self._take_worker(zygote)
+        worker.heard_at = time.monotonic()
+        cpu_before = worker.cpu_seconds
+        talk = self._threads.submit(worker.run, queued.job, limit, self._note_progress)
+        ended = asyncio.wrap_future(talk)
+        outcome: Outcome | None = None
+        try:
+            while not (await asyncio.wait([ended], timeout=_WATCH_SECONDS))[0]:
+                self._check_time(queued, worker, worker.cpu_seconds - cpu_before)
+            outcome = ended.result()
+        finally:
+            self._note_progress()
+            # After an error in native code, a worker's state cannot be trusted.
+            if outcome and not outcome.error and not worker.is_demoted:
+                zygote.idle.append(worker)
+            else:
+                worker.kill()
+                ended.cancel()
+                talk.add_done_callback(lambda _: worker.close())
+        if outcome.error:
+            raise outcome.error from RuntimeError(outcome.traceback) if outcome.traceback else None
+        return outcome.result
+
+    async def _take_worker(self, zygote: Zygote) -> Worker:
+        taking = self._threads.submit(zygote.take_worker)
+
+        def put_back(taken: Future[Worker]) -> None:
+            if not taken.cancelled() and not taken.exception():
+                zygote.idle.append(taken.result())
+
+        try:
+            return await asyncio.wrap_future(taking)
+        except asyncio.CancelledError:
+            taking.add_done_callback(put_back)
+            raise
+
+    def _check_time(self, queued: _QueuedJob, worker: Worker, cpu_seconds: float) -> None:
+        job = queued.job
+        if job.cpu_limit and cpu_seconds > job.cpu_limit.seconds:
+            raise InvalidRequest(
+                f"{job.doing} takes over {job.cpu_limit.seconds:g} s of processor time "
+                f"({job.cpu_limit.flag})"
+            )
+        if time.monotonic() > worker.heard_at + self._max_wait:
+            raise Unavailable(
+                f"the request made no progress for {self._max_wait:g} s (--max-wait), waiting on "
+                f"media: the gateway had not finished {job.doing}"
+            )
+        if cpu_seconds > _SHORT_JOB_SECONDS:
+            if queued is self._express:
+                raise _NotShort
+            if not worker.is_demoted:
+                worker.demote()
+
+    def _note_progress(self) -> None:
+        self.progress += 1
+
+
+def _refusal(job: Job[Any], limit: MemoryLimit, failure: Exception) -> InvalidRequest:
+    flag = "" if limit.nbytes == job.most_memory else " (--gateway-memory-bytes)"
+    too_large = f"takes more than the {format_bytes(limit.nbytes)} that it may have{flag}"
+    if isinstance(failure, WorkerDied):
+        return InvalidRequest(
+            f"{job.doing} crashed a worker: it is damaged, is nested too deeply, or {too_large}"
+        )
+    return InvalidRequest(f"{job.doing} {too_large}")
