@@ -1,6 +1,7 @@
 """What a gateway knows of one pod."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -123,8 +124,9 @@ class EncoderPod(RemotePod):
         super().__init__(address, settings)
         self.stub = encoder_pb2_grpc.EncoderServiceStub(self.channel)
         self.uploads = encoder_pb2_grpc.UploadServiceStub(self.channel)
-        # An older pod leaves these three at 0.
-        self.tower_steps = 0
+        # An older pod leaves these at 0.
+        self._tower_steps = 0
+        self.worked_at = 0.0  # When a poll last found that its tower had got further.
         self.seconds_per_row = 0.0
         self.max_unit_rows = 0
 
@@ -132,7 +134,9 @@ class EncoderPod(RemotePod):
         request = encoder_pb2.EncoderServiceDescribeRequest(may_serve=may_serve)
         answer = await self.stub.Describe(request, timeout=seconds)
         self.cache_bytes = answer.cache_bytes
-        self.tower_steps = answer.tower_steps
+        if answer.tower_steps != self._tower_steps:
+            self._tower_steps = answer.tower_steps
+            self.worked_at = time.monotonic()
         self.seconds_per_row = answer.seconds_per_row
         self.max_unit_rows = answer.max_unit_rows
         return answer.model, answer.state

@@ -68,8 +68,8 @@ class UnitSupplier:
         # The keys of the units whose pixels an encoder has been sent, and has not yet encoded.
         self._pixels_sent: set[bytes] = set()
         self._encoders_lost: Counter[bytes] = Counter()  # By unit key.
-        # The encoder at which each ticket waits, and how far that queue had got when last seen.
-        self._queues: dict[int, tuple[EncoderPod, int]] = {}
+        self._queued_at: dict[int, EncoderPod] = {}  # By ticket.
+        self._reported_at = place.arrival  # Decode has been told of all progress before this.
 
     def need(self, ticket: int, key: bytes) -> None:
         if ticket in self._ready:
@@ -77,14 +77,10 @@ class UnitSupplier:
             return
         if ticket not in self._tasks:
             self._tasks[ticket] = asyncio.create_task(self._supply(ticket, self._units[key]))
-        if ticket in self._queues:
-            pod, seen = self._queues[ticket]
-            if not pod.problem and self._progress_of(pod) != seen:
-                self._queues[ticket] = pod, self._progress_of(pod)
-                self._on_queued(ticket)
+        self._report_progress(ticket)
 
     def settle(self, ticket: int) -> None:
-        self._queues.pop(ticket, None)
+        self._queued_at.pop(ticket, None)
         if task := self._tasks.pop(ticket, None):
             task.cancel()
 
@@ -92,9 +88,14 @@ class UnitSupplier:
         for ticket in list(self._tasks):
             self.settle(ticket)
 
-    def _progress_of(self, pod: EncoderPod) -> int:
-        """A tower may stand still because it waits for pixels, so decoding them counts too."""
-        return pod.tower_steps + self._prompt.decoding_progress
+    def _report_progress(self, ticket: int) -> None:
+        pod = self._queued_at.get(ticket)
+        if pod is None or pod.problem:
+            return
+        # A tower may stand still because it waits for pixels, so decoding them counts too.
+        if max(pod.worked_at, self._prompt.workers_progress_at) > self._reported_at:
+            self._reported_at = time.monotonic()
+            self._on_queued(ticket)
 
     async def _supply(self, ticket: int, unit: Unit) -> None:
         try:
@@ -115,7 +116,8 @@ class UnitSupplier:
                 async with self._encoding:
                     encoders = await self._rollout.encoders_for(self._identity)
                     pod = routing.pick(encoders, unit.key, routing.UNIT_SLACK)
-                    self._queues[ticket] = pod, self._progress_of(pod)
+                    self._queued_at[ticket] = pod
+                    self._report_progress(ticket)
                     place = wire.place_to_wire(self._place, time.monotonic())
                     send_queue.send(EncodeRequest(unit=wire.unit_to_wire(unit), place=place))
                     call = pod.stub.Encode(send_queue.messages(), metadata=tracing.metadata())
@@ -128,7 +130,7 @@ class UnitSupplier:
                         response = await anext(responses, None)
                 if response:
                     self._pixels_sent.discard(unit.key)
-                    self._queues.pop(ticket, None)
+                    self._queued_at.pop(ticket, None)
                     self._backlog.mark_encoded(unit.key)
                     ready = Ready(ticket=ticket, encoder_address=pod.address, lease=response.lease)
                     self._ready[ticket] = ready

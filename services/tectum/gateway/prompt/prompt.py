@@ -40,9 +40,9 @@ class Prompt:
     origins: Mapping[bytes, UnitOrigin] = field(default_factory=dict)  # By unit key.
 
     @property
-    def decoding_progress(self) -> int:
-        """Rises whenever the workers that pixels may wait for have got further."""
-        return self.media.processor.cache.pool.progress if self.media else 0
+    def workers_progress_at(self) -> float:
+        """When the workers that pixels may wait for last got further."""
+        return self.media.processor.cache.pool.progress_at if self.media else 0
 
     async def pixels(self, key: bytes, place: Place) -> Pixels:
         """For an encoder that does not have this unit in its cache."""

@@ -47,7 +47,7 @@ class _QueuedJob:
 
 class WorkerPool:
     def __init__(self, workers: int, memory: int, max_wait: float) -> None:
-        self.progress = 0  # Rises whenever any job has got further.
+        self.progress_at = 0.0  # When any job last got further.
         self._workers = workers
         self._memory = max(SMALL_JOB_BYTES, memory - SMALL_JOB_BYTES)  # Of the main lane.
         self._max_wait = max_wait
@@ -183,7 +183,7 @@ class WorkerPool:
                 worker.demote()
 
     def _note_progress(self) -> None:
-        self.progress += 1
+        self.progress_at = time.monotonic()
 
 
 def _refusal(job: Job[Any], limit: MemoryLimit, failure: Exception) -> InvalidRequest:
