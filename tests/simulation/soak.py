@@ -1,11 +1,21 @@
-"""Run many seeds of the simulator on every core. `make soak` calls this."""
+"""Run many seeds of both simulators on every core. `make soak` calls this."""
 
 import argparse
 import multiprocessing
 from collections import Counter
+from functools import partial
 
 from tectum.runtime.host import usable_cores
+from tests.simulation.fleet_world import simulate_fleet
 from tests.simulation.world import simulate
+
+# A fleet takes ten times as long as one engine, so only one seed in so many gets one.
+FLEET_EVERY = 10
+
+
+def run_seed(seed, first_seed):
+    with_fleet = (seed - first_seed) % FLEET_EVERY == 0
+    return simulate(seed) + (simulate_fleet(seed) if with_fleet else Counter())
 
 
 def main():
@@ -16,7 +26,8 @@ def main():
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     seen = Counter()
     with multiprocessing.Pool(usable_cores()) as pool:
-        for done, happened in enumerate(pool.imap_unordered(simulate, seeds, 100), start=1):
+        results = pool.imap_unordered(partial(run_seed, first_seed=seeds.start), seeds, 100)
+        for done, happened in enumerate(results, start=1):
             seen += happened
             if done % 10_000 == 0:
                 print(f"{done} seeds", flush=True)

@@ -1,0 +1,51 @@
+"""A short run of the fleet's simulator, and proof that it notices when the gateway is broken."""
+
+from collections import Counter
+
+import pytest
+
+from tectum.gateway.generation.generation import Generation
+from tectum.gateway.generation.placement import Placement
+from tectum.gateway.generation.unit_supplier import UnitSupplier
+from tests.simulation.fleet_world import simulate_fleet
+
+
+def test_every_request_gets_one_models_answer_or_an_ending_that_a_fault_explains():
+    seen = sum(map(simulate_fleet, range(100)), Counter())
+    exercised = ["finished in a fleet", "finished after outlasting --max-wait", "failover"]
+    exercised += ["refused by a gateway", "refused by every pod", "client left"]
+    exercised += ["ended by a hung tower", "its weights have gone"]
+    assert [what for what in exercised if seen[what] < 5] == []
+
+
+def test_a_seed_replays_exactly():
+    assert [*map(simulate_fleet, range(5))] == [*map(simulate_fleet, range(5))]
+
+
+async def give_up_when_full(self, refusals):
+    raise next(iter(refusals.values()))
+
+
+MUTATIONS = {
+    "a failover gives up on a full queue": (
+        Generation,
+        "_wait_for_room",
+        give_up_when_full,
+        "admitted work was lost",
+    ),
+    "a failover ignores rounding": (Placement, "_variant_of", lambda *_: b"", "wrong tokens"),
+    "a slow encoder is taken for stuck": (
+        UnitSupplier,
+        "_report_progress",
+        lambda *_: None,
+        "nothing was stuck",
+    ),
+}
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS)
+def test_a_deliberate_fault_is_caught(monkeypatch, mutation):
+    owner, name, replacement, complaint = MUTATIONS[mutation]
+    monkeypatch.setattr(owner, name, replacement)
+    with pytest.raises(AssertionError, match=complaint):
+        list(map(simulate_fleet, range(300)))
