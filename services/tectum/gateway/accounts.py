@@ -9,23 +9,28 @@ from tectum.runtime.settings import Settings
 # A call or a tenant may hold this many times what it leaves free. So one takes seven eighths at
 # most, and a second seven eighths of the rest. As the first one's work ends, the two even out.
 _HELD_PER_FREE = 7
+_LIGHT_USE_DIVISOR = 16  # Tenants that use little may together go past a limit by this part of it.
 
 
 class Quota:
     """The books of one resource."""
 
-    def __init__(self, *, has_tenants: bool) -> None:
+    def __init__(self, num_tenants: int) -> None:
         self.used = 0
-        self._has_tenants = has_tenants
+        self._num_tenants = num_tenants
         self._by_tenant: Counter[str] = Counter()
 
     def has_room(self, capacity: int, tenant: str, held: int, wanted: int) -> bool:
         """For a call that holds `held`. One that is alone may have all."""
         free = capacity - self.used - wanted
-        if free < 0 or self.used == held:
+        if self.used == held:
             return free >= 0
-        holding = (self._by_tenant[tenant] if self._has_tenants else held) + wanted
-        return holding <= _HELD_PER_FREE * free + 1
+        if self._num_tenants > 1:
+            held = self._by_tenant[tenant]
+            # A lost pod can leave the queue over its limit, which must not shut the light users out.
+            if free < 0 and self._num_tenants * (held + wanted) <= capacity // _LIGHT_USE_DIVISOR:
+                return True
+        return free >= 0 and held + wanted <= _HELD_PER_FREE * free + 1
 
     def change(self, tenant: str, amount: int) -> None:
         self.used += amount
@@ -35,8 +40,8 @@ class Quota:
 class Ledger:
     def __init__(self, settings: Settings, max_bytes: int, seq_slots: Callable[[], int]) -> None:
         """`seq_slots` gives how many sequences all decode pods together can run now."""
-        self.requests = Quota(has_tenants=len(settings.api_key) > 1)
-        self.bytes = Quota(has_tenants=len(settings.api_key) > 1)
+        self.requests = Quota(len(settings.api_key))
+        self.bytes = Quota(len(settings.api_key))
         self.settings = settings
         self.seq_slots = seq_slots
         self.max_bytes = max_bytes

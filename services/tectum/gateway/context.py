@@ -1,5 +1,6 @@
 """What every stage knows of the API call that it serves: its place, trace and waits."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,10 @@ from tectum.runtime.stalls import Watched
 CountBytes = Callable[[int], None]
 GatewayWaitReason = Literal["media", "pod"]
 
+# A pod takes new streams one by one, in the order of their arrival. So a call with many prompts
+# opens only a few at a time, and other calls' streams do not queue behind all of them.
+_STREAMS_OPENING = 4
+
 
 class RequestContext:
     """One for each API call. A completion call with several prompts has one for all of them."""
@@ -27,6 +32,7 @@ class RequestContext:
         self.account = account
         self.place = Place(self.watched.began, tenant=account.tenant, call=self.id)
         self.metrics = metrics
+        self.opening = asyncio.Semaphore(_STREAMS_OPENING)
         self.num_begun = 0  # Its prompts that have had their first token.
         # Each reason and when the wait began, oldest first. Several prompts can wait at once.
         self.waits: list[tuple[GatewayWaitReason, float]] = []

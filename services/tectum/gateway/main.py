@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import statistics
+import sys
 from typing import Any
 
 from tectum.gateway.accounts import Ledger
@@ -42,6 +43,8 @@ async def serve(service: Service) -> None:
     settings = service.settings
     if bool(settings.discovery) == bool(settings.decode):
         raise StartupError("a gateway needs either --decode HOST:PORT or --discovery kubernetes")
+    # The event loop gives up the GIL at every read and write, and would wait 5 ms to get it back.
+    sys.setswitchinterval(0.001)
     logger.info("loading the tokenizer")
     model = await in_daemon_thread(
         lambda: RegisteredModel(Checkpoint.of(settings, with_weights=False)), "load"

@@ -8,13 +8,13 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import uvicorn
 from cachetools import LRUCache
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tectum.runtime.acceptor import Acceptor
 from tectum.runtime.access import OPEN_PATHS
 from tectum.runtime.addresses import join_address
 from tectum.runtime.connections import KEEP_ALIVE_SECONDS, BoundedProtocol, ConnectionTable
@@ -29,13 +29,12 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, settings: Settings, max_connections: int) -> None:
         self.is_draining = False
         self._app = app
+        self._acceptors: list[Acceptor] = []
         self._max_age = settings.max_connection_age
         self._first_seen: LRUCache[object, float] = LRUCache(_REMEMBERED_CONNECTIONS)
         self._connections = ConnectionTable(max_connections, settings.client_timeout)
-        protocol: Any = partial(BoundedProtocol, self._connections)
         config = uvicorn.Config(
             self._serve_call,
-            http=protocol,
             interface="asgi3",
             lifespan="off",
             log_config=None,
@@ -50,6 +49,22 @@ class HttpServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Signals stop both servers, so they are the Service's to handle.
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets=[])
+        new_protocol = partial(
+            BoundedProtocol,
+            self._connections,
+            config=self.config,
+            server_state=self.server_state,
+            app_state=self.lifespan.state,
+        )
+        self._acceptors = [Acceptor(sock, new_protocol, self.config.ssl) for sock in sockets or ()]
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        while self._acceptors:
+            self._acceptors.pop().close()
+        await super().shutdown()
 
     async def main_loop(self) -> None:
         # uvicorn's own loop wakes ten times a second to look for signals. Here a tick only

@@ -23,9 +23,10 @@ logger = logging.getLogger(__name__)
 M = TypeVar("M")
 Context = grpc.aio.ServicerContext[Any, Any]
 
-# gRPC would cancel the calls that a busy event loop has not yet taken, from the 1,000th on. They
-# are left to the service instead, which can say why it refuses one.
+# gRPC would cancel the calls that a busy event loop has not yet taken, from the 1,000th on or after
+# 30 s. They are left to the service instead, which can say why it refuses one.
 _MAX_PENDING_CALLS = 2**17
+_MAX_PENDING_SECONDS = 3600
 # Clients reject a status whose metadata passes 8 KiB, and non-ASCII bytes triple on the way.
 _MAX_DETAIL_BYTES = 2000
 # This trailer marks a status that a service chose, rather than one that gRPC made up for it.
@@ -99,6 +100,7 @@ def new_server(
         **_pings(30),
         "grpc.server.max_pending_requests": _MAX_PENDING_CALLS,
         "grpc.server.max_pending_requests_hard_limit": _MAX_PENDING_CALLS,
+        "grpc.server_max_unrequested_time_in_server": _MAX_PENDING_SECONDS,
         "grpc.server_handshake_timeout_ms": int(1000 * settings.client_timeout),
         "grpc.max_allowed_incoming_connections": max_connections,
     }

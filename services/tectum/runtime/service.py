@@ -173,7 +173,7 @@ class Service:
                 while self.is_needed():  # noqa: ASYNC110
                     await asyncio.sleep(_DRAIN_POLL_SECONDS)
                 # Both servers now refuse new calls, and wait for those that are running.
-                closing = [self._http_server.shutdown([self._socket])] if self._is_public else []
+                closing = [self._http_server.shutdown()] if self._is_public else []
                 await asyncio.gather(self._server.stop(2 * seconds), *closing)
         except TimeoutError:
             fate = "cut off" if self._is_public else "left for other pods to take over"

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 
 import grpc
 
+from tectum.gateway.context import RequestContext
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.generation.unit_supplier import UnitSupplier
 from tectum.gateway.prompt.prompt import Prompt
-from tectum.protocol.place import Place
 from tectum.runtime import rpc, tracing
 from tectum.runtime.errors import PodLost
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
@@ -22,18 +22,19 @@ class DecodeStream:
         pod: DecodePod,
         start: ToDecode.Start,
         prompt: Prompt,
-        place: Place,
+        context: RequestContext,
         fleet: Fleet,
         *,
         max_failovers: int,
     ) -> None:
         self.was_accepted = False  # The pod has received the request.
         self._pod = pod
+        self._opening = context.opening
         self._send_queue: rpc.SendQueue[ToDecode] = rpc.SendQueue()
         self._send_queue.send(ToDecode(start=start))
         self._supplier = UnitSupplier(
             prompt,
-            place,
+            context.place,
             fleet,
             pod.identity,
             max_failovers=max_failovers,
@@ -41,6 +42,7 @@ class DecodeStream:
             on_queued=lambda ticket: self.send(ToDecode(queued=ticket)),
             on_error=self._fail,
         )
+        self._is_cancelled = False
         self._failure: Exception | None = None
         self._call: grpc.aio.StreamStreamCall[ToDecode, FromDecode] | None = None
 
@@ -49,11 +51,16 @@ class DecodeStream:
 
     async def run(self, receive: Callable[[FromDecode], Awaitable[None]]) -> None:
         """Run until decode ends the stream. After `PodLost`, another pod may carry on."""
-        call = self._pod.stub.Generate(self._send_queue.messages(), metadata=tracing.metadata())
-        self._call = call
         try:
-            with self._pod.track_call(call.cancel):
-                self.was_accepted = rpc.ACCEPTED in (await call.initial_metadata() or ())
+            with self._pod.track_call(self._cancel):
+                async with self._opening:
+                    if self._is_cancelled:
+                        raise PodLost(f"the decode pod is {self._pod.state}")
+                    messages = self._send_queue.messages()
+                    call = self._call = self._pod.stub.Generate(
+                        messages, metadata=tracing.metadata()
+                    )
+                    self.was_accepted = rpc.ACCEPTED in (await call.initial_metadata() or ())
                 async for response in call:
                     match response.WhichOneof("step"):
                         case "need":
@@ -73,7 +80,7 @@ class DecodeStream:
             # Only the call was cancelled: by `_fail`, or because the pod has a problem.
             raise self._failure or PodLost(f"the decode pod is {self._pod.state}") from None
         finally:
-            call.cancel()
+            self._cancel()
             self._send_queue.close()
             self._supplier.close()
 
@@ -82,5 +89,9 @@ class DecodeStream:
 
     def _fail(self, error: Exception) -> None:
         self._failure = error
+        self._cancel()
+
+    def _cancel(self) -> None:
+        self._is_cancelled = True
         if self._call is not None:
             self._call.cancel()

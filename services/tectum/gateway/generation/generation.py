@@ -175,7 +175,7 @@ class Generation:
                 pod,
                 self._start_message(),
                 self._placement.prompt,
-                self._context.place,
+                self._context,
                 self._fleet,
                 max_failovers=self._settings.max_failovers,
             )

@@ -28,7 +28,10 @@ T = TypeVar("T")
 TextWork = Callable[[PromptRenderer], T]
 
 # A body is held as it came, as text, and as the bytes of its files.
-_COPIES_OF_INPUT = 4
+_COPIES_OF_FILES = 4
+# Text and JSON take far more than their size. A request of over this size is taken to be files.
+_MOST_TEXT_BYTES = 16 * 2**20
+_BYTES_PER_TEXT_BYTE = 40
 _GRAMMAR_BYTES = 512 * 2**20
 _REMEMBERED_GRAMMARS = 2**14
 
@@ -52,9 +55,8 @@ class TextWorkers:
     async def run(self, work: TextWork[T], place: Place, *, nbytes: int, is_short: bool) -> T:
         if is_short:
             return await asyncio.to_thread(work, self.renderer)
-        job = Job(
-            "reading the request", partial(_with_renderer, work), nbytes, _COPIES_OF_INPUT * nbytes
-        )
+        factor = _BYTES_PER_TEXT_BYTE if nbytes <= _MOST_TEXT_BYTES else _COPIES_OF_FILES
+        job = Job("reading the request", partial(_with_renderer, work), nbytes, factor * nbytes)
         return await self._pool.run(job, self.zygote, place)
 
     async def check_grammar(self, grammar: str, place: Place) -> None:

@@ -2,13 +2,14 @@
 
 The main lane has a worker for each core. It takes jobs in their order, but first from the tenants
 and calls that have the fewest running. One more worker is an express lane: it takes the smallest
-job that is waiting, and sends it back to the queue if it turns out not to be short. So a small
-image never waits for a large one.
+job of the tenant that has the fewest, and sends it back to the queue if it turns out not to be
+short. So a small image never waits for a large one.
 
 A job that needs more memory gives up what it has before it queues for more.
 """
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -22,6 +23,8 @@ from tectum.gateway.workers.zygote import Worker, WorkerDied, Zygote
 from tectum.protocol.place import Place
 from tectum.runtime.errors import InvalidRequest, Unavailable
 from tectum.runtime.sizes import format_bytes
+
+logger = logging.getLogger(__name__)
 
 R = TypeVar("R")
 
@@ -43,6 +46,27 @@ class _QueuedJob:
     memory: int
     may_use_express: bool = True
     started: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class _JobClock:
+    """Counts processor time, so that a job is not blamed for the cores that others have taken."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.cpu_seconds = 0.0
+        # Since its last message: the time in which it computed, or else was blocked altogether.
+        self.fruitless_seconds = 0.0
+        self._worker = worker
+        self._cpu_at_start = worker.cpu_seconds
+        self._messages = worker.messages
+
+    def update(self) -> None:
+        """Call it every `_WATCH_SECONDS`."""
+        spent = self._worker.cpu_seconds - self._cpu_at_start - self.cpu_seconds
+        self.cpu_seconds += spent
+        self.fruitless_seconds += spent if spent > 0 else _WATCH_SECONDS
+        if self._worker.messages != self._messages:
+            self._messages = self._worker.messages
+            self.fruitless_seconds = 0.0
 
 
 class WorkerPool:
@@ -83,7 +107,9 @@ class WorkerPool:
                 queued.may_use_express = False
             except (MemoryError, WorkerDied) as failure:  # Some libraries abort for want of memory.
                 if not limit.can_grow:
-                    raise _refusal(job, limit, failure) from None
+                    refusal = _refusal(job, limit, failure)
+                    logger.warning("a request was refused: %s", refusal)
+                    raise refusal from None
                 wanted = failure.nbytes if isinstance(failure, NeedsMemory) else None
                 queued.memory = min(most, wanted or _GROWTH * queued.memory)
 
@@ -112,7 +138,12 @@ class WorkerPool:
         if self._express is None:
             small = [q for q in self._waiting if q.may_use_express and q.memory <= SMALL_JOB_BYTES]
             if small:
-                self._express = min(small, key=lambda queued: queued.job.input_bytes)
+                tenants = Counter(
+                    queued.place.tenant for queued in [*self._running, *self._waiting]
+                )
+                self._express = min(
+                    small, key=lambda q: (tenants[q.place.tenant], q.job.input_bytes)
+                )
                 self._start(self._express)
 
     def _next_in_main_lane(self) -> _QueuedJob:
@@ -129,14 +160,14 @@ class WorkerPool:
 
     async def _run_once(self, queued: _QueuedJob, zygote: Zygote, limit: MemoryLimit) -> Any:
         worker = await self._take_worker(zygote)
-        worker.heard_at = time.monotonic()
-        cpu_before = worker.cpu_seconds
+        clock = _JobClock(worker)
         talk = self._threads.submit(worker.run, queued.job, limit, self._note_progress)
         ended = asyncio.wrap_future(talk)
         outcome: Outcome | None = None
         try:
             while not (await asyncio.wait([ended], timeout=_WATCH_SECONDS))[0]:
-                self._check_time(queued, worker, worker.cpu_seconds - cpu_before)
+                clock.update()
+                self._check_time(queued, worker, clock)
             outcome = ended.result()
         finally:
             self._note_progress()
@@ -164,19 +195,19 @@ class WorkerPool:
             taking.add_done_callback(put_back)
             raise
 
-    def _check_time(self, queued: _QueuedJob, worker: Worker, cpu_seconds: float) -> None:
+    def _check_time(self, queued: _QueuedJob, worker: Worker, clock: _JobClock) -> None:
         job = queued.job
-        if job.cpu_limit and cpu_seconds > job.cpu_limit.seconds:
+        if job.cpu_limit and clock.cpu_seconds > job.cpu_limit.seconds:
             raise InvalidRequest(
                 f"{job.doing} takes over {job.cpu_limit.seconds:g} s of processor time "
                 f"({job.cpu_limit.flag})"
             )
-        if time.monotonic() > worker.heard_at + self._max_wait:
+        if clock.fruitless_seconds > self._max_wait:
             raise Unavailable(
                 f"the request made no progress for {self._max_wait:g} s (--max-wait), waiting on "
                 f"media: the gateway had not finished {job.doing}"
             )
-        if cpu_seconds > _SHORT_JOB_SECONDS:
+        if clock.cpu_seconds > _SHORT_JOB_SECONDS:
             if queued is self._express:
                 raise _NotShort
             if not worker.is_demoted:

@@ -7,7 +7,6 @@ import pickle
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +17,13 @@ from tectum.gateway.workers.child import PickleChannel
 from tectum.gateway.workers.job import Job, MemoryLimit, Outcome, Question
 from tectum.runtime.errors import Unavailable
 
-# A process that forks must have no threads, and these libraries would start some.
-_WITHOUT_THREADS = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_ENVIRONMENT = {
+    # A process that forks must have no threads, and these libraries would start some.
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Out of memory, a Rust library that tries to print a backtrace hangs instead of ending.
+    "RUST_BACKTRACE": "0",
+}
 # What reading from or writing to a process raises once it has died.
 _PEER_DIED = (EOFError, ConnectionError, pickle.UnpicklingError)
 _LOW_PRIORITY = 5  # As for `nice`.
@@ -31,7 +35,7 @@ class WorkerDied(Exception):
 
 class Worker:
     def __init__(self, channel: PickleChannel) -> None:
-        self.heard_at = time.monotonic()
+        self.messages = 0
         self.is_demoted = False
         self._channel = channel
         self._process = psutil.Process(channel.receive())
@@ -54,7 +58,7 @@ class Worker:
             self._channel.send(limit)
             self._channel.send(job.function)
             while isinstance(message := self._channel.receive(), Question):
-                self.heard_at = time.monotonic()
+                self.messages += 1
                 on_message()
                 self._channel.send(job.answer(message.message))
         except _PEER_DIED:
@@ -137,7 +141,7 @@ class Zygote:
                 [sys.executable, "-P", "-m", child.__name__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | _WITHOUT_THREADS,
+                env=os.environ | _ENVIRONMENT,
                 process_group=0,
             )
         channel = PickleChannel(self._control.dup())
