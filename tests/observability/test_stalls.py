@@ -32,6 +32,9 @@ def text(tokens=8, model="", **sampling):
     )
 
 
+PATTERN = text(structured_outputs={"regex": "a"})
+
+
 def image():
     parts = [{"text": SECRET}, {"image": {"data": encode(picture(0))}}]
     return GenerateRequest(
@@ -92,16 +95,26 @@ def fault(pod, name):
 
 
 @contextlib.contextmanager
-def hog(stack, request, slowness, *, until_decoding=True):
-    """A request that holds what it has for half a minute, while it keeps advancing."""
-    call = stack.gateway.stub.Generate(request)
-    if until_decoding:
-        next(call)
-    with fault(stack.decode, f"slow {slowness}"):
-        eventually(lambda: stack.decode.metrics()["tectum_kv_blocks_in_use"])
+def hog(stack, requests, slowness, *, until_decoding=True):
+    """Requests that hold what they have for half a minute, while they keep advancing."""
+    with fault(stack.decode, f"slow {0.02 if until_decoding else slowness}"):
+        calls = [stack.gateway.stub.Generate(request) for request in requests]
+        if until_decoding:
+            for call in calls:
+                next(call)
+        stack.decode.fault.write_text(f"slow {slowness}")
+        eventually(lambda: stack.gateway.status()[-1].running == len(calls))
         yield
-        call.cancel()
+        for call in calls:
+            call.cancel()
         eventually(lambda: stack.decode.metrics()["tectum_decode_requests"] <= 1)
+
+
+@contextlib.contextmanager
+def slow_compiler(stack):
+    list(stack.gateway.stub.Generate(PATTERN))  # After this, the gateway need not try it again.
+    with fault(stack.decode, "grammar"):
+        yield
 
 
 def without_encoder(stack):
@@ -111,29 +124,29 @@ def without_encoder(stack):
 # How to block a request, the request, and words that its explanation must have.
 BLOCKS = {
     "seq_slots": (
-        lambda s: hog(s, text(n=4, max_tokens=400), 0.1),
+        lambda s: hog(s, [text(max_tokens=400) for _ in range(4)], 0.1),
         text(),
-        "of a step's 4 sequences, and .* holds 4",
+        "of a step's 4 sequences, and .* holds 1",
     ),
     "token_budget": (
-        lambda s: hog(s, text(2000), 0.3, until_decoding=False),
+        lambda s: hog(s, [text(1000), text(1000)], 0.5, until_decoding=False),
         text(),
-        "64 tokens are all taken, and .* holds 64",
+        "64 tokens are all taken, and .* holds 48",
     ),
     "kv_blocks": (
-        lambda s: hog(s, text(1100, max_tokens=900), 0.05),
+        lambda s: hog(s, [text(1100, max_tokens=900)], 0.05),
         text(1100),
         r"needs 69 KV blocks, \d+ of 128 are free",
     ),
     "lora_slots": (
-        lambda s: hog(s, text(model="a", max_tokens=900), 0.05),
+        lambda s: hog(s, [text(model="a", max_tokens=900)], 0.05),
         text(model="b"),
         "1 adapters are all taken",
     ),
     "encoder": (without_encoder, image(), "has asked for 1 of the 1 units"),
     "grammar": (
-        lambda s: fault(s.decode, "grammar"),
-        text(structured_outputs={"regex": "a"}),
+        slow_compiler,
+        PATTERN,
         "is being compiled",
     ),
     "client": (

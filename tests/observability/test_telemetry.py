@@ -41,6 +41,7 @@ def test_one_connected_trace_spans_the_three_processes(stack):
     answer = stack.gateway.http.post("/v1/chat/completions", json=body, headers=headers).json()
     expected = {
         ("tectum-gateway", f"chat {answer['model']}"),
+        ("tectum-gateway", "tokenize"),
         ("tectum-gateway", "media"),
         ("tectum-encoder", "encode"),
         *(

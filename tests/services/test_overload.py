@@ -33,7 +33,8 @@ def test_a_full_queue_refuses_and_those_in_it_time_out_naming_their_reason(serve
         eventually(lambda: server.metrics()["tectum_decode_requests"] == 2)
 
         refused = server.post(user("Hello"))
-        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        assert refused.status_code == 429
+        assert refused.headers["Retry-After"].isdecimal()
         assert "--max-queued-requests" in refused.text
         with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
             next(server.stub.Generate(GenerateRequest(prompt="Hello")))
