@@ -14,9 +14,9 @@ WORKERS ?= 2
 # The last released commit. See "Releases" in CONTRIBUTING.md.
 RELEASED := 014fd86
 
-.PHONY: help run install tools test test-quick test-slow test-gpu bench-gpu parity chaos soak lint format protos generated \
+.PHONY: help run install tools test test-quick test-slow test-gpu bench-gpu parity chaos soak stress lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
-	bench-kernels bench-scheduler bench-idle bench-footprint bench-release race record-release
+	bench-kernels bench-scheduler bench-idle bench-footprint bench-release bench-scaling race record-release
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -83,8 +83,11 @@ parity: install ## Compare any checkpoint, MODEL, with transformers
 chaos: install ## Send 500 requests through 30 kills, suspensions and restarts
 	REQUESTS=500 FAULTS=30 $(BIN)/pytest -s --timeout 3000 tests/cluster/test_chaos.py
 
-soak: install ## Run the scheduler's simulator on SEEDS seeds from FIRST_SEED
+soak: install ## Run the simulators of decode and of a fleet on SEEDS seeds from FIRST_SEED
 	$(BIN)/python -m tests.simulation.soak $(FIRST_SEED) $(SEEDS)
+
+stress: install ## Send every heavy and careless request at once, beside two bystanders
+	$(BIN)/python -m benchmarks.stress
 
 lint: install tools ## Check formatting, types, imports and protos
 	$(BIN)/ruff check .
@@ -148,6 +151,9 @@ bench-kernels: install ## Time the kernels against torch; ARGS="--kernels NAME" 
 
 bench-scheduler: install ## Time the scheduling of a step under load
 	$(BIN)/python -m benchmarks.bench_scheduler
+
+bench-scaling: install ## Measure what ten times the input costs, and the first of sixteen photos
+	$(BIN)/python -m benchmarks.bench_scaling
 
 bench-idle: install ## Measure the processor time of an idle server
 	$(BIN)/python -m benchmarks.bench_idle
