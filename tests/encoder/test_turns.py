@@ -87,6 +87,17 @@ def test_a_gateway_that_sends_no_pixels_holds_up_no_other(content):
     assert tower.run(25) == {"image": 17}
 
 
+def test_a_gateway_that_is_slow_with_earlier_pixels_is_still_asked_for_a_small_image():
+    tower = Tower()
+    for number in range(20):
+        tower.add(f"video {number}", 1000, arrival=number, tenant="heavy")
+    tower.run(100)
+    tower.silent = {f"video {number}" for number in range(20)}
+    tower.run(40)
+    tower.add("image", 1, arrival=100, tenant="light")
+    assert tower.run(3)["image"] == 1
+
+
 def run_large_unit(interfere):
     """The tower's steps while a unit of five blocks runs, and `interfere` acts during its first."""
     steps, has_begun, may_go_on = [], threading.Event(), threading.Event()

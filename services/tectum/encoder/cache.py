@@ -31,7 +31,8 @@ class CacheConfig:
     # Bounds the pixels held, which can be far larger than embeddings. As many again may be held
     # for units that the tower would take before all of those.
     max_in_progress: int = 16
-    # The pixels that one gateway may owe. One that has stopped then leaves room for the others.
+    # The pixels that one gateway may owe, besides those of the unit whose turn is next. A gateway
+    # that has stopped then leaves room for the others.
     max_asks_per_gateway: int = 8
 
 
@@ -247,29 +248,31 @@ class EncoderCache:
         limit = self.config.max_in_progress
         if len(self._in_progress) >= 2 * limit:
             return None
-        waiting = [entry for entry in self._without_room if self._can_ask_for(entry)]
+        most_asks = self.config.max_asks_per_gateway
+        waiting = [entry for entry in self._without_room if self._fewest_asks(entry) <= most_asks]
         if not waiting:
             return None
         first = self._turns.first_in_order(waiting)
         if not self._has_room(first):
             return None  # Nothing else gets any, or small units could starve a large one.
-        if len(self._in_progress) < limit:
-            return first
-        # Later requests fill the slots. These two need their pixels here when their turn comes.
         queued = [entry.claim() for entry in self._in_progress if not entry.computing]
-        ahead = sum(claim.rank_in_order() < first.claim().rank_in_order() for claim in queued)
-        if 4 * ahead < limit:
-            return first
+        # The unit whose turn is next needs its pixels here by then, however full the slots are.
         by_turn = self._turns.first_by_turn(waiting)
         is_next = all(by_turn.claim().rank_by_turn() < claim.rank_by_turn() for claim in queued)
-        return by_turn if is_next and self._has_room(by_turn) else None
+        if is_next and self._has_room(by_turn):
+            return by_turn
+        waiting = [entry for entry in waiting if self._fewest_asks(entry) < most_asks]
+        if not waiting or not self._has_room(first := self._turns.first_in_order(waiting)):
+            return None
+        # So do the first few in order, since later requests may have filled the slots.
+        ahead = sum(claim.rank_in_order() < first.claim().rank_in_order() for claim in queued)
+        return first if len(self._in_progress) < limit or 4 * ahead < limit else None
 
     def _has_room(self, entry: _Entry) -> bool:
         return self.pinned_bytes + entry.unit.nbytes <= self.config.capacity
 
-    def _can_ask_for(self, entry: _Entry) -> bool:
-        limit = self.config.max_asks_per_gateway
-        return any(self._asks[lease.gateway] < limit for lease in entry.leases.values())
+    def _fewest_asks(self, entry: _Entry) -> int:
+        return min(self._asks[lease.gateway] for lease in entry.leases.values())
 
     def _ask_for_pixels(self, entry: _Entry) -> None:
         """Asks each gateway that wants the unit once, since any one of them may have stopped."""
