@@ -79,6 +79,8 @@ class FakePrompt:
 
 
 class TokensAsDeltas:
+    may_stop_early = False
+
     def process(self, chosen):
         return Delta(chosen.choice, "", chosen.token, chosen.finish)
 
@@ -262,7 +264,7 @@ class FleetWorld:
             async with Generation(
                 placement,
                 outputs,
-                streams=True,
+                streams=self.rng.random() < 0.7,
                 context=context,
                 fleet=fleet,
                 settings=self.settings,
@@ -309,7 +311,8 @@ class FleetWorld:
             assert self.kills > self.settings.max_failovers, message
         elif isinstance(error, Superseded):
             ending = "its weights have gone"
-            assert variant and not variant.startswith(self.weights.decode()), message
+            assert variant, message
+            assert not variant.startswith(self.weights.decode()), message
         else:
             ending = "its weights have gone"
             assert "the weights that this answer began with" in message, message

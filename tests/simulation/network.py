@@ -36,7 +36,7 @@ class Channel:
     unary_stream = stream_unary = stream_stream
 
     def unary_unary(self, path, **_):
-        async def invoke(request, timeout):
+        async def invoke(request, **_):
             return await anext(aiter(self.stream_stream(path)(request)))
 
         return invoke

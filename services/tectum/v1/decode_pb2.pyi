@@ -200,12 +200,15 @@ class DecodeServiceGenerateRequest(_message.Message):
         PLACE_FIELD_NUMBER: _builtins.int
         WAS_ADMITTED_FIELD_NUMBER: _builtins.int
         VARIANT_DIGEST_FIELD_NUMBER: _builtins.int
+        SENDS_WHOLE_ANSWER_FIELD_NUMBER: _builtins.int
         priority: _builtins.int
         """The same as in place, for pods that are older than that field."""
         was_admitted: _builtins.bool
         """Its client is past the point of being refused, so it may use the room beyond a full queue."""
         variant_digest: _builtins.bytes
         """If set, the pod runs the request only if this is its own digest for the plan's adapter."""
+        sends_whole_answer: _builtins.bool
+        """Nothing waits for any one token of it, so they may travel in few, large messages."""
         @_builtins.property
         def plan(self) -> Global___Plan: ...
         @_builtins.property
@@ -226,10 +229,11 @@ class DecodeServiceGenerateRequest(_message.Message):
             place: _common_pb2.Place | None = ...,
             was_admitted: _builtins.bool = ...,
             variant_digest: _builtins.bytes = ...,
+            sends_whole_answer: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["place", b"place", "plan", b"plan", "sampling", b"sampling"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["place", b"place", "plan", b"plan", "priority", b"priority", "resumed", b"resumed", "sampling", b"sampling", "variant_digest", b"variant_digest", "was_admitted", b"was_admitted"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["place", b"place", "plan", b"plan", "priority", b"priority", "resumed", b"resumed", "sampling", b"sampling", "sends_whole_answer", b"sends_whole_answer", "variant_digest", b"variant_digest", "was_admitted", b"was_admitted"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -122,7 +122,11 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
         request = await asyncio.to_thread(prepare) if tokens > _LONG_REQUEST_TOKENS else prepare()
 
         stream = self._streams[request_id] = GenerateStream(
-            request_id, plan, self._engine_thread, self._fetcher
+            request_id,
+            plan,
+            self._engine_thread,
+            self._fetcher,
+            holds_tokens=start.sends_whole_answer,
         )
         was_admitted = start.was_admitted or bool(resumed)  # Older gateways do not say so.
         self._engine_thread.post(lambda engine: engine.add(request, was_admitted=was_admitted))

@@ -1,6 +1,8 @@
 """One Generate stream: the engine's events out, and the gateway's replies in."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncIterator
 
 from tectum.decode.engine.events import Ended, Event, Need, PromptLogprobs, Settled, Tokens
@@ -15,10 +17,20 @@ from tectum.runtime.threads import in_slices
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
 
+# A message costs both services more than a token does. So where no client reads them as they come,
+# tokens are held back, though not for so long that a failover would have much to do again.
+_HOLD_SECONDS = 1.0
+
 
 class GenerateStream:
     def __init__(
-        self, request_id: int, plan: Plan, engine_thread: EngineThread, fetcher: EmbeddingFetcher
+        self,
+        request_id: int,
+        plan: Plan,
+        engine_thread: EngineThread,
+        fetcher: EmbeddingFetcher,
+        *,
+        holds_tokens: bool,
     ) -> None:
         # Bounded by the engine, which pauses a request whose tokens go unread, then ends it.
         self.events: asyncio.Queue[Event] = asyncio.Queue()
@@ -26,6 +38,9 @@ class GenerateStream:
         self._request_id = request_id
         self._engine_thread = engine_thread
         self._fetcher = fetcher
+        self._holds_tokens = holds_tokens
+        self._held: list[ChoiceToken] = []
+        self._sent_at = -math.inf
         self._units = {unit.key: unit for unit in plan.units}
         self._needed: dict[int, Unit] = {}
         self._fetches: dict[int, asyncio.Task[None]] = {}
@@ -45,14 +60,24 @@ class GenerateStream:
                     sent = await _to_wire([ChoiceToken(0, token, None) for token in logprobs])
                     await context.write(FromDecode(prompt_scores=sent))
                 case Tokens(_, tokens, cached):
-                    phases = self.timeline.note_tokens()
-                    sent = await _to_wire(tokens)
-                    sent.MergeFrom(FromDecode.Tokens(cached_tokens=cached, phases=phases))
-                    await context.write(FromDecode(tokens=sent))
+                    self._held += tokens
+                    is_due = time.monotonic() > self._sent_at + _HOLD_SECONDS
+                    if is_due or len(self._held) >= wire.TOKENS_PER_SLICE or not self._holds_tokens:
+                        await self._send_tokens(context, cached)
                 case Ended(_, error):
                     if error:
                         raise error
+                    if self._held:
+                        await self._send_tokens(context)
                     return
+
+    async def _send_tokens(self, context: rpc.Context, cached_tokens: int = 0) -> None:
+        tokens, self._held = self._held, []
+        self._sent_at = time.monotonic()
+        phases = self.timeline.note_tokens()
+        sent = await _to_wire(tokens)
+        sent.MergeFrom(FromDecode.Tokens(cached_tokens=cached_tokens, phases=phases))
+        await context.write(FromDecode(tokens=sent))
 
     async def read(self, requests: AsyncIterator[ToDecode]) -> None:
         async for request in requests:

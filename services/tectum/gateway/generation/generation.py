@@ -87,6 +87,7 @@ class Generation:
         self._stream: DecodeStream | None = None
         self._last_token_at: float | None = None
         self._finish_reasons: list[str] = []
+        self._may_stop_early = outputs[0].may_stop_early
         self._bytes_per_token = token_bytes_held(placement.sampling.top_logprobs)
         # Once a pod has had it, or may have had another prompt of its call, it cannot be refused.
         self._was_admitted = context.account.num_requests > 1
@@ -247,6 +248,7 @@ class Generation:
             resumed=resumed,
             place=wire.place_to_wire(place, time.monotonic()),
             was_admitted=self._was_admitted,
+            sends_whole_answer=not (self._streams or self._may_stop_early),
             variant_digest=self._placement.variant_digest,
         )
 

@@ -46,6 +46,8 @@ class ChoiceProcessor:
         tool_names = {tool.name for tool in tool_use.callable_tools}
         self._tool_parser = ToolParser(tool_format, tool_names) if tool_names else None
         self._parallel_tool_calls = tool_use.parallel
+        # Whether it may finish the choice before decode does, and so needs each token soon.
+        self.may_stop_early = bool(options.stop or (tool_names and not tool_use.parallel))
 
     def process(self, chosen: ChoiceToken) -> Delta:
         """The delta may finish a choice that decode has not, at a stop string or a tool call."""
