@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from json import JSONEncoder
 
@@ -14,6 +15,7 @@ from tectum.gateway.context import CountBytes
 from tectum.gateway.request import Json
 from tectum.runtime.errors import Overloaded, RequestError, error_body
 from tectum.runtime.settings import Settings
+from tectum.runtime.threads import rest_after
 
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 _BODY_JSON = JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
@@ -93,12 +95,14 @@ class Connection:
     ) -> None:
         held: list[str] = []
         length = 0
+        began = time.monotonic()
         for piece in pieces:
             if length >= _PART_CHARACTERS:
                 self._is_in_mid_value = True
+                busy_seconds = time.monotonic() - began
                 await self._send_part("".join(held).encode(), status, headers, done=False)
-                await asyncio.sleep(0)
-                held, length = [], 0
+                await rest_after(busy_seconds)
+                held, length, began = [], 0, time.monotonic()
             held.append(piece)
             length += len(piece)
         await self._send_part("".join(held).encode(), status, headers, done=done)
