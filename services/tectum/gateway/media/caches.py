@@ -71,6 +71,7 @@ class ProcessorCache:
         # By the hash of a unit's decoded frames, so that an overlapping clip is not resized again.
         self._pixel_hashes = _ThreadSafeLru[bytes](_MAX_FRAME_HASHES)
         self._pixels = PixelStore(settings.pixel_cache_bytes, settings.pixel_spill_bytes)
+        self._pixel_room = max(settings.pixel_cache_bytes, settings.pixel_spill_bytes)
 
     async def image_units(self, item: ImageItem, place: Place) -> ItemUnits:
         key = item.media.cache_key("image", item.low_detail, item.planner.token_limits)
@@ -92,7 +93,7 @@ class ProcessorCache:
     async def pixels(self, origin: UnitOrigin, place: Place) -> Pixels:
         in_memory = partial(self._pixels.get, origin.pixel_hash)
         pixels = in_memory() or await asyncio.to_thread(self._pixels.spill.get, origin.pixel_hash)
-        decode = partial(jobs.pixels_again, origin)
+        decode = partial(jobs.pixels_again, origin, self._pixel_room)
         return pixels or await self._run(decode, in_memory, origin.item, place)
 
     async def _get_or_compute(

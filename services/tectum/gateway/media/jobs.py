@@ -98,15 +98,15 @@ def video_units(item: VideoItem, link: Link) -> ItemUnits:
     return ItemUnits(video_layout(item), tuple(pixel_hashes[key] for key in frames_hashes))
 
 
-def pixels_again(origin: UnitOrigin, link: Link) -> Pixels:
-    """A unit's pixels, after the gateway has dropped them."""
+def pixels_again(origin: UnitOrigin, room: int, link: Link) -> Pixels:
+    """A unit's pixels, after the gateway has dropped them. It can keep `room` bytes of others."""
     cache_salt = origin.item.media.cache_salt
     # Some files mark frames as keyframes that are not, so a wrong result is tried from the start.
     for first in dict.fromkeys([origin.index, 0]):
         units = islice(_pixels_from(origin, first, link), origin.index - first, None)
         wanted = next(units)
         if hash_pixels(wanted, cache_salt) == origin.pixel_hash:
-            count = min(_READ_AHEAD_UNITS, _READ_AHEAD_BYTES // wanted.rgb.nbytes)
+            count = min(_READ_AHEAD_UNITS, min(room, _READ_AHEAD_BYTES) // wanted.rgb.nbytes)
             for pixels in islice(units, count):
                 link.ask(NewPixels(hash_pixels(pixels, cache_salt), pixels))
             return wanted

@@ -85,7 +85,7 @@ def run_zygote(descriptor: int) -> NoReturn:
 
 def _run_worker(channel: PickleChannel, preloaded: Any) -> NoReturn:
     try:
-        # What libraries print about a bad file would break the log's format, and may quote a client.
+        # What libraries print about a bad file would break the log's format, or quote a client.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         channel.send(os.getpid())
         while True:

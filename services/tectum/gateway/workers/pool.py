@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from tectum.gateway.workers.job import Job, MemoryLimit, NeedsMemory, Outcome
-from tectum.gateway.workers.zygote import Worker, WorkerDied, Zygote
+from tectum.gateway.workers.zygote import Worker, WorkerDied, Zygote, ZygoteDied
 from tectum.protocol.place import Place
 from tectum.runtime.errors import InvalidRequest, Unavailable
 from tectum.runtime.sizes import format_bytes
@@ -32,6 +32,7 @@ R = TypeVar("R")
 SMALL_JOB_BYTES = 192 * 2**20
 _SHORT_JOB_SECONDS = 0.5  # Of processor time.
 _WATCH_SECONDS = 0.1
+_MAX_ZYGOTES_LOST = 2
 _GROWTH = 4  # For a job that ran out of memory without saying how much it needs.
 
 
@@ -94,6 +95,7 @@ class WorkerPool:
         """If the caller is cancelled, the worker is killed."""
         most = min(self._memory, job.most_memory or self._memory)
         queued = _QueuedJob(job, place, min(most, max(SMALL_JOB_BYTES, job.memory)))
+        zygotes_lost = 0
         while True:
             await zygote.wait_until_ready()
             limit = MemoryLimit(queued.memory, can_grow=queued.memory < most)
@@ -103,6 +105,10 @@ class WorkerPool:
                     if cached is not None:
                         return cached
                     return cast(R, await self._run_once(queued, zygote, limit))
+            except ZygoteDied:
+                zygotes_lost += 1
+                if zygotes_lost > _MAX_ZYGOTES_LOST:
+                    raise Unavailable("the gateway cannot fork a worker") from None
             except _NotShort:
                 queued.may_use_express = False
             except (MemoryError, WorkerDied) as failure:  # Some libraries abort for want of memory.

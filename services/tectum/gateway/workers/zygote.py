@@ -33,6 +33,10 @@ class WorkerDied(Exception):
     """It crashed, or was killed."""
 
 
+class ZygoteDied(Exception):
+    """No job is to blame, since it runs none."""
+
+
 class Worker:
     def __init__(self, channel: PickleChannel) -> None:
         self.messages = 0
@@ -108,16 +112,20 @@ class Zygote:
             if worker.is_alive:
                 return worker
             worker.close()
-        assert self._control is not None
+        control, process = self._control, self._process
+        assert control is not None
+        assert process is not None
         ours, theirs = socket.socketpair()
         channel = PickleChannel(ours)
         try:
             with theirs:
-                socket.send_fds(self._control, [b"+"], [theirs.fileno()])
+                socket.send_fds(control, [b"+"], [theirs.fileno()])
             return Worker(channel)
-        except (*_PEER_DIED, psutil.NoSuchProcess):
+        except (*_PEER_DIED, OSError, psutil.NoSuchProcess):
             channel.close()
-            raise WorkerDied from None
+            process.kill()
+            process.wait()  # So that the next job finds it dead, and starts another.
+            raise ZygoteDied from None
 
     def close(self) -> None:
         """The zygote then ends, with all of its workers."""
