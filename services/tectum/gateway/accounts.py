@@ -27,7 +27,7 @@ class Quota:
             return free >= 0
         if self._num_tenants > 1:
             held = self._by_tenant[tenant]
-            # A lost pod can leave the queue over its limit, which must not shut the light users out.
+            # A lost pod can leave the queue over its limit, which must not shut light users out.
             if free < 0 and self._num_tenants * (held + wanted) <= capacity // _LIGHT_USE_DIVISOR:
                 return True
         return free >= 0 and held + wanted <= _HELD_PER_FREE * free + 1
@@ -38,12 +38,22 @@ class Quota:
 
 
 class Ledger:
-    def __init__(self, settings: Settings, max_bytes: int, seq_slots: Callable[[], int]) -> None:
-        """`seq_slots` gives how many sequences all decode pods together can run now."""
+    def __init__(
+        self,
+        settings: Settings,
+        max_bytes: int,
+        seq_slots: Callable[[], int],
+        on_close: Callable[[int], None] = lambda nbytes: None,
+    ) -> None:
+        """`seq_slots` gives how many sequences all decode pods together can run now.
+
+        `on_close` is told the bytes that each call held when it ended.
+        """
         self.requests = Quota(len(settings.api_key))
         self.bytes = Quota(len(settings.api_key))
         self.settings = settings
         self.seq_slots = seq_slots
+        self.on_close = on_close
         self.max_bytes = max_bytes
         is_by_flag = max_bytes == settings.max_queued_bytes
         self.bytes_flag = "--max-queued-bytes" if is_by_flag else "--gateway-memory-bytes"
@@ -107,6 +117,7 @@ class Account:
     def close(self) -> None:
         self._ledger.requests.change(self.tenant, -self.num_requests)
         self.num_requests = 0
+        self._ledger.on_close(self._held_bytes)
         self.release_bytes(self._held_bytes)
 
     def _change_bytes(self, nbytes: int) -> None:

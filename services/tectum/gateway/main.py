@@ -18,7 +18,7 @@ from tectum.gateway.gateway import Gateway
 from tectum.gateway.media.processor import MultiModalProcessor
 from tectum.gateway.media.sources.fetcher import SourceFetcher
 from tectum.gateway.media.uploads import Uploads
-from tectum.gateway.memory import MemoryBudget
+from tectum.gateway.memory import MemoryBudget, ProcessMemory
 from tectum.gateway.metrics import GatewayMetrics
 from tectum.gateway.prompt import expansion
 from tectum.gateway.prompt.builder import PromptBuilder
@@ -54,16 +54,18 @@ async def serve(service: Service) -> None:
     workers = min(_MAX_WORKERS, max(2, usable_cores()))
     pool = WorkerPool(workers, budget.worker_bytes, settings.max_wait)
     gateway = await _load_gateway(model, fleet, pool, settings)
-    ledger = Ledger(
+    memory = ProcessMemory(settings)
+    ledger: Ledger = Ledger(
         settings,
         budget.request_bytes,
         seq_slots=lambda: sum(pod.limits.seq_slots for pod in fleet.decoders.loaded()),
+        on_close=lambda nbytes: memory.note_release(nbytes, lambda: ledger.bytes.used),
     )
     admission = Admission(ledger, GatewayMetrics(service.metrics), lambda: fleet.backlog.seconds)
     _export_gauges(service, admission, fleet, takes_media=model.family.takes_media)
     _export_worker_gauges(service.metrics, pool)
     add_routes(service.http, gateway, admission, settings)
-    InferenceServicer(gateway, admission, settings).add_to(service.grpc)
+    InferenceServicer(gateway, admission, memory, settings).add_to(service.grpc)
     if settings.include_metrics:
         # This is `tectum serve`, where only the gateway is probed, and a restart of it restarts all
         # three services. So it answers for their health too.

@@ -9,8 +9,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 
-import psutil
-
+from tectum.gateway.memory import ProcessMemory
 from tectum.runtime.errors import Overloaded
 from tectum.runtime.host import release_freed_memory
 from tectum.runtime.sizes import format_bytes
@@ -20,10 +19,10 @@ _GRACE_SECONDS = 0.1
 
 
 class ArrivingMessages:
-    def __init__(self, allowance: int) -> None:
-        """`allowance` is how much the process may grow from now on."""
-        self._process = psutil.Process()
-        self._limit = self._resident_bytes() + allowance
+    def __init__(self, memory: ProcessMemory, max_bytes: int) -> None:
+        """They may use whatever part of `max_bytes` the open calls do not."""
+        self._memory = memory
+        self._max_bytes = max_bytes
         self._reads: dict[asyncio.Timeout, float] = {}  # When each began.
         self._watcher: asyncio.Task[None] | None = None
 
@@ -37,23 +36,20 @@ class ArrivingMessages:
                 return await anext(messages, None)
         except TimeoutError:
             raise Overloaded(
-                f"the messages that are arriving take the gateway past {format_bytes(self._limit)} "
-                "of memory (--gateway-memory-bytes)"
+                f"the messages that are arriving would take the requests past "
+                f"{format_bytes(self._max_bytes)} of memory (--gateway-memory-bytes)"
             ) from None
         finally:
             self._reads.pop(read, None)
-
-    def _resident_bytes(self) -> int:
-        return self._process.memory_info().rss
 
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             if not self._reads:
                 return
-            if self._resident_bytes() > self._limit:
+            if self._memory.is_over(self._max_bytes):
                 await asyncio.to_thread(release_freed_memory)
-            if self._resident_bytes() > self._limit:
+            if self._memory.is_over(self._max_bytes):
                 self._end_slow_reads()
 
     def _end_slow_reads(self) -> None:

@@ -15,7 +15,7 @@ from tectum.gateway.api.status import gather_status
 from tectum.gateway.api.timeouts import wait_for_client
 from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway
-from tectum.gateway.memory import GROWTH_BYTES
+from tectum.gateway.memory import ProcessMemory
 from tectum.gateway.output.choices import Delta
 from tectum.gateway.prompt.renderer import PromptRenderer
 from tectum.protocol.sampling import Finish, Token
@@ -42,14 +42,14 @@ _LOGPROBS_PER_SLICE = 32
 
 
 class InferenceServicer:
-    def __init__(self, gateway: Gateway, admission: Admission, settings: Settings) -> None:
+    def __init__(
+        self, gateway: Gateway, admission: Admission, memory: ProcessMemory, settings: Settings
+    ) -> None:
         self._gateway = gateway
         self._admission = admission
         self._settings = settings
         self._address = join_address(settings.host, settings.grpc_port)
-        self._arriving = ArrivingMessages(
-            admission.ledger.max_bytes + settings.pixel_cache_bytes + GROWTH_BYTES
-        )
+        self._arriving = ArrivingMessages(memory, admission.ledger.max_bytes)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """The handlers take and give bytes, and parse messages themselves.
