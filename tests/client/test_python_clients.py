@@ -2,7 +2,9 @@ import asyncio
 import gc
 import subprocess
 import sys
+from unittest.mock import Mock
 
+import grpc
 import numpy as np
 import PIL.Image
 import psutil
@@ -204,3 +206,13 @@ def test_llms_processes_end_when_the_program_is_killed(tiny_llama):
 def test_llm_says_why_it_could_not_start(tiny_llama):
     with pytest.raises(tectum.StartupError, match="--speculative-config is not supported"):
         LLM(tiny_llama, speculative_config={"method": "ngram"})
+
+
+def test_a_client_pings_so_that_it_notices_a_server_that_has_gone(monkeypatch):
+    opened = []
+    monkeypatch.setattr(grpc, "insecure_channel", lambda *given: opened.append(given) or Mock())
+    Client()
+    ((_, options),) = opened
+    # The server sends away a client that pings more often than every five seconds.
+    assert 5000 < dict(options)["grpc.keepalive_time_ms"] <= 60_000
+    assert dict(options)["grpc.http2.max_pings_without_data"] == 0

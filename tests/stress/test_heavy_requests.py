@@ -2,16 +2,18 @@
 
 import contextlib
 import os
+import threading
 
 import grpc
+import httpx
 import pytest
 
 from tectum.v1.inference_pb2 import GenerateRequest
 from tests.stress import clients, inputs
-from tests.stress.clients import COMPLETIONS, measuring_growth, post
+from tests.stress.clients import CHAT, COMPLETIONS, measuring_growth, post
 from tests.stress.fuzzing import fuzzed
 from tests.support.media import image_part, user
-from tests.support.server import eventually, serving, suspended, together
+from tests.support.server import TECTUM, Server, eventually, serving, suspended, together
 
 SETTINGS = {
     "TECTUM_GATEWAY_MEMORY_BYTES": "4GiB",
@@ -22,8 +24,12 @@ SETTINGS = {
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    model = inputs.long_context_model(tmp_path_factory.mktemp("long-context"))
+def model(tmp_path_factory):
+    return inputs.long_context_model(tmp_path_factory.mktemp("long-context"))
+
+
+@pytest.fixture(scope="module")
+def server(model):
     with serving(model, "--max-queued-requests=344", env=os.environ | SETTINGS) as server:
         yield server
 
@@ -173,6 +179,32 @@ def test_a_connection_that_never_finishes_its_headers_is_closed(server):
             connection.settimeout(60)
             with contextlib.suppress(ConnectionResetError):
                 assert connection.recv(1) == b""
+
+
+def test_with_few_descriptors_idle_clients_make_room_and_an_image_is_served(server, model):
+    pods = [f"--{pod.role}={pod.address}" for pod in server.status()[1:]]
+    program = clients.with_few_descriptors(TECTUM)
+    with Server("gateway", model, *pods, program=program) as narrow:
+        narrow.wait_until_ready()
+        with clients.connections(narrow, 1100, clients.upload_opening()):
+            body = inputs.photo(64, 48)
+            assert httpx.post(narrow.url + CHAT, json=body, timeout=120, trust_env=False).is_success
+
+
+def test_a_full_queue_refuses_a_grpc_call_before_reading_its_message(server):
+    def never_sent():
+        has_ended.wait(120)
+        yield from ()
+
+    has_ended = threading.Event()
+    one = clients.whole_request(inputs.chat(max_tokens=30_000))
+    with clients.connections(server, 600, one):
+        eventually(lambda: server.metrics()["tectum_decode_requests"] == 600)
+        call = server.channel.stream_stream("/tectum.v1.InferenceService/Generate")(
+            never_sent(), timeout=60
+        )
+        assert clients.codes_of([call]) == {"RESOURCE_EXHAUSTED": 1}
+    has_ended.set()
 
 
 def test_headers_are_bounded(server):

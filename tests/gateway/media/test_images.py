@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from tectum.runtime import images
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.images import decode_image
 from tests.support.media import encode, picture
@@ -75,3 +76,19 @@ def test_broken_metadata_is_ignored():
 def test_a_bad_image_is_refused_with_the_cause(data, cause):
     with pytest.raises(InvalidRequest, match=cause):
         decode_image(data, MAX_PIXELS)
+
+
+@pytest.mark.parametrize("name", LOSSLESS_IMAGES)
+def test_shrinking_in_strips_gives_the_whole_picture_shrunk(monkeypatch, name):
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 500)
+    data, clean = LOSSLESS_IMAGES[name]
+    shrunk = decode_image(data, MAX_PIXELS, pixels_needed=clean.width * clean.height // 4)
+    assert np.array_equal(shrunk, clean.convert("RGB").reduce(2))
+
+
+def test_a_large_jpeg_is_never_decoded_at_its_full_size():
+    data, needs = encode(picture(0, (4000, 3000)), "JPEG"), []
+    for pixels in (4000 * 3000, 1000 * 750):
+        image = decode_image(data, 2**28, pixels_needed=pixels, require_memory=needs.append)
+        assert image.width * image.height == pixels
+    assert needs[0] - needs[1] == 16 * (4000 * 3000 - 1000 * 750)

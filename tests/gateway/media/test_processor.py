@@ -5,10 +5,12 @@ import base64
 import numpy as np
 import pytest
 
+from tectum.gateway.media.video import decoding
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.settings import Settings
+from tests.stress.inputs import panning_video
 from tests.support.in_process import InProcess
 from tests.support.media import clip, encode, image_part, picture, user, video_part
 from tests.support.prompts import pixels_of, prompt_for
@@ -94,3 +96,53 @@ def test_low_detail_takes_fewer_tokens(tiny_vlm):
 def test_a_bad_item_is_named_by_its_place(model):
     with pytest.raises(InvalidRequest, match=r"media item 2 \(video\): the file is damaged"):
         prompt_for(model, user(image_part(picture(0)), "and", video_part(b"junk")))
+
+
+@pytest.mark.parametrize(("spill_bytes", "most_passes"), [(2**30, 1.05), (1, 3.5)])
+def test_a_long_video_is_not_decoded_from_its_start_again_and_again(
+    tiny, monkeypatch, spill_bytes, most_passes
+):
+    decoded = []  # Every frame's size is checked once.
+    monkeypatch.setattr(decoding, "check_pixels", lambda *size: decoded.append(size))
+    model = RegisteredModel(Checkpoint(tiny("qwen2_vl")))
+    settings = Settings(pixel_cache_bytes=2 * 2**20, pixel_spill_bytes=spill_bytes)
+    prompt = prompt_for(model, user(video_part(panning_video(1520, (56, 56)))), settings=settings)
+    assert len(pixels_of(prompt)) == 380
+    assert 1500 < len(decoded) < most_passes * 1520
+
+
+@pytest.mark.parametrize(
+    ("family", "raised", "ceiling"),
+    [
+        ("qwen2_vl", {"max_pixels": 2**24}, 100),
+        ("qwen3_vl", {"min_pixels": 2**20, "size": {"longest_edge": 2**24}}, 100),
+        ("smolvlm", {"size": {"longest_edge": 512}}, 40),
+        ("smolvlm", {}, 4),
+    ],
+)
+def test_a_request_cannot_raise_the_operators_ceiling(tiny, tiny_vlm, family, raised, ceiling):
+    model = RegisteredModel(Checkpoint(tiny_vlm if family == "smolvlm" else tiny(family)))
+    message = user(image_part(picture(0, (900, 600))))
+
+    def build(**settings):
+        return prompt_for(model, message, settings=Settings(**settings), mm_processor_kwargs=raised)
+
+    free, capped = build(), build(max_image_tokens=ceiling)
+    free_tokens, tokens = (sum(u.rows for u in prompt.plan.units) for prompt in (free, capped))
+    assert ceiling / 2 < tokens <= ceiling < free_tokens
+    assert (free.scaled_media, capped.scaled_media) == ([], [0])
+    assert build(max_image_tokens=free_tokens).plan.units == free.plan.units
+
+
+def test_an_image_that_cannot_be_scaled_to_the_ceiling_is_refused(model):
+    with pytest.raises(InvalidRequest, match=r"limit of 4 \(--max-image-tokens\)"):
+        prompt_for(model, user(image_part(picture(0))), settings=Settings(max_image_tokens=4))
+
+
+def test_a_video_is_thinned_to_the_operators_ceiling_or_refused_if_its_frames_were_chosen(model):
+    settings = Settings(max_video_frames=10)
+    assert prompt_for(model, user(LONG), settings=settings).video_frames == [10]
+    with pytest.raises(InvalidRequest, match=r"60 frames.*10 \(--max-video-frames\)"):
+        prompt_for(
+            model, user(LONG), settings=settings, media_io_kwargs={"video": {"num_frames": -1}}
+        )

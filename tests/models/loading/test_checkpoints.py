@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import socket
 
 import pytest
 import torch
+from huggingface_hub import constants
 
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
@@ -97,3 +99,12 @@ def test_digests_follow_the_contents_not_the_folder(tiny_vlm, tmp_path):
     retrained = Checkpoint(tiny_models.smolvlm(tmp_path / "other", seed=1))
     assert original.config_digest() == copy.config_digest() == retrained.config_digest()
     assert original.weights_digest() == copy.weights_digest() != retrained.weights_digest()
+
+
+def test_a_hub_that_never_answers_is_given_up(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(StartupError, match="could not be downloaded"):
+            Checkpoint.find("some/model", with_weights=False, endpoint=endpoint, cache_dir=tmp_path)
+        assert silent.accept()[0].recv(20) == b"GET /api/models/some"

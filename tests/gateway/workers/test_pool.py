@@ -1,0 +1,124 @@
+"""The pool on real worker processes."""
+
+import asyncio
+import threading
+from functools import partial
+
+import psutil
+import pytest
+
+from tectum.gateway.workers.job import Job
+from tectum.gateway.workers.pool import SMALL_JOB_BYTES, WorkerPool
+from tectum.gateway.workers.zygote import Zygote
+from tectum.protocol.place import Place
+from tectum.runtime.errors import InvalidRequest, Unavailable
+from tests.support import worker_jobs
+from tests.support.server import ROOT, eventually
+
+GIB = 2**30
+
+
+class Jobs:
+    def __init__(self, zygote, max_wait=600):
+        self.pool, self.zygote = WorkerPool(2, GIB + SMALL_JOB_BYTES, max_wait), zygote
+        self.started, self.gates, self.tasks = [], {}, {}
+
+    def run(self, function, tenant="", arrival=0, nbytes=0, **fields):
+        job = Job("trying it", function, nbytes, **fields)
+        return self.pool.run(job, self.zygote, Place(arrival, tenant=tenant, call=str(arrival)))
+
+    async def add(self, name, **options):
+        """A job that runs until `end` is called."""
+        self.gates[name] = threading.Event()
+
+        def answer(_):
+            self.started.append(name)
+            self.gates[name].wait(120)
+
+        function = partial(worker_jobs.report_and_wait, name)
+        running = self.run(function, arrival=len(self.gates), answer=answer, **options)
+        self.tasks[name] = asyncio.create_task(running)
+        await self.zygote.wait_until_ready()
+        await asyncio.sleep(0.01)
+
+    async def end(self, *names):
+        for name in names:
+            self.gates[name].set()
+        await asyncio.gather(*(self.tasks[name] for name in names))
+
+    async def wait_until_started(self, count):
+        await asyncio.to_thread(eventually, lambda: len(self.started) >= count)
+        return set(self.started)
+
+
+@pytest.fixture(scope="module")
+def zygote():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT))
+        zygote = Zygote([worker_jobs.__name__])
+        yield zygote
+        zygote.close()
+
+
+def test_a_small_job_passes_large_ones_and_the_reservations_stay_within_the_budget(zygote):
+    async def run():
+        jobs = Jobs(zygote)
+        for number in range(8):
+            await jobs.add(f"large {number}", memory=GIB * 2 // 3)
+        await jobs.add("small")
+        assert await jobs.wait_until_started(2) == {"large 0", "small"}
+        assert jobs.pool.reserved_bytes == GIB * 2 // 3 + SMALL_JOB_BYTES
+        await jobs.end(*jobs.tasks)
+        assert [name for name in jobs.started if name != "small"] == [*jobs.tasks][:8]
+        assert jobs.pool.reserved_bytes == 0
+
+    asyncio.run(run())
+
+
+def test_the_next_worker_goes_to_the_key_that_has_none(zygote):
+    async def run():
+        jobs = Jobs(zygote)
+        for name in ("a 1", "a 2", "a 3", "a 4", "b 1"):
+            await jobs.add(name, tenant=name[0], memory=GIB // 2)
+        await jobs.end("a 1")
+        assert await jobs.wait_until_started(3) == {"a 1", "a 2", "b 1"}
+        await jobs.end(*jobs.tasks)
+
+    asyncio.run(run())
+
+
+def test_a_job_is_held_to_its_reservation_and_run_again_with_a_larger_one(zygote):
+    attempts = []
+    allocate = partial(worker_jobs.allocate, GIB // 2)
+    assert asyncio.run(Jobs(zygote).run(allocate, answer=attempts.append)) == GIB // 2
+    assert len(attempts) == 2
+    with pytest.raises(InvalidRequest, match=r"more than the 1GiB .*--gateway-memory-bytes"):
+        asyncio.run(Jobs(zygote).run(partial(worker_jobs.allocate, 2 * GIB)))
+
+
+def test_a_crash_costs_only_its_own_job(zygote):
+    async def run():
+        jobs = Jobs(zygote)
+        await jobs.add("neighbour")
+        with pytest.raises(InvalidRequest, match="trying it crashed a worker"):
+            await jobs.run(worker_jobs.crash, most_memory=GIB // 2)
+        await jobs.end("neighbour")
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("function", [worker_jobs.spin, worker_jobs.block])
+def test_a_job_that_gets_nowhere_is_ended(zygote, function):
+    with pytest.raises(Unavailable, match=r"0.3 s \(--max-wait\)"):
+        asyncio.run(Jobs(zygote, max_wait=0.3).run(function))
+
+
+def test_a_worker_is_killed_when_its_caller_leaves(zygote):
+    async def run():
+        pids = []
+        running = asyncio.create_task(Jobs(zygote).run(worker_jobs.spin, answer=pids.append))
+        worker = psutil.Process(*await asyncio.to_thread(eventually, lambda: pids))
+        running.cancel()
+        await asyncio.to_thread(eventually, lambda: not worker.is_running())
+
+    asyncio.run(run())
