@@ -59,7 +59,7 @@ test: install tools ## Run the tests in WORKERS processes; ARGS goes to pytest
 
 # Each module's own tests, and those that share one tiny server instead of starting their own.
 QUICK_TESTS := $(addprefix tests/,decode/engine decode/sampling decode/service encoder gateway kernels \
-	models runtime simulation released cli/test_flags.py services/test_grpc_api.py \
+	models runtime simulation/test_simulation.py released cli/test_flags.py services/test_grpc_api.py \
 	services/test_openai_api.py without_gpu/test_device_steps.py test_docs.py test_names.py)
 
 test-quick: ## Run the tests that answer in under three minutes

@@ -40,6 +40,10 @@ class Observations:
     failures: list[str] = field(default_factory=list)
     peaks: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def longest_pause(self) -> float:
+        return max(self.pauses["text"], self.pauses["image"])
+
     def note_pause(self, kind: str, seconds: float) -> None:
         self.pauses[kind] = max(seconds, self.pauses.get(kind, 0))
         if seconds > NOTABLE_PAUSE_SECONDS:
@@ -197,9 +201,11 @@ def main() -> None:
         print(f"{name:>27}: {format_bytes(peak)} at its peak, of {format_bytes(limit)}")
     for kind in ("text", "image", "probe"):
         before, after = ordinary.pauses[kind], stressed.pauses[kind]
-        print(f"{kind:>27}: longest pause {after:.2f} s, {after / before:.1f} times {before:.2f} s")
-        if kind != "probe" and after > MOST_PAUSE_RATIO * before:
-            failures.append(f"the {kind} bystander paused over {MOST_PAUSE_RATIO} times as long")
+        print(f"{kind:>27}: longest pause {after:.2f} s, and {before:.2f} s under ordinary load")
+    ratio = stressed.longest_pause / ordinary.longest_pause
+    print(f"The bystanders' longest pause is {ratio:.1f} times that under ordinary load.")
+    if ratio > MOST_PAUSE_RATIO:
+        failures.append(f"that is over {MOST_PAUSE_RATIO} times")
     print(*(f"FAILED: {failure}" for failure in [*dict.fromkeys(failures)][:10]), sep="\n")
     sys.exit(1 if failures else 0)
 

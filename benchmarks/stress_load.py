@@ -58,7 +58,10 @@ class LoadTarget:
         """It comes back after a 429, as a client should, so that every request is really served."""
         while True:
             ending = b""
-            with self.http.stream("POST", path, content=content) as response:
+            # Given one large value, httpx would copy the rest of it after every write.
+            pieces = (content[start : start + 2**20] for start in range(0, len(content), 2**20))
+            length = {"content-length": str(len(content))}
+            with self.http.stream("POST", path, content=pieces, headers=length) as response:
                 for data in response.iter_raw():
                     ending = (ending + data)[-600:]
             if response.status_code != 429 or 429 in expected:
