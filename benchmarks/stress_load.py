@@ -28,7 +28,8 @@ KEY = "careless"
 ORDINARY_SECONDS = int(os.getenv("ORDINARY_SECONDS", "60"))
 FUZZ_SEEDS = int(os.getenv("FUZZ_SEEDS", "900"))
 # The niceness of what would run on other machines: the clients, and the gateways that are harmed.
-ELSEWHERE = 10
+# At this one, all of them together weigh about as much as one thread of a service.
+ELSEWHERE = 15
 # The tiny model's own budget is 64 tokens an image. This is the published models' largest.
 FULL_SIZE = {"mm_processor_kwargs": {"max_pixels": 2**24}}
 

@@ -23,8 +23,7 @@ from tectum.v1.common_pb2 import ModelIdentity
 
 T = TypeVar("T")
 
-# Videos with more frames than this in all are fitted in a worker, like a long text.
-_FEW_FRAMES = 1024
+_TEXT_BYTES_PER_UNIT = 64  # About what a family writes around each tile or frame.
 
 
 class PromptBuilder:
@@ -50,14 +49,17 @@ class PromptBuilder:
         assert self._processor is not None
         expander = PlaceholderExpander(self._processor.planner, split, request.item_indices)
 
-        async def run(work: TextWork[T], frames: int) -> T:
-            is_short = split.length <= SHORT_TEXT_BYTES and frames <= _FEW_FRAMES
-            return await self._text.run(work, context.place, nbytes=split.length, is_short=is_short)
+        async def run(work: TextWork[T], units: int) -> T:
+            nbytes = split.length + _TEXT_BYTES_PER_UNIT * units
+            is_short = nbytes <= SHORT_TEXT_BYTES
+            return await self._text.run(work, context.place, nbytes=nbytes, is_short=is_short)
 
         async def fit_videos(items: Sequence[Layout | UnfittedVideo]) -> int:
-            frames = sum(i.item.clip.count for i in items if isinstance(i, UnfittedVideo))
+            units = sum(
+                i.item.clip.count if isinstance(i, UnfittedVideo) else len(i) for i in items
+            )
             max_tokens = request.options.max_tokens
-            return await run(partial(expander.max_frames, items, max_model_len, max_tokens), frames)
+            return await run(partial(expander.max_frames, items, max_model_len, max_tokens), units)
 
         items = await self._processor.process(
             request.media,
@@ -69,7 +71,8 @@ class PromptBuilder:
         )
         video_frames = [i.item.clip.count for i in items if isinstance(i.item, VideoItem)]
         layouts = [item.units.layout for item in items]
-        token_ids, starts = await run(partial(expander.expand, layouts), sum(video_frames))
+        units = sum(len(item.units.pixel_hashes) for item in items)
+        token_ids, starts = await run(partial(expander.expand, layouts), units)
         in_prompt_order = [items[index] for index in request.item_indices]
         prompt = replace(
             self._text_prompt(request, token_ids),

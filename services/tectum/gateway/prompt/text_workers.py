@@ -27,6 +27,8 @@ from tectum.runtime.settings import Settings
 T = TypeVar("T")
 TextWork = Callable[[PromptRenderer], T]
 
+# Work on this little costs the event loop less than handing it to a thread and back.
+_TINY_BYTES = 1024
 # A body is held as it came, as text, and as the bytes of its files.
 _COPIES_OF_FILES = 4
 # Text and JSON take far more than their size. A request of over this size is taken to be files.
@@ -53,6 +55,8 @@ class TextWorkers:
         self._safe_grammars: LRUCache[bytes, bool] = LRUCache(_REMEMBERED_GRAMMARS)
 
     async def run(self, work: TextWork[T], place: Place, *, nbytes: int, is_short: bool) -> T:
+        if is_short and nbytes <= _TINY_BYTES:
+            return work(self.renderer)
         if is_short:
             return await asyncio.to_thread(work, self.renderer)
         factor = _BYTES_PER_TEXT_BYTE if nbytes <= _MOST_TEXT_BYTES else _COPIES_OF_FILES
