@@ -20,7 +20,7 @@ GatewayWaitReason = Literal["media", "pod"]
 
 # A pod takes new streams one by one, in the order of their arrival. So a call with many prompts
 # opens only a few at a time, and other calls' streams do not queue behind all of them.
-_STREAMS_OPENING = 4
+_STREAMS_OPENING = 2
 
 
 class RequestContext:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ssl import SSLContext
 
 _BACKLOG = 4096
-_PER_TURN = 32
+_PER_TURN = 16
 _PAUSE_SECONDS = 0.1
 
 

@@ -177,8 +177,9 @@ class WorkerPool:
             outcome = ended.result()
         finally:
             self._note_progress()
-            # After an error in native code, a worker's state cannot be trusted.
-            if outcome and not outcome.error and not worker.is_demoted:
+            # A refusal is an ordinary ending. After any other error, a worker cannot be trusted.
+            is_sound = outcome and isinstance(outcome.error, InvalidRequest | None)
+            if is_sound and not worker.is_demoted:
                 zygote.idle.append(worker)
             else:
                 worker.kill()
