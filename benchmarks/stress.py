@@ -80,7 +80,8 @@ def services(model: Path) -> Iterator[dict[str, Any]]:
         both = [f"--decode={pods[name].address}" for name in ("decode", "decode that dies")]
         pods["gateway"] = start("gateway", *gateway, *both)
         few_descriptors = clients.with_few_descriptors(TECTUM)
-        pods["gateway that stops"] = start("gateway", *gateway, *both, program=few_descriptors)
+        patient = [*gateway, *both, "--max-wait=300"]  # Its own stop must not time its clients out.
+        pods["gateway that stops"] = start("gateway", *patient, program=few_descriptors)
         for pod in pods.values():
             pod.wait_until_ready()
         nowhere = f"--decode=127.0.0.1:{free_ports(1)[0]}"
