@@ -3,7 +3,6 @@
 import contextlib
 import os
 import queue
-import secrets
 import tempfile
 import threading
 import time
@@ -15,7 +14,6 @@ import grpc
 import psutil
 
 from tectum.runtime.settings import DEFAULT_MODEL
-from tectum.v1.inference_pb2 import GenerateRequest
 from tests.stress import inputs
 from tests.stress.clients import CHAT, post
 from tests.support.media import user
@@ -64,15 +62,7 @@ def scaling(server: Any) -> list[str]:
 
 
 def seconds_to_first_answer(server: Any, photos: int) -> float:
-    def request(seed: int) -> GenerateRequest:
-        parts = [{"image": {"data": inputs.jpeg(2048, 1536, seed)}}, {"text": "What is it?"}]
-        return GenerateRequest(
-            messages=[{"role": "user", "parts": parts}],
-            sampling={"max_tokens": 1},
-            cache_salt=secrets.token_hex(),
-        )
-
-    requests = [request(seed) for seed in range(photos)]
+    requests = [inputs.grpc_question(inputs.jpeg(2048, 1536, seed)) for seed in range(photos)]
     answered_at: queue.SimpleQueue[float] = queue.SimpleQueue()
 
     def wait_for(call: Any) -> None:

@@ -16,7 +16,6 @@ import grpc
 import httpx
 import psutil
 
-from tectum.v1.inference_pb2 import GenerateRequest
 from tectum.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.stress import clients, inputs
 from tests.stress.clients import CHAT, COMPLETIONS
@@ -171,8 +170,7 @@ def _together(calls: Sequence[Callable[[], Any]]) -> list[Any]:
 
 
 def _large_messages(gateway: LoadTarget) -> Case:
-    parts = [{"image": {"data": bytes(253 * 10**6)}}]
-    message = GenerateRequest(messages=[{"role": "user", "parts": parts}]).SerializeToString()
+    message = inputs.grpc_question(bytes(253 * 10**6)).SerializeToString()
 
     def send() -> object:
         channel = grpc.insecure_channel(gateway.address)

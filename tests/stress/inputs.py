@@ -11,6 +11,7 @@ import zlib
 import av
 from PIL import Image
 
+from tectum.v1.inference_pb2 import GenerateRequest
 from tests.support import tiny_families
 from tests.support.media import encode, image_part, picture, user, video_part
 
@@ -128,3 +129,12 @@ def wide_beam_search(max_tokens):
 def many_prompts(max_tokens):
     prompts = [f"Story {number}:" for number in range(256)]
     return {"prompt": prompts, "max_tokens": max_tokens, "ignore_eos": True}
+
+
+def grpc_question(image_file):
+    parts = [{"image": {"data": image_file}}, {"text": "What is it?"}]
+    return GenerateRequest(
+        messages=[{"role": "user", "parts": parts}],
+        sampling={"max_tokens": 1},
+        cache_salt=secrets.token_hex(),
+    )
