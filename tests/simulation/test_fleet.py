@@ -22,6 +22,10 @@ def test_a_seed_replays_exactly():
     assert [*map(simulate_fleet, range(5))] == [*map(simulate_fleet, range(5))]
 
 
+def test_an_encoder_that_comes_back_with_new_weights_refuses_units_named_for_the_old():
+    assert simulate_fleet(7210)["finished in a fleet"]
+
+
 async def give_up_when_full(self, refusals):
     raise next(iter(refusals.values()))
 

@@ -13,7 +13,7 @@ from tectum.encoder.cache import CacheConfig, EncoderCache, Notice
 from tectum.protocol import wire
 from tectum.protocol.plan import Pixels, Unit
 from tectum.runtime import logs, rpc, tracing
-from tectum.runtime.errors import InvalidRequest, NotFound, RequestError
+from tectum.runtime.errors import InvalidRequest, NotFound, PodLost, RequestError
 from tectum.runtime.metrics import SECONDS
 from tectum.runtime.service import Service
 from tectum.runtime.stalls import StallWatch, Waiting, Watched
@@ -110,6 +110,9 @@ class EncoderServicer(
                 first = await anext(request_iterator, None)
                 if first is None or not first.HasField("unit"):
                     raise InvalidRequest("the first message must name a unit")
+                # This pod may have taken the address of another since the gateway last asked.
+                if first.HasField("model") and first.model != self._identity:
+                    raise PodLost("the pod at this address now has other weights")
                 unit = wire.unit_from_wire(first.unit, self._row_bytes)
                 place = wire.place_from_wire(first.place, time.monotonic())
                 if not place.call:  # An older gateway names its call only in a header.

@@ -129,6 +129,7 @@ class EncodeRequest(_message.Message):
     UNIT_FIELD_NUMBER: _builtins.int
     PIXELS_FIELD_NUMBER: _builtins.int
     PLACE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def unit(self) -> _common_pb2.Unit:
         """The first message."""
@@ -139,16 +140,21 @@ class EncodeRequest(_message.Message):
     def place(self) -> _common_pb2.Place:
         """Beside the unit: the place of the request that needs it."""
 
+    @_builtins.property
+    def model(self) -> _common_pb2.ModelIdentity:
+        """Beside the unit: the weights that its key names. A pod with others refuses it."""
+
     def __init__(
         self,
         *,
         unit: _common_pb2.Unit | None = ...,
         pixels: Global___PixelChunk | None = ...,
         place: _common_pb2.Place | None = ...,
+        model: _common_pb2.ModelIdentity | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pixels", b"pixels", "place", b"place", "step", b"step", "unit", b"unit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "pixels", b"pixels", "place", b"place", "step", b"step", "unit", b"unit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pixels", b"pixels", "place", b"place", "step", b"step", "unit", b"unit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "pixels", b"pixels", "place", b"place", "step", b"step", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["unit", "pixels"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015

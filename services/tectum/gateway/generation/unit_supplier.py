@@ -119,7 +119,11 @@ class UnitSupplier:
                     self._queued_at[ticket] = pod
                     self._report_progress(ticket)
                     place = wire.place_to_wire(self._place, time.monotonic())
-                    send_queue.send(EncodeRequest(unit=wire.unit_to_wire(unit), place=place))
+                    send_queue.send(
+                        EncodeRequest(
+                            unit=wire.unit_to_wire(unit), place=place, model=self._identity
+                        )
+                    )
                     call = pod.stub.Encode(send_queue.messages(), metadata=tracing.metadata())
                     stack.callback(call.cancel)
                     stack.enter_context(pod.track_call(call.cancel))
