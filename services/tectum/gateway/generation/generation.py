@@ -126,10 +126,9 @@ class Generation:
                 yield deltas
             if self._streams:
                 self._context.account.release_bytes(len(tokens) * self._bytes_per_token)
+            # Taking from a queue that is not empty lets nothing else run.
             if not self._received.empty():
-                await asyncio.sleep(
-                    0
-                )  # Taking from a queue that is not empty lets nothing else run.
+                await asyncio.sleep(0)
             unacknowledged += len(tokens)
             if unacknowledged >= _ACKNOWLEDGE_EVERY_TOKENS:
                 self._send(ToDecode(tokens_read=unacknowledged))

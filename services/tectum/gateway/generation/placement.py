@@ -45,9 +45,9 @@ class Placement:
                 return None
             pod = routing.pick(with_room, self._affinity_key, routing.REQUEST_SLACK)
             if pod.identity == self._identity:
-                self.variant_digest = self._variant_of(pod) or (
-                    self.variant_digest if has_tokens else b""
-                )
+                variant = self._variant_of(pod)
+                if variant or not has_tokens:  # A begun answer keeps its digest on an older pod.
+                    self.variant_digest = variant
                 return pod
             # Other weights can change the size of embeddings, so the pods are checked once more.
             self._identity = pod.identity
