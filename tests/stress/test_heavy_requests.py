@@ -37,8 +37,9 @@ def server(model):
 @pytest.fixture(autouse=True)
 def others_are_still_served(server):
     yield
-    assert post(server, inputs.small_image()).status_code == 200
+    # The queue stays full until the gateway has noticed that the test's clients have left.
     server.wait_until_nothing_is_held()
+    assert post(server, inputs.small_image()).status_code == 200
 
 
 @pytest.fixture
