@@ -86,7 +86,7 @@ def test_an_answer_that_outgrows_the_memory_fails_before_its_neighbours_do():
     large, small = Account(queue, ""), Account(queue, "")
     small.count_input(MIB)
     large.hold_answer_bytes(1100 * MIB)
-    with pytest.raises(Unavailable, match="stream it"):
+    with pytest.raises(Unavailable, match=r"call holds 1153433600 bytes, and all calls 1154482176"):
         large.hold_answer_bytes(100 * MIB)
     small.hold_answer_bytes(MIB)
 

@@ -106,8 +106,9 @@ class Account:
         capacity = ledger.max_bytes + ledger.settings.max_request_bytes
         if not ledger.bytes.has_room(capacity, self.tenant, self._held_bytes, nbytes):
             raise Unavailable(
-                f"the answer has grown to {self._held_bytes} bytes of memory, and the gateway has "
-                f"no more ({ledger.bytes_flag}); stream it, or ask for less"
+                f"the gateway has no memory for more of the answer: this call holds "
+                f"{self._held_bytes} bytes, and all calls {ledger.bytes.used} of {capacity} "
+                f"({ledger.bytes_flag}); stream answers, or ask for less at a time"
             )
         self._change_bytes(nbytes)
 
