@@ -1,10 +1,14 @@
 """A client's text is tokenized as transformers does it, and never becomes a control token."""
 
+from unittest import mock
+
 import pytest
 import transformers
 
+from tectum.gateway.prompt import tokenizer as tokenizer_module
 from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.models.loading.checkpoint import Checkpoint
+from tectum.runtime.errors import InvalidRequest
 from tests.support.texts import AWKWARD
 
 
@@ -53,3 +57,13 @@ def test_text_that_spells_a_control_token_stays_text(tokenizer, parts):
 
 def test_a_raw_prompt_keeps_its_control_tokens(tokenizer):
     assert tokenizer.encode_raw("<|im_start|>") == [1]
+
+
+def test_a_text_is_counted_beforehand_only_as_far_as_it_could_be_too_long(tokenizer):
+    text = "q z " * 2**18
+    with mock.patch.object(tokenizer_module, "_encode", wraps=tokenizer_module._encode) as encode:
+        tokenizer.check_length(text, max_model_len=len(text))
+        assert encode.call_count == 0
+        with pytest.raises(InvalidRequest, match="at least"):
+            tokenizer.check_length(text, max_model_len=len(text) // 8)
+        assert encode.call_count <= 5  # Of 16 pieces.

@@ -93,7 +93,10 @@ class ChatTokenizer:
         check_prompt_length(len(text) // self.max_token_length, max_model_len, counted_all=False)
         tokens = 0
         for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
-            piece = text[end - _PIECE_CHARACTERS : end]
+            start = end - _PIECE_CHARACTERS
+            if tokens + len(text) - start <= max_model_len:
+                return  # Tokenizing all of it costs about what a context's worth would.
+            piece = text[start:end]
             tokens += len(_encode(self.backend, piece, add_special_tokens=False)) - _TOKENS_PER_CUT
             check_prompt_length(tokens, max_model_len, counted_all=False)
 
