@@ -87,6 +87,23 @@ def test_the_next_worker_goes_to_the_key_that_has_none(zygote):
     asyncio.run(run())
 
 
+def test_a_key_with_many_jobs_gives_up_the_express_lane_and_its_job_queues_again(zygote):
+    async def run():
+        jobs = Jobs(zygote)
+        for name in ("a 1", "a 2"):
+            await jobs.add(name, tenant="a")
+        endless = asyncio.create_task(jobs.run(worker_jobs.block, tenant="a"))
+        await asyncio.sleep(0.01)
+        assert jobs.pool.reserved_bytes == 3 * SMALL_JOB_BYTES
+        await jobs.add("b 1", tenant="b")
+        await asyncio.wait_for(jobs.end("b 1"), 60)
+        assert jobs.pool.num_waiting == 1
+        assert endless.cancel()
+        await jobs.end(*jobs.tasks)
+
+    asyncio.run(run())
+
+
 def test_a_job_is_held_to_its_reservation_and_run_again_with_a_larger_one(zygote):
     attempts = []
     allocate = partial(worker_jobs.allocate, GIB // 2)

@@ -3,7 +3,7 @@
 The main lane has a worker for each core. It takes jobs in their order, but first from the tenants
 and calls that have the fewest running. One more worker is an express lane: it takes the smallest
 job of the tenant that has the fewest, and sends it back to the queue if it turns out not to be
-short. So a small image never waits for a large one.
+short, or if a tenant with fewer jobs is waiting. So a small image never waits for a large one.
 
 A job that needs more memory gives up what it has before it queues for more.
 """
@@ -36,7 +36,7 @@ _MAX_ZYGOTES_LOST = 2
 _GROWTH = 4  # For a job that ran out of memory without saying how much it needs.
 
 
-class _NotShort(Exception):
+class _MustLeaveExpress(Exception):
     """The job has used up its time in the express lane."""
 
 
@@ -109,7 +109,7 @@ class WorkerPool:
                 zygotes_lost += 1
                 if zygotes_lost > _MAX_ZYGOTES_LOST:
                     raise Unavailable("the gateway cannot fork a worker") from None
-            except _NotShort:
+            except _MustLeaveExpress:
                 queued.may_use_express = False
             except (MemoryError, WorkerDied) as failure:  # Some libraries abort for want of memory.
                 if not limit.can_grow:
@@ -141,16 +141,21 @@ class WorkerPool:
                 break  # Nothing passes it in this lane, or small jobs could starve a large one.
             self._running.append(queued)
             self._start(queued)
-        if self._express is None:
-            small = [q for q in self._waiting if q.may_use_express and q.memory <= SMALL_JOB_BYTES]
-            if small:
-                tenants = Counter(
-                    queued.place.tenant for queued in [*self._running, *self._waiting]
-                )
-                self._express = min(
-                    small, key=lambda q: (tenants[q.place.tenant], q.job.input_bytes)
-                )
-                self._start(self._express)
+        if self._express is None and (small := self._waiting_for_express()):
+            jobs = self._jobs_by_tenant()
+            self._express = min(small, key=lambda q: (jobs[q.place.tenant], q.job.input_bytes))
+            self._start(self._express)
+
+    def _waiting_for_express(self) -> list[_QueuedJob]:
+        return [q for q in self._waiting if q.may_use_express and q.memory <= SMALL_JOB_BYTES]
+
+    def _jobs_by_tenant(self) -> Counter[str]:
+        """Apart from the one in the express lane."""
+        return Counter(queued.place.tenant for queued in [*self._running, *self._waiting])
+
+    def _lighter_tenant_waits(self, tenant: str) -> bool:
+        jobs = self._jobs_by_tenant()
+        return any(jobs[q.place.tenant] < jobs[tenant] for q in self._waiting_for_express())
 
     def _next_in_main_lane(self) -> _QueuedJob:
         tenants = Counter(queued.place.tenant for queued in self._running)
@@ -214,11 +219,12 @@ class WorkerPool:
                 f"the request made no progress for {self._max_wait:g} s (--max-wait), waiting on "
                 f"media: the gateway had not finished {job.doing}"
             )
-        if clock.cpu_seconds > _SHORT_JOB_SECONDS:
-            if queued is self._express:
-                raise _NotShort
-            if not worker.is_demoted:
-                worker.demote()
+        is_long = clock.cpu_seconds > _SHORT_JOB_SECONDS
+        if queued is self._express:
+            if is_long or self._lighter_tenant_waits(queued.place.tenant):
+                raise _MustLeaveExpress
+        elif is_long and not worker.is_demoted:
+            worker.demote()
 
     def _note_progress(self) -> None:
         self.progress_at = time.monotonic()
