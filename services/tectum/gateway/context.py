@@ -18,8 +18,8 @@ from tectum.runtime.stalls import Watched
 CountBytes = Callable[[int], None]
 GatewayWaitReason = Literal["media", "pod"]
 
-# A pod takes new streams one by one, in the order of their arrival. So a call with many prompts
-# opens only a few at a time, and other calls' streams do not queue behind all of them.
+# A call with many prompts opens only a few streams at a time, so that other calls do not queue
+# behind all of them. `DecodePod.opening` does the same for a tenant.
 _STREAMS_OPENING = 2
 
 

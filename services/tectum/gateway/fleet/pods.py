@@ -3,6 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -17,6 +18,9 @@ from tectum.v1.common_pb2 import ModelIdentity, PodState
 from tectum.v1.inference_pb2 import PodStatus
 
 UNHEALTHY_PREFIX = "unhealthy: "
+# A pod takes new streams one by one, in the order of their arrival. So a tenant's burst waits in
+# the gateway, and other tenants' streams do not queue behind all of it.
+STREAMS_OPENING_PER_TENANT = 8
 
 
 class RemotePod(ABC):
@@ -98,6 +102,9 @@ class DecodePod(RemotePod):
         self.adapters: Sequence[str] = ()
         self.variant_digests: Mapping[str, bytes] = {}  # By adapter. An older pod gives none.
         self.kv_usage = 0.0
+        self.opening: Mapping[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(STREAMS_OPENING_PER_TENANT)
+        )
 
     def has_adapter(self, name: str) -> bool:
         """An empty name means the base model, which every pod has."""

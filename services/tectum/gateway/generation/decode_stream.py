@@ -29,7 +29,8 @@ class DecodeStream:
     ) -> None:
         self.was_accepted = False  # The pod has received the request.
         self._pod = pod
-        self._opening = context.opening
+        self._call_opening = context.opening
+        self._tenant_opening = pod.opening[context.place.tenant]
         self._send_queue: rpc.SendQueue[ToDecode] = rpc.SendQueue()
         self._send_queue.send(ToDecode(start=start))
         self._supplier = UnitSupplier(
@@ -53,8 +54,8 @@ class DecodeStream:
         """Run until decode ends the stream. After `PodLost`, another pod may carry on."""
         try:
             with self._pod.track_call(self._cancel):
-                async with self._opening:
-                    if self._is_cancelled:
+                async with self._call_opening, self._tenant_opening:
+                    if self._is_cancelled or not self._pod.up:
                         raise PodLost(f"the decode pod is {self._pod.state}")
                     messages = self._send_queue.messages()
                     call = self._call = self._pod.stub.Generate(
