@@ -33,10 +33,17 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a caller leaves just as its call's status is being sent."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (record.name.startswith("grpc.") and "SendStatusFromServerOperation" in str(error))
+
+
 def configure_logging(name: str, level: str, format: str) -> None:
     handler = logging.StreamHandler()
     text = _TextFormatter(f"%(asctime)s %(levelname)-7s {name:8}%(message)s", "%H:%M:%S")
     handler.setFormatter(_JsonFormatter(name) if format == "json" else text)
+    handler.addFilter(_is_worth_logging)
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("tectum").setLevel(level.upper())
