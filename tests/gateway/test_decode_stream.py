@@ -25,7 +25,7 @@ def test_a_keys_burst_waits_in_the_gateway_and_not_at_the_pods_door():
             pass
 
     async def run():
-        settings = Settings()
+        settings = Settings(api_key=["heavy", "light"])
         fleet, pod = Fleet(settings, b""), DecodePod("127.0.0.1:1", settings)
         pod.up, pod.stub = True, SimpleNamespace(Generate=NeverAccepted)
         async with asyncio.TaskGroup() as group:

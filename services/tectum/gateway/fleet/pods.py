@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 
 import grpc
 
@@ -20,7 +20,7 @@ from tectum.v1.inference_pb2 import PodStatus
 UNHEALTHY_PREFIX = "unhealthy: "
 # A pod takes new streams one by one, in the order of their arrival. So a tenant's burst waits in
 # the gateway, and other tenants' streams do not queue behind all of it.
-STREAMS_OPENING_PER_TENANT = 8
+STREAMS_OPENING_PER_TENANT = 2
 
 
 class RemotePod(ABC):
@@ -102,9 +102,14 @@ class DecodePod(RemotePod):
         self.adapters: Sequence[str] = ()
         self.variant_digests: Mapping[str, bytes] = {}  # By adapter. An older pod gives none.
         self.kv_usage = 0.0
-        self.opening: Mapping[str, asyncio.Semaphore] = defaultdict(
+        self._has_tenants = len(settings.api_key) > 1
+        self._opening: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(STREAMS_OPENING_PER_TENANT)
         )
+
+    def opening(self, tenant: str) -> AbstractAsyncContextManager[None]:
+        """Hold this from the start of a stream until the pod has accepted it."""
+        return self._opening[tenant] if self._has_tenants else nullcontext()
 
     def has_adapter(self, name: str) -> bool:
         """An empty name means the base model, which every pod has."""

@@ -30,7 +30,7 @@ class DecodeStream:
         self.was_accepted = False  # The pod has received the request.
         self._pod = pod
         self._call_opening = context.opening
-        self._tenant_opening = pod.opening[context.place.tenant]
+        self._tenant_opening = pod.opening(context.place.tenant)
         self._send_queue: rpc.SendQueue[ToDecode] = rpc.SendQueue()
         self._send_queue.send(ToDecode(start=start))
         self._supplier = UnitSupplier(
