@@ -39,7 +39,7 @@ class AnySizeTower(Tower, Protocol):
     largest_unit_rows: int
 
     def encode_in_steps(self, unit: Pixels) -> Iterator[Tensor | None]:
-        """Yields None after each block, and at last what `encode` gives."""
+        """Yields None after each block at the latest, and at last what `encode` gives."""
 
     def measure_speed(self) -> Callable[[int], float]:
         """Times a little work. The result estimates the seconds for a unit of so many rows."""
@@ -88,14 +88,32 @@ class VisionBlock:
         cos_sin: CosSin | None = None,
         visible: Tensor | None = None,
     ) -> None:
-        backend = self._backend
-        queries, keys, values = self._qkv_proj(self._attention_norm(residual)).chunk(3, 1)
-        if cos_sin:
-            backend.rotary(queries, *cos_sin)
-            backend.rotary(keys, *cos_sin)
-        attended = backend.varlen_attention(
+        queries, keys, values = self._project(residual, cos_sin)
+        attended = self._backend.varlen_attention(
             queries, keys, values, lengths, self._head_size, visible
         )
+        self._finish(residual, attended)
+
+    def add_head_by_head(self, residual: Tensor, cos_sin: CosSin) -> Iterator[None]:
+        """Does what `add_to` does for one sequence, and yields after each head's attention."""
+        size = self._head_size
+        by_head = (tensor.split(size, dim=1) for tensor in self._project(residual, cos_sin))
+        attended = []
+        for queries, keys, values in zip(*by_head, strict=True):
+            attended.append(
+                self._backend.varlen_attention(queries, keys, values, [len(residual)], size, None)
+            )
+            yield None
+        self._finish(residual, torch.cat(attended, dim=1))
+
+    def _project(self, residual: Tensor, cos_sin: CosSin | None) -> tuple[Tensor, Tensor, Tensor]:
+        queries, keys, values = self._qkv_proj(self._attention_norm(residual)).chunk(3, 1)
+        if cos_sin:
+            self._backend.rotary(queries, *cos_sin)
+            self._backend.rotary(keys, *cos_sin)
+        return queries, keys, values
+
+    def _finish(self, residual: Tensor, attended: Tensor) -> None:
         if self._gates:
             attention_gate, mlp_gate = self._gates
             residual += self._o_proj(attended, dtype=torch.float32) * attention_gate

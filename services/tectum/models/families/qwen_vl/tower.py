@@ -25,6 +25,8 @@ from tectum.models.rotary import RotarySpec, inverse_frequencies
 from tectum.protocol.plan import Pixels
 from tectum_kernels import Activation
 
+# With more, full attention keeps a CPU busy for seconds, so small images get turns between heads.
+_MOST_PATCHES_AT_ONCE = 4096
 _QWEN2_BLOCK = BlockLayout(norms=("norm1", "norm2"), qkv=("attn.qkv",), output="attn.proj")
 _LAYOUTS = {
     "qwen2_vl": _QWEN2_BLOCK,
@@ -135,9 +137,14 @@ class QwenVlTower:
         cos_sin = rotary_cos_sin(self._rotary, positions, self._backend)
 
         deepstack_features = []
+        is_slow = len(residual) > _MOST_PATCHES_AT_ONCE and self._backend.device.type == "cpu"
         for index, block in enumerate(self._blocks):
-            lengths = windows if index in spec.windowed_blocks else [len(residual)]
-            block.add_to(residual, lengths, cos_sin)
+            if index in spec.windowed_blocks:
+                block.add_to(residual, windows, cos_sin)
+            elif is_slow:
+                yield from block.add_head_by_head(residual, cos_sin)
+            else:
+                block.add_to(residual, [len(residual)], cos_sin)
             if index in self._deepstack:
                 deepstack_features.append(self._deepstack[index](residual))
             yield None
