@@ -70,6 +70,20 @@ def test_a_long_prompt_leaves_a_quarter_of_each_step_to_other_prompts():
     harness.finish()
 
 
+def test_a_prompt_that_lives_on_that_quarter_leaves_a_quarter_of_it_too():
+    harness = Harness(max_model_len=2048, num_blocks=1024, max_num_batched_tokens=256)
+    long, middling, short = (harness.add(plan_of(text(n, n))) for n in (2000, 250, 16))
+    assert harness.step() == {long: 192, middling: 48, short: 16}
+    harness.finish()
+
+
+def test_the_last_of_the_prompts_leaves_nothing_unused():
+    harness = Harness(max_model_len=2048, num_blocks=1024, max_num_batched_tokens=256)
+    first, second = (harness.add(plan_of(text(n, n))) for n in (2000, 1000))
+    assert harness.step() == {first: 192, second: 64}
+    harness.finish()
+
+
 def test_a_long_video_leaves_room_in_the_window_to_a_later_image():
     harness = Harness(window_bytes=40)
     video = harness.add(plan_of(*(unit(frame) for frame in range(12))))

@@ -23,8 +23,6 @@ from tectum.runtime.arithmetic import ceil_div
 _order = attrgetter("order")
 # Looking an enum's member up is slow enough to show when hundreds of requests are decoding.
 _RESIDENT = RequestStatus.RESIDENT
-# A prefill with more than this many steps to go leaves a part of each step to other prompts.
-_LONG_PREFILL_STEPS = 4
 # A request that waited for one of these in the last step is unlikely to use a slot in this one.
 _HAS_NO_USE_FOR_A_SLOT = {
     WaitReason.CLIENT,
@@ -255,8 +253,7 @@ class Scheduler:
             return budget.close(refusal)
         tokens = 0  # Cross keys do not count against the step's tokens.
         if sequence is not request.cross:
-            is_long = goal - chunk.start > _LONG_PREFILL_STEPS * self._limits.max_num_batched_tokens
-            chunk.end = min(chunk.end, chunk.start + budget.prefill_tokens(is_long=is_long))
+            chunk.end = min(chunk.end, chunk.start + budget.prefill_tokens(goal - chunk.start))
             tokens = chunk.end - chunk.start
             if tokens <= 0:
                 return budget.close(WaitReason.TOKEN_BUDGET)
@@ -268,6 +265,7 @@ class Scheduler:
 
         request.status = RequestStatus.RESIDENT
         budget.spend(adapter, 1, tokens)
+        budget.prefills -= 1
         if next_block < len(sequence.block_hashes):  # A last, partial block has no hash.
             budget.blocks_being_filled.add(sequence.block_hashes[next_block])
         return [chunk]

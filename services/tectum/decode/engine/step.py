@@ -8,6 +8,8 @@ from tectum.decode.engine.runner_api import BlockCopy, Embedding
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.plan import Span
 
+# A prefill with more than this many steps to go leaves a part of each step to other prompts.
+_LONG_PREFILL_STEPS = 2
 _FEWEST_TOKENS_WORTH_LEAVING = 8
 
 
@@ -43,7 +45,7 @@ class SchedulingBudget:
     seq_slots: int
     lora_slots: int
     decodes_ahead: int  # Later sequences that want one token each. Prefills leave those alone.
-    prefills: int  # The requests that want a part of this step for their prompts.
+    prefills: int  # The requests that want a part of this step for their prompts, and have none.
     adapters: set[str] = field(default_factory=set)
     promised_blocks: int = 0  # Earlier prompts will need these, so no later one may count on them.
     blocks_being_filled: set[bytes] = field(default_factory=set)  # By their hashes.
@@ -68,9 +70,10 @@ class SchedulingBudget:
         left = min(self.seq_slots, self.tokens)
         return min(left, max(fair_share, left - self.decodes_ahead - self.prefills))
 
-    def prefill_tokens(self, *, is_long: bool) -> int:
+    def prefill_tokens(self, rows_to_go: int) -> int:
         """The tokens left, less one for each later decode that can get a slot beside a prefill."""
         tokens = self.tokens - min(self.decodes_ahead, self.seq_slots - 1)
+        is_long = rows_to_go > _LONG_PREFILL_STEPS * tokens
         for_others = tokens // 4
         if is_long and self.prefills > 1 and for_others >= _FEWEST_TOKENS_WORTH_LEAVING:
             return tokens - for_others
