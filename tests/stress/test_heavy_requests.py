@@ -12,6 +12,7 @@ from tectum.v1.inference_pb2 import GenerateRequest
 from tests.stress import clients, inputs
 from tests.stress.clients import CHAT, COMPLETIONS, measuring_growth, post
 from tests.stress.fuzzing import fuzzed
+from tests.support import tiny_families
 from tests.support.media import image_part, user
 from tests.support.server import TECTUM, Server, eventually, serving, suspended, together
 
@@ -31,6 +32,14 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(model):
     with serving(model, "--max-queued-requests=344", env=os.environ | SETTINGS) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def wordy(tmp_path_factory):
+    """A server whose vocabulary is large enough that sampling, not the gateway, sets the pace."""
+    folder = tmp_path_factory.mktemp("wordy")
+    with serving(tiny_families.qwen2_5_vl(folder, vocab_size=16_384)) as server:
         yield server
 
 
@@ -79,7 +88,7 @@ def test_a_huge_png_is_decoded_outside_the_gateway(server, gateway):
     [
         (lambda: inputs.chat(user(inputs.prose(1_500_000))), r"at least [12]\d{5} tokens"),
         (lambda: inputs.many_messages(140_000), "at least 140000 tokens"),
-        (lambda: inputs.large_tool_arguments(10**6), "--max-model-len"),
+        (lambda: inputs.large_tool_arguments(4 * 10**6), "--max-model-len"),
     ],
     ids=["prompt", "messages", "tool arguments"],
 )
@@ -117,9 +126,10 @@ def test_an_answer_that_could_never_be_held_is_refused_at_once(server):
     assert "stream it, or ask for less" in refusal(post(server, body))
 
 
-def test_a_wide_beam_search_with_many_stop_tokens_takes_little_memory(server):
-    with measuring_growth(server.children()["decode"]) as growth:
-        assert len(post(server, inputs.wide_beam_search(4)).json()["choices"]) == 128
+def test_a_wide_beam_search_with_many_stop_tokens_takes_little_memory(wordy):
+    assert post(wordy, inputs.chat(n=128)).status_code == 200
+    with measuring_growth(wordy.children()["decode"]) as growth:
+        assert len(post(wordy, inputs.wide_beam_search(4)).json()["choices"]) == 128
     assert growth[0] < 64
 
 
@@ -148,12 +158,12 @@ def test_a_dead_worker_or_zygote_costs_no_request(server, gateway):
     assert post(server, inputs.wide_schema(3)).status_code == 200
 
 
-def test_a_request_with_every_sequence_does_not_hold_up_a_short_one(server):
-    wide = clients.whole_request(inputs.chat(n=256, max_tokens=2000))
-    with server.counting() as rise, clients.connections(server, 1, wide):
-        eventually(lambda: server.metrics()["tectum_kv_blocks_in_use"] > 256)
-        assert post(server, inputs.chat()).status_code == 200
-    assert rise["tectum_step_tokens_sum"] < 256 * 1000
+def test_a_request_with_every_sequence_does_not_hold_up_a_short_one(wordy):
+    wide = clients.whole_request(inputs.chat(n=256, max_tokens=200))
+    with wordy.counting() as rise, clients.connections(wordy, 1, wide):
+        eventually(lambda: wordy.metrics()["tectum_kv_blocks_in_use"] > 256)
+        assert post(wordy, inputs.chat()).status_code == 200
+    assert rise["tectum_step_tokens_sum"] < 256 * 100
 
 
 def test_each_prompt_of_a_call_counts_and_some_of_the_queue_is_left_for_others(server):
