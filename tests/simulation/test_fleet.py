@@ -26,6 +26,10 @@ def test_an_encoder_that_comes_back_with_new_weights_refuses_units_named_for_the
     assert simulate_fleet(7210)["finished in a fleet"]
 
 
+def test_a_request_moves_to_new_weights_however_long_ago_a_pod_failed_to_accept_it():
+    assert simulate_fleet(16820)["finished after outlasting --max-wait"]
+
+
 async def give_up_when_full(self, refusals):
     raise next(iter(refusals.values()))
 

@@ -186,11 +186,12 @@ class Generation:
             except Overloaded as refusal:
                 refusals[pod] = refusal
                 failing_since = math.inf
-            except Superseded:  # Before its first token, a request can start again on new weights.
-                failing_since = min(failing_since, time.monotonic())
-                if self._has_tokens or time.monotonic() > failing_since + self._settings.max_wait:
+            except Superseded:
+                if self._has_tokens:
                     raise
+                # It starts again on the new weights. Only another rollout can bring it back here.
                 self._was_admitted = True
+                failing_since = math.inf
             except PodLost as loss:
                 if self._last_token_at != last_token_before:
                     losses = 0
