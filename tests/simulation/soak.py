@@ -2,6 +2,8 @@
 
 import argparse
 import multiprocessing
+import sys
+import traceback
 from collections import Counter
 from functools import partial
 
@@ -14,8 +16,13 @@ FLEET_EVERY = 10
 
 
 def run_seed(seed, first_seed):
+    """What happened, or None if the seed failed. One long run should find every failure."""
     with_fleet = (seed - first_seed) % FLEET_EVERY == 0
-    return simulate(seed) + (simulate_fleet(seed) if with_fleet else Counter())
+    try:
+        return simulate(seed) + (simulate_fleet(seed) if with_fleet else Counter())
+    except Exception:
+        print(f"Seed {seed} failed:\n{traceback.format_exc()}", flush=True)
+        return None
 
 
 def main():
@@ -25,14 +32,20 @@ def main():
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
     seen = Counter()
+    failures = 0
     with multiprocessing.Pool(usable_cores()) as pool:
         results = pool.imap_unordered(partial(run_seed, first_seed=seeds.start), seeds, 100)
         for done, happened in enumerate(results, start=1):
-            seen += happened
+            if happened is None:
+                failures += 1
+            else:
+                seen += happened
             if done % 10_000 == 0:
                 print(f"{done} seeds", flush=True)
     for what, count in sorted(seen.items()):
         print(f"{count:>10}  {what}")
+    if failures:
+        sys.exit(f"{failures} of {len(seeds)} seeds failed.")
     print(f"All {len(seeds)} seeds passed.")
 
 
