@@ -32,6 +32,10 @@ def test_a_seed_replays_exactly():
     assert [simulate(seed) for seed in range(30)] == [simulate(seed) for seed in range(30)]
 
 
+def test_a_request_that_was_set_aside_for_the_window_is_left_a_slot():
+    assert simulate(58665)[WaitReason.SEQ_SLOTS]
+
+
 def never_revoke(self, request, budget):
     while not budget.window_closed and (span := self._window.next_unreserved(request)):
         if self._window.has_room(span):

@@ -152,6 +152,8 @@ class Scheduler:
         count = sum(1 for request in active if request.wait not in _HAS_NO_USE_FOR_A_SLOT)
         if self._closed_by not in _HAS_NO_USE_FOR_A_SLOT:
             count += len(self._waiting)
+        if self._window_list_reason not in _HAS_NO_USE_FOR_A_SLOT:
+            count += len(self._waiting_for_window)
         return count
 
     def _in_order(self, budget: SchedulingBudget) -> Iterator[Request]:
