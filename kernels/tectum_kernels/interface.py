@@ -7,13 +7,15 @@ rounding error of bfloat16.
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from tectum_kernels.experts import Routing
 from tectum_kernels.quantized import Weight
+from tectum_kernels.recurrent import DeltaRuleWeights, StateBatch, StatePages
 from tectum_kernels.transfers import Transfers
 
 
@@ -179,3 +181,91 @@ class Backend(ABC):
         `lengths` are the differences of flash-attn's cu_seqlens. Row i sees all of its sequence,
         or only the first `visible[i]` keys of it.
         """
+
+    # Only some families need the rest. A back end that lacks one says so when it is called.
+
+    def partial_rotary(self, x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> None:
+        """Like `rotary`, for only the first 2 * cos.shape[1] features of each head."""
+        raise self._lacks("partial rotary embedding")
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        """x *= sigmoid(gate), in place. `gate` is like `x`, or else float32 [rows, 1]."""
+        raise self._lacks("sigmoid gate")
+
+    def gated_norm_heads(self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> None:
+        """`norm_heads` times silu(gate), in place: flash-linear-attention's FusedRMSNormGated."""
+        raise self._lacks("gated norm")
+
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, state: StatePages, batch: StateBatch
+    ) -> Tensor:
+        """The short convolution of each channel along each sequence, and then SiLU.
+
+        `weight` is float32 [width, channels], and its last row is for the current token. The state
+        holds a sequence's last width - 1 rows of `x`, in (width - 1) * channels floats.
+        """
+        raise self._lacks("causal convolution")
+
+    def gated_delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        a: Tensor,
+        b: Tensor,
+        weights: DeltaRuleWeights,
+        state: StatePages,
+        batch: StateBatch,
+    ) -> Tensor:
+        """Gated DeltaNet's recurrence. The result is shaped like `values`.
+
+        `a` and `b` are [rows, value heads]. Each key head serves as many consecutive value heads.
+        With q and k scaled to length 1, each row does this to each value head's state S:
+
+            S *= decay(a);  S += outer(k, sigmoid(b) * (v - k @ S));  out = q @ S / sqrt(len(k))
+
+        The state takes key head size * values.shape[1] floats.
+        """
+        raise self._lacks("gated delta rule")
+
+    def route(self, logits: Tensor, top_k: int, *, renormalize: bool) -> Routing:
+        """The top k of the softmax of float32 [rows, experts]. Of equals, the first wins.
+
+        With `renormalize`, a row's weights add up to 1. A row of NaN still gets k real experts.
+        """
+        raise self._lacks("expert routing")
+
+    def pack_experts(
+        self, weights: Iterable[Weight], count: int, activation: Activation = Activation.NONE
+    ) -> LinearWeights:
+        """Prepare `count` weights of one shape for the grouped product, taking one at a time."""
+        raise self._lacks("grouped product")
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        experts: LinearWeights,
+        expert_ids: Tensor,
+        dtype: torch.dtype | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        """The grouped GEMM: `linear` for each pair of a row and one of its experts.
+
+        `expert_ids` is int32 [rows, k]. The result and `addend` have a row for each pair, in that
+        order, and `x` has one for each pair or else for each row. Unused experts are not read.
+        """
+        raise self._lacks("grouped product")
+
+    def add_grouped_linear(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        experts: LinearWeights,
+        routing: Routing,
+        addend: Tensor | None = None,
+    ) -> None:
+        """Add to each row of the float32 `residual` the weighted sum of its `grouped_linear`."""
+        raise self._lacks("grouped product")
+
+    def _lacks(self, operation: str) -> NotImplementedError:
+        return NotImplementedError(f"the back end {self.name} has no {operation}")

@@ -1,12 +1,14 @@
 """Plain torch: slow, easy to check, and the oracle for every other back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tectum_kernels.experts import Routing
 from tectum_kernels.interface import (
     Activation,
     Backend,
@@ -15,6 +17,7 @@ from tectum_kernels.interface import (
     PagedBatch,
 )
 from tectum_kernels.quantized import Int4Weight, Int8Weight, Weight
+from tectum_kernels.recurrent import NO_STATE, DeltaRuleWeights, StateBatch, StatePages
 
 
 def _silu_and_mul(x: Tensor) -> Tensor:
@@ -129,6 +132,119 @@ class ReferenceBackend(Backend):
             mask = torch.arange(end - start) < visible[start:end, None]
             out.append(_attend(q, k, v, mask))
         return torch.cat(out).to(self.dtype)
+
+    def partial_rotary(self, x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> None:
+        for head in x.split(head_size, 1):
+            self.rotary(head[:, : 2 * cos.shape[1]], cos, sin)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        x.copy_(x.float() * gate.float().sigmoid())
+
+    def gated_norm_heads(self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> None:
+        heads = x.float().unflatten(1, (-1, len(weight)))
+        normed = functional.rms_norm(heads, [len(weight)], weight, epsilon).flatten(1)
+        x.copy_(normed * functional.silu(gate.float()))
+
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, state: StatePages, batch: StateBatch
+    ) -> Tensor:
+        out = []
+        width, channels = weight.shape
+        for rows, earlier in _with_states(state, batch, width - 1, channels):
+            inputs = torch.cat([earlier, x[rows].float()])
+            out.append((inputs.unfold(0, width, 1) * weight.T).sum(2))
+            earlier.copy_(inputs[-len(earlier) :])
+        return functional.silu(torch.cat(out)).to(self.dtype)
+
+    def gated_delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        a: Tensor,
+        b: Tensor,
+        weights: DeltaRuleWeights,
+        state: StatePages,
+        batch: StateBatch,
+    ) -> Tensor:
+        heads, key_size = a.shape[1], weights.key_head_size
+        q, k = (_unit_heads(x, key_size, heads) for x in (queries, keys))
+        v = values.float().unflatten(1, (heads, 1, -1))
+        decay = torch.exp(-weights.decay_rate * functional.softplus(a.float() + weights.dt_bias))
+        beta = b.float().sigmoid()
+        out = torch.empty_like(v)
+        for rows, memory in _with_states(state, batch, heads, key_size, v.shape[3]):
+            for row in range(rows.start, rows.stop):
+                memory *= decay[row, :, None, None]
+                memory += k[row].mT @ (beta[row, :, None, None] * (v[row] - k[row] @ memory))
+                out[row] = q[row] @ memory * key_size**-0.5
+        return out.flatten(1).to(self.dtype)
+
+    def route(self, logits: Tensor, top_k: int, *, renormalize: bool) -> Routing:
+        expert_ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        weights = logits.softmax(1).gather(1, expert_ids)
+        if renormalize:
+            weights /= weights.sum(1, keepdim=True)
+        return Routing(expert_ids.int(), weights)
+
+    def pack_experts(
+        self, weights: Iterable[Weight], count: int, activation: Activation = Activation.NONE
+    ) -> LinearWeights:
+        packed = [self.pack(weight, None, activation) for weight in weights]
+        return replace(packed[0], weight=torch.stack([expert.weight for expert in packed]))
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        experts: LinearWeights,
+        expert_ids: Tensor,
+        dtype: torch.dtype | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        ids = expert_ids.flatten()
+        x = x.repeat_interleave(len(ids) // len(x), dim=0)
+        out = x.new_empty(len(ids), experts.out_features, dtype=dtype or self.dtype)
+        for number in ids.unique().tolist():
+            pairs = ids == number
+            expert = replace(experts, weight=experts.weight[number])
+            own_addend = None if addend is None else addend[pairs]
+            out[pairs] = self.linear(x[pairs], expert, dtype, own_addend)
+        return out
+
+    def add_grouped_linear(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        experts: LinearWeights,
+        routing: Routing,
+        addend: Tensor | None = None,
+    ) -> None:
+        pairs = self.grouped_linear(x, experts, routing.expert_ids, torch.float32, addend)
+        residual += (pairs.unflatten(0, routing.weights.shape) * routing.weights[..., None]).sum(1)
+
+
+def _with_states(
+    state: StatePages, batch: StateBatch, *shape: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each sequence's rows and a copy of its source. What the caller makes of it is the target."""
+    pages_per_block, _, page_size = state.memory.shape
+    floats = state.offset + torch.arange(torch.Size(shape).numel()).view(shape)
+    pages, within = floats // page_size, floats % page_size
+    blocks, pages = pages // pages_per_block, pages % pages_per_block
+    bounds = pairwise(batch.row_starts.tolist())
+    for (start, end), source, target in zip(bounds, batch.sources, batch.targets, strict=True):
+        is_new = source[0] == NO_STATE
+        values = torch.zeros(shape) if is_new else state.memory[pages, source[blocks], within]
+        yield slice(start, end), values
+        if target[0] != NO_STATE:
+            state.memory[pages, target[blocks], within] = values
+
+
+def _unit_heads(x: Tensor, head_size: int, heads: int) -> Tensor:
+    """Each head scaled to length 1 and repeated, as float32 [rows, heads, 1, head size]."""
+    own = x.float().unflatten(1, (-1, 1, head_size))
+    own = own * torch.rsqrt(own.square().sum(3, keepdim=True) + 1e-6)
+    return own.repeat_interleave(heads // own.shape[1], dim=1)
 
 
 def _heads(x: Tensor, head_size: int) -> Tensor:
