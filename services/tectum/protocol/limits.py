@@ -21,6 +21,7 @@ class DecodeLimits:
     num_blocks: int
     window_bytes: int
     cross_packing: int = 1  # How many cross-attention keys fit in the room of one token.
+    state_blocks: int = 0  # The blocks that one recurrent state takes, if the model has any.
 
     @property
     def seq_slots(self) -> int:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from tectum.runtime.arithmetic import ceil_div
 
 OPEN_END = 2**31 - 1
+MAX_BRANCH_POINTS = 16
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -66,6 +67,8 @@ class Plan:
     cross_spans: tuple[CrossSpan, ...] = ()
     adapter: str = ""  # Empty for the base model.
     cache_salt: bytes = b""
+    # The lengths of the prefixes that later prompts are likely to share, in order.
+    branch_points: tuple[int, ...] = ()
 
     @property
     def cross_units(self) -> list[Unit]:

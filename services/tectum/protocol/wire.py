@@ -9,7 +9,7 @@ import numpy as np
 
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.place import Place
-from tectum.protocol.plan import CrossSpan, Pixels, Plan, Span, Unit
+from tectum.protocol.plan import MAX_BRANCH_POINTS, CrossSpan, Pixels, Plan, Span, Unit
 from tectum.protocol.sampling import ChoiceToken, Finish, Sampling, Token
 from tectum.runtime.errors import InvalidRequest
 from tectum.v1 import common_pb2, decode_pb2, encoder_pb2
@@ -80,6 +80,7 @@ def plan_to_wire(plan: Plan) -> decode_pb2.Plan:
         ],
         adapter=plan.adapter,
         cache_salt=plan.cache_salt,
+        branch_points=plan.branch_points,
     )
 
 
@@ -102,7 +103,11 @@ def plan_from_wire(message: decode_pb2.Plan, vocab_size: int, axes: int, row_byt
     )
     if any(span.keys > span.unit.rows for span in cross_spans):
         raise InvalidRequest("a cross span has more keys than its unit has rows")
-    return Plan(token_ids, positions, spans, cross_spans, message.adapter, message.cache_salt)
+    points = tuple(message.branch_points)
+    if len(points) > MAX_BRANCH_POINTS or list(points) != sorted(points):
+        raise InvalidRequest(f"a plan may have {MAX_BRANCH_POINTS} branch points, in order")
+    adapter, cache_salt = message.adapter, message.cache_salt
+    return Plan(token_ids, positions, spans, cross_spans, adapter, cache_salt, points)
 
 
 def sampling_to_wire(sampling: Sampling) -> decode_pb2.EngineSampling:
@@ -152,4 +157,5 @@ def limits_from_wire(message: decode_pb2.DecodeLimits) -> DecodeLimits:
         num_blocks=message.num_blocks,
         window_bytes=message.window_bytes,
         cross_packing=message.cross_packing or 1,
+        state_blocks=message.state_blocks,
     )

@@ -155,6 +155,7 @@ class DecodeLimits(_message.Message):
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     WINDOW_BYTES_FIELD_NUMBER: _builtins.int
     CROSS_PACKING_FIELD_NUMBER: _builtins.int
+    STATE_BLOCKS_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     max_num_seqs: _builtins.int
     max_num_batched_tokens: _builtins.int
@@ -164,6 +165,8 @@ class DecodeLimits(_message.Message):
     """The size of the embedding window, which holds embeddings until they are prefilled."""
     cross_packing: _builtins.int
     """How many cross-attention keys fit in the room of one token."""
+    state_blocks: _builtins.int
+    """The blocks that one recurrent state takes. It is 0 for a model that has none."""
     def __init__(
         self,
         *,
@@ -174,10 +177,11 @@ class DecodeLimits(_message.Message):
         num_blocks: _builtins.int = ...,
         window_bytes: _builtins.int = ...,
         cross_packing: _builtins.int = ...,
+        state_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "cross_packing", b"cross_packing", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "cross_packing", b"cross_packing", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "state_blocks", b"state_blocks", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -383,6 +387,7 @@ class Plan(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     CROSS_SPANS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    BRANCH_POINTS_FIELD_NUMBER: _builtins.int
     token_ids: _builtins.bytes
     """Little-endian int32."""
     positions: _builtins.bytes
@@ -394,6 +399,12 @@ class Plan(_message.Message):
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Plan.Span]: ...
     @_builtins.property
     def cross_spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Plan.CrossSpan]: ...
+    @_builtins.property
+    def branch_points(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The lengths of the prefixes that later prompts are likely to share, in order. A model with
+        recurrent state can reuse only a prefix at whose end it took a snapshot.
+        """
+
     def __init__(
         self,
         *,
@@ -403,10 +414,11 @@ class Plan(_message.Message):
         cache_salt: _builtins.bytes = ...,
         cross_spans: _abc.Iterable[Global___Plan.CrossSpan] | None = ...,
         adapter: _builtins.str = ...,
+        branch_points: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "cross_spans", b"cross_spans", "positions", b"positions", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "branch_points", b"branch_points", "cache_salt", b"cache_salt", "cross_spans", b"cross_spans", "positions", b"positions", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
