@@ -19,6 +19,27 @@ ACTIVATIONS = {
 
 
 @dataclass(frozen=True)
+class RecurrentSpec:
+    """Gated DeltaNet layers, which keep one state for a sequence instead of keys and values."""
+
+    layers: tuple[int, ...]
+    key_heads: int
+    value_heads: int
+    key_head_size: int
+    value_head_size: int
+    conv_width: int
+
+    def conv_floats(self, ranks: int = 1) -> int:
+        """Of one layer's state on one rank: the last rows of its queries, keys and values."""
+        keys, values = self.key_heads * self.key_head_size, self.value_heads * self.value_head_size
+        return (self.conv_width - 1) * (2 * keys + values) // ranks
+
+    def delta_floats(self, ranks: int = 1) -> int:
+        """The rest of that state: a matrix for each value head."""
+        return self.value_heads // ranks * self.key_head_size * self.value_head_size
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
     hidden_size: int
@@ -36,6 +57,7 @@ class DecoderSpec:
     rotary: RotarySpec | None
     qk_norms: bool = False  # Each head of the queries and keys has an RMSNorm.
     cross_layers: tuple[int, ...] = ()  # Cross-attention: to units, instead of to tokens.
+    recurrent: RecurrentSpec | None = None
     input_only_tokens: int = 0  # Past the vocabulary: they can be read but not generated.
 
     @property
@@ -47,9 +69,14 @@ class DecoderSpec:
         return self.rotary.axes if self.rotary else 1
 
     @property
+    def recurrent_layers(self) -> tuple[int, ...]:
+        return self.recurrent.layers if self.recurrent else ()
+
+    @property
     def pages_per_block(self) -> int:
         """A KV block has a page for each self-attention layer, or for each cross-attention one."""
-        return max(self.layers - len(self.cross_layers), len(self.cross_layers))
+        self_attention_layers = self.layers - len(self.cross_layers) - len(self.recurrent_layers)
+        return max(self_attention_layers, len(self.cross_layers))
 
     @property
     def cross_packing(self) -> int:

@@ -8,7 +8,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tectum.models.layers.linear import AdapterRows
-from tectum_kernels import PagedBatch, Transfers
+from tectum_kernels import KvPages, PagedBatch, StateBatch, StatePages, Transfers
+
+
+@dataclass(frozen=True, slots=True)
+class LayerState:
+    """Where a recurrent layer's states lie: vLLM's conv_state and ssm_state."""
+
+    conv: StatePages
+    delta: StatePages
+
+
+LayerCache = KvPages | LayerState
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +52,7 @@ class DecoderBatch:
     attention: PagedBatch
     adapters: AdapterRows = ()
     cross: CrossBatch | None = None
+    states: StateBatch | None = None  # Given if the model has recurrent layers.
 
     def uploaded(self, transfers: Transfers) -> "DecoderBatch":
         upload = transfers.upload
@@ -52,6 +64,7 @@ class DecoderBatch:
             self.attention.moved(upload),
             uploaded_rows(self.adapters, transfers),
             self.cross.uploaded(transfers) if self.cross else None,
+            self.states.moved(upload) if self.states else None,
         )
 
 
