@@ -23,6 +23,11 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def stop_token_ids(checkpoint: Checkpoint, tokenizer: Any) -> frozenset[int]:
-    listed = checkpoint.read_json("generation_config.json").get("eos_token_id")
+    config = checkpoint.read_json("generation_config.json")
+    if not config:  # transformers then makes one from the model's config.
+        config = checkpoint.read_json("config.json")
+        if config.get("eos_token_id") is None:
+            config = config.get("text_config") or {}
+    listed = config.get("eos_token_id")
     ids = [*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id]
     return frozenset(token_id for token_id in ids if token_id is not None)
