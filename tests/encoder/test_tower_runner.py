@@ -1,9 +1,9 @@
 import numpy as np
 
 from tectum.encoder.tower_runner import TowerRunner
-from tectum.models.families.qwen_vl import tower
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
+from tectum.models.towers.qwen import tower
 from tectum.protocol.plan import Pixels
 from tests.support.in_process import InProcess
 

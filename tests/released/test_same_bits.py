@@ -9,10 +9,14 @@ from tests.released.recordings import FOLDER, read
 from tests.support.media import image_part, picture, user, video_part
 from tests.support.released import RELEASED, install
 from tests.support.server import TECTUM, serving
-from tests.support.tiny_families import FAMILIES, WITH_MEDIA
+from tests.support.tiny_families import WITH_MEDIA
 
 pytestmark = pytest.mark.slow
 
+RELEASED_FAMILIES = [
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "mllama", "llava_next_video"),
+    *("llama", "qwen2", "qwen3", "opt"),
+]
 QUESTIONS = {
     "text": user("Tell a story about a lighthouse, and about the people who kept it."),
     "image": user(image_part(picture(0, (150, 90))), "What is it?"),
@@ -64,7 +68,7 @@ def answers(program, model, kinds):
     return found
 
 
-@pytest.mark.parametrize("name", ["smolvlm", *FAMILIES, "default"])
+@pytest.mark.parametrize("name", ["smolvlm", *RELEASED_FAMILIES, "default"])
 def test_the_answers_equal_the_releases(name, tiny, tiny_vlm):
     if name == "default":
         model = read(FOLDER / RELEASED / "flag_defaults.json")["serve"]["model"]

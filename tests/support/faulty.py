@@ -12,7 +12,7 @@ from tectum.cli.main import main
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.gateway.generation.decode_stream import DecodeStream
-from tectum.models.families.qwen_vl.tower import QwenVlTower
+from tectum.models.towers.qwen.tower import QwenVlTower
 from tectum.protocol import wire
 
 PROGRAM = [sys.executable, "-P", __file__]

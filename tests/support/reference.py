@@ -36,7 +36,13 @@ MODALITIES = {
     "qwen2_5_vl": Modalities(images=True, video_fps=2),
     "qwen2_vl": Modalities(images=True, video_fps=2),
     "qwen3": Modalities(),
+    "qwen3_5": Modalities(images=True, video_fps=2),
+    "qwen3_5_moe": Modalities(images=True, video_fps=2),
+    "qwen3_5_moe_text": Modalities(),
+    "qwen3_5_text": Modalities(),
+    "qwen3_moe": Modalities(),
     "qwen3_vl": Modalities(images=True, video_fps=2),
+    "qwen3_vl_moe": Modalities(images=True, video_fps=2),
     "smolvlm": Modalities(images=True, video_fps=1),
 }
 

@@ -21,6 +21,25 @@ _TEXT = {
     "max_position_embeddings": 32768,
     "rms_norm_eps": 1e-6,
 }
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+# The heads have their published sizes, and as many of their features turn.
+_QWEN3_5_TEXT = _TEXT | {
+    "num_hidden_layers": 4,
+    "head_dim": 256,
+    "attn_output_gate": True,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 100,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+}
 _COLOURS = {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28]}
 _OLD_QWEN_NAMES = {r"model\.visual": "visual", r"model\.language_model": "model"}
 _OLD_LLAVA_NAMES = {
@@ -67,23 +86,53 @@ def _old_qwen_vl(folder, name, model_type, vision, **text):
 
 
 def qwen3_vl(folder):
-    tokens = _qwen_tokens(folder)
     rope = {"mrope_interleaved": True, "mrope_section": [6, 3, 3], "rope_type": "default"}
-    text = _TEXT | {
-        "head_dim": 24,
-        "rope_scaling": rope,
-        "rope_theta": 100,
-        "vocab_size": tokens.pop("vocab_size"),
-    }
+    text = _TEXT | {"head_dim": 24, "rope_scaling": rope, "rope_theta": 100}
+    config = _qwen3_vl_config(folder, _qwen_tokens(folder), text, tied=True)
+    return _build(folder, "Qwen3VLForConditionalGeneration", "qwen3_vl", config, {})
+
+
+def qwen3_vl_moe(folder, experts="transposed", **text):
+    rope = {"mrope_interleaved": True, "mrope_section": [24, 20, 20], "rope_type": "default"}
+    text = _TEXT | _EXPERTS | {"head_dim": 128, "rope_scaling": rope, "rope_theta": 100} | text
+    config = _qwen3_vl_config(folder, _qwen_tokens(folder), text, tied=False)
+    architecture = "Qwen3VLMoeForConditionalGeneration"
+    return _build(folder, architecture, "qwen3_vl_moe", config, {}, experts=experts)
+
+
+def qwen3_5(folder, **text):
+    """Two layers of full attention, so that a block has several pages."""
+    text = _QWEN3_5_TEXT | {"num_hidden_layers": 6, "full_attention_interval": 3} | text
+    return _qwen3_5(folder, "Qwen3_5", "qwen3_5", text, tied=True)
+
+
+def qwen3_5_moe(folder, experts="stacked", **text):
+    """As in the published one, a key head of linear attention serves two value heads."""
+    own = {"linear_num_value_heads": 4, "shared_expert_intermediate_size": 96}
+    text = _QWEN3_5_TEXT | _EXPERTS | own | text
+    del text["intermediate_size"]
+    return _qwen3_5(folder, "Qwen3_5Moe", "qwen3_5_moe", text, tied=False, experts=experts)
+
+
+def _qwen3_5(folder, name, model_type, text, tied, experts="stacked"):
+    tokens = _qwen_tokens(folder, tiny_tokenizers.qwen3_5)
+    text = text | {"tie_word_embeddings": tied}
+    config = _qwen3_vl_config(folder, tokens, text, tied, depth=2, deepstack_visual_indexes=[])
+    architecture = f"{name}ForConditionalGeneration"
+    return _build(folder, architecture, model_type, config, {}, experts=experts, mtp=True)
+
+
+def _qwen3_vl_config(folder, tokens, text, tied, **vision):
+    """Also writes the settings of the processors."""
     vision = {
         "depth": 4,
         "hidden_size": 48,
         "intermediate_size": 72,
         "num_heads": 2,
-        "out_hidden_size": 64,
+        "out_hidden_size": text["hidden_size"],
         "num_position_embeddings": 25,
         "deepstack_visual_indexes": [0, 1, 2],
-    }
+    } | vision
     shared = _COLOURS | {"patch_size": 16, "merge_size": 2, "processor_class": "Qwen3VLProcessor"}
     for file, kind, most in [
         ("preprocessor", {"image_processor_type": "Qwen2VLImageProcessorFast"}, 64),
@@ -91,12 +140,12 @@ def qwen3_vl(folder):
     ]:
         size = {"shortest_edge": 4096, "longest_edge": most * 32**2}
         write_json(folder / f"{file}_config.json", shared | kind | {"size": size})
-    config = tokens | {"text_config": text, "vision_config": vision, "tie_word_embeddings": True}
-    return _build(folder, "Qwen3VLForConditionalGeneration", "qwen3_vl", config, {})
+    text = {"vocab_size": tokens.pop("vocab_size")} | text
+    return tokens | {"text_config": text, "vision_config": vision, "tie_word_embeddings": tied}
 
 
-def _qwen_tokens(folder):
-    tokenizer = tiny_tokenizers.qwen(folder)
+def _qwen_tokens(folder, write_tokenizer=tiny_tokenizers.qwen):
+    tokenizer = write_tokenizer(folder)
     names = {
         "image": "image_pad",
         "video": "video_pad",
@@ -215,6 +264,12 @@ def qwen3(folder):
     return _build(folder, "Qwen3ForCausalLM", "qwen3", config, {})
 
 
+def qwen3_moe(folder, experts="modules", **overrides):
+    config = _TEXT | _EXPERTS | {"head_dim": 128, "norm_topk_prob": True}
+    config |= {"vocab_size": _qwen_tokens(folder)["vocab_size"]} | overrides
+    return _build(folder, "Qwen3MoeForCausalLM", "qwen3_moe", config, {}, experts=experts)
+
+
 def opt(folder, **overrides):
     sizes = {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
     config = sizes | {"vocab_size": tiny_tokenizers.opt(folder).get_vocab_size()} | overrides
@@ -223,11 +278,25 @@ def opt(folder, **overrides):
     )
 
 
-WITH_MEDIA = {f.__name__: f for f in (qwen2_vl, qwen2_5_vl, qwen3_vl, mllama, llava_next_video)}
-FAMILIES = WITH_MEDIA | {f.__name__: f for f in (llama, qwen2, qwen3, opt)}
+WITH_MEDIA = {
+    family.__name__: family
+    for family in (
+        qwen2_vl,
+        qwen2_5_vl,
+        qwen3_vl,
+        qwen3_vl_moe,
+        qwen3_5,
+        qwen3_5_moe,
+        mllama,
+        llava_next_video,
+    )
+}
+FAMILIES = WITH_MEDIA | {f.__name__: f for f in (llama, qwen2, qwen3, qwen3_moe, opt)}
 
 
-def _build(folder, architecture, model_type, config, old_names, pickled=False):
+def _build(
+    folder, architecture, model_type, config, old_names, pickled=False, experts="stacked", mtp=False
+):
     write_json(
         folder / "config.json", config | {"architectures": [architecture], "model_type": model_type}
     )
@@ -238,7 +307,9 @@ def _build(folder, architecture, model_type, config, old_names, pickled=False):
         old = next(
             (re.sub(f"^{p}", new, name) for p, new in old_names.items() if re.match(p, name)), name
         )
-        tensors[old] = _lively(name, parameter).bfloat16()
+        tensors |= in_layout(experts, old, _lively(name, parameter).bfloat16())
+    if mtp:  # A draft layer, which nothing reads.
+        tensors["mtp.layers.0.input_layernorm.weight"] = torch.ones(3)
     if pickled:
         torch.save(tensors, folder / "pytorch_model.bin")
     else:
@@ -249,12 +320,34 @@ def _build(folder, architecture, model_type, config, old_names, pickled=False):
 def _lively(name, parameter):
     """A fresh model has zero biases and gates, and norms of one, which would hide mistakes."""
     noise = torch.randn_like(parameter)
+    if name.endswith("A_log"):  # Some heads remember a few tokens, and some a whole prompt.
+        return torch.linspace(-4, -1, len(noise)) + 0.3 * noise
+    if name.endswith("dt_bias"):
+        return noise
     if parameter.numel() == 1:
         return 0.8 + 0.1 * noise
-    if parameter.ndim == 1:
-        return 0.2 * noise + ("bias" not in name)
+    if parameter.ndim == 1:  # A norm that multiplies by 1 + w starts at zero, like a bias.
+        return 0.2 * noise + ("bias" not in name and bool(parameter.any()))
+    if ".experts." in name:
+        return noise * 1.2 * parameter.shape[2] ** -0.5
     is_table = "embed" in name and parameter.ndim == 2
     return noise * (0.3 if is_table else 1.2 * parameter[0].numel() ** -0.5)
+
+
+def in_layout(layout, name, tensor):
+    """What a checkpoint stores for a parameter. Experts are stacked, transposed or in modules."""
+    experts, _, stack = name.rpartition(".")
+    if not experts.endswith(".experts") or layout == "stacked":
+        return {name: tensor}
+    if layout == "transposed":
+        return {name: tensor.mT}
+    assert layout == "modules"
+    modules = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+    return {
+        f"{experts}.{number}.{module}.weight": weight.clone()
+        for number, expert in enumerate(tensor)
+        for module, weight in zip(modules, expert.chunk(len(modules)), strict=True)
+    }
 
 
 def write_shards(folder, tensors):

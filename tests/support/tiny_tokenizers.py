@@ -4,6 +4,8 @@ import json
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from tests.support.published import SHARED_CHECKPOINTS
+
 _CORPUS = ["Describe the picture and the video. What happens in it? Why is the sky blue?"] * 3
 
 _PARTS = (
@@ -14,6 +16,11 @@ QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     + _PARTS.replace("MEDIA", "<|vision_start|><|{{ p.type }}_pad|><|vision_end|>")
     + "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Like Qwen3.5-0.8B's own, it opens the thinking itself, and only if it is asked to think.
+QWEN3_5_TEMPLATE = QWEN_TEMPLATE + (
+    "{% if add_generation_prompt %}"
+    "{{ '<think>\\n' if enable_thinking else '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
 )
 LLAMA_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>"
@@ -30,11 +37,18 @@ LLAVA_TEMPLATE = (
 OPT_TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}\n{% endfor %}"
 
 
-def qwen(folder):
+def qwen(folder, template=QWEN_TEMPLATE, more_tokens=()):
     vision = [f"<|{name}|>" for name in ("vision_start", "vision_end", "image_pad", "video_pad")]
     tokenizer = _byte_level(["<|endoftext|>", "<|im_start|>", "<|im_end|>", *vision])
-    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>"])
-    return _save(folder, tokenizer, QWEN_TEMPLATE, eos_token="<|im_end|>")
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", *more_tokens])
+    return _save(folder, tokenizer, template, eos_token="<|im_end|>")
+
+
+def qwen3_5(folder):
+    """With the published template, if it is at hand."""
+    published = SHARED_CHECKPOINTS / "Qwen3.5-0.8B/chat_template.jinja"
+    template = published.read_text() if published.is_file() else QWEN3_5_TEMPLATE
+    return qwen(folder, template, ["</think>", "<tool_response>", "</tool_response>"])
 
 
 def llama(folder):

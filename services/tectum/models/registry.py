@@ -36,7 +36,13 @@ FAMILIES = {
     "Qwen2VLForConditionalGeneration": Family("qwen_vl", takes_media=True),
     "Qwen2_5_VLForConditionalGeneration": Family("qwen_vl", takes_media=True),
     "Qwen3ForCausalLM": Family("llama", takes_media=False),
-    "Qwen3VLForConditionalGeneration": Family("qwen_vl", takes_media=True),
+    "Qwen3MoeForCausalLM": Family("qwen3_moe", takes_media=False),
+    "Qwen3VLForConditionalGeneration": Family("qwen3_vl", takes_media=True),
+    "Qwen3VLMoeForConditionalGeneration": Family("qwen3_vl", takes_media=True),
+    "Qwen3_5ForCausalLM": Family("qwen3_5", takes_media=False),
+    "Qwen3_5ForConditionalGeneration": Family("qwen3_5", takes_media=True),
+    "Qwen3_5MoeForCausalLM": Family("qwen3_5", takes_media=False),
+    "Qwen3_5MoeForConditionalGeneration": Family("qwen3_5", takes_media=True),
     "SmolVLMForConditionalGeneration": Family("smolvlm", takes_media=True),
 }
 

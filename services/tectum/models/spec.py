@@ -40,6 +40,20 @@ class RecurrentSpec:
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    """Layers whose MLP is a mixture of experts, of which a router picks `top_k` for each token."""
+
+    layers: tuple[int, ...]
+    count: int
+    top_k: int
+    intermediate_size: int
+    renormalize: bool  # The chosen experts' weights are scaled to add up to 1.
+    shared_size: int = 0  # The intermediate size of an expert that every token uses, if any.
+    # The family publishes its stacked tensors as [experts, in, out], and not [experts, out, in].
+    stored_transposed: bool = False
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
     hidden_size: int
@@ -56,8 +70,11 @@ class DecoderSpec:
     tied_embeddings: bool
     rotary: RotarySpec | None
     qk_norms: bool = False  # Each head of the queries and keys has an RMSNorm.
+    norm_offset: float = 0  # The RMSNorms multiply by this plus their weight.
+    gated_attention: bool = False  # q_proj also gives a gate for each head's output.
     cross_layers: tuple[int, ...] = ()  # Cross-attention: to units, instead of to tokens.
     recurrent: RecurrentSpec | None = None
+    experts: ExpertsSpec | None = None
     input_only_tokens: int = 0  # Past the vocabulary: they can be read but not generated.
 
     @property
@@ -174,19 +191,25 @@ def tower_spec(config: dict[str, Any], processor: dict[str, Any], **overrides: A
     )
 
 
-def llama_spec(config: dict[str, Any], *, tied_embeddings: bool) -> DecoderSpec:
-    """For Llama, and for the decoders that differ from it only in biases and norms."""
-    model_type = config["model_type"]
+def llama_spec(
+    config: dict[str, Any],
+    *,
+    tied_embeddings: bool,
+    qkv_bias: bool = False,
+    qk_norms: bool = False,
+    partial_rotary: bool = False,
+) -> DecoderSpec:
+    """From a config with Llama's names. The keywords are what a family has and no config states."""
     rope = config["rope_parameters"]
-    if not model_type.startswith(("mllama", "qwen2", "qwen3")):
-        require_setting(config, "model_type", "llama", "mistral")
     require_setting(config, "hidden_act", "silu")
     require_setting(config, "sliding_window", None)
     require_setting(rope, "rope_type", *ROPE_TYPES)
-    require_setting(rope, "partial_rotary_factor", None, 1)
+    if not partial_rotary:
+        require_setting(rope, "partial_rotary_factor", None, 1)
     require_setting(rope, "mscale", None)
     require_setting(rope, "truncate", None, True)
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    rotary_size = int(head_size * (rope.get("partial_rotary_factor") or 1))
     bias = config.get("attention_bias", False)
     return DecoderSpec(
         vocab_size=config["vocab_size"],
@@ -198,10 +221,35 @@ def llama_spec(config: dict[str, Any], *, tied_embeddings: bool) -> DecoderSpec:
         head_size=head_size,
         norm_epsilon=config["rms_norm_eps"],
         max_positions=context_length(rope, config["max_position_embeddings"]),
-        qkv_bias=bias or model_type.startswith("qwen2"),
+        qkv_bias=bias or qkv_bias,
         output_bias=bias,
         mlp_bias=config.get("mlp_bias", False),
         tied_embeddings=tied_embeddings,
-        rotary=rotary_spec(rope, head_size),
-        qk_norms=model_type.startswith("qwen3"),
+        rotary=rotary_spec(rope, rotary_size),
+        qk_norms=qk_norms,
+    )
+
+
+def experts_spec(
+    config: dict[str, Any], *, renormalize: bool, stored_transposed: bool = False
+) -> ExpertsSpec | None:
+    """None if the config leaves every layer with a plain MLP."""
+    count = config.get("num_experts") or config.get("num_local_experts")
+    step, plain = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
+    layers = [n for n in range(step - 1, config["num_hidden_layers"], step) if n not in plain]
+    if not count or not layers:
+        return None
+    top_k = config["num_experts_per_tok"]
+    if not 1 <= top_k <= count:
+        raise StartupError(
+            f"the model's num_experts_per_tok is {top_k}, but it has {count} experts"
+        )
+    return ExpertsSpec(
+        layers=tuple(layers),
+        count=count,
+        top_k=top_k,
+        intermediate_size=config["moe_intermediate_size"],
+        renormalize=renormalize,
+        shared_size=config.get("shared_expert_intermediate_size", 0),
+        stored_transposed=stored_transposed,
     )

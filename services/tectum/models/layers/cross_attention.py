@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tectum.models.layers.attention import CosSin, qk_norms
-from tectum.models.layers.batch import DecoderBatch
+from tectum.models.layers.batch import DecoderBatch, LayerCache
 from tectum.models.layers.linear import AdapterRows
 from tectum.models.layers.mlp import gated_mlp
 from tectum.models.layers.norm import Norm
@@ -49,9 +49,10 @@ class CrossAttentionLayer:
         self._backend.write_cache(keys, values, slot_mapping, pages)
 
     def add_to(
-        self, residual: Tensor, batch: DecoderBatch, cos_sin: CosSin | None, pages: KvPages
+        self, residual: Tensor, batch: DecoderBatch, cos_sin: CosSin | None, pages: LayerCache
     ) -> None:
         """Rows of requests with no unit pass through untouched, whatever shares their batch."""
+        assert isinstance(pages, KvPages)
         cross = batch.cross
         if cross is None:
             return

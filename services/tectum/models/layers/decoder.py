@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from tectum.models.layers.attention import CosSin, SelfAttention, rotary_cos_sin
-from tectum.models.layers.batch import DecoderBatch
+from tectum.models.layers.batch import DecoderBatch, LayerCache
 from tectum.models.layers.cross_attention import CrossAttentionLayer
+from tectum.models.layers.delta_net import GatedDeltaNet
+from tectum.models.layers.experts import MixtureOfExperts
 from tectum.models.layers.linear import Linear
-from tectum.models.layers.mlp import gated_mlp
-from tectum.models.layers.norm import Norm
+from tectum.models.layers.mlp import Mlp, gated_mlp
+from tectum.models.layers.norm import decoder_norm
 from tectum.models.loading.loader import Loader
 from tectum.models.spec import DecoderSpec
-from tectum_kernels import KvPages
 
 
 class Decoder(ABC):
@@ -25,8 +26,8 @@ class Decoder(ABC):
         self.backend = loader.backend
         self.ranks = loader.ranks
 
-    def __call__(self, batch: DecoderBatch, cache: Sequence[KvPages]) -> Tensor:
-        """Write the rows' keys and values, and return the residual stream at its end."""
+    def __call__(self, batch: DecoderBatch, cache: Sequence[LayerCache]) -> Tensor:
+        """Write the rows' keys, values and states, and return the residual stream at its end."""
         residual = self.embed(batch)
         self.run_layers(residual, batch, self.cos_sin(batch), cache)
         return residual
@@ -45,7 +46,7 @@ class Decoder(ABC):
         residual: Tensor,
         batch: DecoderBatch,
         cos_sin: CosSin | None,
-        cache: Sequence[KvPages],
+        cache: Sequence[LayerCache],
     ) -> None:
         """This is captured as a CUDA graph and replayed, so it must not read a tensor's values."""
 
@@ -74,17 +75,31 @@ def load_embeddings_and_lm_head(
 
 
 class LlamaLayer:
-    def __init__(self, loader: Loader, name: str, spec: DecoderSpec) -> None:
-        size, epsilon = spec.hidden_size, spec.norm_epsilon
-        self._attention_norm = Norm(loader, f"{name}.input_layernorm", size, epsilon)
-        self._attention = SelfAttention(loader, f"{name}.self_attn", spec)
-        self._mlp_norm = Norm(loader, f"{name}.post_attention_layernorm", size, epsilon)
-        self._mlp = gated_mlp(loader, f"{name}.mlp", spec)
+    """Attention or Gated DeltaNet, and then an MLP or experts, each behind a norm."""
+
+    def __init__(self, loader: Loader, name: str, spec: DecoderSpec, index: int) -> None:
+        size = spec.hidden_size
+        self._attention_norm = decoder_norm(loader, f"{name}.input_layernorm", size, spec)
+        self._attention: SelfAttention | GatedDeltaNet
+        if index in spec.recurrent_layers:
+            self._attention = GatedDeltaNet(loader, f"{name}.linear_attn", spec)
+        else:
+            self._attention = SelfAttention(loader, f"{name}.self_attn", spec)
+        self._mlp_norm = decoder_norm(loader, f"{name}.post_attention_layernorm", size, spec)
+        self._mlp: Mlp | MixtureOfExperts
+        if spec.experts and index in spec.experts.layers:
+            self._mlp = MixtureOfExperts(loader, f"{name}.mlp", size, spec.experts)
+        else:
+            self._mlp = gated_mlp(loader, f"{name}.mlp", spec)
 
     def add_to(
-        self, residual: Tensor, batch: DecoderBatch, cos_sin: CosSin | None, pages: KvPages
+        self, residual: Tensor, batch: DecoderBatch, cos_sin: CosSin | None, cache: LayerCache
     ) -> None:
-        self._attention.add_to(residual, self._attention_norm(residual), batch, cos_sin, pages)
+        x = self._attention_norm(residual)
+        if isinstance(self._attention, GatedDeltaNet):
+            self._attention.add_to(residual, x, batch, cache)
+        else:
+            self._attention.add_to(residual, x, batch, cos_sin, cache)
         self._mlp.add_to(residual, self._mlp_norm(residual), batch.adapters)
 
 
@@ -101,9 +116,9 @@ class LlamaDecoder(Decoder):
                 cross_layers[index] = CrossAttentionLayer(loader, layer_name, spec)
                 self._layers.append(cross_layers[index])
             else:
-                self._layers.append(LlamaLayer(loader, layer_name, spec))
+                self._layers.append(LlamaLayer(loader, layer_name, spec, index))
         self.cross_layers = cross_layers
-        self._norm = Norm(loader, f"{name}.norm", spec.hidden_size, spec.norm_epsilon)
+        self._norm = decoder_norm(loader, f"{name}.norm", spec.hidden_size, spec)
 
     def embed(self, batch: DecoderBatch) -> Tensor:
         residual = self._embed_tokens.index_select(0, batch.token_ids).float()
@@ -116,7 +131,7 @@ class LlamaDecoder(Decoder):
         residual: Tensor,
         batch: DecoderBatch,
         cos_sin: CosSin | None,
-        cache: Sequence[KvPages],
+        cache: Sequence[LayerCache],
     ) -> None:
         size = self.spec.hidden_size
         for depth, (layer, pages) in enumerate(zip(self._layers, cache, strict=True), start=1):

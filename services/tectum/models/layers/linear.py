@@ -1,4 +1,4 @@
-"""A linear layer, with the LoRA adapters that change it."""
+"""A linear layer, or one for each expert, with the LoRA adapters that change it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tectum_kernels import Backend, LinearWeights
+from tectum_kernels import Backend, LinearWeights, Routing
 
 # Each LoRA adapter in a batch, with the indices of the rows that use it.
 AdapterRows = Sequence[tuple[str, Tensor]]
@@ -48,3 +48,36 @@ class Linear:
                 low_rank = self.backend.linear(x[rows], lora_a)
                 delta[rows] = self.backend.linear(low_rank, lora_b, torch.float32)
         return delta
+
+
+@dataclass(frozen=True, slots=True)
+class GroupedLinear:
+    """A layer for each expert. It gives a row for each pair of a token and one of its experts."""
+
+    backend: Backend
+    weights: LinearWeights
+    loras: Mapping[str, tuple[LinearWeights, LinearWeights]]  # As in `Linear`, for each expert.
+
+    def __call__(self, x: Tensor, routing: Routing, adapters: AdapterRows) -> Tensor:
+        delta = self._lora_delta(x, routing.expert_ids, adapters)
+        return self.backend.grouped_linear(x, self.weights, routing.expert_ids, addend=delta)
+
+    def add_to(self, residual: Tensor, x: Tensor, routing: Routing, adapters: AdapterRows) -> None:
+        """Add to each token's row the weighted sum of its pairs."""
+        delta = self._lora_delta(x, routing.expert_ids, adapters)
+        self.backend.add_grouped_linear(residual, x, self.weights, routing, delta)
+
+    def _lora_delta(self, x: Tensor, expert_ids: Tensor, adapters: AdapterRows) -> Tensor | None:
+        delta = None
+        tokens, top_k = expert_ids.shape
+        for name, rows in adapters:
+            if name in self.loras:
+                lora_a, lora_b = self.loras[name]
+                if delta is None:
+                    delta = x.new_zeros(tokens, top_k, lora_b.out_features, dtype=torch.float32)
+                own_ids = expert_ids[rows]
+                own_x = x.unflatten(0, (tokens, -1))[rows].flatten(0, 1)
+                low_rank = self.backend.grouped_linear(own_x, lora_a, own_ids)
+                pairs = self.backend.grouped_linear(low_rank, lora_b, own_ids, torch.float32)
+                delta[rows] = pairs.unflatten(0, (-1, top_k))
+        return None if delta is None else delta.flatten(0, 1)

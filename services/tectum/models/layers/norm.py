@@ -3,16 +3,26 @@
 from torch import Tensor
 
 from tectum.models.loading.loader import Loader
+from tectum.models.spec import DecoderSpec
 
 
 class Norm:
     """RMSNorm, or with `layer_norm` a LayerNorm, which subtracts the mean and has a bias."""
 
     def __init__(
-        self, loader: Loader, name: str, size: int, epsilon: float, *, layer_norm: bool = False
+        self,
+        loader: Loader,
+        name: str,
+        size: int,
+        epsilon: float,
+        *,
+        layer_norm: bool = False,
+        offset: float = 0,
     ) -> None:
         self._backend = loader.backend
         self._weight = loader.tensor(f"{name}.weight", size)
+        if offset:
+            self._weight += offset
         self._bias = loader.tensor(f"{name}.bias", size) if layer_norm else None
         self._epsilon = epsilon
 
@@ -22,3 +32,11 @@ class Norm:
     def per_head(self, x: Tensor) -> None:
         """Normalize each head of each row alone, in place."""
         self._backend.norm_heads(x, self._weight, self._epsilon)
+
+    def per_head_gated(self, x: Tensor, gate: Tensor) -> None:
+        """`per_head`, and then times silu(gate)."""
+        self._backend.gated_norm_heads(x, gate, self._weight, self._epsilon)
+
+
+def decoder_norm(loader: Loader, name: str, size: int, spec: DecoderSpec) -> Norm:
+    return Norm(loader, name, size, spec.norm_epsilon, offset=spec.norm_offset)

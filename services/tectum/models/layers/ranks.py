@@ -10,6 +10,9 @@ from tectum.models.spec import DecoderSpec
 from tectum.runtime.arithmetic import ceil_div
 from tectum.runtime.errors import StartupError
 
+# A layer's inputs are sharded at multiples of this, or of a quantized group if that is larger.
+LEAST_ALIGNMENT = 16
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -38,13 +41,24 @@ class Ranks:
         return slice(first * spec.head_size, (first + self.kv_heads(spec)) * spec.head_size)
 
     def kv_heads(self, spec: DecoderSpec) -> int:
-        """The KV heads of each rank. With more ranks than KV heads, each head is replicated."""
+        """The KV heads of each rank. With more ranks than KV heads, each head is replicated.
+
+        It refuses a count of ranks among which any part of the model cannot be split.
+        """
+        parts = [f"{spec.heads} heads", f"{spec.kv_heads} key heads"]
         sizes = [n for n in range(1, spec.heads + 1) if spec.heads % n == 0]
         sizes = [n for n in sizes if spec.kv_heads % n == 0 or n % spec.kv_heads == 0]
+        if spec.recurrent:
+            parts.append(f"{spec.recurrent.key_heads} key heads of linear attention")
+            sizes = [n for n in sizes if spec.recurrent.key_heads % n == 0]
+        if experts := spec.experts:
+            smallest = min(filter(None, [experts.intermediate_size, experts.shared_size]))
+            parts.append(f"experts of {smallest} features")
+            sizes = [n for n in sizes if n <= ceil_div(smallest, LEAST_ALIGNMENT)]
         if self.count not in sizes:
             raise StartupError(
-                f"--tensor-parallel-size is {self.count}, but {spec.heads} heads and "
-                f"{spec.kv_heads} key heads can be split only among {', '.join(map(str, sizes))}"
+                f"--tensor-parallel-size is {self.count}, but {' and '.join(parts)} can be split "
+                f"only among {', '.join(map(str, sizes))}"
             )
         return max(1, spec.kv_heads // self.count)
 

@@ -1,5 +1,6 @@
 from dataclasses import dataclass, replace
 
+from tectum.models.backbones import backbone_spec
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.spec import (
     CLIP_MEAN,
@@ -7,7 +8,6 @@ from tectum.models.spec import (
     MediaSpec,
     ModelSpec,
     TowerSpec,
-    llama_spec,
     read_activation,
     read_config,
     read_processor,
@@ -52,7 +52,7 @@ def read_spec(checkpoint: Checkpoint) -> LlavaSpec:
         for name in defaults:
             require_setting(processor, name, images[name])
 
-    decoder = llama_spec(config["text_config"], tied_embeddings=config["tie_word_embeddings"])
+    decoder = backbone_spec(config["text_config"], tied_embeddings=config["tie_word_embeddings"])
     spec = LlavaSpec(
         decoder,
         tower=tower_spec(

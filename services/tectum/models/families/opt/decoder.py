@@ -5,12 +5,12 @@ from torch import Tensor
 
 from tectum.models.families.opt.spec import OptSpec
 from tectum.models.layers.attention import CosSin, SelfAttention
-from tectum.models.layers.batch import DecoderBatch
+from tectum.models.layers.batch import DecoderBatch, LayerCache
 from tectum.models.layers.decoder import Decoder, load_embeddings_and_lm_head
 from tectum.models.layers.mlp import Mlp
 from tectum.models.layers.norm import Norm
 from tectum.models.loading.loader import Loader
-from tectum_kernels import Activation, KvPages
+from tectum_kernels import Activation
 
 _UNUSED_POSITIONS = 2  # The table begins with two rows that were once for padding.
 
@@ -31,7 +31,7 @@ class OptLayer:
         self._mlp = Mlp(loader, name, ("fc1", "fc2"), sizes, activation, bias=decoder.mlp_bias)
         self._mlp_norm = _norm(loader, f"{name}.final_layer_norm", spec)
 
-    def add_to(self, residual: Tensor, batch: DecoderBatch, pages: KvPages) -> None:
+    def add_to(self, residual: Tensor, batch: DecoderBatch, pages: LayerCache) -> None:
         if self._norms_first:
             self._attention.add_to(residual, self._attention_norm(residual), batch, None, pages)
             self._mlp.add_to(residual, self._mlp_norm(residual), batch.adapters)
@@ -78,7 +78,7 @@ class OptDecoder(Decoder):
         residual: Tensor,
         batch: DecoderBatch,
         cos_sin: CosSin | None,
-        cache: Sequence[KvPages],
+        cache: Sequence[LayerCache],
     ) -> None:
         for layer, pages in zip(self._layers, cache, strict=True):
             layer.add_to(residual, batch, pages)

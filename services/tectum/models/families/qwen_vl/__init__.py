@@ -1,1 +1,1 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: a tower for any size of image, and M-RoPE."""
+"""Qwen2-VL and Qwen2.5-VL: Qwen's tower on a Qwen2 decoder."""

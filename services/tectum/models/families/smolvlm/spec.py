@@ -1,12 +1,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tectum.models.backbones import backbone_spec
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.spec import (
     MediaSpec,
     ModelSpec,
     TowerSpec,
-    llama_spec,
     read_config,
     read_processor,
     require_setting,
@@ -43,7 +43,7 @@ def read_spec(checkpoint: Checkpoint) -> SmolVlmSpec:
     tile_size = config["vision_config"]["image_size"]
     merge = config["scale_factor"]
     require_setting(processor, "max_image_size", {"longest_edge": tile_size})
-    decoder = llama_spec(config["text_config"], tied_embeddings=config["tie_word_embeddings"])
+    decoder = backbone_spec(config["text_config"], tied_embeddings=config["tie_word_embeddings"])
     return SmolVlmSpec(
         decoder,
         MediaSpec(decoder.hidden_size, (tile_size // tower.patch_size // merge) ** 2),

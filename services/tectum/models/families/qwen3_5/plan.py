@@ -1,0 +1,3 @@
+from tectum.models.towers.qwen.plan import QwenVlPlanner
+
+load_planner = QwenVlPlanner

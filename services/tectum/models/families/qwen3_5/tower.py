@@ -1,0 +1,3 @@
+from tectum.models.towers.qwen.tower import QwenVlTower
+
+load_tower = QwenVlTower
