@@ -99,8 +99,8 @@ Floats norms_and_rotary(const Kernels<T>& kernels, Index first) {
   auto cos = random<float>(15, 21, 4, 0.3f), sin = random<float>(15, 21, 5, 0.3f);
   Owned<T> out(15, 84);
   kernels.norm({x.from(first), weight.from(), weight.from(), out.from(first), 1e-5f});
-  kernels.norm_heads({out.from(first), gain.from(), 1e-5f});
-  kernels.rotary({out.from(first), cos.from(first), sin.from(first)});
+  kernels.norm_heads({out.from(first), {}, gain.from(), 1e-5f});
+  kernels.rotary({out.from(first), cos.from(first), sin.from(first), 42});
   return out.widened();
 }
 

@@ -24,6 +24,10 @@ enum class Element { kFloat32, kBFloat16, kInt32 };
 using View = std::tuple<std::uintptr_t, Index, Index, Index, Element>;
 // Keys, values, page size and head size.
 using PagesView = std::tuple<View, View, Index, Index>;
+// Memory, page size, offset, query_start_loc, sources and targets.
+using StatesView = std::tuple<View, Index, Index, View, View, View>;
+// Panels, bits, group size, bias and activation.
+using WeightsView = std::tuple<View, Index, Index, std::optional<View>, Activation>;
 
 Element element_of(const View& view) { return std::get<Element>(view); }
 
@@ -42,6 +46,33 @@ template <class T>
 Pages<T> pages(const PagesView& view) {
   const auto& [keys, values, page_size, head_size] = view;
   return {matrix<T>(keys), matrix<T>(values), page_size, head_size};
+}
+
+States states(const StatesView& view) {
+  const auto& [memory, page_size, offset, query_start_loc, sources, targets] = view;
+  return {matrix<float>(memory),
+          page_size,
+          offset,
+          matrix<std::int32_t>(query_start_loc),
+          matrix<std::int32_t>(sources),
+          matrix<std::int32_t>(targets)};
+}
+
+template <class T, class Out>
+LinearArgs<T, Out> linear_args(const View& x, const WeightsView& weights,
+                               const std::optional<View>& addend, const View& out,
+                               bool accumulate) {
+  const auto& [panels, bits, group_size, bias, activation] = weights;
+  // The weights go in one of two fields, by whether they are quantized.
+  std::optional<View> plain, quantized;
+  if (group_size) {
+    quantized = panels;
+  } else {
+    plain = panels;
+  }
+  return {matrix<T>(x), matrix<T>(plain),    matrix<std::int32_t>(quantized), bits,
+          group_size,   matrix<float>(bias), matrix<float>(addend),           matrix<Out>(out),
+          activation,   accumulate};
 }
 
 template <class Body>
@@ -91,22 +122,11 @@ void run(void (*kernel)(const Args&), const std::type_identity_t<Args>& args, Ex
   call();
 }
 
-void linear(const Build& build, View x, View panels, Index bits, Index group_size,
-            std::optional<View> bias, std::optional<View> addend, View out, Activation activation,
+void linear(const Build& build, View x, WeightsView weights, std::optional<View> addend, View out,
             bool accumulate) {
-  // The weights go in one of two fields, by whether they are quantized.
-  std::optional<View> plain, quantized;
-  if (group_size) {
-    quantized = panels;
-  } else {
-    plain = panels;
-  }
   with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
     const auto call = [&]<class Out>(void (*kernel)(const LinearArgs<T, Out>&)) {
-      run(kernel,
-          {matrix<T>(x), matrix<T>(plain), matrix<std::int32_t>(quantized), bits, group_size,
-           matrix<float>(bias), matrix<float>(addend), matrix<Out>(out), activation, accumulate},
-          build.panel_width);
+      run(kernel, linear_args<T, Out>(x, weights, addend, out, accumulate), build.panel_width);
     };
     if (element_of(out) == Element::kFloat32) {
       call(kernels.linear_to_float);
@@ -114,6 +134,32 @@ void linear(const Build& build, View x, View panels, Index bits, Index group_siz
       call(kernels.linear);
     }
   });
+}
+
+void grouped_linear(const Build& build, View x, WeightsView weights, Index experts, View expert_ids,
+                    std::optional<View> addend, View out) {
+  with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
+    const auto call = [&]<class Out>(void (*kernel)(const GroupedLinearArgs<T, Out>&)) {
+      run(kernel,
+          {linear_args<T, Out>(x, weights, addend, out, false), matrix<std::int32_t>(expert_ids),
+           experts},
+          build.panel_width);
+    };
+    if (element_of(out) == Element::kFloat32) {
+      call(kernels.grouped_linear_to_float);
+    } else {
+      call(kernels.grouped_linear);
+    }
+  });
+}
+
+void route(const Build& build, View logits, View expert_ids, View weights, bool renormalize) {
+  run(build.route, {matrix<float>(logits), matrix<std::int32_t>(expert_ids), matrix<float>(weights),
+                    renormalize});
+}
+
+void sum_experts(const Build& build, View pairs, View weights, View residual) {
+  run(build.sum_experts, {matrix<float>(pairs), matrix<float>(weights), matrix<float>(residual)});
 }
 
 void norm(const Build& build, View x, View weight, std::optional<View> bias, View out,
@@ -124,15 +170,22 @@ void norm(const Build& build, View x, View weight, std::optional<View> bias, Vie
   });
 }
 
-void norm_heads(const Build& build, View x, View weight, float epsilon) {
+void norm_heads(const Build& build, View x, std::optional<View> gate, View weight, float epsilon) {
   with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
-    run(kernels.norm_heads, {matrix<T>(x), matrix<float>(weight), epsilon});
+    run(kernels.norm_heads, {matrix<T>(x), matrix<T>(gate), matrix<float>(weight), epsilon});
   });
 }
 
-void rotary(const Build& build, View x, View cos, View sin) {
+void rotary(const Build& build, View x, View cos, View sin, Index head_size) {
   with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
-    run(kernels.rotary, {matrix<T>(x), matrix<float>(cos), matrix<float>(sin)});
+    run(kernels.rotary, {matrix<T>(x), matrix<float>(cos), matrix<float>(sin), head_size});
+  });
+}
+
+void sigmoid_gate(const Build& build, View x, std::optional<View> gate,
+                  std::optional<View> row_gate) {
+  with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
+    run(kernels.sigmoid_gate, {matrix<T>(x), matrix<T>(gate), matrix<float>(row_gate)});
   });
 }
 
@@ -149,6 +202,21 @@ void attention(const Build& build, View queries, View out, PagesView cache, View
     run(kernels.attention,
         {matrix<T>(queries), matrix<T>(out), pages<T>(cache), matrix<std::int32_t>(query_start_loc),
          matrix<std::int32_t>(block_table), matrix<std::int32_t>(key_ranges), scale});
+  });
+}
+
+void causal_conv(const Build& build, View x, View out, View weight, StatesView state) {
+  with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
+    run(kernels.causal_conv, {matrix<T>(x), matrix<T>(out), matrix<float>(weight), states(state)});
+  });
+}
+
+void delta_rule(const Build& build, View queries, View keys, View values, View a, View b, View out,
+                View decay_rate, View dt_bias, Index key_head_size, StatesView state) {
+  with_kernels(build, values, [&]<class T>(const Kernels<T>& kernels) {
+    run(kernels.delta_rule, {matrix<T>(queries), matrix<T>(keys), matrix<T>(values), matrix<T>(a),
+                             matrix<T>(b), matrix<T>(out), matrix<float>(decay_rate),
+                             matrix<float>(dt_bias), key_head_size, states(state)});
   });
 }
 
@@ -177,7 +245,13 @@ NB_MODULE(_native, module) {
       .def("norm_heads", &norm_heads)
       .def("rotary", &rotary)
       .def("write_cache", &write_cache)
-      .def("attention", &attention);
+      .def("attention", &attention)
+      .def("sigmoid_gate", &sigmoid_gate)
+      .def("causal_conv", &causal_conv)
+      .def("delta_rule", &delta_rule)
+      .def("route", &route)
+      .def("grouped_linear", &grouped_linear)
+      .def("sum_experts", &sum_experts);
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
       .def("record", &Program::record)

@@ -3,7 +3,11 @@
 
 #include "attention.h"
 #include "cache_write.h"
+#include "causal_conv.h"
+#include "delta_rule.h"
+#include "grouped_linear.h"
 #include "linear.h"
+#include "routing.h"
 #include "rowwise.h"
 
 namespace tectum {
@@ -11,12 +15,23 @@ namespace {
 
 template <class T>
 constexpr Kernels<T> make_kernels() {
-  return {linear<T, T>, linear<T, float>, norm<T>,     norm_heads<T>,
-          rotary<T>,    write_cache<T>,   attention<T>};
+  return {linear<T, T>,
+          linear<T, float>,
+          norm<T>,
+          norm_heads<T>,
+          rotary<T>,
+          write_cache<T>,
+          attention<T>,
+          sigmoid_gate<T>,
+          causal_conv<T>,
+          delta_rule<T>,
+          grouped_linear<T, T>,
+          grouped_linear<T, float>};
 }
 
 constexpr Build make_build(const char* name) {
-  return {name, kPanelWidth, kInt8Offset, make_kernels<float>(), make_kernels<BFloat16>()};
+  return {name,  kPanelWidth, kInt8Offset, make_kernels<float>(), make_kernels<BFloat16>(),
+          route, sum_experts};
 }
 
 }  // namespace

@@ -40,6 +40,40 @@ void check(const LinearArgs<T, Out>& args, Index panel_width) {
           "linear: the bias does not match the weights");
 }
 
+template <class T, class Out>
+void check(const GroupedLinearArgs<T, Out>& args, Index panel_width) {
+  require(args.experts > 0 && args.linear.panel_count() % args.experts == 0,
+          "grouped_linear: every expert must have the same panels");
+  require(args.linear.x.rows == args.pairs() || args.linear.x.rows == args.expert_ids.rows,
+          "grouped_linear: the input must have a row for each pair, or for each row of expert ids");
+  LinearArgs<T, Out> one_expert = args.linear;
+  one_expert.x.rows = args.pairs();
+  one_expert.panels.rows /= args.experts;
+  one_expert.words.rows /= args.experts;
+  check(one_expert, panel_width);
+  for (Index row = 0; row < args.expert_ids.rows; ++row) {
+    for (Index i = 0; i < args.expert_ids.cols; ++i) {
+      const Index id = args.expert_ids.row(row)[i];
+      require(id >= 0 && id < args.experts, "grouped_linear: an expert id names no expert");
+    }
+  }
+}
+
+inline void check(const RouteArgs& args) {
+  const Index top_k = args.expert_ids.cols;
+  require(top_k > 0 && top_k <= args.logits.cols,
+          "route: top k must be at least 1 and at most the number of experts");
+  require(
+      args.expert_ids.rows == args.logits.rows && has_shape(args.weights, args.logits.rows, top_k),
+      "route: each row needs k expert ids and k weights");
+}
+
+inline void check(const ExpertSumArgs& args) {
+  require(args.weights.rows == args.residual.rows &&
+              has_shape(args.pairs, args.weights.rows * args.weights.cols, args.residual.cols),
+          "sum_experts: the residual, the routing and the experts' results must match");
+}
+
 template <class T>
 void check(const NormArgs<T>& args) {
   require(has_shape(args.out, args.x.rows, args.x.cols) && has_shape(args.weight, 1, args.x.cols) &&
@@ -51,13 +85,23 @@ template <class T>
 void check(const HeadNormArgs<T>& args) {
   require(args.weight.rows == 1 && args.weight.cols > 0 && args.x.cols % args.weight.cols == 0,
           "norm_heads: a row must hold whole heads");
+  require(args.gate.rows == 0 || has_shape(args.gate, args.x.rows, args.x.cols),
+          "norm_heads: the gate must be shaped like the input");
+}
+
+template <class T>
+void check(const SigmoidGateArgs<T>& args) {
+  require(args.gate.rows ? has_shape(args.gate, args.x.rows, args.x.cols)
+                         : args.x.rows == 0 || has_shape(args.row_gate, args.x.rows, 1),
+          "sigmoid_gate: the gate must be shaped like the input, or have one value for each row");
 }
 
 template <class T>
 void check(const RotaryArgs<T>& args) {
-  require(args.cos.cols > 0 && args.x.cols % (2 * args.cos.cols) == 0 &&
-              args.cos.rows == args.x.rows && has_shape(args.sin, args.cos.rows, args.cos.cols),
-          "rotary: cos and sin must hold half a head for each row");
+  require(args.cos.cols > 0 && 2 * args.cos.cols <= args.head_size &&
+              args.x.cols % args.head_size == 0 && args.cos.rows == args.x.rows &&
+              has_shape(args.sin, args.cos.rows, args.cos.cols),
+          "rotary: cos and sin must hold at most half a head for each row");
 }
 
 template <class T>
@@ -115,6 +159,59 @@ void check(const AttentionArgs<T>& args) {
       require(page >= 0 && page < page_count, "attention: a page lies outside the cache");
     }
   }
+}
+
+// For a kernel that has `rows` rows, and keeps `floats` floats of each state.
+inline void check(const States& states, Index rows, Index floats) {
+  require(states.page_size > 0 && states.memory.rows > 0 && states.offset >= 0,
+          "states: a block must hold some floats, and the offset must not be negative");
+  const Index sequences = states.sequences();
+  require(sequences >= 0 && states.query_start_loc.rows == 1 && states.sources.rows == sequences &&
+              has_shape(states.targets, sequences, states.sources.cols),
+          "states: each sequence needs a source and a target");
+  const std::int32_t* starts = states.query_start_loc.data;
+  require(starts[0] == 0 && starts[sequences] == rows, "states: sequences must cover the rows");
+  const Index block_floats = states.memory.rows * states.page_size;
+  const Index blocks = states.memory.cols / states.page_size;
+  const Index first = states.offset / block_floats;
+  const Index end = ceil_div(states.offset + floats, block_floats);
+  require(end <= states.sources.cols, "states: the state is longer than its table of blocks");
+  for (Index sequence = 0; sequence < sequences; ++sequence) {
+    require(starts[sequence] <= starts[sequence + 1], "states: row starts must ascend");
+    for (const std::int32_t* table : {states.sources.row(sequence), states.targets.row(sequence)}) {
+      if (table[0] == kNoState) continue;
+      for (Index i = first; i < end; ++i) {
+        require(table[i] >= 0 && table[i] < blocks, "states: a block lies outside the cache");
+      }
+    }
+  }
+}
+
+template <class T>
+void check(const CausalConvArgs<T>& args) {
+  require(args.weight.rows >= 2 && args.weight.rows <= kMaxConvWidth,
+          "causal_conv1d: the width must be from 2 to 8");
+  require(args.x.cols > 0 && args.weight.cols == args.x.cols &&
+              has_shape(args.out, args.x.rows, args.x.cols),
+          "causal_conv1d: input, output and weight must have the same channels");
+  check(args.states, args.x.rows, (args.weight.rows - 1) * args.x.cols);
+}
+
+template <class T>
+void check(const DeltaRuleArgs<T>& args) {
+  const Index rows = args.values.rows, heads = args.value_heads(), key_size = args.key_head_size;
+  require(key_size > 0 && key_size <= kMaxHeadSize && key_size % 4 == 0,
+          "gated_delta_rule: the key head size must be a multiple of 4 and at most 256");
+  require(args.keys.rows == rows && args.keys.cols > 0 && args.keys.cols % key_size == 0 &&
+              has_shape(args.queries, rows, args.keys.cols),
+          "gated_delta_rule: queries and keys must hold the same whole heads for each row");
+  require(heads > 0 && heads % args.key_heads() == 0 && args.values.cols > 0 &&
+              args.values.cols % heads == 0 && has_shape(args.out, rows, args.values.cols),
+          "gated_delta_rule: the value heads must be whole, and a multiple of the key heads");
+  require(args.a.rows == rows && has_shape(args.b, rows, heads) &&
+              has_shape(args.decay_rate, 1, heads) && has_shape(args.dt_bias, 1, heads),
+          "gated_delta_rule: a, b and the weights must have a value for each value head");
+  check(args.states, rows, key_size * args.values.cols);
 }
 
 }  // namespace tectum

@@ -23,25 +23,30 @@ std::unique_ptr<Int8Group[]> quantize_rows(const Matrix<T>& x) {
   return quantized;
 }
 
+// One panel times the rows from `first` to `end`. Only 8-bit weights read `quantized`.
+template <class T, class Out>
+void multiply_panel(const LinearArgs<T, Out>& args, const Int8Group* quantized, Index panel,
+                    Index first, Index end) {
+  if (args.group_size == 0) {
+    if (args.x.rows > kTileRows && args.x.rows <= kStreamedRows) {
+      gemm_panel_streamed(args, panel);
+    } else {
+      gemm_panel(args, panel, first, end);
+    }
+  } else if (args.bits == 4) {
+    gemm_panel_int4(args, panel, first, end);
+  } else {
+    gemm_panel_int8(args, quantized, panel, first, end);
+  }
+}
+
 template <class T, class Out>
 void linear(const LinearArgs<T, Out>& args) {
   const Index row_blocks = ceil_div(args.x.rows, kLinearTaskRows);
-  const Index panels = args.group_size ? args.words.rows : args.panels.rows;
   const auto quantized = args.bits == 8 ? quantize_rows(args.x) : nullptr;
-  parallel_for(panels * row_blocks, [&](Index task) {
+  parallel_for(args.panel_count() * row_blocks, [&](Index task) {
     const Index panel = task / row_blocks, first = task % row_blocks * kLinearTaskRows;
-    const Index end = min(args.x.rows, first + kLinearTaskRows);
-    if (args.group_size == 0) {
-      if (args.x.rows > kTileRows && args.x.rows <= kStreamedRows) {
-        gemm_panel_streamed(args, panel);
-      } else {
-        gemm_panel(args, panel, first, end);
-      }
-    } else if (args.bits == 4) {
-      gemm_panel_int4(args, panel, first, end);
-    } else {
-      gemm_panel_int8(args, quantized.get(), panel, first, end);
-    }
+    multiply_panel(args, quantized.get(), panel, first, min(args.x.rows, first + kLinearTaskRows));
   });
 }
 

@@ -51,6 +51,36 @@ struct LinearArgs {
   Matrix<Out> out;
   Activation activation;
   bool accumulate;
+  // For each row of x, its row of `addend` and `out`. Null when that is the row of the same number.
+  const std::int32_t* out_rows = nullptr;
+
+  Index panel_count() const { return group_size ? words.rows : panels.rows; }
+};
+
+// The grouped GEMM of a mixture of experts: a linear layer for each pair of a row and one of its
+// experts.
+template <class T, class Out>
+struct GroupedLinearArgs {
+  // Its weights are the panels of one expert after those of another. `addend` and `out` have a row
+  // for each pair, and x has one for each pair or else for each row.
+  LinearArgs<T, Out> linear;
+  Matrix<std::int32_t> expert_ids;  // [rows][top k]
+  Index experts;
+
+  Index pairs() const { return expert_ids.rows * expert_ids.cols; }
+};
+
+// The top k of each row's softmax, likeliest first: vLLM's topk_softmax.
+struct RouteArgs {
+  Matrix<float> logits;
+  Matrix<std::int32_t> expert_ids;
+  Matrix<float> weights;
+  bool renormalize;
+};
+
+// Adds to each row of `residual` the weighted sum of its rows of `pairs`, like vLLM's moe_sum.
+struct ExpertSumArgs {
+  Matrix<float> pairs, weights, residual;
 };
 
 // LayerNorm when `bias` has a row, else RMSNorm.
@@ -61,20 +91,28 @@ struct NormArgs {
   float epsilon;
 };
 
-// RMSNorm of each head of x, in place.
+// RMSNorm of each head of x, in place, times silu(gate) if that has rows.
 template <class T>
 struct HeadNormArgs {
-  Matrix<T> x;
+  Matrix<T> x, gate;
   Matrix<float> weight;
   float epsilon;
 };
 
 // The rotary embedding (RoPE), in NeoX style. Rotates each head of x in place, pairing dimension i
-// with i + cos.cols.
+// with i + cos.cols. Dimensions from 2 * cos.cols on are left as they are.
 template <class T>
 struct RotaryArgs {
   Matrix<T> x;
   Matrix<float> cos, sin;
+  Index head_size;
+};
+
+// x *= sigmoid(gate), in place. One of the two gates has rows.
+template <class T>
+struct SigmoidGateArgs {
+  Matrix<T> x, gate;
+  Matrix<float> row_gate;  // One value for a whole row.
 };
 
 // One layer of the KV cache, with a row per head. With the head size padded to a multiple of
@@ -112,6 +150,44 @@ struct AttentionArgs {
   Index sequences() const { return query_start_loc.cols - 1; }
 };
 
+inline constexpr std::int32_t kNoState = -1;
+
+// One kernel's part of the recurrent states of a step's sequences. tectum_kernels/recurrent.py
+// describes how a state lies in the cache's blocks, as StatePages and StateBatch.
+struct States {
+  Matrix<float> memory;  // [pages of a block][blocks * page size]
+  Index page_size, offset;
+  Matrix<std::int32_t> query_start_loc;   // As in AttentionArgs.
+  Matrix<std::int32_t> sources, targets;  // For each sequence, the blocks of its state or kNoState.
+
+  Index sequences() const { return query_start_loc.cols - 1; }
+};
+
+// The depthwise causal convolution, and then SiLU. Its state is [weight.rows - 1][channels].
+template <class T>
+struct CausalConvArgs {
+  Matrix<T> x, out;
+  Matrix<float> weight;  // [width][channels]. The last row is for the current token.
+  States states;
+};
+
+// Gated DeltaNet's recurrence. A head's state is [key_head_size][value head size], and is stored as
+// tiles of kStateColumns columns, each row after row. The last tile may be narrower.
+template <class T>
+struct DeltaRuleArgs {
+  Matrix<T> queries, keys, values, a, b, out;
+  Matrix<float> decay_rate, dt_bias;
+  Index key_head_size;
+  States states;
+
+  Index key_heads() const { return keys.cols / key_head_size; }
+  Index value_heads() const { return a.cols; }
+  Index value_head_size() const { return values.cols / value_heads(); }
+};
+
+inline constexpr Index kStateColumns = 16;
+inline constexpr Index kMaxConvWidth = 8;
+
 template <class T>
 struct Kernels {
   void (*linear)(const LinearArgs<T, T>&);
@@ -121,6 +197,11 @@ struct Kernels {
   void (*rotary)(const RotaryArgs<T>&);
   void (*write_cache)(const CacheWriteArgs<T>&);
   void (*attention)(const AttentionArgs<T>&);
+  void (*sigmoid_gate)(const SigmoidGateArgs<T>&);
+  void (*causal_conv)(const CausalConvArgs<T>&);
+  void (*delta_rule)(const DeltaRuleArgs<T>&);
+  void (*grouped_linear)(const GroupedLinearArgs<T, T>&);
+  void (*grouped_linear_to_float)(const GroupedLinearArgs<T, float>&);
 };
 
 // All the kernels, compiled for one instruction set.
@@ -130,6 +211,8 @@ struct Build {
   int int8_offset;  // Added to each 8-bit weight, where the dot product wants it unsigned.
   Kernels<float> float32;
   Kernels<BFloat16> bfloat16;
+  void (*route)(const RouteArgs&);
+  void (*sum_experts)(const ExpertSumArgs&);
 };
 
 inline constexpr Index kMaxHeadSize = 256;

@@ -58,6 +58,7 @@ inline Vec activate(Activation activation, Vec x) {
 // Adds the bias and the addend to one row's sums, activates them, and stores or accumulates them.
 template <class T, class Out>
 void epilogue(const LinearArgs<T, Out>& args, Index row, Index panel, const float* sums) {
+  if (args.out_rows) row = args.out_rows[row];
   const bool gated = args.activation == Activation::kGatedSilu;
   const Index width = gated ? kPanelWidth / 2 : kPanelWidth;
   const Index count = min(width, args.out.cols - panel * width);

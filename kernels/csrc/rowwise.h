@@ -1,4 +1,4 @@
-// Operations that treat each row alone: RMSNorm, LayerNorm and the rotary embedding (RoPE).
+// Operations that treat each row alone: RMSNorm, LayerNorm, gates and the rotary embedding (RoPE).
 #pragma once
 
 #include "thread_pool.h"
@@ -16,10 +16,10 @@ void for_each_row(Index rows, const Body& body) {
   });
 }
 
-// LayerNorm, or RMSNorm when `bias` is null. `out` may be `x`.
+// LayerNorm, or RMSNorm when `bias` is null; times silu(gate) if there is one. `out` may be `x`.
 template <class In, class T>
 void normalize(const In* x, Index width, const float* weight, const float* bias, float epsilon,
-               T* out) {
+               T* out, const T* gate = nullptr) {
   float mean = 0;
   if (bias) {
     Vec total = {};
@@ -38,6 +38,10 @@ void normalize(const In* x, Index width, const float* weight, const float* bias,
   for (Index i = 0; i < width; i += kLanes) {
     Vec value = deviation(i) * scale * load(weight + i, width - i);
     if (bias) value += load(bias + i, width - i);
+    if (gate) {
+      const Vec opening = load(gate + i, width - i);
+      value *= times_sigmoid<T>(opening, opening);
+    }
     store(out + i, value, width - i);
   }
 }
@@ -55,7 +59,21 @@ void norm_heads(const HeadNormArgs<T>& args) {
   for_each_row(args.x.rows, [&](Index row) {
     for (Index head = 0; head < args.x.cols; head += args.weight.cols) {
       T* x = args.x.row(row) + head;
-      normalize(x, args.weight.cols, args.weight.data, nullptr, args.epsilon, x);
+      const T* gate = args.gate.rows ? args.gate.row(row) + head : nullptr;
+      normalize(x, args.weight.cols, args.weight.data, nullptr, args.epsilon, x, gate);
+    }
+  });
+}
+
+template <class T>
+void sigmoid_gate(const SigmoidGateArgs<T>& args) {
+  for_each_row(args.x.rows, [&](Index row) {
+    T* x = args.x.row(row);
+    for (Index i = 0; i < args.x.cols; i += kLanes) {
+      const Index count = args.x.cols - i;
+      const Vec gate =
+          args.gate.rows ? load(args.gate.row(row) + i, count) : splat(*args.row_gate.row(row));
+      store(x + i, times_sigmoid<T>(load(x + i, count), gate), count);
     }
   });
 }
@@ -67,7 +85,7 @@ void rotary(const RotaryArgs<T>& args) {
     for (Index i = 0; i < half; i += kLanes) {
       const Index count = half - i;
       const Vec cos = load(args.cos.row(row) + i, count), sin = load(args.sin.row(row) + i, count);
-      for (Index head = 0; head < args.x.cols; head += 2 * half) {
+      for (Index head = 0; head < args.x.cols; head += args.head_size) {
         T* x = args.x.row(row) + head + i;
         const Vec first = load(x, count), second = load(x + half, count);
         store(x, first * cos - second * sin, count);

@@ -18,6 +18,8 @@ class Activation(enum.Enum):
 
 _View = tuple[int, int, int, int, Element]
 _Pages = tuple[_View, _View, int, int]
+_States = tuple[_View, int, int, _View, _View, _View]
+_Weights = tuple[_View, int, int, _View | None, Activation]
 
 class Build:
     @property
@@ -27,23 +29,30 @@ class Build:
     @property
     def int8_offset(self) -> int: ...
     def linear(
+        self, x: _View, weights: _Weights, addend: _View | None, out: _View, accumulate: bool, /
+    ) -> None: ...
+    def grouped_linear(
         self,
         x: _View,
-        panels: _View,
-        bits: int,
-        group_size: int,
-        bias: _View | None,
+        weights: _Weights,
+        experts: int,
+        expert_ids: _View,
         addend: _View | None,
         out: _View,
-        activation: Activation,
-        accumulate: bool,
         /,
     ) -> None: ...
+    def route(
+        self, logits: _View, expert_ids: _View, weights: _View, renormalize: bool, /
+    ) -> None: ...
+    def sum_experts(self, pairs: _View, weights: _View, residual: _View, /) -> None: ...
     def norm(
         self, x: _View, weight: _View, bias: _View | None, out: _View, epsilon: float, /
     ) -> None: ...
-    def norm_heads(self, x: _View, weight: _View, epsilon: float, /) -> None: ...
-    def rotary(self, x: _View, cos: _View, sin: _View, /) -> None: ...
+    def norm_heads(
+        self, x: _View, gate: _View | None, weight: _View, epsilon: float, /
+    ) -> None: ...
+    def rotary(self, x: _View, cos: _View, sin: _View, head_size: int, /) -> None: ...
+    def sigmoid_gate(self, x: _View, gate: _View | None, row_gate: _View | None, /) -> None: ...
     def write_cache(
         self, keys: _View, values: _View, slot_mapping: _View, pages: _Pages, /
     ) -> None: ...
@@ -56,6 +65,21 @@ class Build:
         block_table: _View,
         key_ranges: _View,
         scale: float,
+        /,
+    ) -> None: ...
+    def causal_conv(self, x: _View, out: _View, weight: _View, states: _States, /) -> None: ...
+    def delta_rule(
+        self,
+        queries: _View,
+        keys: _View,
+        values: _View,
+        a: _View,
+        b: _View,
+        out: _View,
+        decay_rate: _View,
+        dt_bias: _View,
+        key_head_size: int,
+        states: _States,
         /,
     ) -> None: ...
 

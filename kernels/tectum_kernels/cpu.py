@@ -1,7 +1,7 @@
 """The C++ back end. It gives a row the same bits in any batch, chunking, page or thread count."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from tectum_kernels import _native
 from tectum_kernels.arithmetic import padding_to, round_up
 from tectum_kernels.cpu_memory import HugePages, Scratch
+from tectum_kernels.cpu_views import optional_view, pages_view, states_view, view, weights_view
+from tectum_kernels.experts import Routing
 from tectum_kernels.interface import (
     Activation,
     Backend,
@@ -21,15 +23,7 @@ from tectum_kernels.interface import (
     PagedBatch,
 )
 from tectum_kernels.quantized import Int4Weight, Weight
-
-_View = tuple[int, int, int, int, _native.Element]
-
-_ELEMENTS = {
-    torch.float32: _native.Element.FLOAT32,
-    torch.bfloat16: _native.Element.BFLOAT16,
-    torch.int32: _native.Element.INT32,
-}
-_ACTIVATIONS = {activation: _native.Activation[activation.name] for activation in Activation}
+from tectum_kernels.recurrent import DeltaRuleWeights, StateBatch, StatePages
 
 
 def instruction_sets() -> list[str]:
@@ -89,6 +83,35 @@ class CpuBackend(Backend):
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
     ) -> LinearWeights:
+        packed = self._lay_out(weight, bias, activation)
+        return replace(packed, weight=self._weight_memory.copy_of(packed.weight).flatten(1))
+
+    def pack_experts(
+        self, weights: Iterable[Weight], count: int, activation: Activation = Activation.NONE
+    ) -> LinearWeights:
+        taken = 0
+        for weight in weights:
+            expert = self._lay_out(weight, None, activation)
+            layout = expert.weight.shape, expert.out_features, expert.bits, expert.group_size
+            if taken == 0:
+                first_layout = layout
+                stacked = self._weight_memory.empty_like(
+                    expert.weight.expand(count, -1, -1, -1, -1)
+                )
+            if layout != first_layout:
+                raise ValueError(f"expert {taken} differs from the first in shape or quantization")
+            if taken == count:
+                raise ValueError(f"there are more than {count} experts to pack")
+            stacked[taken] = expert.weight
+            taken += 1
+        if taken == 0 or taken < count:
+            raise ValueError(f"there are only {taken} of {count} experts to pack")
+        return replace(expert, weight=stacked.flatten(2))
+
+    def _lay_out(
+        self, weight: Weight, bias: Tensor | None, activation: Activation
+    ) -> LinearWeights:
+        """The weights as [panels, steps, panel width, depth], not yet copied into that order."""
         halves = 2 if activation is Activation.GATED_SILU else 1
         # `depth` values of an output fill one 32-bit lane. csrc/ops.h describes the layouts.
         if isinstance(weight, Tensor):
@@ -104,7 +127,6 @@ class CpuBackend(Backend):
             bits, group_size = weight.bits, weight.group_size
         panels = self._cut_into_panels(values, halves)
         panels = panels.reshape(*panels.shape[:2], -1, depth).transpose(1, 2)
-        panels = self._weight_memory.copy_of(panels).flatten(1)
         if bias is not None:
             bias = self._cut_into_panels(bias.float()[:, None], halves).flatten(1)
         return LinearWeights(panels, bias, len(weight) // halves, activation, bits, group_size)
@@ -142,29 +164,31 @@ class CpuBackend(Backend):
         *,
         accumulate: bool,
     ) -> None:
-        self._build.linear(
-            _view(x),
-            _view(weights.weight),
-            weights.bits,
-            weights.group_size,
-            None if weights.bias is None else _view(weights.bias),
-            None if addend is None else _view(addend),
-            _view(out),
-            _ACTIVATIONS[weights.activation],
-            accumulate,
-        )
+        packed = weights_view(weights, weights.weight)
+        self._build.linear(view(x), packed, optional_view(addend), view(out), accumulate)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         out = self._empty(*x.shape, dtype=self.dtype)
-        bias_view = None if bias is None else _view(bias)
-        self._build.norm(_view(x), _view(weight), bias_view, _view(out), epsilon)
+        self._build.norm(view(x), view(weight), optional_view(bias), view(out), epsilon)
         return out
 
     def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
-        self._build.norm_heads(_view(x), _view(weight), epsilon)
+        self._build.norm_heads(view(x), None, view(weight), epsilon)
+
+    def gated_norm_heads(self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> None:
+        self._build.norm_heads(view(x), view(gate), view(weight), epsilon)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        if gate.shape[1] == 1 and gate.dtype is torch.float32:
+            self._build.sigmoid_gate(view(x), None, view(gate))
+        else:
+            self._build.sigmoid_gate(view(x), view(gate), None)
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        self._build.rotary(_view(x), _view(cos), _view(sin))
+        self.partial_rotary(x, cos, sin, 2 * cos.shape[1])
+
+    def partial_rotary(self, x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> None:
+        self._build.rotary(view(x), view(cos), view(sin), head_size)
 
     def page_elements(self, page_size: int, head_size: int) -> int:
         if page_size % _native.KEY_GROUP:
@@ -172,17 +196,17 @@ class CpuBackend(Backend):
         return page_size * round_up(head_size, _native.KEY_GROUP)
 
     def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, pages: KvPages) -> None:
-        self._build.write_cache(_view(keys), _view(values), _view(slots), _pages_view(pages))
+        self._build.write_cache(view(keys), view(values), view(slots), pages_view(pages))
 
     def paged_attention(self, queries: Tensor, pages: KvPages, batch: PagedBatch) -> Tensor:
         out = self._empty(*queries.shape, dtype=self.dtype)
         self._build.attention(
-            _view(queries),
-            _view(out),
-            _pages_view(pages),
-            _view(batch.row_starts),
-            _view(batch.page_table),
-            _view(batch.key_ranges),
+            view(queries),
+            view(out),
+            pages_view(pages),
+            view(batch.row_starts),
+            view(batch.page_table),
+            view(batch.key_ranges),
             pages.head_size**-0.5,
         )
         return out
@@ -206,6 +230,73 @@ class CpuBackend(Backend):
         self.write_cache(keys, values, slot_mapping, pages)
         return self.paged_attention(queries, pages, batch)
 
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, state: StatePages, batch: StateBatch
+    ) -> Tensor:
+        out = self._empty(*x.shape, dtype=self.dtype)
+        self._build.causal_conv(view(x), view(out), view(weight), states_view(state, batch))
+        return out
+
+    def gated_delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        a: Tensor,
+        b: Tensor,
+        weights: DeltaRuleWeights,
+        state: StatePages,
+        batch: StateBatch,
+    ) -> Tensor:
+        out = self._empty(*values.shape, dtype=self.dtype)
+        self._build.delta_rule(
+            view(queries),
+            view(keys),
+            view(values),
+            view(a),
+            view(b),
+            view(out),
+            view(weights.decay_rate),
+            view(weights.dt_bias),
+            weights.key_head_size,
+            states_view(state, batch),
+        )
+        return out
+
+    def route(self, logits: Tensor, top_k: int, *, renormalize: bool) -> Routing:
+        expert_ids = self._empty(logits.shape[0], top_k, dtype=torch.int32)
+        weights = self._empty(logits.shape[0], top_k, dtype=torch.float32)
+        self._build.route(view(logits), view(expert_ids), view(weights), renormalize)
+        return Routing(expert_ids, weights)
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        experts: LinearWeights,
+        expert_ids: Tensor,
+        dtype: torch.dtype | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        rows, top_k = expert_ids.shape
+        count, panels, _ = experts.weight.shape
+        packed = weights_view(experts, experts.weight.view(count * panels, -1))
+        out = self._empty(rows * top_k, experts.out_features, dtype=dtype or self.dtype)
+        self._build.grouped_linear(
+            view(x), packed, count, view(expert_ids), optional_view(addend), view(out)
+        )
+        return out
+
+    def add_grouped_linear(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        experts: LinearWeights,
+        routing: Routing,
+        addend: Tensor | None = None,
+    ) -> None:
+        pairs = self.grouped_linear(x, experts, routing.expert_ids, torch.float32, addend)
+        self._build.sum_experts(view(pairs), view(routing.weights), view(residual))
+
 
 @functools.lru_cache(maxsize=8)  # Every layer of a tower asks for the same lengths.
 def _scratch_pages(lengths: tuple[int, ...]) -> tuple[int, Tensor, PagedBatch]:
@@ -221,16 +312,3 @@ def _scratch_pages(lengths: tuple[int, ...]) -> tuple[int, Tensor, PagedBatch]:
     slot_mapping = torch.arange(sum(lengths)) + padding
     batch = PagedBatch(cu_seqlens.int(), block_table.int(), key_ranges.int())
     return int(pages.sum()), slot_mapping.int(), batch
-
-
-def _view(tensor: Tensor) -> _View:
-    """Describe a matrix, or a vector as one row. DLPack would cost more than a small kernel."""
-    shape, strides = tensor.shape, tensor.stride()
-    if (strides[-1] != 1 and shape[-1] != 1) or not tensor.is_cpu:
-        raise ValueError("the CPU kernels need tensors in host memory, with contiguous rows")
-    rows, columns = (1, shape[0]) if len(shape) == 1 else shape
-    return tensor.data_ptr(), rows, columns, strides[0], _ELEMENTS[tensor.dtype]
-
-
-def _pages_view(pages: KvPages) -> tuple[_View, _View, int, int]:
-    return _view(pages.keys), _view(pages.values), pages.page_size, pages.head_size

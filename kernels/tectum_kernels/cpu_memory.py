@@ -26,8 +26,12 @@ class HugePages:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def copy_of(self, tensor: Tensor) -> Tensor:
+        return self.empty_like(tensor).copy_(tensor)
+
+    def empty_like(self, tensor: Tensor) -> Tensor:
+        """A contiguous tensor of the same shape and dtype."""
         if tensor.is_meta:
-            return tensor
+            return tensor.new_empty(tensor.shape)
         size = round_up(tensor.nbytes, _CACHE_LINE)
         if size > len(self._free):
             region = _map(max(size, _REGION_BYTES))
@@ -36,7 +40,7 @@ class HugePages:
             self._free = torch.frombuffer(region, dtype=torch.uint8)
         taken = self._free[: tensor.nbytes]
         self._free = self._free[size:]
-        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return taken.view(tensor.dtype).view(tensor.shape)
 
 
 class Scratch:

@@ -1,11 +1,12 @@
-"""Linear layers, norms and the rotary embedding, on every build that this processor runs."""
+"""Linear layers, norms, gates and the rotary embedding, on every build that this processor runs."""
 
 import threading
 
 import pytest
 import torch
 
-from tectum_kernels import Activation, Int4Weight, Int8Weight, cpu
+from tectum_kernels import Activation, Int8Weight, cpu
+from tests.kernels.layers import int4_weight
 
 
 @pytest.mark.parametrize("activation", Activation)
@@ -24,11 +25,6 @@ def test_linear_matches_the_reference(
     expected = residual + reference.linear(x, theirs, torch.float32, addend)
     backend.add_linear(residual, x, ours, addend)
     torch.testing.assert_close(residual, expected, rtol=2e-5, atol=2e-5)
-
-
-def int4_weight(outputs, inputs, group_size):
-    levels, zeros = (torch.randint(16, (outputs, n)).byte() for n in (inputs, inputs // group_size))
-    return Int4Weight(levels, zeros, (torch.randn(zeros.shape) / 100).half().float())
 
 
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.GATED_SILU])
@@ -103,6 +99,46 @@ def test_rotary_and_head_norms_change_only_the_columns_that_they_are_given(
     backend.rotary(ours[:, : 3 * head_size], angles.cos(), angles.sin())
     reference.rotary(theirs[:, : 3 * head_size], angles.cos(), angles.sin())
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(("head_size", "turned"), [(256, 64), (20, 6), (8, 8)])
+def test_partial_rotary_turns_only_the_start_of_each_head(
+    backend, reference, assert_close, head_size, turned
+):
+    before, angles = torch.randn(70, 3 * head_size).to(backend.dtype), torch.randn(70, turned // 2)
+    ours, theirs = before.clone(), before.clone()
+    for side, x in [(backend, ours), (reference, theirs)]:
+        side.partial_rotary(x[:, head_size:], angles.cos(), angles.sin(), head_size)
+    assert_close(ours, theirs)
+    changed = (ours != before).any(0).view(3, head_size)
+    assert changed.sum(1).tolist() == changed[:, :turned].sum(1).tolist() == [0, turned, turned]
+
+
+@pytest.mark.parametrize("head_size", [1, 20, 128])
+def test_gates_match_the_reference(backend, reference, assert_close, head_size):
+    fused, gain = 3 * torch.randn(70, 3 * 2 * head_size).to(backend.dtype), torch.rand(head_size)
+    fused[:4, -1] = torch.tensor([200, -200, 1e9, -1e9])
+    row_gate = 3 * torch.randn(70, 2)
+    for apply in [
+        lambda side, x, gate: side.gated_norm_heads(x, gate, gain, 1e-6),
+        lambda side, x, gate: side.sigmoid_gate(x, gate),
+        lambda side, x, _: side.sigmoid_gate(x, row_gate[:, 1:]),
+    ]:
+        ours, theirs = fused.clone(), fused.clone()
+        apply(backend, *ours.chunk(3, 1)[1:])
+        apply(reference, *theirs.chunk(3, 1)[1:])
+        assert_close(ours, theirs)
+
+
+def test_a_gate_or_a_rotation_of_the_wrong_shape_is_refused(backend):
+    x = torch.zeros(2, 16, dtype=backend.dtype)
+    for gate in (x[:1], x[:, :8], torch.zeros(1, 1)):
+        with pytest.raises(ValueError, match="gate must be shaped like the input"):
+            backend.sigmoid_gate(x, gate)
+    with pytest.raises(ValueError, match="gate must be shaped like the input"):
+        backend.gated_norm_heads(x, x[:, :8], torch.ones(8), 1e-6)
+    with pytest.raises(ValueError, match="at most half a head"):
+        backend.partial_rotary(x, torch.ones(2, 5), torch.ones(2, 5), 8)
 
 
 @pytest.mark.parametrize("activation", Activation)
