@@ -92,7 +92,9 @@ def test_the_reference_matches_torch(reference, assert_close):
     assert_close(cache.attend(q, {0: causal(0, 50)}), expected)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 2, 72), (7, 1, 24)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 2, 72), (7, 1, 24), (4, 1, 256)]
+)
 @pytest.mark.parametrize("page_size", [16, 48])
 def test_a_mixed_paged_batch_matches_the_reference(
     backend, reference, assert_close, heads, kv_heads, head_size, page_size
@@ -114,6 +116,25 @@ def test_a_mixed_paged_batch_matches_the_reference(
     ours, theirs = (cache.attend(queries, ranges) for cache in caches)
     assert_close(ours, theirs)
     assert not ours[-6:-4].any()
+
+
+@pytest.mark.parametrize("head_size", [20, 256])
+def test_what_a_page_held_before_never_reaches_a_result(backend, head_size):
+    """Its block may have held a recurrent state, whose halves can be any bfloat16 at all."""
+    q, k, v = random_rows(backend.dtype, 37, 2 * head_size, head_size, head_size)
+    expected = backend.varlen_attention(q, k, v, [37], head_size, torch.arange(1, 38))
+    for fill in [
+        lambda page: page.view(torch.int16).random_(-(2**15), 2**15),
+        lambda page: page.fill_(torch.inf),
+        lambda page: page.fill_(torch.nan),
+    ]:
+        cache = NanCache(backend, [37], 1, head_size, 16)
+        fill(cache.pages.keys)
+        fill(cache.pages.values)
+        for start, end in itertools.pairwise([0, 1, 2, 7, 16, 17, 37]):
+            cache.write(0, start, k[start:end], v[start:end])
+            out = cache.attend(q[start:end], {0: causal(start, end)})
+            assert torch.equal(out, expected[start:end])
 
 
 def test_scores_far_apart_do_not_overflow(backend, reference):
