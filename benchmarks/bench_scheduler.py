@@ -26,7 +26,7 @@ LIMITS = DecodeLimits(
 
 
 def scheduling_seconds(waiting: int) -> list[float]:
-    kv = KvCacheManager(LIMITS.block_size, LIMITS.num_blocks, 0)
+    kv = KvCacheManager(LIMITS, 0)
     scheduler = Scheduler(LIMITS, 1, kv, EmbeddingWindow(LIMITS.window_bytes, lambda _: None))
     random = np.random.default_rng(0)
     for number in range(RUNNING + waiting):

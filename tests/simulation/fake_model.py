@@ -122,8 +122,8 @@ class FakeRunner:
 
     def _write_cross_keys(self, keys):
         rows = cross_rows(keys.adapter, keys.unit, keys.embedding, self.limits)
-        for row in range(keys.start // self.limits.cross_packing, len(rows)):
-            self._write(keys.block_table, row, rows[row])
+        for row, value in enumerate(rows):
+            self._write(keys.block_table, row, value)
 
     def _forward(self, sequence):
         if BREAKS_FORWARD in sequence.token_ids:

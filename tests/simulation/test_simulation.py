@@ -37,9 +37,9 @@ def test_a_request_that_was_set_aside_for_the_window_is_left_a_slot():
 
 
 def never_revoke(self, request, budget):
-    while not budget.window_closed and (span := self._window.next_unreserved(request)):
-        if self._window.has_room(span):
-            self._window.reserve(request, span)
+    while not budget.window_closed and (unit := self._window.next_unreserved(request)):
+        if self._window.has_room(unit):
+            self._window.reserve_next(request)
         else:
             budget.window_closed = True
 
@@ -58,7 +58,7 @@ def swap_in_without_copying(self, request, swap_in=KvCacheManager.swap_in):
 
 
 def remove_without_freeing_cross_pages(self, request, remove=Scheduler.remove):
-    request.cross.block_table = []
+    request.cross_tables = []
     remove(self, request)
 
 
@@ -70,7 +70,7 @@ def lease_without_deadline(self, lease, notice):
 
 # What is broken, how, and what the simulator must say about it.
 MUTATIONS = {
-    "no copy on write": (BlockPool, "is_shared", lambda *_: False, "wrong tokens"),
+    "no copy on write": (BlockPool, "is_shared", lambda *_: False, "wrong tokens|two entries"),
     "a leaked lease": (EncoderCache, "_await_holder", lease_without_deadline, "leaked|stalled"),
     "no revoking of window room": (Scheduler, "_reserve_window", never_revoke, "first waits"),
     "no preemption": (Scheduler, "_victims", lambda *_: iter(()), "first waits"),

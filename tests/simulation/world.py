@@ -15,6 +15,7 @@ from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.events import Ended, Need, PromptLogprobs, Settled, Tokens
 from tectum.decode.engine.preparation import matchers_for, new_request
 from tectum.decode.engine.request import RequestStatus
+from tectum.decode.engine.step import Chunk
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.encoder.cache import EncoderCache, Notice
 from tectum.protocol.place import Place
@@ -293,9 +294,8 @@ class World:
         limits, scheduler = self.config.limits, self.engine.scheduler
         scheduler.check()
         chunks = [chunk for chunks in step.work.values() for chunk in chunks]
-        cross_tables = {request.cross for request in step.work}
-        rows = sum(c.end - c.start for c in chunks if c.sequence not in cross_tables)
-        assert all(chunk.end > chunk.start for chunk in chunks)
+        rows = sum(chunk.num_tokens for chunk in chunks)
+        assert all(chunk.num_tokens > 0 for chunk in chunks if isinstance(chunk, Chunk))
         assert rows == step.tokens <= limits.max_num_batched_tokens
         assert len(chunks) <= limits.max_num_seqs
         assert len({r.plan.adapter for r in step.work} - {""}) <= self.config.max_loras

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from tectum.decode.engine.request import Request
-from tectum.decode.engine.step import Chunk
+from tectum.decode.engine.step import Chunk, CrossChunk
 from tectum.decode.engine.step_inputs import runner_input
 from tectum.decode.runner.executor import Executor
 from tectum.decode.runner.inputs import prepare_inputs
@@ -38,22 +38,20 @@ class InProcess:
         )
         limits = DecodeLimits(1, 1, 1, _BLOCK, 1, 1, self.decoder.spec.cross_packing)
         request = Request(0, prompt.plan, Sampling(1), Place(0), limits)
-        (sequence,), cross, blocks = request.sequences, request.cross, itertools.count()
+        (sequence,), blocks = request.sequences, itertools.count()
         for token_id in answer[:-1]:
             request.append(sequence, token_id)
-        for table in request.tables:
-            table.block_table = [next(blocks) for _ in range(0, table.length, _BLOCK)]
+        sequence.block_table += itertools.islice(blocks, limits.blocks_for(sequence.length))
+        for table in request.cross_tables:
+            table.blocks += itertools.islice(blocks, table.num_blocks)
         rows = (self.tower.encode([pixels])[0].contiguous() for pixels in pixels_of(prompt))
-        media = [
-            *zip(request.spans, (bytearray(r.view(torch.uint8).numpy()) for r in rows), strict=True)
-        ]
+        embeddings = [bytearray(unit_rows.view(torch.uint8).numpy()) for unit_rows in rows]
 
         kv_cache = KvTensors(self.decoder, _BLOCK, next(blocks))
         runner = ModelRunner(Executor(self.decoder, kv_cache))
-        for span, embedding in media[: len(prompt.plan.cross_spans)]:
-            start, end = span.start + cross.length, span.end + cross.length
-            chunk = Chunk(cross, start, end, embeddings=((span, embedding),))
-            runner.execute_model([runner_input(request, chunk)])
-        chunk = Chunk(sequence, 0, sequence.length, embeddings=tuple(media))
+        for cross in map(CrossChunk, request.cross_tables, request.units, embeddings):
+            runner.execute_model([runner_input(request, cross)])
+        media = tuple(zip(prompt.plan.spans, embeddings, strict=False))
+        chunk = Chunk(sequence, 0, sequence.length, embeddings=media)
         batch = prepare_inputs([runner_input(request, chunk)], kv_cache)
         return self.decoder.logits(self.decoder(batch, kv_cache.layers)[-len(answer) :])

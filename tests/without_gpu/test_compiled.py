@@ -1,5 +1,9 @@
 """The GPU back end on torch's meta device: each launch is checked or compiled, and none is run."""
 
+import re
+import subprocess
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from tectum.decode.engine.request import Request
 from tectum.decode.engine.runner_api import BlockCopy, CopyKind
-from tectum.decode.engine.step import Chunk
+from tectum.decode.engine.step import Chunk, CrossChunk
 from tectum.decode.engine.step_inputs import runner_input
 from tectum.decode.runner.inputs import prepare_cross_keys, prepare_inputs
 from tectum.decode.sampling import device as device_sampler
@@ -17,8 +21,8 @@ from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.protocol.place import Place
 from tectum.protocol.sampling import Sampling
-from tectum_kernels import Activation, Int4Weight, KvPages, PagedBatch
-from tectum_kernels.gpu import GpuBackend, attention, linear, rowwise
+from tectum_kernels import Activation, DeltaRuleWeights, Int4Weight, KvPages, PagedBatch, StateBatch, StatePages
+from tectum_kernels.gpu import GpuBackend, attention, convolution, delta_rule, experts, linear, rowwise, states
 from tests.support import fine_tunes, tiny_families
 from tests.support.offline import TINY_UNITS, Job, Offline
 
@@ -27,16 +31,19 @@ META = torch.device("meta")
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 KERNELS = [
     v
-    for m in (attention, linear, rowwise)
+    for m in (attention, convolution, delta_rule, experts, linear, rowwise, states)
     for v in vars(m).values()
     if isinstance(v, triton.JITFunction)
 ]
-HELPERS = {"_columns", "_load", "_store", "_total"}
+HELPERS = {"_columns", "_load", "_store", "_total", "_conv_inputs", "_softplus", "_find_tile", "int4_tile", "state_places"}
 
 
-def launch_everything(backend, head_sizes):
-    def empty(*shape, dtype=backend.dtype):
-        return torch.empty(shape, dtype=dtype, device=META)
+def meta(*shape, dtype):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def launch_dense_layers(backend, head_sizes):
+    empty = partial(meta, dtype=backend.dtype)
 
     def batch(sequences, most_rows, sets=1):
         shapes = [(sequences + 1,), (sequences * sets, 9), (sequences * most_rows, 2 * sets)]
@@ -66,17 +73,67 @@ def launch_everything(backend, head_sizes):
     backend.linear(x[:1], weights)
 
 
+def launch_recurrent_layers(backend):
+    """On the shapes of Qwen3.5-35B-A3B, in a pool of 40 GiB."""
+    floats, ints = partial(meta, dtype=torch.float32), partial(meta, dtype=torch.int32)
+    state = StatePages(floats(40, 2**17, 2048), 3 * 8192)
+    weights = DeltaRuleWeights(floats(32), floats(32), 128)
+    for sequences, most_rows in ((4, 1), (2, 256)):
+        batch = StateBatch(ints(sequences + 1), *ints(2, sequences, 201), most_rows)
+        fused = meta(sequences * most_rows, 12352, dtype=backend.dtype)
+        mixed, gate, a, b = fused.split([8192, 4096, 32, 32], 1)
+        mixed = backend.causal_conv1d(mixed, floats(4, 8192), state, batch)
+        arguments = *mixed.split([2048, 2048, 4096], 1), a, b, weights, state, batch
+        out = backend.gated_delta_rule(*arguments)
+    delta_rule.gated_delta_rule(*arguments, decodes_only=True)
+    states.scatter_states(
+        states.gather_states(state, batch.sources, 32, 128, 128), state, batch.targets
+    )
+    backend.gated_norm_heads(out, gate, floats(128), 1e-6)
+    backend.partial_rotary(out, *floats(2, 512, 32), 256)
+    backend.sigmoid_gate(out, gate)
+    backend.sigmoid_gate(out, floats(512, 1))
+
+
+def launch_experts(backend):
+    """On the shapes of Qwen3.5-35B-A3B: plain, with AWQ, and an adapter of rank 2."""
+    empty, floats = partial(meta, dtype=backend.dtype), partial(meta, dtype=torch.float32)
+
+    def stack(weight, activation=Activation.NONE):
+        one = backend.pack_experts([weight], 1, activation)
+        return replace(one, weight=meta(256, *one.weight.shape[1:], dtype=one.weight.dtype))
+
+    levels, zeros = (meta(2048, n, dtype=torch.uint8) for n in (512, 4))
+    gate_up = stack(empty(1024, 2048), Activation.GATED_SILU)
+    down = stack(Int4Weight(levels, zeros, zeros.float()))
+    for rows in (1, 64, 8192):
+        routing = backend.route(floats(rows, 256), 8, renormalize=True)
+        x, ids = empty(rows, 2048), routing.expert_ids
+        inner = backend.grouped_linear(x, gate_up, ids)
+        backend.add_grouped_linear(floats(rows, 2048), inner, down, routing)
+    narrow = backend.grouped_linear(x, stack(empty(2, 2048)), ids)
+    backend.grouped_linear(narrow, stack(empty(1024, 2)), ids, torch.float32)
+
+
+def spilled_bytes(kernel, folder):
+    """What each thread keeps on its stack, for want of registers."""
+    cubin = folder / "kernel.cubin"
+    cubin.write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 @pytest.mark.parametrize(
     ("dtype", "head_sizes"),
     [
-        (torch.bfloat16, (64, 72, 80, 128)),
-        pytest.param(torch.float16, (64, 72, 80, 128), marks=pytest.mark.slow),
-        pytest.param(torch.float32, (64, 80, 128), marks=pytest.mark.slow),
+        (torch.bfloat16, (64, 72, 80, 128, 256)),
+        pytest.param(torch.float16, (64, 72, 80, 128, 256), marks=pytest.mark.slow),
+        pytest.param(torch.float32, (64, 80, 128, 256), marks=pytest.mark.slow),
     ],
     ids=["bfloat16", "float16", "float32"],
 )
-def test_every_kernel_compiles_within_the_shared_memory(monkeypatch, capability, dtype, head_sizes):
+def test_every_kernel_compiles_within_the_shared_memory(monkeypatch, tmp_path, capability, dtype, head_sizes):
     compiled, run = [], triton.JITFunction.run
     driver = SimpleNamespace(
         get_current_device=lambda: capability,
@@ -87,11 +144,17 @@ def test_every_kernel_compiles_within_the_shared_memory(monkeypatch, capability,
     monkeypatch.setattr(
         triton.JITFunction, "run", lambda *a, **k: compiled.append(run(*a, **k | {"warmup": True}))
     )
-    launch_everything(GpuBackend(dtype, META), head_sizes)
+    backend = GpuBackend(dtype, META)
+    launch_dense_layers(backend, head_sizes)
+    dense = len(compiled)
+    launch_recurrent_layers(backend)
+    launch_experts(backend)
     assert {kernel.name for kernel in compiled} == {k.__name__ for k in KERNELS} - HELPERS
     for kernel in compiled:
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
+    if dtype is not torch.float32:
+        assert [k.name for k in compiled[dense:] if spilled_bytes(k, tmp_path)] == []
 
 
 class OneDevice(torch.overrides.TorchFunctionMode):
@@ -129,16 +192,16 @@ def test_no_family_leaves_a_tensor_on_the_host(monkeypatch, tiny, tmp_path, name
         offline.executor,
     )
     for table in request.tables:
-        table.block_table = [0] * 8
-    media = tuple((span, bytearray(span.unit.nbytes)) for span in request.spans)
+        table.extend([0] * 8)
+    media = tuple((span, bytearray(span.unit.nbytes)) for span in plan.spans)
     (sequence,), kv_cache = request.sequences, executor.kv_cache
-    chunk = Chunk(sequence, 0, sequence.length, True, () if plan.cross_spans else media)
+    chunk = Chunk(sequence, 0, sequence.length, True, media)
     prefill = runner_input(request, chunk)
     with OneDevice():
         for pixels in offline._pixels.values():
             assert offline.tower.encode([pixels])[0].is_meta
-        if plan.cross_spans:
-            keys = runner_input(request, Chunk(request.cross, 0, 16, embeddings=media))
+        for table, unit in zip(request.cross_tables, plan.cross_units, strict=True):
+            keys = runner_input(request, CrossChunk(table, unit, bytearray(unit.nbytes)))
             executor.write_cross_keys(*prepare_cross_keys(keys, kv_cache))
         executor.forward(prepare_inputs([prefill], kv_cache))
         logits = executor.compute_logits([sequence.length - 1])

@@ -31,6 +31,9 @@ class DecodeLimits:
     def blocks_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.block_size)
 
+    def cross_blocks(self, unit: Unit) -> int:
+        return ceil_div(unit.rows, self.block_size * self.cross_packing)
+
     def default_max_tokens(self, plan: Plan, n: int) -> int:
         """The context left after the prompt, or less where the KV cache holds less for `n`."""
         prompt = len(plan.token_ids)
@@ -69,8 +72,7 @@ class DecodeLimits:
 
     def _shared_blocks(self, plan: Plan) -> int:
         """Those that all of a request's sequences share: cross keys, and the prompt's full ones."""
-        per_block = self.block_size * self.cross_packing
-        cross = sum(ceil_div(unit.rows, per_block) for unit in plan.cross_units)
+        cross = sum(map(self.cross_blocks, plan.cross_units))
         return cross + len(plan.token_ids) // self.block_size
 
 

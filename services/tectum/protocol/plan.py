@@ -5,8 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tectum.runtime.arithmetic import ceil_div
-
 OPEN_END = 2**31 - 1
 MAX_BRANCH_POINTS = 16
 
@@ -34,11 +32,10 @@ class Span:
 
     start: int
     unit: Unit
-    packing: int = 1  # Cross keys are smaller than a token's, so several share the room of one.
 
     @property
     def end(self) -> int:
-        return self.start + ceil_div(self.unit.rows, self.packing)
+        return self.start + self.unit.rows
 
 
 @dataclass(frozen=True, slots=True)

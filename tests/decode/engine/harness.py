@@ -77,7 +77,7 @@ class Harness:
         """Run a step, and return the rows that each request computed."""
         self.last = self.engine.step()
         self.engine.scheduler.check()
-        return {r.id: sum(c.end - c.start for c in chunks) for r, chunks in self.last.work.items()}
+        return {r.id: sum(c.num_tokens for c in chunks) for r, chunks in self.last.work.items()}
 
     def waits(self):
         reasons = {r.id: self.engine.scheduler.wait_reason(r) for r in self.engine.requests}

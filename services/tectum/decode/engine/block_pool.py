@@ -1,7 +1,7 @@
-"""Reference-counted KV blocks, and the prefix cache that full blocks fall into.
+"""Reference-counted KV blocks, and the prefix cache that they fall into.
 
-The cache finds a block by its hash. Two blocks have the same hash only if they would hold the same
-keys and values.
+An entry of the cache is one block, or several that are of use only together. Two entries have the
+same hash only if they would hold the same contents.
 """
 
 from array import array
@@ -23,7 +23,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         # A stack, so that a lightly used pool keeps to the memory that it has already touched.
         self._empty = list(reversed(range(size)))
-        self._by_hash: dict[bytes, int] = {}
+        self._by_hash: dict[bytes, tuple[int, ...]] = {}
         self._hashes: dict[int, bytes] = {}
 
     @property
@@ -39,14 +39,19 @@ class BlockPool:
         return self.in_use / self.size
 
     def allocate(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        else:
-            block, _ = self._idle.popitem(last=False)
-            del self._by_hash[self._hashes.pop(block)]
-            self.evictions += 1
+        if not self._empty:
+            self._evict(self._hashes[next(iter(self._idle))])
+        block = self._empty.pop()
         self._references[block] = 1
         return block
+
+    def _evict(self, content_hash: bytes) -> None:
+        for block in self._by_hash.pop(content_hash):
+            del self._hashes[block]
+            if block in self._idle:
+                del self._idle[block]
+                self._empty.append(block)
+                self.evictions += 1
 
     def share(self, block: int) -> int:
         self._idle.pop(block, None)
@@ -54,7 +59,8 @@ class BlockPool:
         return block
 
     def is_shared(self, block: int) -> bool:
-        return self._references[block] > 1
+        """Whether another table or the cache has it too, so that it must not be written."""
+        return self._references[block] > 1 or block in self._hashes
 
     def release(self, block: int) -> None:
         self._references[block] -= 1
@@ -66,14 +72,20 @@ class BlockPool:
         else:
             self._empty.append(block)
 
-    def cache_block(self, block: int, content_hash: bytes) -> None:
-        """Offer a full, computed block to later prompts. The first copy of any content stays."""
-        if content_hash not in self._by_hash:
-            self._by_hash[content_hash] = block
-            self._hashes[block] = content_hash
+    def release_table(self, table: list[int]) -> None:
+        """Empty it, last block first. A tail is useless alone, and is then evicted first."""
+        while table:
+            self.release(table.pop())
 
-    def find(self, content_hash: bytes) -> int | None:
-        return self._by_hash.get(content_hash)
+    def cache(self, content_hash: bytes, blocks: tuple[int, ...]) -> None:
+        """Offer computed blocks to later prompts. The first copy of any content stays."""
+        if content_hash not in self._by_hash:
+            self._by_hash[content_hash] = blocks
+            self._hashes.update(dict.fromkeys(blocks, content_hash))
+
+    def find(self, content_hash: bytes) -> tuple[int, ...]:
+        """An entry's blocks, or none."""
+        return self._by_hash.get(content_hash, ())
 
     def check(self, held: Iterable[int]) -> None:
         """Assert that the books balance, given every reference that anyone holds."""
@@ -81,6 +93,8 @@ class BlockPool:
         blocks = sorted([*self._references, *self._idle, *self._empty])
         assert blocks == list(range(self.size)), "a block is lost or counted twice"
         assert self._hashes.keys().isdisjoint(self._empty), "an empty block is in the cache"
+        cached = [block for blocks in self._by_hash.values() for block in blocks]
+        assert sorted(cached) == sorted(self._hashes), "a block is in two entries of the cache"
 
 
 def root_hash(plan: Plan) -> bytes:
@@ -106,6 +120,5 @@ def block_hash(
     return digest(*fields)
 
 
-def cross_page_hash(plan: Plan, unit: Unit, page: int) -> bytes:
-    """Cross keys depend on no text, so any prompt with the unit may use the page."""
-    return digest(b"cross", plan.adapter.encode(), unit.key, page.to_bytes(4))
+def cross_hash(plan: Plan, unit: Unit) -> bytes:
+    return digest(b"cross", plan.adapter.encode(), unit.key)

@@ -1,4 +1,4 @@
-"""Block tables: growth, forks, copy-on-write, prefix reuse and swapping.
+"""The manager of the KV cache: one pool of blocks, from which every cache group takes.
 
 Asking how many blocks something takes is separate from taking them. No tensor is touched here:
 copies are noted in `pending_copies`, and the runner makes them in order before the step.
@@ -7,96 +7,94 @@ copies are noted in `pending_copies`, and the runner makes them in order before 
 from collections.abc import Iterable
 
 from tectum.decode.engine.block_pool import BlockPool
+from tectum.decode.engine.groups.base import CacheGroup
+from tectum.decode.engine.groups.cross_attention import CrossAttentionGroup
+from tectum.decode.engine.groups.full_attention import FullAttentionGroup
 from tectum.decode.engine.request import Request, RequestStatus, Sequence
 from tectum.decode.engine.runner_api import BlockCopy, CopyKind
-from tectum.runtime.arithmetic import ceil_div
+from tectum.protocol.limits import DecodeLimits
 
 
 class KvCacheManager:
-    def __init__(self, block_size: int, num_blocks: int, num_swap_blocks: int) -> None:
-        self.block_size = block_size
-        self.pool = BlockPool(num_blocks)
+    def __init__(self, limits: DecodeLimits, num_swap_blocks: int) -> None:
+        self.block_size = limits.block_size
+        self.pool = BlockPool(limits.num_blocks)
         self.swap = BlockPool(num_swap_blocks)
         self.pending_copies: list[tuple[Request, BlockCopy]] = []
-
-    def can_append(self, sequence: Sequence) -> bool:
-        """The usual case in decoding: the next row falls in a block that is the sequence's own."""
-        index, offset = divmod(sequence.num_computed_tokens, self.block_size)
-        return offset > 0 and not self.pool.is_shared(sequence.block_table[index])
+        self.cross = CrossAttentionGroup(self.pool)
+        self._groups: list[CacheGroup] = [FullAttentionGroup(self.pool, limits.block_size)]
 
     def blocks_to_write(self, sequence: Sequence, end: int) -> int:
         """How many blocks `prepare_write` would take."""
-        missing = ceil_div(end, self.block_size) - len(sequence.block_table)
-        copies = 1 if self._next_row_is_shared(sequence) else 0
-        return max(0, missing) + copies
+        count = 0
+        for group in self._groups:  # This runs for every decode, and a generator would be slower.
+            count += group.blocks_to_write(sequence, end)
+        return count
 
     def prepare_write(self, request: Request, sequence: Sequence, end: int) -> None:
         """Give the sequence blocks of its own for its next rows, up to `end`."""
-        if self._next_row_is_shared(sequence):  # Copy on write.
-            index = sequence.num_computed_tokens // self.block_size
-            shared, own = sequence.block_table[index], self.pool.allocate()
-            sequence.block_table[index] = own
-            self.pending_copies.append((request, BlockCopy(CopyKind.COPY, (shared,), (own,))))
-            self.pool.release(shared)
-        while len(sequence.block_table) * self.block_size < end:
-            sequence.block_table.append(self.pool.allocate())
+        for group in self._groups:
+            if copy := group.prepare_write(sequence, end):
+                self.pending_copies.append((request, copy))
 
-    def _next_row_is_shared(self, sequence: Sequence) -> bool:
-        index, offset = divmod(sequence.num_computed_tokens, self.block_size)
-        return offset > 0 and self.pool.is_shared(sequence.block_table[index])
+    def commit(self, request: Request, sequence: Sequence, end: int) -> None:
+        """Record that the rows before `end` are written, and offer them to later prompts."""
+        sequence.num_computed_tokens = end
+        for group in self._groups:
+            group.commit(request, sequence)
 
     def blocks_to_catch_up(self, request: Request) -> int:
-        """How many more blocks the request needs to hold every token that it already has."""
-        missing = 0
-        for table in request.tables:
-            missing += ceil_div(table.length, self.block_size) - len(table.block_table)
-        if request.forks_again:  # The prompt's full blocks will be shared, so they count once.
-            missing -= (len(request.sequences) - 1) * (request.prompt_length // self.block_size)
+        """How many more blocks the request needs to compute every token that it already has."""
+        missing = self.cross.blocks_to_catch_up(request)
+        missing += sum(group.blocks_to_catch_up(request) for group in self._groups)
         if request.status is RequestStatus.SWAPPED:
             missing += len(self.blocks_of(request))
         return missing
 
     def blocks_of(self, request: Request) -> set[int]:
-        return {block for table in request.tables for block in table.block_table}
+        return {block for table in request.tables for block in table}
 
-    def reuse_cached(self, sequence: Sequence, limit: int) -> None:
-        """Skip ahead over blocks that the cache already has, to row `limit` at most."""
-        first = sequence.num_computed_tokens // self.block_size
-        for index in range(first, limit // self.block_size):
-            block = self.pool.find(sequence.block_hashes[index])
-            if block is None:
-                return
-            self.pool.share(block)
-            if index < len(sequence.block_table):  # It replaces the block that was half done.
-                self.pool.release(sequence.block_table[index])
-                sequence.block_table[index] = block
-            else:
-                sequence.block_table.append(block)
-            sequence.num_computed_tokens = (index + 1) * self.block_size
+    def reuse_cached(self, request: Request, sequence: Sequence, limit: int) -> None:
+        """Skip ahead over the rows that every group has in the cache, to row `limit` at most."""
+        hit = limit
+        for group in self._groups:
+            hit = group.longest_hit(request, sequence, hit, limit)
+        if hit > sequence.num_computed_tokens:
+            for group in self._groups:
+                group.reuse(request, sequence, hit)
+            sequence.num_computed_tokens = hit
 
-    def mark_computed(self, sequence: Sequence, end: int) -> None:
-        """Record that the rows before `end` are written, and cache the blocks that are full."""
-        sequence.num_computed_tokens = end
-        while sequence.num_cached_blocks < end // self.block_size:
-            index = sequence.num_cached_blocks
-            self.pool.cache_block(sequence.block_table[index], sequence.block_hashes[index])
-            sequence.num_cached_blocks += 1
+    def next_to_cache(self, request: Request, sequence: Sequence) -> tuple[int, bytes] | None:
+        """The next row at which the sequence will add to the prefix cache, and under what hash."""
+        index = sequence.num_computed_tokens // self.block_size
+        if index == len(sequence.block_hashes):  # A last, partial block has no hash.
+            return None
+        return (index + 1) * self.block_size, sequence.block_hashes[index]
 
     def fork(self, parent: Sequence, child: Sequence) -> Sequence:
         """Let a child with no blocks share all that the parent has computed."""
-        child.block_table = [self.pool.share(block) for block in parent.block_table]
+        for own, inherited in zip(child.tables, parent.tables, strict=True):
+            own += map(self.pool.share, inherited)
         child.num_computed_tokens = parent.num_computed_tokens
         child.num_cached_blocks = parent.num_cached_blocks
         return child
 
-    def free(self, request: Request, tables: Iterable[Sequence]) -> None:
+    def free(self, request: Request, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            self._release(request, sequence.tables)
+            sequence.candidates = ()  # The row that gave them must be computed again.
+            sequence.num_computed_tokens = 0
+            sequence.num_cached_blocks = 0
+
+    def free_all(self, request: Request) -> None:
+        self._release(request, [table.blocks for table in request.cross_tables])
+        request.num_cross_computed = 0
+        self.free(request, request.sequences)
+
+    def _release(self, request: Request, tables: Iterable[list[int]]) -> None:
         pool = self.swap if request.status is RequestStatus.SWAPPED else self.pool
         for table in tables:
-            _release_tail_first(pool, table.block_table)
-            table.block_table = []
-            table.candidates = ()  # The row that gave them must be computed again.
-            table.num_computed_tokens = 0
-            table.num_cached_blocks = 0
+            pool.release_table(table)
 
     def swap_out(self, request: Request) -> None:
         self._relocate(request, CopyKind.SWAP_OUT, self.pool, self.swap)
@@ -110,14 +108,16 @@ class KvCacheManager:
         """Blocks that the request's sequences shared stay shared."""
         targets: dict[int, int] = {}
         for table in request.tables:
-            for block in table.block_table:
+            for block in table:
                 if block in targets:
                     new.share(targets[block])
                 else:
                     targets[block] = new.allocate()
-            _release_tail_first(old, table.block_table)
-            table.block_table = [targets[block] for block in table.block_table]
-            table.num_cached_blocks = 0
+            moved = [targets[block] for block in table]
+            old.release_table(table)
+            table += moved
+        for sequence in request.sequences:
+            sequence.num_cached_blocks = 0
         copy = BlockCopy(kind, tuple(targets), tuple(targets.values()))
         self.pending_copies.append((request, copy))
 
@@ -128,12 +128,6 @@ class KvCacheManager:
         for request in requests:
             held = swapped if request.status is RequestStatus.SWAPPED else resident
             for table in request.tables:
-                held += table.block_table
+                held += table
         self.pool.check(resident)
         self.swap.check(swapped)
-
-
-def _release_tail_first(pool: BlockPool, blocks: list[int]) -> None:
-    """The tail is then evicted first: it is useless without the blocks before it."""
-    for block in reversed(blocks):
-        pool.release(block)

@@ -1,7 +1,6 @@
 """The embedding window: a bounded number of bytes through which media of any length streams."""
 
 import itertools
-from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from tectum.decode.engine.events import Event, Need, Settled
 from tectum.decode.engine.request import Request
 from tectum.decode.engine.runner_api import Embedding
-from tectum.protocol.plan import Span
+from tectum.protocol.plan import Unit
 
 
 @dataclass(slots=True, eq=False)
@@ -18,8 +17,12 @@ class Reservation:
 
     ticket: int
     request: Request
-    span: Span
+    index: int  # In the request's `units`.
     embedding: Embedding | None = None
+
+    @property
+    def unit(self) -> Unit:
+        return self.request.units[self.index]
 
 
 class EmbeddingWindow:
@@ -54,21 +57,23 @@ class EmbeddingWindow:
         held = self._reservations.get(request, ())
         return sum(reservation.embedding is None for reservation in held)
 
-    def next_unreserved(self, request: Request) -> Span | None:
+    def next_unreserved(self, request: Request) -> Unit | None:
+        index = self._first_unreserved(request)
+        return request.units[index] if index < len(request.units) else None
+
+    def _first_unreserved(self, request: Request) -> int:
         held = self._reservations.get(request)
-        row = held[-1].span.end if held else request.cursor
-        index = bisect_right(request.spans, row, key=lambda span: span.end)
-        return request.spans[index] if index < len(request.spans) else None
+        return held[-1].index + 1 if held else request.next_unit
 
-    def has_room(self, span: Span) -> bool:
-        return self.used + span.unit.nbytes <= self.capacity
+    def has_room(self, unit: Unit) -> bool:
+        return self.used + unit.nbytes <= self.capacity
 
-    def reserve(self, request: Request, span: Span) -> None:
-        reservation = Reservation(next(self._tickets), request, span)
+    def reserve_next(self, request: Request) -> None:
+        reservation = Reservation(next(self._tickets), request, self._first_unreserved(request))
         self._reservations.setdefault(request, deque()).append(reservation)
         self._awaited[reservation.ticket] = reservation
-        self.used += span.unit.nbytes
-        self._held_bytes[request] += span.unit.nbytes
+        self.used += reservation.unit.nbytes
+        self._held_bytes[request] += reservation.unit.nbytes
         self.peak = max(self.peak, self.used)
         self._ask(reservation)
 
@@ -77,7 +82,7 @@ class EmbeddingWindow:
             self._ask(reservation)
 
     def _ask(self, reservation: Reservation) -> None:
-        self._emit(Need(reservation.request.id, reservation.ticket, reservation.span.unit.key))
+        self._emit(Need(reservation.request.id, reservation.ticket, reservation.unit.key))
 
     def deliver(self, ticket: int, embedding: Embedding) -> Request | None:
         """Fill a reservation, and return its owner. A second or a late reply is dropped."""
@@ -88,19 +93,19 @@ class EmbeddingWindow:
         self._emit(Settled(reservation.request.id, ticket))
         return reservation.request
 
-    def arrived(self, request: Request) -> tuple[list[tuple[Span, Embedding]], Span | None]:
-        """The embeddings that can be used now, and the first unit that is missing."""
-        ready: list[tuple[Span, Embedding]] = []
+    def arrived(self, request: Request) -> list[Embedding]:
+        """The embeddings of the request's next units, up to the first that is missing."""
+        ready: list[Embedding] = []
         for reservation in self._reservations.get(request, ()):
             if reservation.embedding is None:
-                return ready, reservation.span
-            ready.append((reservation.span, reservation.embedding))
-        return ready, self.next_unreserved(request)
+                break
+            ready.append(reservation.embedding)
+        return ready
 
     def free_passed(self, request: Request) -> None:
         """Free the units whose rows are now in the KV cache."""
         held = self._reservations.get(request)
-        while held and held[0].span.end <= request.cursor:
+        while held and held[0].index < request.next_unit:
             self._free(held.popleft())
 
     def revoke_last(self, request: Request) -> None:
@@ -111,8 +116,8 @@ class EmbeddingWindow:
             self.revoke_last(request)
 
     def _free(self, reservation: Reservation) -> None:
-        self.used -= reservation.span.unit.nbytes
-        self._held_bytes[reservation.request] -= reservation.span.unit.nbytes
+        self.used -= reservation.unit.nbytes
+        self._held_bytes[reservation.request] -= reservation.unit.nbytes
         if not self._reservations[reservation.request]:
             del self._reservations[reservation.request], self._held_bytes[reservation.request]
         if self._awaited.pop(reservation.ticket, None):
@@ -121,9 +126,9 @@ class EmbeddingWindow:
     def check(self) -> None:
         """Assert that the books balance."""
         everything = [reservation for held in self._reservations.values() for reservation in held]
-        assert self.used == sum(r.span.unit.nbytes for r in everything) <= self.capacity
+        assert self.used == sum(r.unit.nbytes for r in everything) <= self.capacity
         assert self.used == self._held_bytes.total()
         assert self._awaited.keys() == {r.ticket for r in everything if r.embedding is None}
         for request, held in self._reservations.items():
-            upcoming = [span for span in request.spans if span.end > request.cursor]
-            assert [r.span for r in held] == upcoming[: len(held)], "a gap in the window"
+            upcoming = range(request.next_unit, request.next_unit + len(held))
+            assert [r.index for r in held] == list(upcoming), "a gap in the window"

@@ -15,7 +15,7 @@ from tectum.decode.engine.progress import ProgressTracker
 from tectum.decode.engine.request import GrammarMatcher, Request
 from tectum.decode.engine.runner_api import Embedding, Runner, RunnerInput, RunnerOutput
 from tectum.decode.engine.scheduler import Scheduler
-from tectum.decode.engine.step import Chunk, Step
+from tectum.decode.engine.step import Chunk, Step, Work
 from tectum.decode.engine.step_inputs import runner_input
 from tectum.decode.engine.wait_reasons import REMEDIES
 from tectum.runtime.errors import (
@@ -38,10 +38,10 @@ class Engine:
     ) -> None:
         limits = config.limits
         self.config = config
-        self.kv = KvCacheManager(limits.block_size, limits.num_blocks, config.num_swap_blocks)
+        self.kv = KvCacheManager(limits, config.num_swap_blocks)
         self.window = EmbeddingWindow(limits.window_bytes, emit)
         self.scheduler = Scheduler(limits, config.max_loras, self.kv, self.window)
-        self.running: Mapping[Request, list[Chunk]] = {}  # The work of the latest step.
+        self.running: Mapping[Request, Work] = {}  # The work of the latest step.
         self.admitted = 0
         self.prompt_tokens = {"hit": 0, "miss": 0}
         self._output_processor = OutputProcessor(self.scheduler, self.kv)
@@ -221,9 +221,8 @@ class Engine:
         return self._execute(first, failures) | self._execute(second, failures)
 
     def _update_from_output(
-        self, request: Request, chunks: list[Chunk], outputs: list[RunnerOutput]
+        self, request: Request, chunks: Work, outputs: list[RunnerOutput]
     ) -> None:
-        """A request's work in a step is one prefill chunk, or a decode for some sequences."""
         self._progress.note_work(request, self._clock())
         self.scheduler.commit(request, chunks)
         if logprobs := outputs[0].prompt_logprobs:
@@ -238,7 +237,7 @@ class Engine:
         for output in outputs:
             if output.error:
                 raise output.error
-        sequences = [chunk.sequence for chunk in chunks]
+        sequences = [chunk.sequence for chunk in chunks if isinstance(chunk, Chunk)]
         if tokens := self._output_processor.process(request, sequences, outputs):
             self._emit(Tokens(request.id, tokens, request.cached_tokens, are_first))
             self._count_unread(request, len(tokens))

@@ -77,7 +77,7 @@ class ProgressTracker:
             self._note_wait(request, progress.reason)
             if now >= progress.moved_at + self._max_wait:
                 # Later requests may have been waiting for this one's blocks.
-                if any(table.block_table for table in request.tables):
+                if any(request.tables):
                     self._steps_moved_at = now
                 yield request
         moved_at = min((p.moved_at for p in self._requests.values()), default=math.inf)

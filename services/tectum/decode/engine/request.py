@@ -1,6 +1,7 @@
 """A live request, as the scheduler sees it: counts and block numbers, never tensors."""
 
 import enum
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -9,13 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tectum.decode.engine.beam_search import BeamSearch
-from tectum.decode.engine.block_pool import block_hash, cross_page_hash, root_hash
+from tectum.decode.engine.block_pool import block_hash, cross_hash, root_hash
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.place import Place
-from tectum.protocol.plan import Plan, Span
+from tectum.protocol.plan import Plan
 from tectum.protocol.sampling import Sampling, Token
-from tectum.runtime.arithmetic import ceil_div
 
 
 class RequestStatus(enum.Enum):
@@ -39,7 +39,7 @@ class GrammarMatcher(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    """A choice or a beam, with its block table."""
+    """A choice or a beam, with its table in each cache group."""
 
     length: int  # In tokens, the prompt's included.
     block_hashes: list[bytes]  # Of each full block, computed or not.
@@ -52,6 +52,10 @@ class Sequence:
     # A beam's candidates for its next token, kept until the other beams have theirs too.
     candidates: tuple[Token, ...] = ()
 
+    @property
+    def tables(self) -> list[list[int]]:
+        return [self.block_table]
+
     def copy(self, choice: int) -> "Sequence":
         """The same tokens, with no blocks yet."""
         return Sequence(
@@ -61,6 +65,15 @@ class Sequence:
             output_token_ids=self.output_token_ids.copy(),
             matcher=self.matcher.copy() if self.matcher else None,
         )
+
+
+@dataclass(slots=True, eq=False)
+class CrossTable:
+    """The blocks that hold one unit's cross-attention keys and values."""
+
+    content_hash: bytes
+    num_blocks: int
+    blocks: list[int] = field(default_factory=list)  # None of them, or all.
 
 
 class Request:
@@ -83,12 +96,12 @@ class Request:
         self.sequences = [Sequence(self.prompt_length, [])]
         self._hash_full_blocks(self.sequences[0])
         self.beam_search = BeamSearch(sampling) if sampling.use_beam_search else None
-        # Cross-attention keys have a block table of their own, which all the sequences share.
-        # For most models it is empty.
-        self.cross, cross_spans = _lay_out_cross_pages(plan, limits)
-        # The units in the order of their use. Cross units are needed before the prompt's first
-        # row, so they are numbered as if they stood before it, at negative rows.
-        self.spans = (*cross_spans, *plan.spans)
+        self.units = plan.units  # In the order of their use, which begins with the cross units.
+        self.cross_tables = [
+            CrossTable(cross_hash(plan, unit), limits.cross_blocks(unit))
+            for unit in plan.cross_units
+        ]
+        self.num_cross_computed = 0
 
         self.status = RequestStatus.NEW
         self.decoding = False  # Each sequence lacks only the token that it last sampled.
@@ -109,22 +122,28 @@ class Request:
         self.furthest_row = 0
 
     @property
-    def tables(self) -> list[Sequence]:
-        """Everything of the request's that has a block table."""
-        return [self.cross, *self.sequences]
+    def tables(self) -> list[list[int]]:
+        """All of its block tables, in every cache group."""
+        cross = [table.blocks for table in self.cross_tables]
+        return cross + [table for sequence in self.sequences for table in sequence.tables]
 
     @property
-    def cursor(self) -> int:
-        """The first row still to compute, in the numbering of `spans`."""
-        if self.cross.num_computed_tokens < self.cross.length:
-            return self.cross.num_computed_tokens - self.cross.length
-        return self.sequences[0].num_computed_tokens
+    def next_cross(self) -> CrossTable | None:
+        """The table of the first cross unit that is still to be computed."""
+        index = self.num_cross_computed
+        return self.cross_tables[index] if index < len(self.cross_tables) else None
+
+    @property
+    def next_unit(self) -> int:
+        """The index in `units` of the first one that is not wholly in the KV cache."""
+        if self.next_cross:
+            return self.num_cross_computed
+        row = self.sequences[0].num_computed_tokens
+        return len(self.cross_tables) + bisect_right(self.plan.spans, row, key=lambda s: s.end)
 
     def next_prefill(self) -> tuple[Sequence, int] | None:
-        """The table to fill next and the row to fill it to, or None once it only decodes."""
+        """The sequence to fill next and the row to fill it to, or None once it only decodes."""
         lead = self.sequences[0]
-        if self.cross.num_computed_tokens < self.cross.length:
-            return self.cross, self.cross.length
         if self.forks_again or not lead.output_token_ids:
             return lead, self.prompt_length
         # Each sequence's last token is left for a decode step, which is what samples.
@@ -171,12 +190,6 @@ class Request:
             return (output,) * len(self.plan.positions)
         return tuple((*axis, *output) for axis in self.plan.positions[:, start:end].tolist())
 
-    def cross_blocks(self, span: Span) -> tuple[int, ...]:
-        """The blocks that hold the keys of a cross unit in `spans`."""
-        first = (span.start + self.cross.length) // self._block_size
-        end = ceil_div(span.end + self.cross.length, self._block_size)
-        return tuple(self.cross.block_table[first:end])
-
     def _hash_full_blocks(self, sequence: Sequence) -> None:
         size, hashes = self._block_size, sequence.block_hashes
         for start in range(len(hashes) * size, sequence.length - size + 1, size):
@@ -185,17 +198,3 @@ class Request:
             positions = self.positions(start, start + size)
             rows = range(start, start + size)
             hashes.append(block_hash(parent, token_ids, positions, self.plan, rows))
-
-
-def _lay_out_cross_pages(plan: Plan, limits: DecodeLimits) -> tuple[Sequence, list[Span]]:
-    """Each unit starts in a block of its own, so that its blocks can be cached alone."""
-    block_size, packing = limits.block_size, limits.cross_packing
-    hashes: list[bytes] = []
-    starts = []
-    for unit in plan.cross_units:
-        starts.append(len(hashes) * block_size)
-        pages = range(ceil_div(unit.rows, block_size * packing))
-        hashes += [cross_page_hash(plan, unit, page) for page in pages]
-    length = len(hashes) * block_size
-    spans = zip(starts, plan.cross_units, strict=True)
-    return Sequence(length, hashes), [Span(start - length, unit, packing) for start, unit in spans]

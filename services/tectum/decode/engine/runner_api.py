@@ -96,7 +96,6 @@ class CrossKeysInput:
 
     unit: Unit
     embedding: Embedding
-    start: int  # The unit's rows before this one are in the KV cache already.
     block_table: BlockTable
     adapter: str = ""
 

@@ -14,11 +14,10 @@ from operator import attrgetter
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
 from tectum.decode.engine.fair_order import FairOrder
-from tectum.decode.engine.request import Request, RequestStatus, Sequence
-from tectum.decode.engine.step import Chunk, SchedulingBudget, Step
+from tectum.decode.engine.request import CrossTable, Request, RequestStatus, Sequence
+from tectum.decode.engine.step import Chunk, CrossChunk, SchedulingBudget, Step, Work
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.limits import DecodeLimits
-from tectum.runtime.arithmetic import ceil_div
 
 _order = attrgetter("order")
 # Looking an enum's member up is slow enough to show when hundreds of requests are decoding.
@@ -66,7 +65,7 @@ class Scheduler:
                 del requests[index]
         self.fair_order.remove(request)
         self._window.release(request)
-        self._kv.free(request, request.tables)
+        self._kv.free_all(request)
 
     def wait_reason(self, request: Request) -> WaitReason | None:
         """Why the request had no work in the last step."""
@@ -125,10 +124,14 @@ class Scheduler:
         self._kv.pending_copies = []
         return step
 
-    def commit(self, request: Request, chunks: list[Chunk]) -> None:
+    def commit(self, request: Request, chunks: Work) -> None:
         """Record that the request's chunks ran."""
         for chunk in chunks:
-            self._kv.mark_computed(chunk.sequence, chunk.end)
+            if isinstance(chunk, CrossChunk):
+                self._kv.cross.commit(request, chunk.table)
+                self._window.free_passed(request)
+                return
+            self._kv.commit(request, chunk.sequence, chunk.end)
         if request.decoding:
             return
         lead, *others = request.sequences
@@ -188,9 +191,7 @@ class Scheduler:
                 active.append(request)
         self._active = active
 
-    def _schedule_request(
-        self, request: Request, budget: SchedulingBudget
-    ) -> list[Chunk] | WaitReason:
+    def _schedule_request(self, request: Request, budget: SchedulingBudget) -> Work | WaitReason:
         if request.paused:
             self._window.release(request)
             budget.paused.append(request)
@@ -206,15 +207,17 @@ class Scheduler:
                 return budget.close(WaitReason.KV_BLOCKS)
         if request.decoding:
             return self._schedule_decode(request, budget)
-        outcome = self._schedule_prefill(request, budget)
+        self._kv.cross.reuse(request)
+        if table := request.next_cross:
+            outcome = self._schedule_cross_keys(request, table, budget)
+        else:
+            outcome = self._schedule_prefill(request, budget)
         # A prefill that is under way keeps a claim on the blocks that the rest of it will need.
         if isinstance(outcome, list) or request.status is RequestStatus.PREEMPTED:
             budget.promised_blocks += self._kv.blocks_to_catch_up(request)
         return outcome
 
-    def _schedule_decode(
-        self, request: Request, budget: SchedulingBudget
-    ) -> list[Chunk] | WaitReason:
+    def _schedule_decode(self, request: Request, budget: SchedulingBudget) -> Work | WaitReason:
         adapter = request.plan.adapter
         if refusal := budget.refusal(adapter):
             return budget.close(refusal)
@@ -222,71 +225,88 @@ class Scheduler:
         if len(sequences) > 1:
             share = self.fair_order.share(request, self._limits.seq_slots)
             sequences = request.next_decodes(budget.decode_slots(share))
-        chunks = []
+        chunks: Work = []
         for sequence in sequences:
             end = sequence.length
-            has_slot = self._kv.can_append(sequence)
-            if not has_slot and not self._allocate_slots(request, sequence, end, budget):
+            if not self._allocate_slots(request, sequence, end, budget):
                 return budget.close(WaitReason.KV_BLOCKS)
             chunks.append(Chunk(sequence, end - 1, end, samples=True))
         budget.spend(adapter, len(chunks), len(chunks))
         return chunks
 
-    def _schedule_prefill(
-        self, request: Request, budget: SchedulingBudget
-    ) -> list[Chunk] | WaitReason:
-        adapter = request.plan.adapter
+    def _schedule_cross_keys(
+        self, request: Request, table: CrossTable, budget: SchedulingBudget
+    ) -> Work | WaitReason:
+        self._window.free_passed(request)
+        if table.content_hash in budget.being_cached:
+            return self._wait_for_shared(request, budget)
+        self._reserve_window(request, budget)
+        arrived = self._window.arrived(request)
+        if not arrived:
+            return self._why_unit_is_missing(request)
+        if refusal := budget.refusal(request.plan.adapter):
+            return budget.close(refusal)
+        if not self._may_start(request, budget):
+            return budget.close(WaitReason.KV_BLOCKS)
+        if not self._make_room(request, table.num_blocks, budget):
+            return budget.close(WaitReason.KV_BLOCKS)
+        self._kv.cross.prepare_write(table)
+        budget.being_cached.add(table.content_hash)
+        unit = request.units[request.next_unit]
+        return self._start_prefill(request, CrossChunk(table, unit, arrived[0]), budget)
+
+    def _schedule_prefill(self, request: Request, budget: SchedulingBudget) -> Work | WaitReason:
         sequence, goal = self._skip_cached_rows(request)
-        next_block = sequence.num_computed_tokens // self._kv.block_size
-        next_block_end = (next_block + 1) * self._kv.block_size
-        may_reuse_it = next_block_end < goal and not request.prompt_logprob_rows
-        if may_reuse_it and sequence.block_hashes[next_block] in budget.blocks_being_filled:
-            # An earlier request computes this block in this step, so wait and take it from the
-            # cache. Waiting takes a slot, or a crowd with one prefix would all become active.
-            if refusal := budget.refusal(adapter):
-                return budget.close(refusal)
-            budget.spend(adapter, 1, 0)
-            return WaitReason.SHARED_PREFIX
+        cached_at, content_hash = self._kv.next_to_cache(request, sequence) or (goal, b"")
+        may_reuse_it = cached_at < goal and not request.prompt_logprob_rows
+        if may_reuse_it and content_hash in budget.being_cached:
+            return self._wait_for_shared(request, budget)
 
         chunk = self._rows_with_embeddings(request, sequence, goal, budget)
         if isinstance(chunk, WaitReason):
             return chunk
-        if refusal := budget.refusal(adapter):
+        if refusal := budget.refusal(request.plan.adapter):
             return budget.close(refusal)
-        tokens = 0  # Cross keys do not count against the step's tokens.
-        if sequence is not request.cross:
-            chunk.end = min(chunk.end, chunk.start + budget.prefill_tokens(goal - chunk.start))
-            tokens = chunk.end - chunk.start
-            if tokens <= 0:
-                return budget.close(WaitReason.TOKEN_BUDGET)
-            chunk.samples = chunk.end == sequence.length
-        if request.status is RequestStatus.NEW and not self._would_fit(request, budget):
+        chunk.end = min(chunk.end, chunk.start + budget.prefill_tokens(goal - chunk.start))
+        if chunk.num_tokens <= 0:
+            return budget.close(WaitReason.TOKEN_BUDGET)
+        chunk.samples = chunk.end == sequence.length
+        if not self._may_start(request, budget):
             return budget.close(WaitReason.KV_BLOCKS)
         if not self._allocate_slots(request, sequence, chunk.end, budget):
             return budget.close(WaitReason.KV_BLOCKS)
+        budget.being_cached.add(content_hash)
+        return self._start_prefill(request, chunk, budget)
 
+    def _wait_for_shared(self, request: Request, budget: SchedulingBudget) -> WaitReason:
+        """An earlier request computes what this one needs next, so it will be in the cache."""
+        # Waiting takes a slot, or a crowd with one prefix would all become active.
+        if refusal := budget.refusal(request.plan.adapter):
+            return budget.close(refusal)
+        budget.spend(request.plan.adapter, 1, 0)
+        return WaitReason.SHARED_PREFIX
+
+    def _start_prefill(
+        self, request: Request, chunk: Chunk | CrossChunk, budget: SchedulingBudget
+    ) -> Work:
         request.status = RequestStatus.RESIDENT
-        budget.spend(adapter, 1, tokens)
+        budget.spend(request.plan.adapter, 1, chunk.num_tokens)
         budget.prefills -= 1
-        if next_block < len(sequence.block_hashes):  # A last, partial block has no hash.
-            budget.blocks_being_filled.add(sequence.block_hashes[next_block])
         return [chunk]
 
     def _skip_cached_rows(self, request: Request) -> tuple[Sequence, int]:
         """Take what the prefix cache has, and return the request's next prefill after that."""
-        self._kv.reuse_cached(request.cross, request.cross.length)
         prefill = request.next_prefill()
         assert prefill is not None
         sequence, goal = prefill
-        if sequence is not request.cross:
-            # Rows whose logprobs are wanted must be computed, and so must the last row, which
-            # gives the logits, or the block that forks will copy.
-            wanted = request.prompt_logprob_rows
-            self._kv.reuse_cached(sequence, wanted.start if wanted else goal - 1)
-            skipped = sequence.num_computed_tokens - request.furthest_row
-            if skipped > 0 and not sequence.output_token_ids:
-                request.cached_tokens += skipped
-                request.furthest_row += skipped
+        # Rows whose logprobs are wanted must be computed, and so must the last row, which gives
+        # the logits, or the block that forks will copy.
+        wanted = request.prompt_logprob_rows
+        self._kv.reuse_cached(request, sequence, wanted.start if wanted else goal - 1)
+        skipped = sequence.num_computed_tokens - request.furthest_row
+        if skipped > 0 and not sequence.output_token_ids:
+            request.cached_tokens += skipped
+            request.furthest_row += skipped
         self._window.free_passed(request)
         return sequence, goal
 
@@ -295,40 +315,41 @@ class Scheduler:
     ) -> Chunk | WaitReason:
         """Reserve window room, and return the longest chunk that lacks no embedding."""
         self._reserve_window(request, budget)
-        arrived, missing = self._window.arrived(request)
-        if missing:
-            reserved = self._window.holds(request)
-            if not reserved and request.status is RequestStatus.NEW:
-                return WaitReason.EMBEDDING_WINDOW
-            if missing.start <= request.cursor:
-                return WaitReason.ENCODER if reserved else WaitReason.EMBEDDING_WINDOW
-        start = sequence.num_computed_tokens
-        if sequence is request.cross:  # Cross keys are written one whole unit at a time.
-            span, embedding = arrived[0]
-            size = self._kv.block_size
-            end = ceil_div(span.end + sequence.length, size) * size
-            return Chunk(sequence, start, end, embeddings=((span, embedding),))
-        end = min(goal, missing.start) if missing else goal
-        return Chunk(sequence, start, end, embeddings=tuple(arrived))
+        arrived = self._window.arrived(request)
+        first = request.next_unit - len(request.cross_tables)
+        spans = request.plan.spans[first : first + len(arrived) + 1]
+        start, end = sequence.num_computed_tokens, goal
+        if len(spans) > len(arrived):
+            end = spans[-1].start
+            has_no_room = request.status is RequestStatus.NEW and not self._window.holds(request)
+            if has_no_room or end <= start:
+                return self._why_unit_is_missing(request)
+        return Chunk(sequence, start, end, embeddings=tuple(zip(spans, arrived, strict=False)))
+
+    def _why_unit_is_missing(self, request: Request) -> WaitReason:
+        return WaitReason.ENCODER if self._window.holds(request) else WaitReason.EMBEDDING_WINDOW
 
     def _reserve_window(self, request: Request, budget: SchedulingBudget) -> None:
         window = self._window
         # While others want room, a request reads ahead into half of the window at most.
         most = window.capacity // 2 if self._window_is_wanted else window.capacity
-        while not budget.window_closed and (span := window.next_unreserved(request)):
+        while not budget.window_closed and (unit := window.next_unreserved(request)):
             # Only the very next unit is worth throwing another request's embeddings away.
             if not window.holds(request):
                 for later in self._last_first_after(request):
-                    if window.has_room(span):
+                    if window.has_room(unit):
                         break
-                    while window.holds(later) and not window.has_room(span):
+                    while window.holds(later) and not window.has_room(unit):
                         window.revoke_last(later)
-            elif window.held_by(request) + span.unit.nbytes > most:
+            elif window.held_by(request) + unit.nbytes > most:
                 return
-            if window.has_room(span):
-                window.reserve(request, span)
+            if window.has_room(unit):
+                window.reserve_next(request)
             else:
                 budget.window_closed = True
+
+    def _may_start(self, request: Request, budget: SchedulingBudget) -> bool:
+        return request.status is not RequestStatus.NEW or self._would_fit(request, budget)
 
     def _resume(self, request: Request, budget: SchedulingBudget) -> bool:
         if not self._would_fit(request, budget):
@@ -370,8 +391,7 @@ class Scheduler:
     def _victims(self, request: Request, budget: SchedulingBudget) -> Iterator[Request]:
         """Whose blocks the request may take. None of them has work in this step yet."""
         for other in chain(budget.paused, self._last_first_after(request)):
-            has_blocks = any(table.block_table for table in other.tables)
-            if has_blocks and other.status is not RequestStatus.SWAPPED:
+            if any(other.tables) and other.status is not RequestStatus.SWAPPED:
                 yield other
 
     def _last_first_after(self, request: Request) -> Iterator[Request]:
@@ -389,7 +409,7 @@ class Scheduler:
             request.status = RequestStatus.PREEMPTED
         # A request that was new, or preempted already, holds only blocks from the prefix cache. It
         # loses no work, so it is not counted.
-        self._kv.free(request, request.tables)
+        self._kv.free_all(request)
         request.decoding = False
         request.forks_again = len(request.sequences) > 1
         if request.status is RequestStatus.NEW:

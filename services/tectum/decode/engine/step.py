@@ -2,11 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import ClassVar
 
-from tectum.decode.engine.request import Request, Sequence
+from tectum.decode.engine.request import CrossTable, Request, Sequence
 from tectum.decode.engine.runner_api import BlockCopy, Embedding
 from tectum.decode.engine.wait_reasons import WaitReason
-from tectum.protocol.plan import Span
+from tectum.protocol.plan import Span, Unit
 
 # A prefill with more than this many steps to go leaves a part of each step to other prompts.
 _LONG_PREFILL_STEPS = 2
@@ -15,7 +16,7 @@ _FEWEST_TOKENS_WORTH_LEAVING = 8
 
 @dataclass(slots=True, eq=False)
 class Chunk:
-    """Rows [start, end) of a sequence, or of the request's cross-attention table."""
+    """Rows [start, end) of a sequence."""
 
     sequence: Sequence
     start: int
@@ -23,10 +24,29 @@ class Chunk:
     samples: bool = False  # It ends with the sequence's last token, so it yields the next.
     embeddings: tuple[tuple[Span, Embedding], ...] = ()
 
+    @property
+    def num_tokens(self) -> int:
+        return self.end - self.start
+
+
+@dataclass(slots=True, eq=False)
+class CrossChunk:
+    """The cross-attention keys of one unit. They do not count against a step's tokens."""
+
+    table: CrossTable
+    unit: Unit
+    embedding: Embedding
+    samples: ClassVar[bool] = False
+    num_tokens: ClassVar[int] = 0
+
+
+# A request's work in a step: one unit's cross keys, one prefill chunk, or some sequences' decodes.
+Work = list[Chunk | CrossChunk]
+
 
 @dataclass(slots=True)
 class Step:
-    work: dict[Request, list[Chunk]] = field(default_factory=dict)
+    work: dict[Request, Work] = field(default_factory=dict)
     # To be made in order before the forward pass. One that fails ends the request beside it.
     copies: list[tuple[Request, BlockCopy]] = field(default_factory=list)
     tokens: int = 0
@@ -48,7 +68,8 @@ class SchedulingBudget:
     prefills: int  # The requests that want a part of this step for their prompts, and have none.
     adapters: set[str] = field(default_factory=set)
     promised_blocks: int = 0  # Earlier prompts will need these, so no later one may count on them.
-    blocks_being_filled: set[bytes] = field(default_factory=set)  # By their hashes.
+    # The hashes of what earlier requests will next add to the prefix cache.
+    being_cached: set[bytes] = field(default_factory=set)
     paused: list[Request] = field(default_factory=list)  # Anyone may take their blocks.
     # Set once a request is short of something that a later one would take by starting. From then
     # on, no request starts or resumes in this step.

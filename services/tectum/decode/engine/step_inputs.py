@@ -9,13 +9,14 @@ from tectum.decode.engine.runner_api import (
     SamplingState,
     SequenceInput,
 )
-from tectum.decode.engine.step import Chunk
+from tectum.decode.engine.step import Chunk, CrossChunk
 
 
-def runner_input(request: Request, chunk: Chunk) -> RunnerInput:
+def runner_input(request: Request, chunk: Chunk | CrossChunk) -> RunnerInput:
+    if isinstance(chunk, CrossChunk):
+        blocks = tuple(chunk.table.blocks)
+        return CrossKeysInput(chunk.unit, chunk.embedding, blocks, request.plan.adapter)
     sequence = chunk.sequence
-    if sequence is request.cross:
-        return _cross_keys_input(request, chunk)
     return SequenceInput(
         request_id=request.id,
         start=chunk.start,
@@ -55,18 +56,5 @@ def _prompt_logprobs(request: Request, chunk: Chunk) -> PromptLogprobsInput:
 
 
 def _cross_keys(request: Request) -> tuple[CrossKeys, ...]:
-    # `request.spans` begins with the cross units, in the order of the plan.
-    pairs = zip(request.plan.cross_spans, request.spans, strict=False)
-    return tuple(CrossKeys(span, request.cross_blocks(place)) for span, place in pairs)
-
-
-def _cross_keys_input(request: Request, chunk: Chunk) -> CrossKeysInput:
-    ((span, embedding),) = chunk.embeddings
-    cached_slots = chunk.start - (span.start + request.cross.length)
-    return CrossKeysInput(
-        unit=span.unit,
-        embedding=embedding,
-        start=cached_slots * span.packing,
-        block_table=request.cross_blocks(span),
-        adapter=request.plan.adapter,
-    )
+    pairs = zip(request.plan.cross_spans, request.cross_tables, strict=True)
+    return tuple(CrossKeys(span, tuple(table.blocks)) for span, table in pairs)

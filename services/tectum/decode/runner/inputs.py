@@ -57,11 +57,11 @@ def prepare_inputs(sequences: list[SequenceInput], kv_cache: KvTensors) -> Decod
 def prepare_cross_keys(
     keys: CrossKeysInput, kv_cache: KvTensors
 ) -> tuple[Tensor, Tensor, AdapterRows]:
-    """The unit's rows that are not cached yet, their slot mapping, and their adapter."""
-    rows = np.arange(keys.start, keys.unit.rows, dtype=np.int32)
+    """The unit's rows, their slot mapping, and their adapter."""
+    rows = np.arange(keys.unit.rows, dtype=np.int32)
     page_index, offset = np.divmod(rows, kv_cache.block_size)
     slot_mapping = kv_cache.cross_pages(keys.block_table)[page_index] * kv_cache.block_size + offset
-    embeddings = _as_tensor(keys.unit, keys.embedding, kv_cache.dtype)[keys.start :]
+    embeddings = _as_tensor(keys.unit, keys.embedding, kv_cache.dtype)
     return embeddings, torch.from_numpy(slot_mapping), [(keys.adapter, torch.arange(len(rows)))]
 
 

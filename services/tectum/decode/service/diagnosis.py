@@ -41,8 +41,8 @@ class Diagnosis:
                 free = engine.kv.pool.available
                 lack = f"it needs {needed} KV blocks, {free} of {limits.num_blocks} are free"
             case WaitReason.EMBEDDING_WINDOW:
-                span = engine.window.next_unreserved(request)
-                needed = span.unit.nbytes if span else 0
+                unit = engine.window.next_unreserved(request)
+                needed = unit.nbytes if unit else 0
                 size = engine.window.capacity
                 free = size - engine.window.used
                 lack = f"it needs {needed} bytes of the window, {free} of {size} are free"
@@ -54,7 +54,7 @@ class Diagnosis:
                 lack = f"a step's {engine.config.max_loras} adapters are all taken"
             case WaitReason.ENCODER:
                 asked = engine.window.awaited_by(request)
-                return f"it has asked for {asked} of the {len(request.spans)} units in its prompt"
+                return f"it has asked for {asked} of the {len(request.units)} units in its prompt"
             case WaitReason.SHARED_PREFIX:
                 return "an earlier request is computing the prefix that they share"
             case WaitReason.GRAMMAR:
@@ -85,7 +85,7 @@ class Diagnosis:
                 return {request: engine.window.held_by(request) for request in engine.requests}
             case WaitReason.TOKEN_BUDGET:
                 return {
-                    r: sum(c.end - c.start for c in chunks) for r, chunks in engine.running.items()
+                    r: sum(c.num_tokens for c in chunks) for r, chunks in engine.running.items()
                 }
             case WaitReason.SEQ_SLOTS:
                 return {request: len(chunks) for request, chunks in engine.running.items()}
