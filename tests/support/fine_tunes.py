@@ -11,7 +11,13 @@ from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.loading.tensor_files import TensorFiles
 from tests.support.tiny_families import write_json, write_shards
 
-EVERY_TEXT_LAYER = r".*(?<!transformer\.)layers\.\d+\.(self_attn|cross_attn|mlp)\.\w+_proj"
+EVERY_TEXT_LAYER = (
+    r".*(?<!transformer\.)layers\.\d+\."
+    r"((self_attn|cross_attn|mlp|mlp\.shared_expert)\.\w+_proj|linear_attn\.(in_proj_\w+|out_proj))"
+)
+_ROUTERS_AND_EXPERTS = r".*\.mlp\.(gate|shared_expert_gate|experts\.\d+\.\w+)"
+# As in published checkpoints, the routers and DeltaNet's narrow in_proj_a and _b stay floats.
+_QUANTIZED = r"(model\.(language_model\.)?layers\..*(_proj|in_proj_qkv|in_proj_z))\.weight"
 _OUTPUT_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
 
 
@@ -32,14 +38,26 @@ def adapter(model, folder, seed=0, **config):
 
 
 def plain_adapter(source, folder):
-    """A random adapter for every text layer of a checkpoint, written without PEFT."""
+    """A random adapter for every text layer of a checkpoint, written without PEFT.
+
+    Experts are adapted as modules, as PEFT did before transformers stacked them.
+    """
     torch.manual_seed(1)
+    files = TensorFiles(Checkpoint(source).weight_files())
+    shapes = {name.removesuffix(".weight"): weight.shape for name, weight in files.items()}
+    for name in [name for name in shapes if name.endswith(".experts.down_proj")]:
+        experts = name.removesuffix(".down_proj")
+        count, hidden = shapes[f"{experts.removesuffix('.experts')}.gate"]
+        size = shapes.pop(name).numel() // (count * hidden)
+        for n in range(count):
+            shapes |= {f"{experts}.{n}.{half}_proj": (size, hidden) for half in ("gate", "up")}
+            shapes[f"{experts}.{n}.down_proj"] = (hidden, size)
     tensors = {}
-    for name, weight in TensorFiles(Checkpoint(source).weight_files()).items():
-        layer = name.removesuffix(".weight")
-        if re.fullmatch(EVERY_TEXT_LAYER, layer) and "vision" not in layer:
-            tensors[f"base_model.model.{layer}.lora_A.weight"] = torch.randn(4, weight.shape[1]) / 8
-            tensors[f"base_model.model.{layer}.lora_B.weight"] = torch.randn(len(weight), 4) / 8
+    for layer, shape in shapes.items():
+        is_adapted = re.fullmatch(f"{EVERY_TEXT_LAYER}|{_ROUTERS_AND_EXPERTS}", layer)
+        if is_adapted and "vision" not in layer:
+            tensors[f"base_model.model.{layer}.lora_A.weight"] = torch.randn(4, shape[1]) / 8
+            tensors[f"base_model.model.{layer}.lora_B.weight"] = torch.randn(shape[0], 4) / 8
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
     write_json(folder / "adapter_config.json", {"peft_type": "LORA", "lora_alpha": 4})
@@ -50,7 +68,7 @@ def awq(source, folder, group_size=32):
     """Two checkpoints under `folder`: the quantized one, and its weights as plain floats."""
     packed, plain = {}, {}
     for name, weight in TensorFiles(Checkpoint(source).weight_files()).items():
-        if match := re.fullmatch(r"(model\.layers\..*_proj)\.weight", name):
+        if match := re.fullmatch(_QUANTIZED, name):
             groups = weight.float().unflatten(1, (-1, group_size))
             scales = ((groups.amax(2, True) - groups.amin(2, True)) / 15).half()
             zeros = (-groups.amin(2, True) / scales).round().clamp(0, 15)

@@ -177,25 +177,32 @@ QWEN2_5_VL_7B = PublishedModel(
     total_bytes=16_584_333_312,
 )
 
+
+def _qwen3_tower(depth, hidden, intermediate, outputs, *, deepstack):
+    blocks, merged = f"blocks.{{0..{depth - 1}}}", 4 * hidden
+    tower = {
+        **_with_bias("patch_embed.proj", hidden, 3, 2, 16, 16),
+        "pos_embed.weight": (2304, hidden),
+        **_with_bias(f"{blocks}.norm{{1,2}}", hidden),
+        **_with_bias(f"{blocks}.attn.qkv", 3 * hidden, hidden),
+        **_with_bias(f"{blocks}.attn.proj", hidden, hidden),
+        **_with_bias(f"{blocks}.mlp.linear_fc1", intermediate, hidden),
+        **_with_bias(f"{blocks}.mlp.linear_fc2", hidden, intermediate),
+        **_with_bias("merger.norm", hidden),
+        **_with_bias("merger.linear_fc1", merged, merged),
+        **_with_bias("merger.linear_fc2", outputs, merged),
+    }
+    if deepstack:
+        tower |= _with_bias("deepstack_merger_list.{0..2}.norm", merged)
+        tower |= _with_bias("deepstack_merger_list.{0..2}.linear_fc1", merged, merged)
+        tower |= _with_bias("deepstack_merger_list.{0..2}.linear_fc2", outputs, merged)
+    return _under("model.visual", tower)
+
+
 _QWEN3_LAYER = {
     **_norms_and_mlp(2560, 9728),
     **_attention("self_attn", 2560, 4096, 1024),
     "self_attn.{q,k}_norm.weight": (128,),
-}
-_QWEN3_TOWER = {
-    **_with_bias("patch_embed.proj", 1024, 3, 2, 16, 16),
-    "pos_embed.weight": (2304, 1024),
-    **_with_bias("blocks.{0..23}.norm{1,2}", 1024),
-    **_with_bias("blocks.{0..23}.attn.qkv", 3072, 1024),
-    **_with_bias("blocks.{0..23}.attn.proj", 1024, 1024),
-    **_with_bias("blocks.{0..23}.mlp.linear_fc1", 4096, 1024),
-    **_with_bias("blocks.{0..23}.mlp.linear_fc2", 1024, 4096),
-    **_with_bias("merger.norm", 1024),
-    **_with_bias("merger.linear_fc1", 4096, 4096),
-    **_with_bias("merger.linear_fc2", 2560, 4096),
-    **_with_bias("deepstack_merger_list.{0..2}.norm", 4096),
-    **_with_bias("deepstack_merger_list.{0..2}.linear_fc1", 4096, 4096),
-    **_with_bias("deepstack_merger_list.{0..2}.linear_fc2", 2560, 4096),
 }
 QWEN3_VL_4B = PublishedModel(
     config={
@@ -231,9 +238,159 @@ QWEN3_VL_4B = PublishedModel(
         "model.language_model.embed_tokens.weight": (151936, 2560),
         "model.language_model.norm.weight": (2560,),
         **_under("model.language_model.layers.{0..35}", _QWEN3_LAYER),
-        **_under("model.visual", _QWEN3_TOWER),
+        **_qwen3_tower(24, 1024, 4096, 2560, deepstack=True),
     },
     total_bytes=8_875_631_616,
+)
+
+# No index of the next three was at hand. Their shapes follow from their configs, and their names
+# are those of a re-save of Qwen3.5-35B-A3B, and of transformers.
+_LARGE_TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+_QWEN3_MOE_LAYER = {
+    "{input,post_attention}_layernorm.weight": (2048,),
+    **_attention("self_attn", 2048, 4096, 512),
+    "self_attn.{q,k}_norm.weight": (128,),
+    "mlp.gate.weight": (128, 2048),
+    "mlp.experts.gate_up_proj": (128, 2048, 1536),
+    "mlp.experts.down_proj": (128, 768, 2048),
+}
+QWEN3_VL_30B = PublishedModel(
+    config={
+        "architectures": ["Qwen3VLMoeForConditionalGeneration"],
+        "model_type": "qwen3_vl_moe",
+        "text_config": QWEN3_VL_4B.config["text_config"]
+        | {
+            "hidden_size": 2048,
+            "intermediate_size": 6144,
+            "num_hidden_layers": 48,
+            "num_key_value_heads": 4,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+        },
+        "vision_config": _LARGE_TOWER | {"out_hidden_size": 2048},
+    },
+    patterns={
+        "{lm_head,model.language_model.embed_tokens}.weight": (151936, 2048),
+        "model.language_model.norm.weight": (2048,),
+        **_under("model.language_model.layers.{0..47}", _QWEN3_MOE_LAYER),
+        **_qwen3_tower(27, 1152, 4304, 2048, deepstack=True),
+    },
+)
+
+
+def qwen3_5_text(text):
+    """The tensors of a Qwen3.5 language model with this text_config, less any lm_head."""
+    hidden, layers = text["hidden_size"], range(text["num_hidden_layers"])
+    queries, heads = 256 * text["num_attention_heads"], text["linear_num_value_heads"]
+    channels = 128 * (2 * text["linear_num_key_heads"] + heads)
+    full_attention = {
+        **_attention("self_attn", hidden, queries, 256 * text["num_key_value_heads"]),
+        "self_attn.q_proj.weight": (2 * queries, hidden),
+        "self_attn.{q,k}_norm.weight": (256,),
+    }
+    linear_attention = {
+        "linear_attn.in_proj_qkv.weight": (channels, hidden),
+        "linear_attn.in_proj_z.weight": (128 * heads, hidden),
+        "linear_attn.in_proj_{a,b}.weight": (heads, hidden),
+        "linear_attn.conv1d.weight": (channels, 1, 4),
+        "linear_attn.{A_log,dt_bias}": (heads,),
+        "linear_attn.norm.weight": (128,),
+        "linear_attn.out_proj.weight": (hidden, 128 * heads),
+    }
+    if experts := text.get("num_experts"):
+        size, shared = text["moe_intermediate_size"], text["shared_expert_intermediate_size"]
+        rest = {
+            "{input,post_attention}_layernorm.weight": (hidden,),
+            "mlp.gate.weight": (experts, hidden),
+            "mlp.experts.gate_up_proj": (experts, 2 * size, hidden),
+            "mlp.experts.down_proj": (experts, hidden, size),
+            "mlp.shared_expert.{gate,up}_proj.weight": (shared, hidden),
+            "mlp.shared_expert.down_proj.weight": (hidden, shared),
+            "mlp.shared_expert_gate.weight": (1, hidden),
+        }
+    else:
+        rest = _norms_and_mlp(hidden, text["intermediate_size"])
+    patterns = {"embed_tokens.weight": (text["vocab_size"], hidden), "norm.weight": (hidden,)}
+    for n in layers:
+        patterns |= _under(
+            f"layers.{n}", rest | (linear_attention if n % 4 < 3 else full_attention)
+        )
+    return _under("model.language_model", patterns)
+
+
+_QWEN3_5_TEXT = {
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000000,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    },
+}
+_QWEN3_5_SMALL_TEXT = _QWEN3_5_TEXT | {
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "linear_num_value_heads": 16,
+}
+_QWEN3_5_MOE_TEXT = _QWEN3_5_TEXT | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+QWEN3_5_0_8B = PublishedModel(
+    config={
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": _QWEN3_5_SMALL_TEXT,
+        "vision_config": {
+            "depth": 12,
+            "hidden_size": 768,
+            "intermediate_size": 3072,
+            "num_heads": 12,
+            "out_hidden_size": 1024,
+        },
+    },
+    processor={
+        "size": {"shortest_edge": 65536, "longest_edge": 16777216},
+        "patch_size": 16,
+        "merge_size": 2,
+        "image_mean": [0.5, 0.5, 0.5],
+        "image_std": [0.5, 0.5, 0.5],
+        "processor_class": "Qwen3VLProcessor",
+        "image_processor_type": "Qwen2VLImageProcessorFast",
+    },
+    patterns={
+        **qwen3_5_text(_QWEN3_5_SMALL_TEXT),
+        **_qwen3_tower(12, 768, 3072, 1024, deepstack=False),
+    },
+)
+QWEN3_5_35B = PublishedModel(
+    config={
+        "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+        "model_type": "qwen3_5_moe",
+        "text_config": _QWEN3_5_MOE_TEXT,
+        "vision_config": _LARGE_TOWER | {"out_hidden_size": 2048},
+    },
+    patterns={
+        "lm_head.weight": (248320, 2048),
+        **qwen3_5_text(_QWEN3_5_MOE_TEXT),
+        **_qwen3_tower(27, 1152, 4304, 2048, deepstack=False),
+    },
 )
 
 _CROSS_LAYERS = [3, 8, 13, 18, 23, 28, 33, 38]
@@ -366,4 +523,7 @@ PUBLISHED = {
     "Qwen2.5-VL-7B-Instruct": QWEN2_5_VL_7B,
     "Qwen2.5-VL-7B-Instruct-AWQ": _awq(QWEN2_5_VL_7B, {"hidden_size": 1280}),
     "Qwen3-VL-4B-Instruct": QWEN3_VL_4B,
+    "Qwen3-VL-30B-A3B-Instruct": QWEN3_VL_30B,
+    "Qwen3.5-0.8B": QWEN3_5_0_8B,
+    "Qwen3.5-35B-A3B": QWEN3_5_35B,
 }

@@ -17,6 +17,7 @@ TOKENIZERS = {
     "Qwen2-VL-2B-Instruct": tiny_tokenizers.qwen,
     "Qwen2.5-VL-7B-Instruct": tiny_tokenizers.qwen,
     "Qwen3-VL-4B-Instruct": tiny_tokenizers.qwen,
+    "Qwen3.5-0.8B": tiny_tokenizers.qwen3_5,
 }
 
 pytestmark = pytest.mark.skipif(

@@ -21,3 +21,17 @@ def test_a_size_that_cannot_split_the_heads_is_refused_with_those_that_can(tiny)
 def test_shards_are_aligned_and_cover_every_feature_once(total, alignment, bounds):
     shards = [Ranks(rank, 3).shard(total, alignment) for rank in range(3)]
     assert shards == [slice(start, end) for start, end in pairwise(bounds)]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("qwen3_5", "2 key heads of linear attention can"),
+        ("qwen3_moe", "experts of 48 features can"),
+    ],
+)
+def test_a_size_that_fits_the_attention_but_not_the_other_layers_is_refused(tiny, name, cause):
+    spec = RegisteredModel(Checkpoint(tiny(name))).spec.decoder
+    assert Ranks(0, 2).kv_heads(spec) == 1
+    with pytest.raises(StartupError, match=f"is 4, but .* {cause} be split only among 1, 2$"):
+        Ranks(0, 4).kv_heads(spec)
