@@ -34,10 +34,13 @@ class DecodeLimits:
     def cross_blocks(self, unit: Unit) -> int:
         return ceil_div(unit.rows, self.block_size * self.cross_packing)
 
+    def blocks_for_states(self, sequences: int) -> int:
+        return blocks_for_states(self.state_blocks, sequences)
+
     def default_max_tokens(self, plan: Plan, n: int) -> int:
         """The context left after the prompt, or less where the KV cache holds less for `n`."""
         prompt = len(plan.token_ids)
-        blocks_each = (self.num_blocks - self._shared_blocks(plan)) // n
+        blocks_each = (self.num_blocks - self._shared_blocks(plan) - self.blocks_for_states(n)) // n
         cache_room = blocks_each * self.block_size - prompt % self.block_size + 1
         return max(1, min(self.max_model_len - prompt, cache_room))
 
@@ -61,6 +64,7 @@ class DecodeLimits:
         # The last token is sampled but never fed back, so it takes no slot.
         own_tokens = prompt % self.block_size + sampling.max_tokens - 1
         blocks = self._shared_blocks(plan) + sampling.n * self.blocks_for(own_tokens)
+        blocks += self.blocks_for_states(sampling.n)
         if blocks > self.num_blocks:
             raise InvalidRequest(
                 f"a prompt of {prompt} tokens with n={sampling.n} and "
@@ -74,6 +78,14 @@ class DecodeLimits:
         """Those that all of a request's sequences share: cross keys, and the prompt's full ones."""
         cross = sum(map(self.cross_blocks, plan.cross_units))
         return cross + len(plan.token_ids) // self.block_size
+
+
+def blocks_for_states(state_blocks: int, sequences: int) -> int:
+    """Each sequence has a recurrent state, and room for its next.
+
+    One more block is for a moment's use, to copy the KV block that a snapshot has kept.
+    """
+    return 2 * state_blocks * sequences + 1 if state_blocks else 0
 
 
 def check_prompt_length(tokens: int, max_model_len: int, *, counted_all: bool = True) -> None:

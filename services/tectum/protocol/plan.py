@@ -64,8 +64,13 @@ class Plan:
     cross_spans: tuple[CrossSpan, ...] = ()
     adapter: str = ""  # Empty for the base model.
     cache_salt: bytes = b""
-    # The lengths of the prefixes that later prompts are likely to share, in order.
+    # The lengths of the prefixes that later prompts are likely to share, in order. OPEN_END
+    # stands for the prompt together with its answer.
     branch_points: tuple[int, ...] = ()
+
+    @property
+    def answer_may_continue(self) -> bool:
+        return OPEN_END in self.branch_points
 
     @property
     def cross_units(self) -> list[Unit]:

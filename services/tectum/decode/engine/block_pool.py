@@ -7,7 +7,7 @@ same hash only if they would hold the same contents.
 from array import array
 from bisect import bisect_right
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tectum.protocol.digest import digest
 from tectum.protocol.plan import Plan, Unit
@@ -25,6 +25,7 @@ class BlockPool:
         self._empty = list(reversed(range(size)))
         self._by_hash: dict[bytes, tuple[int, ...]] = {}
         self._hashes: dict[int, bytes] = {}
+        self._on_evict: dict[bytes, Callable[[], None]] = {}
 
     @property
     def in_use(self) -> int:
@@ -52,6 +53,8 @@ class BlockPool:
                 del self._idle[block]
                 self._empty.append(block)
                 self.evictions += 1
+        if notify := self._on_evict.pop(content_hash, None):
+            notify()
 
     def share(self, block: int) -> int:
         self._idle.pop(block, None)
@@ -77,11 +80,23 @@ class BlockPool:
         while table:
             self.release(table.pop())
 
-    def cache(self, content_hash: bytes, blocks: tuple[int, ...]) -> None:
+    def cache(
+        self,
+        content_hash: bytes,
+        blocks: tuple[int, ...],
+        on_evict: Callable[[], None] | None = None,
+    ) -> None:
         """Offer computed blocks to later prompts. The first copy of any content stays."""
         if content_hash not in self._by_hash:
             self._by_hash[content_hash] = blocks
             self._hashes.update(dict.fromkeys(blocks, content_hash))
+            if on_evict:
+                self._on_evict[content_hash] = on_evict
+
+    def touch(self, content_hash: bytes) -> None:
+        """Count an entry as just used, if it is there."""
+        for block in self.find(content_hash):
+            self.release(self.share(block))
 
     def find(self, content_hash: bytes) -> tuple[int, ...]:
         """An entry's blocks, or none."""

@@ -10,6 +10,7 @@ from tectum.decode.engine.block_pool import BlockPool
 from tectum.decode.engine.groups.base import CacheGroup
 from tectum.decode.engine.groups.cross_attention import CrossAttentionGroup
 from tectum.decode.engine.groups.full_attention import FullAttentionGroup
+from tectum.decode.engine.groups.recurrent_state import RecurrentStateGroup
 from tectum.decode.engine.request import Request, RequestStatus, Sequence
 from tectum.decode.engine.runner_api import BlockCopy, CopyKind
 from tectum.protocol.limits import DecodeLimits
@@ -23,6 +24,10 @@ class KvCacheManager:
         self.pending_copies: list[tuple[Request, BlockCopy]] = []
         self.cross = CrossAttentionGroup(self.pool)
         self._groups: list[CacheGroup] = [FullAttentionGroup(self.pool, limits.block_size)]
+        self.recurrent: RecurrentStateGroup | None = None
+        if limits.state_blocks:
+            self.recurrent = RecurrentStateGroup(self.pool, limits.block_size, limits.state_blocks)
+            self._groups.append(self.recurrent)
 
     def blocks_to_write(self, sequence: Sequence, end: int) -> int:
         """How many blocks `prepare_write` would take."""
@@ -66,6 +71,8 @@ class KvCacheManager:
 
     def next_to_cache(self, request: Request, sequence: Sequence) -> tuple[int, bytes] | None:
         """The next row at which the sequence will add to the prefix cache, and under what hash."""
+        if self.recurrent:
+            return self.recurrent.next_snapshot(request, sequence)
         index = sequence.num_computed_tokens // self.block_size
         if index == len(sequence.block_hashes):  # A last, partial block has no hash.
             return None
@@ -73,11 +80,22 @@ class KvCacheManager:
 
     def fork(self, parent: Sequence, child: Sequence) -> Sequence:
         """Let a child with no blocks share all that the parent has computed."""
+        self._drop_scratch([parent])
         for own, inherited in zip(child.tables, parent.tables, strict=True):
             own += map(self.pool.share, inherited)
         child.num_computed_tokens = parent.num_computed_tokens
         child.num_cached_blocks = parent.num_cached_blocks
         return child
+
+    def finish(self, request: Request, sequence: Sequence) -> None:
+        """The sequence has just sampled its last token. Later prompts may go on from it."""
+        for group in self._groups:
+            group.finish(request, sequence)
+
+    def _drop_scratch(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            for group in self._groups:
+                group.drop_scratch(sequence)
 
     def free(self, request: Request, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
@@ -96,9 +114,14 @@ class KvCacheManager:
         for table in tables:
             pool.release_table(table)
 
-    def swap_out(self, request: Request) -> None:
+    def swap_out(self, request: Request) -> bool:
+        """Returns whether the swap space had room."""
+        self._drop_scratch(request.sequences)
+        if len(self.blocks_of(request)) > self.swap.available:
+            return False
         self._relocate(request, CopyKind.SWAP_OUT, self.pool, self.swap)
         request.status = RequestStatus.SWAPPED
+        return True
 
     def swap_in(self, request: Request) -> None:
         self._relocate(request, CopyKind.SWAP_IN, self.swap, self.pool)

@@ -47,6 +47,7 @@ class OutputProcessor:
                     sequence.matcher.accept(token.id)
         # Only now, because the scheduler looks at the others to see what the request does next.
         for sequence in finished:
+            self._kv.finish(request, sequence)
             self._scheduler.finish_sequence(request, sequence)
         return new_tokens
 

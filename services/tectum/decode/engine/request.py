@@ -47,6 +47,10 @@ class Sequence:
     output_token_ids: list[int] = field(default_factory=list)
     matcher: GrammarMatcher | None = None
     block_table: list[int] = field(default_factory=list)
+    # With recurrent layers: the blocks of the state after its computed tokens, and those to which
+    # its next step will write.
+    state: list[int] = field(default_factory=list)
+    next_state: list[int] = field(default_factory=list)
     num_computed_tokens: int = 0  # Those whose keys and values are in its blocks.
     num_cached_blocks: int = 0  # Those that it has offered to the prefix cache.
     # A beam's candidates for its next token, kept until the other beams have theirs too.
@@ -54,7 +58,7 @@ class Sequence:
 
     @property
     def tables(self) -> list[list[int]]:
-        return [self.block_table]
+        return [self.block_table, self.state, self.next_state]
 
     def copy(self, choice: int) -> "Sequence":
         """The same tokens, with no blocks yet."""
@@ -88,6 +92,7 @@ class Request:
         self.order = (0, place.order, id)  # The first number is its turn: see `fair_order`.
         self.prompt_length = len(plan.token_ids)
         self._block_size = limits.block_size
+        self._root_hash = root_hash(plan)
         # A generated token's position less its row. It is vLLM's mrope_position_delta, and is 0
         # for a model whose positions simply count the tokens.
         self._position_delta = int(plan.positions.max()) + 1 - self.prompt_length
@@ -102,6 +107,10 @@ class Request:
             for unit in plan.cross_units
         ]
         self.num_cross_computed = 0
+        # The rows at which to take a snapshot of the recurrent state: those that the plan asks for,
+        # and the one at which the prompt was seen to part from another.
+        self.snapshot_rows = _snapshot_rows(plan, limits.block_size) if limits.state_blocks else ()
+        self.shared_rows = 0
 
         self.status = RequestStatus.NEW
         self.decoding = False  # Each sequence lacks only the token that it last sampled.
@@ -190,11 +199,29 @@ class Request:
             return (output,) * len(self.plan.positions)
         return tuple((*axis, *output) for axis in self.plan.positions[:, start:end].tolist())
 
+    def hash_before(self, sequence: Sequence, block_index: int) -> bytes:
+        """Of all the blocks before this one."""
+        return sequence.block_hashes[block_index - 1] if block_index else self._root_hash
+
+    def prefix_hash(self, sequence: Sequence, block_start: int, end: int) -> bytes:
+        """Of all the rows before `end`, which lies in the block that begins at `block_start`."""
+        parent = self.hash_before(sequence, block_start // self._block_size)
+        token_ids = self.token_ids(sequence, block_start, end)
+        positions = self.positions(block_start, end)
+        return block_hash(parent, token_ids, positions, self.plan, range(block_start, end))
+
     def _hash_full_blocks(self, sequence: Sequence) -> None:
         size, hashes = self._block_size, sequence.block_hashes
         for start in range(len(hashes) * size, sequence.length - size + 1, size):
-            parent = hashes[-1] if hashes else root_hash(self.plan)
-            token_ids = self.token_ids(sequence, start, start + size)
-            positions = self.positions(start, start + size)
-            rows = range(start, start + size)
-            hashes.append(block_hash(parent, token_ids, positions, self.plan, rows))
+            hashes.append(self.prefix_hash(sequence, start, start + size))
+
+
+def _snapshot_rows(plan: Plan, block_size: int) -> tuple[int, ...]:
+    """The plan's branch points, and the last row that the same prompt sent again could reuse."""
+    last = len(plan.token_ids) - 1
+    # A snapshot takes a step, so it has to save a block of tokens or a call to an encoder.
+    least = min(block_size, plan.spans[0].end) if plan.spans else block_size
+    rows = [row for row in plan.branch_points if least <= row <= last]
+    if last - max(rows, default=0) >= block_size:
+        rows.append(last)
+    return tuple(rows)

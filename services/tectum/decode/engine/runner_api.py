@@ -70,6 +70,17 @@ class CrossKeys:
     block_table: BlockTable
 
 
+@dataclass(frozen=True, slots=True)
+class StateTables:
+    """The blocks of the recurrent state before an input's rows, and of the one after them."""
+
+    source: BlockTable  # Empty at the start of a sequence.
+    target: BlockTable
+    # Once the runner has returned this input's output, nothing will read the source again, and the
+    # sequence's next step will have it as its target. So that step may be run ahead into it.
+    may_overwrite_source: bool = False
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class SequenceInput:
     """The next rows of one sequence: a chunk of a prefill, or the one row of a decode."""
@@ -82,6 +93,7 @@ class SequenceInput:
     adapter: str = ""
     embeddings: tuple[tuple[Span, Embedding], ...] = ()  # They replace the tokens of their spans.
     cross_keys: tuple[CrossKeys, ...] = ()
+    state: StateTables | None = None  # Given if the model has recurrent layers.
     prompt_logprobs: PromptLogprobsInput | None = None
     sample: SamplingState | None = None  # None until a chunk reaches the end of its sequence.
 

@@ -226,11 +226,13 @@ class Scheduler:
             share = self.fair_order.share(request, self._limits.seq_slots)
             sequences = request.next_decodes(budget.decode_slots(share))
         chunks: Work = []
+        recurrent = self._kv.recurrent
         for sequence in sequences:
             end = sequence.length
             if not self._allocate_slots(request, sequence, end, budget):
                 return budget.close(WaitReason.KV_BLOCKS)
-            chunks.append(Chunk(sequence, end - 1, end, samples=True))
+            owns_state = recurrent is not None and recurrent.owns_state(sequence)
+            chunks.append(Chunk(sequence, end - 1, end, samples=True, owns_state=owns_state))
         budget.spend(adapter, len(chunks), len(chunks))
         return chunks
 
@@ -270,6 +272,8 @@ class Scheduler:
         chunk.end = min(chunk.end, chunk.start + budget.prefill_tokens(goal - chunk.start))
         if chunk.num_tokens <= 0:
             return budget.close(WaitReason.TOKEN_BUDGET)
+        if recurrent := self._kv.recurrent:
+            chunk.end = recurrent.last_row_of_chunk(request, sequence, chunk.end)
         chunk.samples = chunk.end == sequence.length
         if not self._may_start(request, budget):
             return budget.close(WaitReason.KV_BLOCKS)
@@ -401,9 +405,8 @@ class Scheduler:
         """Take its blocks: swap them out if they fit in the swap space, or else drop them."""
         self._window.release(request)
         if request.status is RequestStatus.RESIDENT:
-            if len(self._kv.blocks_of(request)) <= self._kv.swap.available:
+            if self._kv.swap_out(request):
                 self.preemptions["swap"] += 1
-                self._kv.swap_out(request)
                 return
             self.preemptions["recompute"] += 1
             request.status = RequestStatus.PREEMPTED

@@ -23,6 +23,7 @@ class Chunk:
     end: int
     samples: bool = False  # It ends with the sequence's last token, so it yields the next.
     embeddings: tuple[tuple[Span, Embedding], ...] = ()
+    owns_state: bool = False  # See `StateTables.may_overwrite_source`.
 
     @property
     def num_tokens(self) -> int:

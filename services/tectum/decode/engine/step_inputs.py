@@ -8,6 +8,7 @@ from tectum.decode.engine.runner_api import (
     RunnerInput,
     SamplingState,
     SequenceInput,
+    StateTables,
 )
 from tectum.decode.engine.step import Chunk, CrossChunk
 
@@ -26,9 +27,15 @@ def runner_input(request: Request, chunk: Chunk | CrossChunk) -> RunnerInput:
         adapter=request.plan.adapter,
         embeddings=chunk.embeddings,
         cross_keys=_cross_keys(request) if request.plan.cross_spans else (),
+        state=_state_tables(chunk) if sequence.next_state else None,
         prompt_logprobs=_prompt_logprobs(request, chunk) if request.prompt_logprob_rows else None,
         sample=_sampling_state(request, sequence) if chunk.samples else None,
     )
+
+
+def _state_tables(chunk: Chunk) -> StateTables:
+    sequence = chunk.sequence
+    return StateTables(tuple(sequence.state), tuple(sequence.next_state), chunk.owns_state)
 
 
 def _sampling_state(request: Request, sequence: Sequence) -> SamplingState:

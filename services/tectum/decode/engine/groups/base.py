@@ -42,6 +42,12 @@ class CacheGroup(ABC):
     def reuse(self, request: Request, sequence: Sequence, rows: int) -> None:
         """Take from the cache what the sequence needs in order to go on from this row."""
 
+    def drop_scratch(self, sequence: Sequence) -> None:  # noqa: B027
+        """Free any room that holds nothing yet, which is not to be swapped or shared."""
+
+    def finish(self, request: Request, sequence: Sequence) -> None:  # noqa: B027
+        """The sequence has its last token, and is about to be freed."""
+
     def _place(self, table: list[int], index: int, cached: int) -> None:
         """Put a cached block at the table's end, or in the place of one that was half done."""
         self._pool.share(cached)
