@@ -1,6 +1,7 @@
 """The gateway's plan, the tower and the runner without the services, for whole rows of logits."""
 
 import itertools
+from dataclasses import replace
 
 import torch
 
@@ -9,7 +10,7 @@ from tectum.decode.engine.step import Chunk, CrossChunk
 from tectum.decode.engine.step_inputs import runner_input
 from tectum.decode.runner.executor import Executor
 from tectum.decode.runner.inputs import prepare_inputs
-from tectum.decode.runner.kv_tensors import KvTensors
+from tectum.decode.runner.kv_tensors import KvTensors, block_bytes, state_blocks
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.models.loading.weights import open_weights
 from tectum.protocol.limits import DecodeLimits
@@ -22,26 +23,30 @@ _BLOCK = 16
 
 
 class InProcess:
-    def __init__(self, model, **settings):
+    def __init__(self, model, adapters=None, **settings):
         threads = torch.get_num_threads()
         loader, identity = open_weights(model, Settings(**settings))
         for_tower, _ = open_weights(model, Settings(**settings), for_tower=True)
         torch.set_num_threads(threads)
         self.model, self.dtype = model, identity.dtype
-        self.decoder = model.load_decoder(loader)
+        with loader.adapting(adapters or {}, None):
+            self.decoder = model.load_decoder(loader)
         self.tower = model.load_tower(for_tower) if model.family.takes_media else None
 
-    def logits(self, case, answer):
+    def logits(self, case, answer, adapter=""):
         """The logits before each token of `answer`, with everything prefilled at once."""
         prompt = prompt_for(
             self.model, case.message, dtype=self.dtype, mm_processor_kwargs=case.processor_kwargs
         )
         limits = DecodeLimits(1, 1, 1, _BLOCK, 1, 1, self.decoder.spec.cross_packing)
-        request = Request(0, prompt.plan, Sampling(1), Place(0), limits)
+        request = Request(0, replace(prompt.plan, adapter=adapter), Sampling(1), Place(0), limits)
         (sequence,), blocks = request.sequences, itertools.count()
         for token_id in answer[:-1]:
             request.append(sequence, token_id)
         sequence.block_table += itertools.islice(blocks, limits.blocks_for(sequence.length))
+        spec, backend = self.decoder.spec, self.decoder.backend
+        state_size = state_blocks(spec, block_bytes(spec, backend, _BLOCK))
+        sequence.next_state += itertools.islice(blocks, state_size)
         for table in request.cross_tables:
             table.blocks += itertools.islice(blocks, table.num_blocks)
         rows = (self.tower.encode([pixels])[0].contiguous() for pixels in pixels_of(prompt))

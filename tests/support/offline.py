@@ -12,11 +12,12 @@ from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.events import Ended, Need, Tokens
 from tectum.decode.engine.preparation import matchers_for, new_request
 from tectum.decode.runner.executor import build_executor
+from tectum.decode.runner.kv_tensors import block_bytes, state_blocks
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.models.loading.loader import Loader
 from tectum.models.loading.tensor_files import TensorFiles
 from tectum.models.quantization.awq import awq_group_size
-from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.limits import DecodeLimits, blocks_for_states
 from tectum.protocol.place import Place
 from tectum.protocol.plan import OPEN_END, CrossSpan, Pixels, Plan, Span, Unit
 from tectum.protocol.sampling import Sampling
@@ -27,6 +28,9 @@ TINY_UNITS = {
     "qwen2_vl": (2, 56, 84),
     "qwen2_5_vl": (1, 84, 56),
     "qwen3_vl": (2, 64, 96),
+    "qwen3_vl_moe": (2, 64, 96),
+    "qwen3_5": (2, 64, 96),
+    "qwen3_5_moe": (2, 64, 96),
     "mllama": (1, 56, 112),
     "llava_next_video": (1, 56, 56),
 }
@@ -81,10 +85,14 @@ class Offline:
         sequences=16,
         block_size=16,
         eager=False,
+        states=16,
     ):
-        """A new engine, with an empty cache."""
+        """A new engine, with an empty cache. It has `blocks`, and room for `states` sequences'."""
         packing = self.spec.decoder.cross_packing
-        limits = DecodeLimits(context, sequences, tokens, block_size, blocks, 2**28, packing)
+        spec = self.spec.decoder
+        state = state_blocks(spec, block_bytes(spec, self.backend, block_size))
+        blocks += blocks_for_states(state, states)
+        limits = DecodeLimits(context, sequences, tokens, block_size, blocks, 2**28, packing, state)
         config = EngineConfig(limits, swap_blocks, 64, 2**30, 600, 2, max_unread_tokens=2**20)
         self.executor = build_executor(self.decoder, config, eager=eager)
         self.engine = Engine(

@@ -64,6 +64,9 @@ class Executor:
         return tensor[self._transfers.upload(torch.tensor(rows))]
 
     def _forward(self, batch: DecoderBatch) -> None:
+        # flash-attn reads whole pages, also past a sequence's end.
+        if batch.states and self.decoder.backend.is_asynchronous:
+            self.kv_cache.zero_new_blocks(batch.slot_mapping)
         batch = batch.uploaded(self._transfers)
         if self.graphs and self.graphs.can_replay(batch):
             self._hidden_states = self.graphs.replay(batch)

@@ -14,7 +14,7 @@ from torch import Tensor
 from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.decoder import Decoder
-from tectum_kernels import PagedBatch
+from tectum_kernels import NO_STATE, PagedBatch, StateBatch
 
 PAD_SLOT_ID = -1  # The cache write skips a row with this slot.
 
@@ -33,12 +33,16 @@ class DecodeGraphs:
         rows = self._max_rows = max(self.capture_sizes, default=0)
         device = decoder.backend.device
         self._hidden_states = torch.zeros(rows, spec.hidden_size, device=device)
-        self._cos = torch.zeros(rows, spec.head_size // 2, device=device)
-        self._sin = torch.zeros(rows, spec.head_size // 2, device=device)
+        frequencies = len(spec.rotary.frequencies) if spec.rotary else 0
+        self._cos = torch.zeros(rows, frequencies, device=device)
+        self._sin = torch.zeros(rows, frequencies, device=device)
         self._query_start_loc = torch.arange(rows + 1, dtype=torch.int32, device=device)
         self._slot_mapping = torch.zeros(rows, dtype=torch.int32, device=device)
         self._block_tables = torch.zeros(rows, max_blocks, dtype=torch.int32, device=device)
         self._key_ranges = torch.zeros(rows, 2, dtype=torch.int32, device=device)
+        self._state_sources, self._state_targets = torch.zeros(
+            2, rows, kv_cache.state_blocks, dtype=torch.int32, device=device
+        )
 
     def can_replay(self, batch: DecoderBatch) -> bool:
         if batch.media or batch.adapters or batch.cross:
@@ -54,6 +58,9 @@ class DecodeGraphs:
         self._slot_mapping[:rows] = batch.slot_mapping
         self._block_tables[:rows, : attention.page_table.shape[1]] = attention.page_table
         self._key_ranges[:rows] = attention.key_ranges
+        if batch.states:
+            self._state_sources[:rows] = batch.states.sources
+            self._state_targets[:rows] = batch.states.targets
         padded_size = self.capture_sizes[bisect_left(self.capture_sizes, rows)]
         self._run(rows, padded_size)
         return self._hidden_states[:rows]
@@ -64,10 +71,12 @@ class DecodeGraphs:
             self._run(0, size)
 
     def _run(self, rows: int, size: int) -> None:
-        if rows < size:  # The rest is padding, which writes no keys and reads none.
+        if rows < size:  # The rest is padding, which neither writes to the cache nor reads it.
             self._hidden_states[rows:size].zero_()
             self._slot_mapping[rows:size].fill_(PAD_SLOT_ID)
             self._key_ranges[rows:size].zero_()
+            self._state_sources[rows:size].fill_(NO_STATE)
+            self._state_targets[rows:size].fill_(NO_STATE)
         if size in self._graphs:
             self._graphs[size]()
         else:  # Capturing runs the step as well.
@@ -75,6 +84,8 @@ class DecodeGraphs:
 
     def _step(self, size: int) -> Callable[[], None]:
         """The layers, on the first `size` rows of the static buffers."""
+        row_starts = self._query_start_loc[: size + 1]
+        states = StateBatch(row_starts, self._state_sources[:size], self._state_targets[:size], 1)
         batch = DecoderBatch(
             # The layers read neither tokens nor positions, only what `replay` made of them.
             token_ids=self._slot_mapping[:0],
@@ -82,11 +93,12 @@ class DecodeGraphs:
             media=(),
             slot_mapping=self._slot_mapping[:size],
             attention=PagedBatch(
-                row_starts=self._query_start_loc[: size + 1],
+                row_starts=row_starts,
                 page_table=self._block_tables[:size],
                 key_ranges=self._key_ranges[:size],
                 most_rows=1,
             ),
+            states=states if self._kv_cache.state_blocks else None,
         )
         hidden_states = self._hidden_states[:size]
         cos_sin = (self._cos[:size], self._sin[:size]) if self._decoder.spec.rotary else None

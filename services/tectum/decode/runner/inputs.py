@@ -13,7 +13,7 @@ from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.models.layers.batch import CrossBatch, DecoderBatch
 from tectum.models.layers.linear import AdapterRows
 from tectum.protocol.plan import Unit
-from tectum_kernels import PagedBatch
+from tectum_kernels import NO_STATE, PagedBatch, StateBatch
 
 Ints = NDArray[np.int32]
 
@@ -51,6 +51,7 @@ def prepare_inputs(sequences: list[SequenceInput], kv_cache: KvTensors) -> Decod
         attention=_attention_metadata(starts, block_tables, key_ranges, seq_lens),
         adapters=_adapter_rows(sequences),
         cross=_cross_batch(sequences, kv_cache),
+        states=_state_batch(sequences, starts),
     )
 
 
@@ -79,6 +80,19 @@ def _attention_metadata(
         key_ranges=torch.from_numpy(key_ranges),
         most_rows=int(np.diff(starts).max()),
         key_counts=None if seq_lens is None else torch.from_numpy(seq_lens),
+    )
+
+
+def _state_batch(sequences: list[SequenceInput], starts: Ints) -> StateBatch | None:
+    states = [sequence.state for sequence in sequences if sequence.state]
+    if not states:
+        return None
+    zeros = (NO_STATE,) * len(states[0].target)
+    return StateBatch(
+        row_starts=torch.from_numpy(starts),
+        sources=torch.from_numpy(np.array([state.source or zeros for state in states], np.int32)),
+        targets=torch.from_numpy(np.array([state.target for state in states], np.int32)),
+        most_rows=int(np.diff(starts).max()),
     )
 
 

@@ -1,16 +1,19 @@
-"""The tensors behind the KV blocks, and where in them each layer's keys and values lie."""
+"""The tensors behind the KV blocks, and where in them each layer's keys, values or state lie."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from tectum.decode.engine.runner_api import BlockCopy, CopyKind
+from tectum.models.layers.batch import LayerCache, LayerState
 from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.ranks import ALONE, Ranks
 from tectum.models.spec import DecoderSpec
-from tectum_kernels import Backend, KvPages
+from tectum.runtime.arithmetic import ceil_div
+from tectum_kernels import Backend, KvPages, StatePages
 
 # Blocks beyond those of the engine's pool, for `run_ahead.py` to write to.
 NUM_SPARE_BLOCKS = 32
@@ -24,8 +27,23 @@ def block_bytes(spec: DecoderSpec, backend: Backend, block_size: int, ranks: Ran
     return spec.pages_per_block * 2 * ranks.kv_heads(spec) * elements * backend.dtype.itemsize
 
 
+def state_blocks(spec: DecoderSpec, bytes_per_block: int, ranks: Ranks = ALONE) -> int:
+    """The blocks that one sequence's recurrent state takes, for all of its layers."""
+    floats = len(spec.recurrent_layers) * sum(_layer_state_floats(spec, ranks))
+    return ceil_div(floats * torch.float32.itemsize, bytes_per_block)
+
+
+def _layer_state_floats(spec: DecoderSpec, ranks: Ranks) -> tuple[int, int]:
+    """The room for one layer's convolution, and for its delta rule."""
+    if spec.recurrent is None:
+        return 0, 0
+    conv, delta = spec.recurrent.conv_floats(ranks.count), spec.recurrent.delta_floats(ranks.count)
+    return ceil_div(conv, 16) * 16, ceil_div(delta, 16) * 16  # As `StatePages` requires.
+
+
 class KvTensors:
-    """A block holds a page for each self-attention layer, or several for each cross layer."""
+    """A block holds a page for each self-attention layer, or several for each cross layer, or a
+    part of a recurrent state."""
 
     def __init__(
         self,
@@ -43,6 +61,9 @@ class KvTensors:
         self._total_blocks = num_blocks + num_spare_blocks
         self._cross_packing = spec.cross_packing
         self._transfers = backend.transfers
+        self.state_blocks = state_blocks(
+            spec, block_bytes(spec, backend, block_size, decoder.ranks), decoder.ranks
+        )
 
         pages = (2, decoder.ranks.kv_heads(spec), spec.pages_per_block)  # The 2 is keys and values.
         elements = backend.page_elements(block_size, spec.head_size)
@@ -57,13 +78,41 @@ class KvTensors:
         # A block serves one kind of layer or the other, so the two kinds view the same memory.
         self_attention_views = iter(self._blocks.split(1, dim=2))
         cross_attention_views = iter(self._blocks.split(spec.cross_packing, dim=2))
-        self.layers: list[KvPages] = []
+        states = self._layer_states(spec, decoder.ranks)
+        self.layers: list[LayerCache] = []
         for index in range(spec.layers):
+            if index in states:
+                self.layers.append(states[index])
+                continue
             views = cross_attention_views if index in spec.cross_layers else self_attention_views
             keys, values = next(views)
             self.layers.append(
                 KvPages(keys.flatten(1), values.flatten(1), block_size, spec.head_size)
             )
+
+    def _layer_states(self, spec: DecoderSpec, ranks: Ranks) -> dict[int, LayerState]:
+        """The delta rules come first in a state, so that their tiles do not straddle pages."""
+        if spec.recurrent is None:
+            return {}
+        memory = self._blocks.flatten(0, 2).view(torch.float32)
+        conv, delta = _layer_state_floats(spec, ranks)
+        first_conv = len(spec.recurrent.layers) * delta
+        return {
+            index: LayerState(
+                conv=StatePages(memory, first_conv + number * conv),
+                delta=StatePages(memory, number * delta),
+            )
+            for number, index in enumerate(spec.recurrent.layers)
+        }
+
+    def zero_new_blocks(self, slot_mapping: Tensor) -> None:
+        """Zero the blocks that begin at these slots, which are on the host.
+
+        A block may have held a state, and float32 read as the cache's dtype can be NaN.
+        """
+        blocks = slot_mapping[slot_mapping % self.block_size == 0] // self.block_size
+        if len(blocks):
+            self._blocks.index_fill_(3, self._transfers.upload(blocks.long()), 0)
 
     def copy_blocks(self, copy: BlockCopy) -> None:
         transfers = self._transfers

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tectum.decode.engine.config import EngineConfig
 from tectum.decode.runner import sizing
 from tectum.decode.runner.executor import Executor, build_executor
-from tectum.decode.runner.kv_tensors import NUM_SPARE_BLOCKS, block_bytes
+from tectum.decode.runner.kv_tensors import NUM_SPARE_BLOCKS, block_bytes, state_blocks
 from tectum.decode.runner.leader import join_ranks
 from tectum.decode.runner.profile_run import profile_run
 from tectum.decode.runner.shared_gpu import encoder_peak_bytes
@@ -56,6 +56,7 @@ def load_rank(
             window_bytes=window_bytes,
             memory=memory,
             cross_packing=spec.cross_packing,
+            state_blocks=state_blocks(spec, bytes_per_block, ranks),
             on_gpu=device.type == "cuda",
         )
 

@@ -1,5 +1,6 @@
 """Runs a step's inputs through the model, and samples."""
 
+import logging
 from dataclasses import replace
 
 import torch
@@ -19,6 +20,8 @@ from tectum.decode.runner.inputs import prepare_cross_keys, prepare_inputs
 from tectum.decode.runner.run_ahead import RunAhead
 from tectum.decode.sampling import device, host
 from tectum.protocol.sampling import Token
+
+logger = logging.getLogger(__name__)
 
 # A row of logits is as wide as the vocabulary, so a long prompt's rows are not all held at once.
 _PROMPT_LOGPROB_ROWS = 64
@@ -92,9 +95,22 @@ class ModelRunner:
             # While prompts are coming in, the next step is too likely to differ from this one.
             only_decodes = all(state.num_output_tokens for state in states.values())
             if is_whole_step and only_decodes and not outputs:
-                self._run_ahead.start(states, pending.token_ids)
+                return self._wait_running_ahead(pending, states)
             outputs.update(zip(on_device, pending.wait(), strict=True))
         return [outputs[row] for row in range(len(states))]
+
+    def _wait_running_ahead(
+        self, pending: device.PendingTokens, states: dict[SequenceInput, SamplingState]
+    ) -> list[RunnerOutput]:
+        """It never raises. The step would then be run again, from states that are overwritten."""
+        try:
+            self._run_ahead.start(states, pending.token_ids)
+        except Exception:
+            logger.exception("a step could not be run ahead, and will run in its turn")
+        try:
+            return pending.wait()
+        except Exception as error:
+            return [RunnerOutput(error=error)] * len(states)
 
     def _prompt_logprobs(self, wanted: PromptLogprobsInput, first_row: int) -> tuple[Token, ...]:
         tokens = []

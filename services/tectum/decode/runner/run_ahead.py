@@ -2,14 +2,21 @@
 
 The engine then schedules that step while it runs, as with vLLM's async scheduling. Whatever the
 engine leaves out of the step is thrown away. That is harmless, because running ahead writes only
-one row past each sequence's end, in a block that is the sequence's own or a spare one.
+one row past each sequence's end, in a block that is the sequence's own or a spare one. A
+recurrent state is written where the engine would write it: over the one from before this step.
 """
 
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from tectum.decode.engine.runner_api import BlockCopy, CopyKind, SamplingState, SequenceInput
+from tectum.decode.engine.runner_api import (
+    BlockCopy,
+    CopyKind,
+    SamplingState,
+    SequenceInput,
+    StateTables,
+)
 from tectum.decode.runner.executor import Executor
 from tectum.decode.runner.inputs import prepare_inputs
 
@@ -21,6 +28,15 @@ class _ComputedRow:
     logits_row: int
     # A row that begins a block goes to a spare one, since the engine has not allocated its own yet.
     spare_block: int | None
+    state: StateTables | None
+
+    def is_for(self, sequence: SequenceInput) -> bool:
+        if self.state is None or sequence.state is None:
+            return True
+        return (self.state.source, self.state.target) == (
+            sequence.state.source,
+            sequence.state.target,
+        )
 
 
 class RunAhead:
@@ -44,6 +60,9 @@ class RunAhead:
         for index, (decode, state) in enumerate(decodes.items()):
             if state.num_output_tokens + 1 >= state.sampling.max_tokens:
                 continue
+            if decode.state and not decode.state.may_overwrite_source:
+                continue
+            next_state = decode.state and StateTables(decode.state.target, decode.state.source)
             block_table, spare_block = decode.block_table, None
             if decode.end % self._block_size == 0:
                 if not spare_blocks:
@@ -51,12 +70,18 @@ class RunAhead:
                 spare_block = spare_blocks.pop()
                 block_table = (*block_table[: decode.end // self._block_size], spare_block)
             rows[decode.request_id, state.choice, decode.end] = _ComputedRow(
-                len(batch), spare_block
+                len(batch), spare_block, next_state
             )
             next_positions = tuple((axis[-1] + 1,) for axis in decode.positions)
             # The old token stays as a stand-in, and `forward_sampled` replaces it on the device.
             batch.append(
-                replace(decode, start=decode.end, positions=next_positions, block_table=block_table)
+                replace(
+                    decode,
+                    start=decode.end,
+                    positions=next_positions,
+                    block_table=block_table,
+                    state=next_state,
+                )
             )
             continuing.append(index)
         if batch:
@@ -79,7 +104,7 @@ class RunAhead:
             if sequence.sample is None or len(sequence.token_ids) != 1:
                 continue
             row = rows.get((sequence.request_id, sequence.sample.choice, sequence.start))
-            if row is None:
+            if row is None or not row.is_for(sequence):
                 continue
             found[sequence] = row.logits_row
             if row.spare_block is not None:

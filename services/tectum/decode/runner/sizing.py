@@ -1,7 +1,7 @@
 """From flags and a model's shape to the engine's limits, refusing what could never work."""
 
 from tectum.decode.engine.config import EngineConfig
-from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.limits import DecodeLimits, blocks_for_states
 from tectum.runtime.arithmetic import ceil_div
 from tectum.runtime.errors import StartupError
 from tectum.runtime.flag_types import AUTO_LENGTH
@@ -10,6 +10,7 @@ from tectum.runtime.sizes import format_bytes
 
 DEFAULT_WINDOW_BYTES = 64 * 2**20
 _DEFAULT_CONTEXTS = 16
+_SNAPSHOTS_PER_CONTEXT = 3  # After a system prompt, an image and a question.
 
 
 def engine_config(
@@ -20,6 +21,7 @@ def engine_config(
     window_bytes: int,
     memory: int,
     cross_packing: int = 1,
+    state_blocks: int = 0,
     on_gpu: bool = False,
 ) -> EngineConfig:
     """`memory` is the host's, or on a GPU the room that is left for the cache."""
@@ -29,9 +31,11 @@ def engine_config(
         raise StartupError(
             f"--max-model-len is {max_model_len}, but the model has {max_positions} positions"
         )
-    context_bytes = ceil_div(max_model_len, settings.block_size) * block_bytes
+    for_states = blocks_for_states(state_blocks, sequences=1)
+    context_bytes = (ceil_div(max_model_len, settings.block_size) + for_states) * block_bytes
+    with_snapshots = context_bytes + _SNAPSHOTS_PER_CONTEXT * state_blocks * block_bytes
     cache_bytes = settings.kv_cache_memory_bytes or (
-        memory if on_gpu else min(_DEFAULT_CONTEXTS * context_bytes, memory // 4)
+        memory if on_gpu else min(_DEFAULT_CONTEXTS * with_snapshots, memory // 4)
     )
     if cache_bytes > memory:
         raise StartupError(
@@ -39,7 +43,7 @@ def engine_config(
             f"{format_bytes(memory)} of memory"
         )
     num_blocks = cache_bytes // block_bytes
-    fits = num_blocks * settings.block_size
+    fits = max(0, num_blocks - for_states) * settings.block_size
     if is_auto and fits > 0:
         max_model_len = min(max_model_len, fits)
     if fits < max_model_len:
@@ -48,9 +52,10 @@ def engine_config(
             remedy = "--gpu-memory-utilization or --tensor-parallel-size"
         if fits:
             remedy += f", or lower --max-model-len to {fits} or auto"
+        beside = " beside a sequence's recurrent state" if state_blocks else ""
         raise StartupError(
-            f"a KV cache of {format_bytes(cache_bytes)} holds {fits} tokens, fewer than one "
-            f"context of {max_model_len}: raise {remedy}"
+            f"a KV cache of {format_bytes(cache_bytes)} holds {fits} tokens{beside}, fewer than "
+            f"one context of {max_model_len}: raise {remedy}"
         )
     limits = DecodeLimits(
         max_model_len=max_model_len,
@@ -60,6 +65,7 @@ def engine_config(
         num_blocks=num_blocks,
         window_bytes=window_bytes,
         cross_packing=cross_packing,
+        state_blocks=state_blocks,
     )
     return EngineConfig(
         limits,
