@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from tectum.gateway.context import RequestContext
 from tectum.gateway.media.fitting import UnfittedVideo, VideoFit
 from tectum.gateway.media.items import Layout, VideoItem, unit_shapes
 from tectum.gateway.media.processor import MultiModalProcessor, ProcessedItem
+from tectum.gateway.prompt.branch_points import branch_points
 from tectum.gateway.prompt.expansion import PlaceholderExpander
 from tectum.gateway.prompt.placeholders import SplitPrompt
 from tectum.gateway.prompt.prompt import PlacedUnit, Prompt, PromptMedia
@@ -75,9 +77,14 @@ class PromptBuilder:
         units = sum(len(unit_shapes(layout)) for layout in layouts)
         token_ids, starts = await run(partial(expander.expand, layouts), units)
         in_prompt_order = [items[index] for index in request.item_indices]
+        placed = [*_placed(in_prompt_order, starts)]
+        units_so_far = accumulate(len(unit_shapes(item.layout)) for item in in_prompt_order)
+        last_units = [placed[count - 1] for count in units_so_far]
+        tokens_for = self._processor.planner.tokens_for
+        item_ends = [unit.start + tokens_for(unit.shape) for unit in last_units]
         prompt = replace(
-            self._text_prompt(request, token_ids),
-            media=PromptMedia([*_placed(in_prompt_order, starts)], self._processor, self._spec),
+            self._text_prompt(request, token_ids, item_ends),
+            media=PromptMedia(placed, self._processor, self._spec),
             video_frames=[item.clip.count for item, _ in videos],
             unreadable_video_frames=[cut.unreadable_frames for _, cut in videos],
             scaled_media=[index for index, item in enumerate(items) if item.was_scaled],
@@ -85,11 +92,21 @@ class PromptBuilder:
         )
         return await asyncio.to_thread(prompt.for_weights, identity)
 
-    def _text_prompt(self, request: RenderedRequest, token_ids: NDArray[np.int32]) -> Prompt:
+    def _text_prompt(
+        self, request: RenderedRequest, token_ids: NDArray[np.int32], item_ends: Sequence[int] = ()
+    ) -> Prompt:
         """A prompt whose plan has no units yet, and so has consecutive positions."""
         axes = self._spec.decoder.position_axes
         positions = consecutive_positions(len(token_ids)).repeat(axes, axis=0)
         plan = Plan(token_ids, positions, cache_salt=request.options.cache_salt.encode())
+        if self._spec.decoder.recurrent:
+            # A raw prompt comes back with its answer, and so does a chat that has called a tool.
+            may_continue = not request.is_chat or bool(request.tool_use.tools)
+            end_of_turn_ids = self._text.renderer.tokenizer.stop_token_ids
+            points = branch_points(
+                token_ids, item_ends, end_of_turn_ids, answer_may_continue=may_continue
+            )
+            plan = replace(plan, branch_points=points)
         return Prompt(plan, text_start=request.text_start)
 
 

@@ -63,8 +63,10 @@ class Prompt:
             unit = Unit(key, rows=placed.shape.rows, nbytes=placed.shape.rows * row_bytes)
             spans.append((Span(placed.start, unit), placed.shape))
             origins[key] = placed.origin
-        plan = self.media.processor.planner.plan(self.plan.token_ids, spans)
-        plan = replace(plan, adapter=self.plan.adapter, cache_salt=self.plan.cache_salt)
+        own = self.media.processor.planner.plan(self.plan.token_ids, spans)
+        plan = replace(
+            self.plan, positions=own.positions, spans=own.spans, cross_spans=own.cross_spans
+        )
         return replace(self, plan=plan, origins=origins)
 
 
