@@ -33,7 +33,9 @@ def attend(
     max_queries = (batch.most_rows or rows) * queries_per_kv
     # Wide heads need smaller tiles, to fit in shared memory.
     is_wide = queries.dtype.itemsize * head_size > 256
-    block_m = min(32 if is_wide else 128, max(_SMALLEST_DOT, triton.next_power_of_2(max_queries)))
+    wide_tile = _SMALLEST_DOT if queries.dtype.itemsize * head_size > 512 else 32
+    block_m, block_n = (wide_tile, wide_tile) if is_wide else (128, 64)
+    block_m = min(block_m, max(_SMALLEST_DOT, triton.next_power_of_2(max_queries)))
     splits = 1
     if page_size and batch.most_rows == 1:
         splits = min(
@@ -57,7 +59,7 @@ def attend(
         queries.stride(0), keys.stride(0), values.stride(0), batch.page_table.stride(0),
         batch.key_ranges.shape[1] // 2, math.log2(math.e) / math.sqrt(head_size),
         QUERIES_PER_KV=queries_per_kv, HEAD=head_size, FRONT=front, BACK=back, PAGE=page_size,
-        SPLITS=splits, BLOCK_M=block_m, BLOCK_N=32 if is_wide else 64,
+        SPLITS=splits, BLOCK_M=block_m, BLOCK_N=block_n,
         num_warps=8 if block_m * head_size > 128 * 64 else 4, num_stages=2 if is_wide else 3,
     )  # fmt: skip
     if splits > 1:
