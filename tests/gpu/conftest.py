@@ -2,23 +2,29 @@
 `make test` runs them under Triton's interpreter."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
 
-from tectum_kernels.gpu import GpuBackend, attention
+from tectum_kernels.gpu import GpuBackend, attention, delta_rule
 from tectum_kernels.gpu.flash import installed_flash
+from tectum_kernels.gpu.flash_linear import installed_flash_linear
+from tests.gpu.comparison import compare
 
 IS_INTERPRETED = os.getenv("TRITON_INTERPRET") == "1"
 # The interpreter computes with numpy, which has no bfloat16.
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * (not IS_INTERPRETED)
 
 if IS_INTERPRETED:
-    attention._PROGRAMS_WANTED = 8  # It runs programs one by one.
-    DEVICE, FLASHES = torch.device("cpu"), [None]
+    # It runs programs one by one.
+    attention._PROGRAMS_WANTED = 8
+    delta_rule._BLOCK_V = 128
+    DEVICE, LIBRARIES = torch.device("cpu"), [()]
 elif torch.cuda.is_available():
     DEVICE, flash = torch.device("cuda", 0), installed_flash(torch.cuda.get_device_capability()[0])
-    FLASHES = [None, *[flash] * bool(flash)]
+    installed = (flash, installed_flash_linear())
+    LIBRARIES = [(), installed] if any(installed) else [()]
 else:
     raise pytest.UsageError("torch finds no GPU")
 
@@ -28,7 +34,12 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=FLASHES, ids=lambda flash: flash.name if flash else "triton")
+@pytest.fixture(params=LIBRARIES, ids=lambda libraries: "libraries" if libraries else "triton")
 def backend(request, dtype):
     torch.manual_seed(0)
-    return GpuBackend(dtype, DEVICE, request.param)
+    return GpuBackend(dtype, DEVICE, *request.param)
+
+
+@pytest.fixture
+def agree(backend):
+    return partial(compare, backend)

@@ -6,26 +6,9 @@ import pytest
 import torch
 
 from tectum_kernels import Activation, Int4Weight, KvPages, PagedBatch
-from tectum_kernels.reference import ReferenceBackend
 
 HEAD_SIZES = [24, 64, 72, 80, 128]
-
-
-@pytest.fixture
-def agree(backend):
-    """Runs `compute(side, put)` on both back ends. `put` copies a tensor to the side's device."""
-
-    def agree(compute):
-        ours, theirs = (
-            compute(side, lambda tensor, side=side: tensor.to(side.device, copy=True))
-            for side in (backend, ReferenceBackend(backend.dtype))
-        )
-        # A product is rounded before its activation, so the two may differ by a few steps.
-        tolerance = max(2e-5, 4 * torch.finfo(backend.dtype).eps)
-        torch.testing.assert_close(ours.cpu(), theirs, rtol=tolerance, atol=tolerance)
-        return ours
-
-    return agree
+DECODER_HEAD_SIZES = [*HEAD_SIZES, 256]
 
 
 def ints(values):
@@ -77,7 +60,7 @@ def paged(agree, dtype, lengths, ranges, sharing, head_size, page_size, *, causa
 
 
 @pytest.mark.parametrize(
-    ("head_size", "page_size"), zip(HEAD_SIZES, [16, 256, 48, 16, 16], strict=True)
+    ("head_size", "page_size"), zip(DECODER_HEAD_SIZES, [16, 256, 48, 16, 16, 256], strict=True)
 )
 def test_prefills_and_decodes_together_on_scattered_pages(agree, dtype, head_size, page_size):
     spans = [(0, 1), (0, 70), (199, 200), (130, 175)]
@@ -85,7 +68,9 @@ def test_prefills_and_decodes_together_on_scattered_pages(agree, dtype, head_siz
     paged(agree, dtype, [end for _, end in spans], ranges, 3, head_size, page_size, causal=True)
 
 
-@pytest.mark.parametrize(("head_size", "sharing"), zip(HEAD_SIZES, [1, 3, 2, 20, 7], strict=True))
+@pytest.mark.parametrize(
+    ("head_size", "sharing"), zip(DECODER_HEAD_SIZES, [1, 3, 2, 20, 7, 8], strict=True)
+)
 def test_decodes_with_split_keys_and_grouped_queries(agree, dtype, head_size, sharing):
     paged(agree, dtype, [700], [[(0, 700)]], sharing, head_size, 16, causal=False)
     out = paged(
@@ -164,6 +149,33 @@ def test_head_norms_and_rotary_change_only_their_columns(agree, dtype, head_size
         heads = (fused := put(x))[:, head_size:-head_size]
         side.norm_heads(heads, put(weight), 1e-5)
         side.rotary(heads, put(angles.cos()), put(angles.sin()))
+        return fused
+
+    agree(compute)
+
+
+@pytest.mark.parametrize(("head_size", "turned"), [(256, 64), (40, 12)])
+def test_partial_rotary_turns_only_the_front_of_each_head(agree, dtype, head_size, turned):
+    x, angles = torch.randn(4, 5 * head_size).to(dtype), 100 * torch.rand(4, turned // 2)
+
+    def compute(side, put):
+        heads = (fused := put(x))[:, head_size:-head_size]
+        side.partial_rotary(heads, put(angles.cos()), put(angles.sin()), head_size)
+        return fused
+
+    agree(compute)
+
+
+@pytest.mark.parametrize(("heads", "head_size"), [(32, 128), (11, 24)])
+def test_gates_change_only_their_columns(agree, dtype, heads, head_size):
+    x, weight = 3 * torch.randn(3, 5 * heads * head_size).to(dtype), torch.rand(head_size)
+    row_gates = torch.randn(3, 7)
+
+    def compute(side, put):
+        normed, gate, gated, scaled, _ = (fused := put(x)).chunk(5, 1)
+        side.gated_norm_heads(normed, gate, put(weight), 1e-5)
+        side.sigmoid_gate(gated, gate)
+        side.sigmoid_gate(scaled, put(row_gates)[:, 6:])
         return fused
 
     agree(compute)

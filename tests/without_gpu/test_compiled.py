@@ -21,8 +21,25 @@ from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.protocol.place import Place
 from tectum.protocol.sampling import Sampling
-from tectum_kernels import Activation, DeltaRuleWeights, Int4Weight, KvPages, PagedBatch, StateBatch, StatePages
-from tectum_kernels.gpu import GpuBackend, attention, convolution, delta_rule, experts, linear, rowwise, states
+from tectum_kernels import (
+    Activation,
+    DeltaRuleWeights,
+    Int4Weight,
+    KvPages,
+    PagedBatch,
+    StateBatch,
+    StatePages,
+)
+from tectum_kernels.gpu import (
+    GpuBackend,
+    attention,
+    convolution,
+    delta_rule,
+    experts,
+    linear,
+    rowwise,
+    states,
+)
 from tests.support import fine_tunes, tiny_families
 from tests.support.offline import TINY_UNITS, Job, Offline
 
@@ -35,7 +52,17 @@ KERNELS = [
     for v in vars(m).values()
     if isinstance(v, triton.JITFunction)
 ]
-HELPERS = {"_columns", "_load", "_store", "_total", "_conv_inputs", "_softplus", "_find_tile", "int4_tile", "state_places"}
+HELPERS = {
+    "_columns",
+    "_load",
+    "_store",
+    "_total",
+    "_conv_inputs",
+    "_softplus",
+    "_find_tile",
+    "int4_tile",
+    "state_places",
+}
 
 
 def meta(*shape, dtype):
@@ -133,7 +160,9 @@ def spilled_bytes(kernel, folder):
     ],
     ids=["bfloat16", "float16", "float32"],
 )
-def test_every_kernel_compiles_within_the_shared_memory(monkeypatch, tmp_path, capability, dtype, head_sizes):
+def test_every_kernel_compiles_within_the_shared_memory(
+    monkeypatch, tmp_path, capability, dtype, head_sizes
+):
     compiled, run = [], triton.JITFunction.run
     driver = SimpleNamespace(
         get_current_device=lambda: capability,

@@ -121,16 +121,19 @@ def test_varlen_attention(backend):
     assert backend.varlen_attention(*arguments, torch.ones(30)) == "ours"
 
 
-@pytest.mark.parametrize("page_size", [16, 256])
-def test_a_chunk_of_a_prefill_beside_a_decode(backend, page_size):
+@pytest.mark.parametrize(("page_size", "head_size"), [(16, 64), (256, 64), (256, 256)])
+def test_a_chunk_of_a_prefill_beside_a_decode(backend, page_size, head_size):
     width = -(-300 // page_size)
-    pages = KvPages(*torch.randn(2, 2, 2 * width * page_size * 64).half(), page_size, 64)
+    pages = KvPages(
+        *torch.randn(2, 2, 2 * width * page_size * head_size).half(), page_size, head_size
+    )
     ranges = [(0, 300), *((0, row + 1) for row in range(250, 270))]
     parts = [0, 1, 21], torch.randperm(2 * width).view(2, -1).tolist(), ranges, [300, 270]
     *tensors, counts = (torch.tensor(part, dtype=torch.int32) for part in parts)
-    arguments = torch.randn(21, 6 * 64).half(), pages, PagedBatch(*tensors, 20, counts)
+    arguments = torch.randn(21, 6 * head_size).half(), pages, PagedBatch(*tensors, 20, counts)
     ours = backend.paged_attention(*arguments)
-    if "flash-attn 2" in backend.name and page_size == 16:
+    declining = {(16, 64): Flash2.name, (256, 256): Flash4.name}.get((page_size, head_size))
+    if declining and declining in backend.name:
         assert ours == "ours"
     else:
         torch.testing.assert_close(

@@ -1,4 +1,4 @@
-"""The GPU back end: cuBLAS, our Triton kernels, and flash-attn where it is installed."""
+"""The GPU back end: cuBLAS, our Triton kernels, and flash-attn and its like where installed."""
 
 from tectum_kernels.gpu.backend import GpuBackend
 

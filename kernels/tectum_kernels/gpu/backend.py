@@ -1,19 +1,26 @@
 """The kernel interface on a GPU. On the CPU it runs only under Triton's interpreter."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tectum_kernels.gpu import attention, linear, rowwise
+from tectum_kernels.experts import Routing
+from tectum_kernels.gpu import attention, convolution, delta_rule, linear, rowwise
+from tectum_kernels.gpu.experts import add_weighted, grouped_gemm, route
 from tectum_kernels.gpu.flash import Flash
+from tectum_kernels.gpu.flash_linear import FlashLinear, Prefills
 from tectum_kernels.gpu.transfers import CudaTransfers
 from tectum_kernels.interface import Activation, Backend, KvPages, LinearWeights, PagedBatch
 from tectum_kernels.quantized import Int4Weight, Int8Weight, Weight
+from tectum_kernels.recurrent import DeltaRuleWeights, StateBatch, StatePages
 from tectum_kernels.transfers import Transfers
+
+# The most pairs whose results wait at once for their weighted sum: 256 MiB in Qwen3.5-35B-A3B.
+_MAX_PAIRS = 65536
 
 
 class GpuBackend(Backend):
@@ -21,13 +28,20 @@ class GpuBackend(Backend):
     replay_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, flash: Flash | None = None
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        flash: Flash | None = None,
+        flash_linear: FlashLinear | None = None,
     ) -> None:
-        kernels = f"Triton and {flash.name}" if flash else "Triton"
+        libraries = [library.name for library in (flash, flash_linear) if library]
+        kernels = " and ".join(["Triton", *libraries])
         super().__init__(f"gpu ({device}, {kernels})", dtype)
         self.device = device
         self.transfers = CudaTransfers(device) if device.type == "cuda" else Transfers(device)
         self._flash = flash
+        self._flash_linear = flash_linear
+        self._prefills: Prefills | None = None
         self._graph_pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
         # Every layer of a tower asks for the same lengths.
         self._varlen_batch = functools.lru_cache(maxsize=8)(self._make_varlen_batch)
@@ -68,12 +82,7 @@ class GpuBackend(Backend):
         dtype: torch.dtype | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
-        product = _gemm(x, weights)
-        if addend is None and weights.activation is Activation.NONE:
-            return product.to(dtype or self.dtype)
-        out = x.new_empty(len(x), weights.out_features, dtype=dtype or self.dtype)
-        linear.epilogue(product, addend, weights.activation, out, accumulate=False)
-        return out
+        return _activated(_gemm(x, weights), weights, dtype or self.dtype, addend)
 
     def add_linear(
         self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None
@@ -91,7 +100,7 @@ class GpuBackend(Backend):
         rowwise.norm(_checked_rows(x), weight, None, epsilon, x)
 
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        rowwise.rotary(_checked_rows(x), _checked_rows(cos), _checked_rows(sin))
+        self.partial_rotary(x, cos, sin, 2 * cos.shape[1])
 
     def page_elements(self, page_size: int, head_size: int) -> int:
         return page_size * head_size
@@ -142,8 +151,99 @@ class GpuBackend(Backend):
             _checked_rows(queries), _checked_rows(keys), _checked_rows(values), batch, head_size, 0
         )
 
+    def partial_rotary(self, x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> None:
+        rowwise.rotary(_checked_rows(x), _checked_rows(cos), _checked_rows(sin), head_size)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        rowwise.sigmoid_gate(_checked_rows(x), _checked_rows(gate))
+
+    def gated_norm_heads(self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> None:
+        rowwise.gated_norm_heads(_checked_rows(x), _checked_rows(gate), weight, epsilon)
+
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, state: StatePages, batch: StateBatch
+    ) -> Tensor:
+        return convolution.causal_conv1d(_checked_rows(x), _checked_rows(weight), state, batch)
+
+    def gated_delta_rule(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        a: Tensor,
+        b: Tensor,
+        weights: DeltaRuleWeights,
+        state: StatePages,
+        batch: StateBatch,
+    ) -> Tensor:
+        queries, keys, values, a, b = map(_checked_rows, (queries, keys, values, a, b))
+        arguments = queries, keys, values, a, b, weights, state
+        library = self._flash_linear
+        if not (
+            library and batch.most_rows > 1 and library.takes(self.dtype, weights.key_head_size)
+        ):
+            return delta_rule.gated_delta_rule(*arguments, batch)
+        # Every layer of a step is given the same batch.
+        if self._prefills is None or self._prefills.batch is not batch:
+            self._prefills = Prefills.of(batch, self.transfers)
+        # The decodes beside a prefill stay with our kernel, which copies no state.
+        out = delta_rule.gated_delta_rule(*arguments, batch, decodes_only=True)
+        out[self._prefills.rows] = library.gated_delta_rule(*arguments, self._prefills)
+        return out
+
+    def route(self, logits: Tensor, top_k: int, *, renormalize: bool) -> Routing:
+        if not 0 < top_k <= logits.shape[1]:
+            raise ValueError(f"a row cannot be routed to {top_k} of {logits.shape[1]} experts")
+        return route(_checked_rows(logits), top_k, renormalize=renormalize)
+
+    def pack_experts(
+        self, weights: Iterable[Weight], count: int, activation: Activation = Activation.NONE
+    ) -> LinearWeights:
+        for number, weight in zip(range(count), weights, strict=True):
+            expert = self.pack(weight, None, activation)
+            if number == 0:
+                stack = expert.weight.new_empty(count, *expert.weight.shape)
+            stack[number] = expert.weight
+        return replace(expert, weight=stack)
+
+    def grouped_linear(
+        self,
+        x: Tensor,
+        experts: LinearWeights,
+        expert_ids: Tensor,
+        dtype: torch.dtype | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        dtype = dtype or self.dtype
+        product = grouped_gemm(_checked_rows(x), experts, expert_ids, dtype)
+        return _activated(product, experts, dtype, addend)
+
+    def add_grouped_linear(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        experts: LinearWeights,
+        routing: Routing,
+        addend: Tensor | None = None,
+    ) -> None:
+        top_k = routing.expert_ids.shape[1]
+        rows_at_once = _MAX_PAIRS // top_k
+        for start in range(0, len(residual), rows_at_once):
+            rows = slice(start, start + rows_at_once)
+            pairs = slice(rows.start * top_k, rows.stop * top_k)
+            results = self.grouped_linear(
+                x[rows if len(x) == len(residual) else pairs],
+                experts,
+                routing.expert_ids[rows],
+                addend=None if addend is None else addend[pairs],
+            )
+            add_weighted(
+                _checked_rows(residual[rows]), results, _checked_rows(routing.weights[rows])
+            )
+            del results  # Or the next ones would be allocated beside them.
+
     def _flash_for(self, head_size: int) -> Flash | None:
-        return self._flash if Flash.takes(self.dtype, head_size) else None
+        return self._flash if self._flash and self._flash.takes(self.dtype, head_size) else None
 
     def _make_varlen_batch(self, lengths: tuple[int, ...]) -> PagedBatch:
         seq_lens = torch.tensor(lengths)
@@ -158,6 +258,16 @@ def _gemm(x: Tensor, weights: LinearWeights) -> Tensor:
     if weights.bits:
         return linear.int4_gemm(_checked_rows(x), weights)
     return functional.linear(x, weights.weight, weights.bias)
+
+
+def _activated(
+    product: Tensor, weights: LinearWeights, dtype: torch.dtype, addend: Tensor | None
+) -> Tensor:
+    if addend is None and weights.activation is Activation.NONE:
+        return product.to(dtype)
+    out = product.new_empty(len(product), weights.out_features, dtype=dtype)
+    linear.epilogue(product, addend, weights.activation, out, accumulate=False)
+    return out
 
 
 def _checked_rows(tensor: Tensor) -> Tensor:

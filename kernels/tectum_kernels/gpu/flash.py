@@ -23,13 +23,13 @@ class Flash(ABC):
     module_name: ClassVar[str]
     generations: ClassVar[tuple[int, ...]]  # Major compute capabilities.
     page_multiple: ClassVar[int] = 1
+    max_head_size: ClassVar[int] = 256
 
     def __init__(self, module: Any) -> None:
         self._module = module
 
-    @staticmethod
-    def takes(dtype: torch.dtype, head_size: int) -> bool:
-        return dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= 128
+    def takes(self, dtype: torch.dtype, head_size: int) -> bool:
+        return dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= self.max_head_size
 
     def varlen(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch) -> Tensor:
         return _output(
@@ -100,6 +100,7 @@ class Flash4(Flash):
     name = "flash-attn 4"
     module_name = "flash_attn.cute.interface"
     generations = (9, 10)
+    max_head_size = 128  # What it offers for wider heads depends on the GPU.
 
     def causal(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, seq_lens: Tensor

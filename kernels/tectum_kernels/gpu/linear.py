@@ -29,6 +29,23 @@ def int4_gemm(x: Tensor, weights: LinearWeights) -> Tensor:
     return out
 
 
+@triton.jit
+def int4_tile(
+    words, start, columns,
+    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+):  # fmt: skip
+    """The float32 weights of `columns`, for BLOCK_K inputs from `start`, all in one group."""
+    column_mask = columns < OUTPUTS
+    group = words + start // GROUP * (1 + GROUP // 8) * OUTPUTS + columns
+    # A group's header is its float scale, with the zero point in its lowest four bits.
+    header = tl.load(group, column_mask, other=0)
+    lines = 1 + start % GROUP // 8 + tl.arange(0, BLOCK_K // 8)[:, None]
+    packed = tl.load(group + lines * OUTPUTS, column_mask, other=0)
+    nibbles = (packed[:, None, :] >> (4 * tl.arange(0, 8))[None, :, None]) & 15
+    levels = tl.reshape(nibbles, [BLOCK_K, BLOCK_N]) - (header & 15)
+    return levels.to(tl.float32) * (header & -16).to(tl.float32, bitcast=True)
+
+
 @triton.jit(do_not_specialize=["row_count"])
 def _int4_gemm(
     x, words, bias, out, row_count, x_stride,
@@ -40,14 +57,7 @@ def _int4_gemm(
     row_mask, column_mask = rows < row_count, columns < OUTPUTS
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for start in range(0, INPUTS, BLOCK_K):
-        group = words + start // GROUP * (1 + GROUP // 8) * OUTPUTS + columns
-        # A group's header is its float scale, with the zero point in its lowest four bits.
-        header = tl.load(group, column_mask, other=0)
-        lines = 1 + start % GROUP // 8 + tl.arange(0, BLOCK_K // 8)[:, None]
-        packed = tl.load(group + lines * OUTPUTS, column_mask, other=0)
-        nibbles = (packed[:, None, :] >> (4 * tl.arange(0, 8))[None, :, None]) & 15
-        levels = tl.reshape(nibbles, [BLOCK_K, BLOCK_N]) - (header & 15)
-        weights = levels.to(tl.float32) * (header & -16).to(tl.float32, bitcast=True)
+        weights = int4_tile(words, start, columns, OUTPUTS, GROUP, BLOCK_N, BLOCK_K)
         features = tl.load(
             x + rows * x_stride + start + tl.arange(0, BLOCK_K)[None, :], row_mask, other=0.0
         )

@@ -1,4 +1,4 @@
-"""Triton kernels that treat each row alone: norms, the rotary embedding and the KV cache write."""
+"""Triton kernels that treat each row alone: norms, gates, rotation and the KV cache write."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,9 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from tectum_kernels.interface import KvPages
+
+_GATE_WIDTH = 1024
+_GATED_HEADS = 8  # For each program.
 
 
 def norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Tensor) -> None:
@@ -38,25 +41,73 @@ def _norm(
     tl.store(out + row * out_stride + columns, values, mask)
 
 
-def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+def gated_norm_heads(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> None:
+    size = len(weight)
+    heads = x.shape[1] // size
+    _gated_norm_heads[len(x), triton.cdiv(heads, _GATED_HEADS)](
+        x, gate, weight, x.stride(0), gate.stride(0), epsilon,
+        HEADS=heads, HEAD=size, BLOCK_H=_GATED_HEADS, BLOCK_D=next_power_of_2(size),
+    )  # fmt: skip
+
+
+@triton.jit
+def _gated_norm_heads(
+    x, gate, weight, x_stride, gate_stride, epsilon,
+    HEADS: tl.constexpr, HEAD: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    features = tl.arange(0, BLOCK_D)[None, :]
+    columns, mask = heads * HEAD + features, (heads < HEADS) & (features < HEAD)
+    values = tl.load(x + row * x_stride + columns, mask, other=0.0).to(tl.float32)
+    gates = tl.load(gate + row * gate_stride + columns, mask, other=0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / HEAD + epsilon)
+    values *= tl.load(weight + features, features < HEAD) * gates * tl.sigmoid(gates)
+    tl.store(x + row * x_stride + columns, values, mask)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> None:
+    _sigmoid_gate[len(x), triton.cdiv(x.shape[1], _GATE_WIDTH)](
+        x, gate, x.stride(0), gate.stride(0),
+        SIZE=x.shape[1], ONE_GATE=gate.shape[1] == 1, WIDTH=_GATE_WIDTH,
+    )  # fmt: skip
+
+
+@triton.jit
+def _sigmoid_gate(
+    x, gate, x_stride, gate_stride, SIZE: tl.constexpr, ONE_GATE: tl.constexpr, WIDTH: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    mask = columns < SIZE
+    if ONE_GATE:
+        gates = tl.load(gate + row * gate_stride)
+    else:
+        gates = tl.load(gate + row * gate_stride + columns, mask, other=0.0)
+    places = x + row * x_stride + columns
+    tl.store(places, tl.load(places, mask).to(tl.float32) * tl.sigmoid(gates.to(tl.float32)), mask)
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> None:
+    """Turns the first 2 * cos.shape[1] features of each head."""
     half = cos.shape[1]
-    heads = x.shape[1] // (2 * half)
+    heads = x.shape[1] // head_size
     _rotary[len(x),](
-        x, cos, sin, x.stride(0), cos.stride(0), sin.stride(0),
+        x, cos, sin, x.stride(0), cos.stride(0), sin.stride(0), HEAD=head_size,
         HEADS=heads, HALF=half, BLOCK_H=next_power_of_2(heads), BLOCK_D=next_power_of_2(half),
     )  # fmt: skip
 
 
 @triton.jit
 def _rotary(
-    x, cosines, sines, x_stride, cos_stride, sin_stride,
+    x, cosines, sines, x_stride, cos_stride, sin_stride, HEAD: tl.constexpr,
     HEADS: tl.constexpr, HALF: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     heads, features = tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
     cos = tl.load(cosines + row * cos_stride + features, features < HALF)
     sin = tl.load(sines + row * sin_stride + features, features < HALF)
-    places = x + row * x_stride + heads * 2 * HALF + features
+    places = x + row * x_stride + heads * HEAD + features
     mask = (heads < HEADS) & (features < HALF)
     first = tl.load(places, mask).to(tl.float32)
     second = tl.load(places + HALF, mask).to(tl.float32)

@@ -74,10 +74,12 @@ def _gpu_backend(settings: Settings, dtype: torch.dtype, device: torch.device) -
         raise StartupError(f"--kernels {settings.kernels} needs a GPU, or TRITON_INTERPRET=1")
     from tectum_kernels.gpu import GpuBackend  # Triton is not installed everywhere.
     from tectum_kernels.gpu.flash import installed_flash
+    from tectum_kernels.gpu.flash_linear import installed_flash_linear
 
     if device.type == "cpu" or settings.kernels == "triton":
         return GpuBackend(dtype, device)
-    return GpuBackend(dtype, device, installed_flash(torch.cuda.get_device_capability(device)[0]))
+    flash = installed_flash(torch.cuda.get_device_capability(device)[0])
+    return GpuBackend(dtype, device, flash, installed_flash_linear())
 
 
 def _cpu_backend(settings: Settings, dtype: torch.dtype, threads: int) -> Backend:
