@@ -8,19 +8,21 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import transformers
 from huggingface_hub import constants
 
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.loading.tensor_files import TensorFiles
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import StartupError
-from tests.support import tiny_families, tiny_models
+from tests.support import tiny_families, tiny_models, tiny_tokenizers
 from tests.support.in_process import InProcess
 from tests.support.media import picture
 from tests.support.reference import TOLERANCE, Case, Reference, greedy
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 256}
+PARTIAL_YARN = {"rope_type": "yarn", "factor": 4.0, "partial_rotary_factor": 0.25}
 VARIANTS = {
     "tied": ("llama", {"tie_word_embeddings": True}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
@@ -28,6 +30,18 @@ VARIANTS = {
     "llama3 rope": ("llama", {"rope_scaling": LLAMA3 | SHORT}),
     "yarn": ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0} | SHORT}),
     "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
+    "weights of experts not renormalized": ("qwen3_moe", {"norm_topk_prob": False}),
+    "some plain MLPs": (
+        "qwen3_moe",
+        {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "stacked experts": ("qwen3_moe", {"experts": "stacked"}),
+    "gated attention with biases": ("qwen3_5", {"attention_bias": True}),
+    "partial yarn": ("qwen3_5", {"rope_parameters": PARTIAL_YARN | SHORT}),
+    "other heads of linear attention": (
+        "qwen3_5_moe",
+        {"linear_num_value_heads": 6, "linear_key_head_dim": 64, "linear_conv_kernel_dim": 3},
+    ),
 }
 
 
@@ -58,6 +72,16 @@ def test_a_checkpoint_that_transformers_saves_today_matches_too(
     reference.processor.save_pretrained(tmp_path)
     case = Case((picture(0, (100, 130)), picture(1), "and", picture(2), "Describe them."))
     assert_matches_in_process(tmp_path, case, ["auto" if original_names else "reference"])
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("original_names", [True, False])
+def test_a_save_of_only_the_language_model_matches_too(tiny, tmp_path, name, original_names):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny(name))
+    model.save_pretrained(tmp_path, save_original_format=original_names)
+    tiny_tokenizers.qwen3_5(tmp_path)
+    assert not RegisteredModel(Checkpoint(tmp_path)).family.takes_media
+    assert_matches_in_process(tmp_path, Case(("1234567890" * 3,)))
 
 
 def with_table_renamed(source, folder, head, *, tied):
@@ -117,6 +141,25 @@ def test_a_checkpoint_that_would_run_wrongly_is_refused(tiny_llama, tmp_path, ch
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(StartupError, match=cause):
         InProcess(RegisteredModel(Checkpoint(config.parent)))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"layer_types": ["sliding_attention", "full_attention"] * 2}, "layer_types are .*sliding"),
+        ({"layer_types": ["linear_attention"] * 4}, r"layer_types are \['linear_attention'\]"),
+        ({"linear_num_value_heads": 3}, "linear_num_value_heads is 3, which is not a multiple"),
+        ({"attn_output_gate": False}, "attn_output_gate is False"),
+        ({"num_experts_per_tok": 9}, "num_experts_per_tok is 9, but it has 8 experts"),
+        ({"head_dim": 128}, r"mrope_section \[11, 11, 10\] does not fit its 16 frequencies"),
+    ],
+)
+def test_a_hybrid_model_that_would_run_wrongly_is_refused(tiny, tmp_path, change, cause):
+    config = Checkpoint(tiny("qwen3_5_moe")).read_json("config.json")
+    config["text_config"] |= change
+    tiny_families.write_json(tmp_path / "config.json", config)
+    with pytest.raises(StartupError, match=cause):
+        RegisteredModel(Checkpoint(tmp_path))
 
 
 def test_a_missing_or_damaged_shard_is_named(tiny_llama, tmp_path):
