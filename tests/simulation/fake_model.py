@@ -2,6 +2,9 @@
 
 A slot holds a hash of its row's token, position, embedding and adapter, and of all the slots that
 the row attended to. So a wrong, stale or unwritten block shows as a wrong token.
+
+If the limits give it one, it also has a recurrent layer, whose state is a hash of every row so far.
+Tokens depend on that too, so a state that is stale, torn or advanced twice shows in the same way.
 """
 
 from dataclasses import replace
@@ -118,7 +121,15 @@ class FakeRunner:
             else:
                 self._forward(item)
         # Read only after every write, as a layer does, so that a clobbered slot is seen.
-        return [self._output(item) for item in inputs]
+        outputs = [self._output(item) for item in inputs]
+        for item in inputs:
+            if (
+                not isinstance(item, CrossKeysInput)
+                and item.state
+                and item.state.may_overwrite_source
+            ):
+                self._write_state(item.state.source, 1)  # As running ahead does.
+        return outputs
 
     def _write_cross_keys(self, keys):
         rows = cross_rows(keys.adapter, keys.unit, keys.embedding, self.limits)
@@ -136,13 +147,25 @@ class FakeRunner:
             slot = hash((value, hidden))
             self._write(sequence.block_table, row, slot)
             hidden = hash((hidden, slot))
+        if state := sequence.state:
+            self._write_state(state.target, fold(self._read_state(state.source), rows))
+
+    def _write_state(self, block_table, state):
+        for row in range(len(block_table) * self.block_size):
+            self._write(block_table, row, state + row)
+
+    def _read_state(self, block_table):
+        slots = self._read(block_table)
+        states = {slot - row for row, slot in enumerate(slots)} or {0}
+        return states.pop() if len(states) == 1 else fold(0, slots)
 
     def _output(self, item):
         if isinstance(item, CrossKeysInput):
             return RunnerOutput()
         output = RunnerOutput()
         if item.sample:
-            output = sample(self._attend(item, item.end), item.sample)
+            state = self._read_state(item.state.target) if item.state else 0
+            output = sample(hash((self._attend(item, item.end), state)), item.sample)
         if wanted := item.prompt_logprobs:
             rows = enumerate(wanted.next_token_ids, start=wanted.start)
             logprobs = tuple(Token(token_id, logprob=-row) for row, token_id in rows)
@@ -173,9 +196,10 @@ def answer_alone(plan, sampling, limits):
     """Each choice's tokens, worked out with no blocks, no cache and no scheduler."""
 
     def extend(state, rows):
+        attended, recurrent = state
         for value in rows:
-            state = hash((state, hash((value, state))))
-        return state
+            attended = hash((attended, hash((value, attended))))
+        return attended, fold(recurrent, rows) if limits.state_blocks else 0
 
     def after(state, token, index):
         position = [[int(plan.positions.max()) + 1 + index]] * len(plan.positions)
@@ -185,13 +209,15 @@ def answer_alone(plan, sampling, limits):
     for unit in plan.cross_units:
         state = fold(state, cross_rows(plan.adapter, unit, embedding_of(unit.key), limits))
     media = [(span, embedding_of(span.unit.key)) for span in plan.spans]
-    prompt = extend(state, input_rows(plan.token_ids.tolist(), plan.positions.tolist(), 0, media))
+    prompt = extend(
+        (state, 0), input_rows(plan.token_ids.tolist(), plan.positions.tolist(), 0, media)
+    )
 
     tokens = []
     if sampling.use_beam_search:
         search, states = BeamSearch(sampling), [prompt]
         for index in range(sampling.max_tokens):
-            survivors = search.advance([ranked(state) for state in states])
+            survivors = search.advance([ranked(hash(state)) for state in states])
             if not (states := [after(states[i], token, index) for i, token in survivors]):
                 break
         return by_choice(search.results())
@@ -206,7 +232,7 @@ def answer_alone(plan, sampling, limits):
                 output_token_ids=tuple(so_far) if sampling.repetition_penalty != 1 else (),
                 grammar_mask=FakeMatcher(so_far).allowed_tokens() if sampling.grammar else None,
             )
-            token = draw(state, sampling_state, choice)
+            token = draw(hash(state), sampling_state, choice)
             so_far.append(token.id)
             tokens.append(ChoiceToken(choice, token, finish_after(token.id, index + 1, sampling)))
             if tokens[-1].finish:

@@ -4,17 +4,19 @@ from collections import Counter
 
 import pytest
 
-from tectum.decode.engine import block_pool, request
+from tectum.decode.engine import block_pool, request, step_inputs
 from tectum.decode.engine.block_pool import BlockPool
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
+from tectum.decode.engine.groups.recurrent_state import RecurrentStateGroup
 from tectum.decode.engine.progress import ProgressTracker
+from tectum.decode.engine.runner_api import StateTables
 from tectum.decode.engine.scheduler import Scheduler
 from tectum.decode.engine.step import SchedulingBudget
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.encoder.cache import EncoderCache, Notice
 from tectum.protocol.sampling import Sampling
-from tests.simulation.fake_model import FakeMatcher
+from tests.simulation.fake_model import FakeMatcher, FakeRunner
 from tests.simulation.world import simulate
 
 SEEDS = range(2000)
@@ -24,16 +26,12 @@ def test_every_request_finishes_with_its_own_tokens_and_everything_comes_back():
     seen = sum(map(simulate, SEEDS), Counter())
     exercised = [*WaitReason, "swap", "recompute", "prefix hit", "lease expired", "message lost"]
     exercised += ["finished", "InvalidRequest", "Overloaded", "Unavailable", "RequestError"]
-    exercised += ["outlasted --max-wait"]
+    exercised += ["outlasted --max-wait", "snapshot hit", "swap with state", "recompute with state"]
     assert [what for what in exercised if seen[what] < 20] == []
 
 
 def test_a_seed_replays_exactly():
     assert [simulate(seed) for seed in range(30)] == [simulate(seed) for seed in range(30)]
-
-
-def test_a_request_that_was_set_aside_for_the_window_is_left_a_slot():
-    assert simulate(58665)[WaitReason.SEQ_SLOTS]
 
 
 def never_revoke(self, request, budget):
@@ -62,6 +60,33 @@ def remove_without_freeing_cross_pages(self, request, remove=Scheduler.remove):
     remove(self, request)
 
 
+def forward_over_the_source(self, sequence, forward=FakeRunner._forward):
+    """This is right until a batch fails, and the rest of it is run again."""
+    forward(self, sequence)
+    if (state := sequence.state) and state.may_overwrite_source:
+        self._write_state(state.source, self._read_state(state.target))
+
+
+def commit_without_switching(self, request, sequence, commit=RecurrentStateGroup.commit):
+    if self.owns_state(sequence) and request.decoding:
+        return
+    commit(self, request, sequence)
+
+
+def reuse_without_the_state(self, request, sequence, rows, reuse=RecurrentStateGroup.reuse):
+    reuse(self, request, sequence, rows)
+    self._pool.release_table(sequence.state)
+
+
+def hash_of_full_blocks(self, request, sequence, row):
+    parent = request.hash_before(sequence, row // self._block_size)
+    return block_pool.digest(parent, row.to_bytes(4))
+
+
+def tables_that_may_always_be_overwritten(chunk):
+    return StateTables(tuple(chunk.sequence.state), tuple(chunk.sequence.next_state), True)
+
+
 def lease_without_deadline(self, lease, notice):
     self._notify(lease, notice)
     if notice is Notice.SEND_PIXELS:
@@ -83,6 +108,27 @@ MUTATIONS = {
         "wrong",
     ),
     "leaked cross pages": (Scheduler, "remove", remove_without_freeing_cross_pages, "counts"),
+    "a state advanced twice": (FakeRunner, "_forward", forward_over_the_source, "wrong tokens"),
+    "a stale state": (RecurrentStateGroup, "commit", commit_without_switching, "wrong tokens"),
+    "a hit with no state": (RecurrentStateGroup, "reuse", reuse_without_the_state, "wrong tokens"),
+    "a snapshot blind to its last rows": (
+        RecurrentStateGroup,
+        "_hash",
+        hash_of_full_blocks,
+        "wrong tokens",
+    ),
+    "forks that write one state": (
+        RecurrentStateGroup,
+        "drop_scratch",
+        lambda *_: None,
+        "wrong tokens|two entries",
+    ),
+    "running ahead over a shared state": (
+        step_inputs,
+        "_state_tables",
+        tables_that_may_always_be_overwritten,
+        "wrong tokens",
+    ),
     "no second Need": (EmbeddingWindow, "ask_again", lambda _: None, "stalled"),
     "forks that share a grammar": (FakeMatcher, "copy", lambda self: self, "wrong tokens"),
     "penalties blind to the answer": (Sampling, "has_penalties", False, "wrong tokens"),

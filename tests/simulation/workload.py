@@ -6,9 +6,9 @@ import numpy as np
 
 from tectum.decode.engine.config import EngineConfig
 from tectum.encoder.cache import CacheConfig
-from tectum.protocol.limits import DecodeLimits
+from tectum.protocol.limits import DecodeLimits, blocks_for_states
 from tectum.protocol.place import Place
-from tectum.protocol.plan import Plan, Span, Unit
+from tectum.protocol.plan import OPEN_END, Plan, Span, Unit
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.arithmetic import ceil_div
 from tests.simulation.fake_model import (
@@ -40,14 +40,19 @@ class SimulatedRequest:
 def engine_config(rng):
     block_size = rng.choice([1, 2, 3, 4, 8])
     max_model_len = rng.choice([24, 40, 64])
+    state_blocks = rng.choice([0, 0, 1, 3])
+    for_states = blocks_for_states(state_blocks, rng.choice([1, 1, 3, 10]))
     limits = DecodeLimits(
         max_model_len=max_model_len,
         max_num_seqs=rng.choice([1, 2, 3, 4, 16, 16]),
         max_num_batched_tokens=rng.choice([1, 3, 5, 8, 16, 64]),
         block_size=block_size,
-        num_blocks=ceil_div(max_model_len, block_size) + rng.choice([0, 0, 0, 1, 3, 30]),
+        num_blocks=ceil_div(max_model_len, block_size)
+        + for_states
+        + rng.choice([0, 0, 0, 1, 3, 30]),
         window_bytes=rng.choice([7, 9, 9, 12, 20, 100]),
         cross_packing=rng.choice([1, 2]),
+        state_blocks=state_blocks,
     )
     return EngineConfig(
         limits,
@@ -102,6 +107,9 @@ def jobs(rng, limits):
             grammar="grammar" * (rng.random() < 0.15 and not beams),
             prompt_logprobs=0 if rng.random() < 0.1 else None,
         )
+        if rng.random() < 0.3 and plan.token_ids[-1] <= MEDIA_TOKEN:  # A later one may go on.
+            answer = answer_alone(plan, sampling, limits)[0]
+            prompts.append(pieces + [chosen.token.id for chosen in answer])
         arrival += rng.choice([0, 0, 0.01, 0.05, 0.3])
         resumed = _begun_elsewhere(rng, plan, sampling, limits) if rng.random() < 0.2 else {}
         priority = rng.choice([0, 0, 0, -1, -2, 1])
@@ -133,6 +141,7 @@ def _plan(rng, pieces, units, axes):
         token_ids += [MEDIA_TOKEN if isinstance(piece, Unit) else piece] * rows
         start = max(positions[-1]) + 1 if positions else 0
         positions += [[start + i * stride // (a + 1) for a in range(axes)] for i in range(rows)]
+    points = {span.end for span in spans} | {rng.randint(1, len(token_ids)) for _ in range(3)}
     return Plan(
         np.array(token_ids, dtype=np.int32),
         np.array(positions, dtype=np.int32).T,
@@ -140,4 +149,5 @@ def _plan(rng, pieces, units, axes):
         cross_spans=cross_spans(*rng.choices(units, k=rng.choice([0, 0, 0, 0, 0, 1, 2]))),
         adapter=rng.choice(["", "", "", "", "a", "b", "c"]),
         cache_salt=rng.choice([b"", b"", b"", b"", b"salt"]),
+        branch_points=tuple(point for point in sorted({*points, OPEN_END}) if rng.random() < 0.7),
     )

@@ -197,6 +197,8 @@ class World:
     def on_tokens(self, client, event):
         client.tokens += event.tokens
         self.seen["prefix hit"] += event.cached_tokens > 0
+        if self.config.limits.state_blocks:
+            self.seen["snapshot hit"] += event.cached_tokens > 0
         if self.faulty():
             client.reads_again_at = self.now + self.rng.uniform(0, 2)
         read_at = max(self.now, client.reads_again_at)
@@ -347,6 +349,8 @@ class World:
         assert (kv.pool.in_use, kv.swap.in_use, window.used) == (0, 0, 0), "decode leaked"
         assert (self.cache.lease_count, self.cache.pinned_bytes) == (0, 0), "the encoder leaked"
         self.seen.update(self.engine.scheduler.preemptions)
+        if kv.recurrent:
+            self.seen.update(f"{how} with state" for how in self.engine.scheduler.preemptions)
 
     def check_answer(self, client):
         job, error = client.job, client.ending.error

@@ -143,3 +143,17 @@ def test_a_slow_encoder_keeps_both_its_request_and_those_behind_it_but_a_stuck_o
     assert [type(harness.error(request)) for request in (holder, behind)] == [Unavailable] * 2
     assert not harness.of(Ended, stream)
     harness.finish(besides=[holder, behind])
+
+
+def test_a_request_that_was_set_aside_for_the_window_is_left_a_slot():
+    harness = Harness(max_num_seqs=2, window_bytes=10)
+    wide = harness.add(plan_of(unit("first"), text(1)), max_tokens=9, n=2, priority=-2)
+    aside = harness.add(plan_of(text(3, 1), unit("second")))
+    harness.step(), harness.deliver(), harness.step()
+    between = [harness.add(plan_of(text(3, number)), priority=-1) for number in (2, 3)]
+    harness.step()
+    assert harness.waits()[aside] is WaitReason.SEQ_SLOTS
+    for request_id in between:
+        harness.engine.abort(request_id)
+    assert harness.step() == {wide: 1, aside: 3}
+    harness.finish(besides=between)
