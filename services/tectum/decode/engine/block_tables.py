@@ -29,6 +29,10 @@ class KvCacheManager:
             self.recurrent = RecurrentStateGroup(self.pool, limits.block_size, limits.state_blocks)
             self._groups.append(self.recurrent)
 
+    @property
+    def num_snapshots(self) -> int:
+        return self.recurrent.num_snapshots if self.recurrent else 0
+
     def blocks_to_write(self, sequence: Sequence, end: int) -> int:
         """How many blocks `prepare_write` would take."""
         count = 0

@@ -17,12 +17,14 @@ class DecodeMetrics:
         self._waits: Counter[WaitReason] = Counter()
         self._waits_since = 0.0
         self._peak_tokens = 0
-        pool, swap, window = engine.kv.pool, engine.kv.swap, engine.window
+        kv, window = engine.kv, engine.window
+        pool, swap = kv.pool, kv.swap
         for name, help, read in [
             ("decode_requests", "Live requests, running or waiting.", lambda: engine.live_count),
             ("kv_blocks", "Blocks in the KV cache.", lambda: pool.size),
             ("kv_blocks_in_use", "KV blocks held by live requests.", lambda: pool.in_use),
             ("swap_blocks_in_use", "Blocks that are swapped out.", lambda: swap.in_use),
+            ("state_snapshots", "Recurrent states in the prefix cache.", lambda: kv.num_snapshots),
             ("embedding_window_bytes", "Room reserved for embeddings.", lambda: window.used),
             ("embedding_window_peak_bytes", "The most ever reserved.", lambda: window.peak),
             ("embedding_window_capacity_bytes", "The window's size.", lambda: window.capacity),
