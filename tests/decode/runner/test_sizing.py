@@ -8,8 +8,13 @@ from tectum.runtime.settings import Settings
 MIB = 2**20
 
 
-def config(memory=2**40, on_gpu=False, **flags):
-    shape = {"max_positions": 1600, "block_bytes": MIB, "window_bytes": 1}
+def config(memory=2**40, on_gpu=False, state_blocks=0, **flags):
+    shape = {
+        "max_positions": 1600,
+        "block_bytes": MIB,
+        "window_bytes": 1,
+        "state_blocks": state_blocks,
+    }
     return engine_config(Settings(**flags), memory=memory, on_gpu=on_gpu, **shape)
 
 
@@ -25,6 +30,14 @@ def test_a_context_that_cannot_fit_fails_at_start_up_saying_what_would():
         config(kv_cache_memory_bytes=50 * MIB)
     assert config(kv_cache_memory_bytes=100 * MIB).limits.max_model_len == 1600
     assert config(kv_cache_memory_bytes=50 * MIB, max_model_len=800).limits.num_blocks == 50
+
+
+def test_recurrent_states_and_their_snapshots_come_out_of_the_same_bytes():
+    assert config(state_blocks=10).limits.num_blocks == 16 * (100 + 21 + 30)
+    with pytest.raises(StartupError, match=r"1264 tokens beside a sequence's rec.* to 121MiB"):
+        config(state_blocks=10, kv_cache_memory_bytes=100 * MIB)
+    auto = config(state_blocks=10, kv_cache_memory_bytes=100 * MIB, max_model_len=AUTO_LENGTH)
+    assert auto.limits.max_model_len == 1264
 
 
 def test_auto_takes_the_most_context_that_the_model_and_the_cache_allow():

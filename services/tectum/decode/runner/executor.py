@@ -12,6 +12,7 @@ from tectum.decode.runner.kv_tensors import NUM_SPARE_BLOCKS, KvTensors
 from tectum.models.layers.batch import DecoderBatch, uploaded_rows
 from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.linear import AdapterRows
+from tectum_kernels import KvPages
 
 
 class Executor:
@@ -39,7 +40,9 @@ class Executor:
         slot_mapping = self._transfers.upload(slot_mapping)
         adapters = uploaded_rows(adapters, self._transfers)
         for index, layer in self.decoder.cross_layers.items():
-            layer.write_keys(embeddings, slot_mapping, adapters, self.kv_cache.layers[index])
+            pages = self.kv_cache.layers[index]
+            assert isinstance(pages, KvPages)
+            layer.write_keys(embeddings, slot_mapping, adapters, pages)
 
     def forward(self, batch: DecoderBatch) -> None:
         self._forward(batch)
