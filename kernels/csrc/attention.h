@@ -20,7 +20,7 @@ constexpr Index kTaskQueries = 16 * kTileRows;
 // FlashAttention's loop, and spans many pages of the KV cache.
 template <class T>
 struct KeyBlock {
-  Index start;
+  Index start, groups;
   const T* keys[kBlockGroups];
   const T* values[kBlockGroups];
 };
@@ -35,9 +35,12 @@ struct QueryState {
 };
 
 // scores = Q @ K.T, for one register tile.
+//
+// A decode step reads each key only once, and pages are too short for the hardware prefetcher to
+// follow. So with `fetches`, the next tile's keys and this tile's values are fetched meanwhile.
 template <int Rows, int Vectors, class T>
 [[gnu::noinline]] void compute_scores(const T* queries, Index head_size, const KeyBlock<T>& block,
-                                      Index first, float* scores) {
+                                      Index first, bool fetches, float* scores) {
   const T* columns[Vectors];
   for (int v = 0; v < Vectors; ++v) {
     const Index key = first + v * kLanes;
@@ -45,7 +48,21 @@ template <int Rows, int Vectors, class T>
   }
   Tile<Rows, Vectors> tile;
   tile.clear();
-  tile.multiply(queries, kMaxHeadSize, columns, kKeyGroup * kDepth<T>, head_size / kDepth<T>);
+  constexpr Index kLine = kKeyGroup * kDepth<T>;  // One step reads one cache line of a group.
+  constexpr Index kGroups = ceil_div(Vectors * kLanes, kKeyGroup);
+  const Index steps = head_size / kDepth<T>, part = fetches ? tile.kRunSteps : steps;
+  for (Index step = 0; step < steps; step += part) {
+    for (Index i = 0; fetches && i < kGroups; ++i) {
+      const Index group = first / kKeyGroup + i, later = min(group + kGroups, block.groups - 1);
+      for (Index line = step; line < step + tile.kRunSteps; ++line) {
+        __builtin_prefetch(block.keys[later] + line * kLine, 0, 2);
+        __builtin_prefetch(block.values[group] + line * kLine, 0, 2);
+      }
+    }
+    tile.multiply(queries + step * kDepth<T>, kMaxHeadSize, columns, kLine,
+                  min(part, steps - step));
+    for (const T*& column : columns) column += part * kLine;
+  }
   tile.store_to(scores + first, kKeyBlock);
 }
 
@@ -112,7 +129,7 @@ template <int Rows, int Vectors, class T>
 
 template <int Rows, class T>
 void attend_block(const AttentionArgs<T>& args, const KeyBlock<T>& block, QueryState<T>* queries,
-                  const T* vectors, float* sums) {
+                  const T* vectors, bool fetches, float* sums) {
   Index keys = 0;
   for (int r = 0; r < Rows; ++r) keys = max(keys, queries[r].end_key - block.start);
   keys = min(keys, kKeyBlock);
@@ -125,7 +142,7 @@ void attend_block(const AttentionArgs<T>& args, const KeyBlock<T>& block, QueryS
   float rescale[Rows];
   for (Index key = 0; key < keys; key += kTileWidth) {
     dispatch_size<kTileVectors>(ceil_div(keys - key, kLanes), [&]<int Vectors>() {
-      compute_scores<Rows, Vectors>(vectors, head_size, block, key, scores[0]);
+      compute_scores<Rows, Vectors>(vectors, head_size, block, key, fetches, scores[0]);
     });
   }
   for (int r = 0; r < Rows; ++r) {
@@ -145,25 +162,13 @@ KeyBlock<T> find_key_block(const Pages<T>& pages, const std::int32_t* block_tabl
                            Index start, Index end) {
   KeyBlock<T> block;
   block.start = start;
-  for (Index key = start, i = 0; key < end && i < kBlockGroups; key += kKeyGroup, ++i) {
+  block.groups = min(kBlockGroups, ceil_div(end - start, kKeyGroup));
+  for (Index key = start, i = 0; i < block.groups; key += kKeyGroup, ++i) {
     const Index slot = block_table[key / pages.page_size] * pages.page_size + key % pages.page_size;
     block.keys[i] = pages.keys.row(head) + slot / kKeyGroup * pages.group_elements();
     block.values[i] = pages.values.row(head) + slot / kKeyGroup * pages.group_elements();
   }
   return block;
-}
-
-// A decode step reads each key only once, and pages are too short for the hardware prefetcher to
-// follow, so the block's keys and values are fetched ahead here.
-template <class T>
-void prefetch(const KeyBlock<T>& block, Index end, Index group_elements) {
-  for (const T* const* groups : {block.keys, block.values}) {
-    for (Index group = 0; group < min(kBlockGroups, ceil_div(end - block.start, kKeyGroup));
-         ++group) {
-      for (Index i = 0; i < group_elements; i += 64 / sizeof(T))
-        __builtin_prefetch(groups[group] + i, 0, 2);
-    }
-  }
 }
 
 // Attention for `count` queries from `first` on. With grouped-query attention (GQA), the query
@@ -198,10 +203,10 @@ void attend(const AttentionArgs<T>& args, Index sequence, Index kv_head, Index q
     const std::int32_t* block_table = args.block_table.row(sequence * args.key_sets() + set);
     for (Index start = first_key / kKeyBlock * kKeyBlock; start < end_key; start += kKeyBlock) {
       const auto block = find_key_block(args.pages, block_table, kv_head, start, end_key);
-      if (count <= 2 * kTileRows) prefetch(block, end_key, args.pages.group_elements());
       for (Index i = 0; i < count; i += kTileRows) {
+        const bool fetches = i == 0 && count <= 2 * kTileRows;
         dispatch_size<kTileRows>(count - i, [&]<int Rows>() {
-          attend_block<Rows>(args, block, queries + i, vectors[i], sums[i]);
+          attend_block<Rows>(args, block, queries + i, vectors[i], fetches, sums[i]);
         });
       }
     }
