@@ -8,6 +8,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 
 using __m512 = float __attribute__((vector_size(64)));
 using __m512i = long long __attribute__((vector_size(64)));
@@ -58,6 +59,14 @@ inline __m512 _mm512_scalef_ps(__m512 a, __m512 b) {
   for (int i = 0; i < 16; ++i) a[i] *= std::exp2(std::floor(b[i]));
   return a;
 }
+
+// The instruction faults on an address that is not aligned.
+inline void _mm512_stream_ps(float* to, __m512 a) {
+  if (reinterpret_cast<std::uintptr_t>(to) % 64) std::abort();
+  for (int i = 0; i < 16; ++i) to[i] = a[i];
+}
+
+inline void _mm_sfence() {}
 
 inline __m512i _mm512_setzero_si512() { return __m512i{}; }
 

@@ -19,7 +19,7 @@ void convolve(const CausalConvArgs<T>& args, Index sequence, Index first) {
   const Index first_row = args.states.query_start_loc.data[sequence];
   const Index rows = args.states.query_start_loc.data[sequence + 1] - first_row;
   const auto state_row = [&](Index i) {
-    return StatePart{args.states, sequence, i * args.x.cols + first, channels};
+    return StatePart(args.states, sequence, i * args.x.cols + first, channels);
   };
   // The inputs are numbered from the oldest in the state, and input i is in ring[i % width].
   alignas(64) float ring[kMaxConvWidth][kTaskChannels];

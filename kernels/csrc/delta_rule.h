@@ -88,53 +88,78 @@ class SharedInputs {
 }
 
 // recalled = key @ state, for a sequence's first row. It sums in the same order as `advance`.
-inline void recall(const StateRow* state, Index key_size, const float* key, StateRow& recalled) {
+inline void recall(const float* state, Index key_size, const float* key, StateRow& recalled) {
   PartialSums sums;
   sums.clear();
   for (Index first = 0; first < key_size; first += kSumParts) {
     sums.each([&](int part, int v, Vec& sum) {
-      sum = multiply_add(splat(key[first + part]), load(state[first + part] + v * kLanes), sum);
+      const Index i = first + part;
+      sum = multiply_add(splat(key[i]), load(state + i * kStateColumns + v * kLanes), sum);
     });
   }
   store_total(sums, recalled);
 }
 
-// One row, in one pass over the tile:
-//   state = decay * state + outer(key, delta);  out = query @ state;  recalled = next_key @ state
-inline void advance(StateRow* __restrict state, Index key_size, float decay, const float* key,
-                    const StateRow& delta, const float* query, const float* next_key, StateRow& out,
-                    StateRow& recalled) {
+// What one row does to a tile. `delta` is beta * (value - what the decayed state recalls for key).
+struct RowUpdate {
+  const float *query, *key, *next_key;
+  float decay;
+  StateRow delta;
+};
+
+// One row, in one pass over the tile, which also fetches `next_tile` if there is one:
+//   after = decay * before + outer(key, delta);  out = query @ after;  recalled = next_key @ after
+// An ordinary store would first read the line that it overwrites, so a target takes streaming ones.
+template <bool Streams>
+void advance(const float* before, float* after, Index key_size, const RowUpdate update,
+             const float* next_tile, StateRow& out, StateRow& recalled) {
   Vec deltas[kStateVectors];
-  for (int v = 0; v < kStateVectors; ++v) deltas[v] = load(delta + v * kLanes);
+  for (int v = 0; v < kStateVectors; ++v) deltas[v] = load(update.delta + v * kLanes);
   PartialSums outs, recalls;
   outs.clear();
   recalls.clear();
   for (Index first = 0; first < key_size; first += kSumParts) {
-    outs.each([&](int part, int v, Vec& sum) {
+#pragma GCC unroll 4
+    for (int part = 0; part < kSumParts; ++part) {
       const Index i = first + part;
-      const Vec value = multiply_add(splat(key[i]), deltas[v], load(state[i] + v * kLanes) * decay);
-      store(state[i] + v * kLanes, value);
-      sum = multiply_add(splat(query[i]), value, sum);
-      recalls.sums[part][v] = multiply_add(splat(next_key[i]), value, recalls.sums[part][v]);
-    });
+      const Vec key = splat(update.key[i]), next_key = splat(update.next_key[i]);
+      const Vec query = splat(update.query[i]);
+      if (next_tile) __builtin_prefetch(next_tile + i * kStateColumns, 0, 2);
+#pragma GCC unroll 4
+      for (int v = 0; v < kStateVectors; ++v) {
+        const Index place = i * kStateColumns + v * kLanes;
+        const Vec value = multiply_add(key, deltas[v], load(before + place) * update.decay);
+        if constexpr (Streams) {
+          store_streaming(after + place, value);
+        } else {
+          store(after + place, value);
+        }
+        outs.sums[part][v] = multiply_add(query, value, outs.sums[part][v]);
+        recalls.sums[part][v] = multiply_add(next_key, value, recalls.sums[part][v]);
+      }
+    }
   }
+  if constexpr (Streams) finish_streaming();
   store_total(outs, out);
   store_total(recalls, recalled);
 }
 
-// A tile with fewer than kStateColumns columns is stored without the others, and widened with
-// zeros.
-inline void widen_tile(StateRow* state, Index key_size, Index columns) {
+// A tile of fewer than kStateColumns columns is stored without the others, which are zeros here.
+inline void read_tile(const StatePart& stored, Index key_size, Index columns, float* tile) {
+  stored.read(tile);
+  if (columns == kStateColumns) return;
   for (Index i = key_size - 1; i >= 0; --i) {
-    std::memmove(state[i], reinterpret_cast<float*>(state) + i * columns, columns * sizeof(float));
-    std::memset(state[i] + columns, 0, (kStateColumns - columns) * sizeof(float));
+    float* row = tile + i * kStateColumns;
+    std::memmove(row, tile + i * columns, columns * sizeof(float));
+    std::memset(row + columns, 0, (kStateColumns - columns) * sizeof(float));
   }
 }
 
-inline void narrow_tile(StateRow* state, Index key_size, Index columns) {
-  for (Index i = 0; i < key_size; ++i) {
-    std::memmove(reinterpret_cast<float*>(state) + i * columns, state[i], columns * sizeof(float));
+inline void write_tile(const StatePart& stored, Index key_size, Index columns, float* tile) {
+  for (Index i = 0; columns < kStateColumns && i < key_size; ++i) {
+    std::memmove(tile + i * columns, tile + i * kStateColumns, columns * sizeof(float));
   }
+  stored.write(tile);
 }
 
 // All the rows of one sequence, for the columns of one head from `head_column` on.
@@ -147,30 +172,51 @@ void run_tile(const DeltaRuleArgs<T>& args, const SharedInputs& inputs, Index se
   const Index columns = min(kStateColumns, args.value_head_size() - head_column);
   const Index first = args.states.query_start_loc.data[sequence];
   const Index end = args.states.query_start_loc.data[sequence + 1];
-  const StatePart stored = {args.states, sequence, column * key_size, columns * key_size};
+  const auto tile_at = [&](Index start) {
+    return StatePart(args.states, sequence, start * key_size, columns * key_size);
+  };
 
-  alignas(64) StateRow state[kMaxHeadSize], recalled, delta = {}, out;
-  stored.read(reinterpret_cast<float*>(state));
-  if (columns < kStateColumns) widen_tile(state, key_size, columns);
-  if (first < end) recall(state, key_size, inputs.key(key_head, first), recalled);
+  // A decode step is bound by memory. So where the tile lies in one piece, the first row reads the
+  // source itself and the last row writes the target itself, and `tile` serves only the rest.
+  alignas(64) float tile[kMaxHeadSize * kStateColumns];
+  const StatePart stored = tile_at(column);
+  const bool is_plain = columns == kStateColumns && first < end;
+  const float* source = is_plain ? stored.source_in_place() : nullptr;
+  float* target = is_plain ? stored.target_in_place() : nullptr;
+  const bool is_last = column + columns == args.values.cols;
+  const float* next_tile = is_last ? nullptr : tile_at(column + columns).source_in_place();
+  if (!source) read_tile(stored, key_size, columns, tile);
+  const float* before = source ? source : tile;
+
+  StateRow recalled, out;
+  if (first < end) recall(before, key_size, inputs.key(key_head, first), recalled);
   for (Index row = first; row < end; ++row) {
     const auto [decay, beta] = inputs.gates(head, row);
     const Index next = min(row + 1, end - 1);
     // Rows lie too far apart for the hardware prefetcher to follow.
     __builtin_prefetch(args.values.row(next) + column);
     __builtin_prefetch(args.out.row(next) + column, 1);
+    RowUpdate update = {inputs.query(key_head, row),
+                        inputs.key(key_head, row),
+                        inputs.key(key_head, next),
+                        decay,
+                        {}};
     for (Index i = 0; i < columns; i += kLanes) {
       const Vec value = load(args.values.row(row) + column + i, columns - i);
-      store(delta + i, beta * (value - decay * load(recalled + i)));
+      store(update.delta + i, beta * (value - decay * load(recalled + i)));
     }
-    advance(state, key_size, decay, inputs.key(key_head, row), delta, inputs.query(key_head, row),
-            inputs.key(key_head, next), out, recalled);
+    if (target && row == end - 1) {
+      advance<true>(before, target, key_size, update, next_tile, out, recalled);
+    } else {
+      advance<false>(before, tile, key_size, update, next_tile, out, recalled);
+    }
+    before = tile;
+    next_tile = nullptr;
     for (Index i = 0; i < columns; i += kLanes) {
       store(args.out.row(row) + column + i, load(out + i), columns - i);
     }
   }
-  if (columns < kStateColumns) narrow_tile(state, key_size, columns);
-  stored.write(reinterpret_cast<float*>(state));
+  if (!target) write_tile(stored, key_size, columns, tile);
 }
 
 template <class T>

@@ -10,6 +10,9 @@ constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
 #include "vector_types.h"
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+// A non-temporal store, to an aligned address. Other threads see it after `finish_streaming`.
+inline void store_streaming(float* to, Vec value) { _mm256_stream_ps(to, value); }
+inline void finish_streaming() { _mm_sfence(); }
 #include "emulated.h"
 #include "emulated_dot_bfloat16.h"
 

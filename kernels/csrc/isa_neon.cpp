@@ -12,6 +12,7 @@ constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 4;
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 #include "emulated.h"
 #include "emulated_dot_bfloat16.h"
+#include "emulated_streaming.h"
 
 constexpr int kInt8Offset = 0;
 inline Ints dot_int8(Ints sum, Words x, Words weights) {

@@ -11,6 +11,7 @@ constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 4;
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 #include "emulated.h"
+#include "emulated_streaming.h"
 
 constexpr bool kEmulatesBFloat16Dot = false;
 inline Vec dot_bfloat16(Vec sum, Words a, Words b) {

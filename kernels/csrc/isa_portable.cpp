@@ -10,6 +10,7 @@ constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 2;
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 #include "emulated.h"
 #include "emulated_dot_bfloat16.h"
+#include "emulated_streaming.h"
 
 constexpr int kInt8Offset = 0;
 // Each lane of x and of the weights holds four 8-bit values.

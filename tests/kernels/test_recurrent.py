@@ -59,6 +59,22 @@ def test_a_row_has_the_same_bits_prefilled_or_decoded(backend, layer, chunk, pag
         source = step % 2
 
 
+@pytest.mark.parametrize("floats_off", [0, 1])
+def test_a_tile_that_fills_a_page_has_the_bits_of_one_that_is_split(backend, floats_off):
+    """Such a tile is read and written where it lies, unless the memory is not aligned."""
+    layer = DeltaRule(1, 2, 16, 32)
+    x, results = fused_rows(backend.dtype, 6, layer), []
+    for page_size, offset in [(256, 0), (16, OFFSET)]:
+        states = NanStates(layer, 3, page_size)
+        memory = states.pages.memory
+        shifted = torch.full([floats_off + memory.numel()], torch.nan)[floats_off:]
+        pages = StatePages(shifted.view(memory.shape), offset)
+        steps = [(1, NO_STATE, 0), (1, 0, 1), (0, 1, 2), (3, 2, 0), (1, 0, NO_STATE)]
+        chunks = zip(x.split([rows for rows, _, _ in steps]), steps, strict=True)
+        results.append(torch.cat([layer(backend, c, pages, states.batch(s)) for c, s in chunks]))
+    assert torch.equal(*results)
+
+
 def test_a_step_writes_only_its_own_part_of_its_targets(backend, layer):
     x, states = fused_rows(backend.dtype, 9, layer), NanStates(layer, 3)
     layer(backend, x, states.pages, states.batch((9, NO_STATE, 0)))
