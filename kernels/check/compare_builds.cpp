@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdio>
+#include <iterator>
 #include <numeric>
 #include <random>
 #include <type_traits>
@@ -37,6 +38,7 @@ struct Owned {
   Matrix<T> from(Index row = 0) {
     return {&values[row * cols], Index(values.size()) / cols - row, cols, cols};
   }
+  Matrix<T> part(Index row, Index rows) { return {&values[row * cols], rows, cols, cols}; }
   Floats widened() const {
     Floats wide;
     for (const T value : values) wide.push_back(widen(value));
@@ -53,7 +55,7 @@ Owned<T> random(Index rows, Index cols, unsigned seed, float spread = 1) {
   return matrix;
 }
 
-// Each of these computes the rows from `first` on, and leaves the others zero.
+// Each of these computes the rows from `first` on in a batch without the earlier ones.
 template <class T>
 Floats linear(const Build& build, const Kernels<T>& kernels, Index first, Index bits,
               Activation activation) {
@@ -105,6 +107,114 @@ Floats norms_and_rotary(const Kernels<T>& kernels, Index first) {
 }
 
 template <class T>
+Floats gates_and_partial_rotary(const Kernels<T>& kernels, Index first) {
+  auto x = random<T>(15, 84, 1), gate = random<T>(15, 84, 2);
+  auto gain = random<float>(1, 42, 3), row_gate = random<float>(15, 1, 4);
+  auto cos = random<float>(15, 5, 5, 0.3f), sin = random<float>(15, 5, 6, 0.3f);
+  kernels.norm_heads({x.from(first), gate.from(first), gain.from(), 1e-5f});
+  kernels.sigmoid_gate({x.from(first), gate.from(first), {}});
+  kernels.sigmoid_gate({x.from(first), {}, row_gate.from(first)});
+  kernels.rotary({x.from(first), cos.from(first), sin.from(first), 42});
+  return x.widened();
+}
+
+template <class T>
+Floats experts(const Build& build, const Kernels<T>& kernels, Index first) {
+  constexpr Index kRows = 15, kExperts = 19, kTopK = 3, kWidth = 40, kDepth = 4 / sizeof(T);
+  const Index width = build.panel_width, count = ceil_div(kWidth, width);
+  Owned<T> panels(kExperts * count, kWidth * width);
+  auto weights = random<T>(kExperts * kWidth, kWidth, 1, 0.1f), x = random<T>(kRows, kWidth, 2);
+  for (Index row = 0; row < kExperts * kWidth; ++row) {
+    const Index expert = row / kWidth, output = row % kWidth;
+    T* panel = panels.from().row(expert * count + output / width);
+    for (Index i = 0; i < kWidth; ++i) {
+      panel[(i / kDepth * width + output % width) * kDepth + i % kDepth] =
+          weights.from().row(row)[i];
+    }
+  }
+  auto logits = random<float>(kRows, kExperts, 3);
+  Owned<std::int32_t> ids(kRows, kTopK);
+  Owned<float> shares(kRows, kTopK), pairs(kRows * kTopK, kWidth), out(kRows, kWidth);
+  build.route({logits.from(first), ids.from(first), shares.from(first), false});
+  const GroupedLinearArgs<T, float> args = {{x.from(first),
+                                             panels.from(),
+                                             {},
+                                             0,
+                                             0,
+                                             {},
+                                             {},
+                                             pairs.from(first * kTopK),
+                                             Activation::kNone,
+                                             false},
+                                            ids.from(first),
+                                            kExperts};
+  check(args, width);
+  kernels.grouped_linear_to_float(args);
+  build.sum_experts({pairs.from(first * kTopK), shares.from(first), out.from(first)});
+  return out.values;
+}
+
+// Calls step(states, first row, rows) for the rows before `first`, and then for the others, which
+// continue from the state that the first call left.
+template <class Step>
+void in_two_steps(Index first, const Step& step) {
+  constexpr Index kPageSize = 400, kBlockPages = 2, kStateBlocks = 3;
+  alignas(64) float memory[kBlockPages][2 * kStateBlocks * kPageSize];
+  std::int32_t none[] = {kNoState, kNoState, kNoState}, earlier[] = {4, 0, 3}, later[] = {1, 5, 2};
+  const auto run = [&](std::int32_t* source, std::int32_t* target, Index start, Index end) {
+    std::int32_t starts[] = {0, std::int32_t(end - start)};
+    const Index cols = std::size(memory[0]);
+    step(States{{memory[0], kBlockPages, cols, cols},
+                kPageSize,
+                16,
+                {starts, 1, 2, 2},
+                {source, 1, kStateBlocks, kStateBlocks},
+                {target, 1, kStateBlocks, kStateBlocks}},
+         start, end - start);
+  };
+  run(none, earlier, 0, first);
+  run(earlier, later, first, 15);
+}
+
+template <class T>
+Floats convolution(const Kernels<T>& kernels, Index first) {
+  auto x = random<T>(15, 530, 1);
+  auto weight = random<float>(4, 530, 2, 0.5f);
+  Owned<T> out(15, 530);
+  in_two_steps(first, [&](const States& states, Index row, Index rows) {
+    const CausalConvArgs<T> args = {x.part(row, rows), out.part(row, rows), weight.from(), states};
+    check(args);
+    kernels.causal_conv(args);
+  });
+  return out.widened();
+}
+
+template <class T>
+Floats delta_rule(const Kernels<T>& kernels, Index first) {
+  auto queries = random<T>(15, 2 * 12, 1), keys = random<T>(15, 2 * 12, 2);
+  auto values = random<T>(15, 4 * 36, 3), a = random<T>(15, 4, 4), b = random<T>(15, 4, 5);
+  auto dt_bias = random<float>(1, 4, 6);
+  Owned<float> decay_rate(1, 4);
+  decay_rate.values = {0.01f, 0.1f, 1, 10};
+  Owned<T> out(15, 4 * 36);
+  in_two_steps(first, [&](const States& states, Index row, Index rows) {
+    const DeltaRuleArgs<T> args = {queries.part(row, rows),
+                                   keys.part(row, rows),
+                                   values.part(row, rows),
+                                   a.part(row, rows),
+                                   b.part(row, rows),
+                                   out.part(row, rows),
+                                   decay_rate.from(),
+                                   dt_bias.from(),
+                                   12,
+                                   states};
+    check(args);
+    kernels.delta_rule(args);
+  });
+  return out.widened();
+}
+
+template <class T>
 Floats attention(const Kernels<T>& kernels, Index first) {
   constexpr int kRows = 15, kKeys = 555, kHead = 72, kPages = 35;
   auto queries = random<T>(kRows, 3 * kHead, 1), keys = random<T>(kKeys, kHead, 2),
@@ -147,6 +257,15 @@ bool agrees(const Build& build, Kernels<T> Build::* typed, float tolerance) {
                       [&](const Build& b, Index first) { return attention(b.*typed, first); });
   holds &= agrees("a norm or the rotary", build, tolerance,
                   [&](const Build& b, Index first) { return norms_and_rotary(b.*typed, first); });
+  holds &= agrees(
+      "a gate or the partial rotary", build, tolerance,
+      [&](const Build& b, Index first) { return gates_and_partial_rotary(b.*typed, first); });
+  holds &= agrees("the convolution", build, tolerance,
+                  [&](const Build& b, Index first) { return convolution(b.*typed, first); });
+  holds &= agrees("the delta rule", build, tolerance,
+                  [&](const Build& b, Index first) { return delta_rule(b.*typed, first); });
+  holds &= agrees("a mixture of experts", build, 2e-5f,
+                  [&](const Build& b, Index first) { return experts(b, b.*typed, first); });
   for (const Index bits : {0, 4, 8}) {
     for (int activation = 0; activation <= int(Activation::kGatedSilu); ++activation) {
       holds &= agrees("linear", build, 2e-5f, [&](const Build& b, Index first) {
