@@ -21,6 +21,15 @@ WEATHER_SCHEMA = {
 OSLO = ("weather", {"city": "Oslo"})
 NOW = ("time", {})
 
+# It opens the thinking if that is on, closes it if it is off, and otherwise leaves it to the model.
+THINKING_TEMPLATE = (
+    "{% if tools %}Call {{ tools | tojson }} with <tool_call><function=NAME>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.reasoning }}{{ m.content }}"
+    "{{ m.tool_calls | tojson if m.tool_calls }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% if enable_thinking is defined %}"
+    "{{ '<think>\n' if enable_thinking else '<think>\n\n</think>\n\n' }}{% endif %}{% endif %}"
+)
+
 
 def qwen(name, arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
@@ -28,3 +37,18 @@ def qwen(name, arguments):
 
 def llama(name, arguments):
     return json.dumps({"name": name, "parameters": arguments})
+
+
+def xml(name, arguments):
+    """As Qwen3.5's template writes it: JSON for objects and arrays, and otherwise as Python."""
+    parameters = "".join(
+        f"<parameter={key}>\n{json.dumps(value) if isinstance(value, dict | list) else value}\n"
+        "</parameter>\n"
+        for key, value in arguments.items()
+    )
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def every_cutting(text):
+    """The text whole, in single characters, and cut once at each place."""
+    return [[text], [*text, ""], *([text[:cut], text[cut:]] for cut in range(len(text) + 1))]

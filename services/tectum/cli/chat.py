@@ -1,9 +1,13 @@
-"""`tectum chat`: one question to a running server, with the answer streamed to the terminal."""
+"""`tectum chat`: one question to a running server, with the answer streamed to the terminal.
+
+A model's thinking goes to stderr, so that a pipe gets the answer alone.
+"""
 
 import argparse
 import sys
 import unicodedata
 from pathlib import Path
+from typing import TextIO
 
 import grpc
 
@@ -20,27 +24,51 @@ def chat(arguments: argparse.Namespace, settings: Settings) -> int:
         request = api.GenerateRequest(
             messages=[api.Message(role="user", parts=[*parts, api.Part(text=arguments.question)])],
             sampling=api.Sampling(
-                max_tokens=arguments.max_tokens, temperature=arguments.temperature
+                max_tokens=arguments.max_tokens,
+                temperature=arguments.temperature,
+                thinking_token_budget=arguments.thinking_token_budget,
             ),
+            separate_reasoning=True,
+            reasoning_effort=arguments.reasoning_effort,
         )
     except ValueError as error:
-        raise StartupError(f"the question or --max-tokens cannot be sent: {error}") from None
-    begun = False
+        raise StartupError(f"the question or a number of tokens cannot be sent: {error}") from None
+    reasoning, answer = _Paragraph(sys.stderr), _Paragraph(sys.stdout)
     with connect.channel(arguments, settings) as channel:
         try:
             for response in InferenceServiceStub(channel).Generate(
                 request, metadata=connect.authorization(settings)
             ):
-                text = _printable(response.text if begun else response.text.lstrip())
-                begun = begun or bool(text)
-                print(text, end="", flush=True)
+                reasoning.write(response.reasoning)
+                if response.text:
+                    reasoning.end()
+                    answer.write(response.text)
         except grpc.RpcError as error:
+            reasoning.end()
             print(f"tectum chat: {connect.describe_failure(error, settings)}", file=sys.stderr)
             return 1
         finally:
-            if begun:
-                print()
+            reasoning.end()
+            answer.end()
     return 0
+
+
+class _Paragraph:
+    """Streamed text, without leading blanks, and with a newline at its end if it had any text."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self._has_begun = False
+
+    def write(self, text: str) -> None:
+        if text := _printable(text if self._has_begun else text.lstrip()):
+            self._has_begun = True
+            print(text, end="", file=self._file, flush=True)
+
+    def end(self) -> None:
+        if self._has_begun:
+            self._has_begun = False
+            print(file=self._file)
 
 
 def _media_part(kind: str, path: Path) -> api.Part:

@@ -60,6 +60,12 @@ def build_parser() -> argparse.ArgumentParser:
         )
     chat.add_argument("--max-tokens", type=int, metavar="N", help="(default: the context left)")
     chat.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0)")
+    chat.add_argument(
+        "--reasoning-effort",
+        metavar="EFFORT",
+        help="`none` turns thinking off, and `low`, `medium` or `high` on (default: the model's)",
+    )
+    chat.add_argument("--thinking-token-budget", type=int, metavar="N", help="(default: no limit)")
     _add_connection(chat, "grpc_port")
 
     help = "show each pod's load, and why each waiting request waits"

@@ -59,7 +59,6 @@ _REMEDIES = {
     "--hf-token": "set HF_TOKEN",
     "--no-enable-chunked-prefill": "leave it out; chunking never changes an answer",
     "--no-enable-prefix-caching": "leave it out, and give each request its own cache_salt",
-    "--reasoning-parser": "leave it out; reasoning is returned as part of the content",
     "--rope-scaling": "edit config.json in a copy of the model's folder",
     "--speculative-config": "leave it out; it changes only the speed",
     "--tokenizer": "put the tokenizer's files in the model's folder",

@@ -30,6 +30,7 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     tool_calls: list[api.ToolCall] = field(default_factory=list)
+    reasoning: str = ""  # What the model thought before `text`. `token_ids` has the tokens of both.
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -51,6 +52,7 @@ class RequestOutput:
     unreadable_video_frames: list[int] = field(default_factory=list)
     # The images, by their index, whose files are animations. Only the first frame was used.
     animated_images: list[int] = field(default_factory=list)
+    num_reasoning_tokens: int = 0  # Of all the outputs together.
 
 
 def collect(
@@ -65,6 +67,7 @@ def collect(
             entries = [_by_token(entry) for entry in response.prompt_logprobs]
             result.prompt_logprobs = [None, *entries]  # The first token has no logprob.
         result.num_cached_tokens = response.usage.cached_tokens
+        result.num_reasoning_tokens = response.usage.reasoning_tokens
         result.video_frames = list(response.usage.video_frames)
         result.scaled_media = list(response.usage.scaled_media)
         result.unreadable_video_frames = list(response.usage.unreadable_video_frames)
@@ -75,6 +78,7 @@ def collect(
 
 def _extend(choice: CompletionOutput, response: api.GenerateResponse) -> None:
     choice.text += response.text
+    choice.reasoning += response.reasoning
     choice.token_ids += response.token_ids
     choice.tool_calls += response.tool_calls
     for entry in response.logprobs:

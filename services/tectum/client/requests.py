@@ -42,6 +42,8 @@ class ChatOptions(RequestOptions, total=False):
     chat_template_kwargs: Json | None
     add_generation_prompt: bool
     continue_final_message: bool
+    reasoning_effort: str | None
+    separate_reasoning: bool  # By default true. If false, thinking stays in the text.
 
 
 def prompt_request(
@@ -63,7 +65,7 @@ def prompt_request(
 def chat_request(
     messages: Messages, sampling: SamplingParams | None, options: ChatOptions
 ) -> api.GenerateRequest:
-    fields: dict[str, Any] = dict(options)
+    fields: dict[str, Any] = {"separate_reasoning": True, **options}
     single_call = not fields.pop("parallel_tool_calls", True)
     choice = to_tool_choice(fields.get("tool_choice") or "auto")
     fields["tool_choice"] = {**choice, "single_call": single_call}

@@ -45,6 +45,7 @@ class SamplingParams:
     use_beam_search: bool = False
     length_penalty: float = 1.0
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None  # For a chat. After so many, the thinking is ended.
 
     def message(self) -> api.Sampling:
         fields = dict(vars(self))

@@ -18,6 +18,8 @@ from tectum.gateway.generation.placement import Placement, affinity_key
 from tectum.gateway.media.uploads import Uploads
 from tectum.gateway.output.choices import ChoiceProcessor
 from tectum.gateway.output.detokenizer import TokenBytes
+from tectum.gateway.output.reasoning import ReasoningParser
+from tectum.gateway.output.tools.parser import ToolParser
 from tectum.gateway.prompt.builder import PromptBuilder
 from tectum.gateway.prompt.prompt import Prompt
 from tectum.gateway.prompt.renderer import RenderedRequest
@@ -33,7 +35,8 @@ from tectum.v1.common_pb2 import ModelIdentity
 
 T = TypeVar("T")
 
-_BYTES_PER_CHOICE = 2048  # Its detokenizer, and its part of the response.
+_BYTES_PER_CHOICE = 2048  # Its detokenizer and parsers, and its part of the response.
+_BYTES_PER_PARSER = 2048  # A choice may have one for reasoning, and one for tool calls.
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ class Gateway:
         adapter = await self._adapter(options.model)
         operation = "chat" if first.is_chat else "text_completion"
         context.record_operation(operation, adapter or self.model_names[0])
-        self._sampling_defaults.check(options, first.grammar)
+        self._sampling_defaults.check(first)
         context.account.hold_requests(len(requests))
         if first.grammar:
             with context.waiting("media"), tracing.span("grammar"):
@@ -121,7 +124,9 @@ class Gateway:
         for request in requests:
             placement = await self._place(request, adapter, context)
             sampling = placement.sampling
-            context.account.hold_bytes(_bytes_before_answer(placement.prompt.plan, sampling))
+            context.account.hold_bytes(
+                _bytes_before_answer(request, placement.prompt.plan, sampling)
+            )
             if not streams or sampling.use_beam_search:
                 tokens = sampling.min_tokens if sampling.stop_token_ids else sampling.max_tokens
                 certain_bytes += sampling.n * tokens * token_bytes_held(sampling.top_logprobs)
@@ -150,9 +155,7 @@ class Gateway:
         prompt = await self._build_prompt(request, limits.max_model_len, identity, context)
         prompt = replace(prompt, plan=replace(prompt.plan, adapter=adapter))
 
-        sampling = self._sampling_defaults.resolve(
-            request.options, request.grammar, prompt.plan, limits
-        )
+        sampling = self._sampling_defaults.resolve(request, prompt.plan, limits)
         context.record_sampling(sampling)
         limits.check(prompt.plan, sampling)
         self._check_units_fit_encoders(prompt.plan, identity)
@@ -173,16 +176,7 @@ class Gateway:
         *,
         streams: bool,
     ) -> Generation:
-        outputs = [
-            ChoiceProcessor(
-                self.token_bytes,
-                request.options,
-                request.tool_use,
-                self._text.renderer.tool_format,
-                continues_text=request.continues_text,
-            )
-            for _ in range(placement.sampling.n)
-        ]
+        outputs = [self._choice_processor(request) for _ in range(placement.sampling.n)]
         return Generation(
             placement,
             outputs,
@@ -190,6 +184,29 @@ class Gateway:
             context=context,
             fleet=self.fleet,
             settings=self._settings,
+        )
+
+    def _choice_processor(self, request: RenderedRequest) -> ChoiceProcessor:
+        reasoning_parser = tool_parser = None
+        if request.thinking:
+            reasoning_parser = ReasoningParser(
+                request.thinking,
+                has_grammar=bool(request.grammar),
+                continues_text=request.continues_text,
+            )
+        if request.callable_tools:
+            tool_parser = ToolParser(
+                self._text.renderer.tool_format,
+                request.callable_tools,
+                parallel=request.tool_use.parallel,
+                broken_calls_as_text=request.tool_use.broken_calls_as_text,
+            )
+        return ChoiceProcessor(
+            self.token_bytes,
+            request.options,
+            reasoning_parser,
+            tool_parser,
+            continues_text=request.continues_text,
         )
 
     async def _adapter(self, model: str) -> str:
@@ -236,9 +253,11 @@ class Gateway:
                 check_unit_fits(unit, smallest, "--encoder-cache-bytes")
 
 
-def _bytes_before_answer(plan: Plan, sampling: Sampling) -> int:
+def _bytes_before_answer(request: RenderedRequest, plan: Plan, sampling: Sampling) -> int:
     """The memory that a request takes in the gateway, besides its body and its new tokens."""
-    nbytes = plan.nbytes + len(sampling.grammar) + sampling.n * _BYTES_PER_CHOICE
+    num_parsers = bool(request.thinking) + bool(request.callable_tools)
+    bytes_per_choice = _BYTES_PER_CHOICE + num_parsers * _BYTES_PER_PARSER
+    nbytes = plan.nbytes + len(sampling.grammar) + sampling.n * bytes_per_choice
     if sampling.prompt_logprobs is not None:
         nbytes += len(plan.token_ids) * token_bytes_held(sampling.prompt_logprobs)
     return nbytes

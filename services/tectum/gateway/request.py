@@ -18,6 +18,7 @@ MAX_JSON_DEPTH = 200  # The limit of pydantic's JSON parser, repeated here for t
 MessageRole = Literal["system", "developer", "user", "assistant", "tool"]
 ROLES: tuple[MessageRole, ...] = get_args(MessageRole)
 ToolMode = Literal["auto", "none", "required"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Json = dict[str, Any]
 
 
@@ -92,6 +93,8 @@ class GenerationOptions(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fa
     use_beam_search: bool = False
     length_penalty: float = Field(default=1.0, ge=-10, le=10)
     structured_outputs: StructuredOutputs | None = None
+    thinking_token_budget: int | None = Field(default=None, ge=-1, lt=2**31)  # -1 is no limit.
+    include_reasoning: bool = True
     priority: int = Field(default=0, ge=-1000, le=1000)
     cache_salt: str = Field(default="", max_length=1024)
     mm_processor_kwargs: Json = {}
@@ -168,6 +171,8 @@ class ToolUse:
     named: str = ""  # The one tool that must be called, if the request names one.
     parallel: bool = True
     allowed: frozenset[str] | None = None  # Only these may be called, but the prompt shows all.
+    # For an API whose finished calls are promised to hold JSON.
+    broken_calls_as_text: bool = False
 
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
@@ -196,11 +201,20 @@ class Conversation:
     chat_template_kwargs: Mapping[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    # None if the client may be older than the field for reasoning, and so may not read it.
+    separate_reasoning: bool | None = True
 
     @property
     def media(self) -> list[MediaPart]:
         parts = (part for message in self.messages for part in message.parts)
         return [part for part in parts if isinstance(part, MediaPart)]
+
+
+def variables_for_effort(effort: ReasoningEffort | None) -> Json:
+    """As in vLLM, the effort is a template's variable, and most templates do not read it."""
+    if effort is None:
+        return {}
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
 @dataclass(frozen=True, slots=True)

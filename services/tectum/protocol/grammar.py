@@ -29,8 +29,9 @@ _LENIENT_REMEDY = '; with "strict": false, a keyword that cannot be enforced is 
 
 
 class LlguidanceMatcher:
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+    def __init__(self, matcher: LLMatcher, vocab_size: int, eos_token_ids: Set[int]) -> None:
         self._matcher = matcher
+        self._eos_token_ids = eos_token_ids
         self._vocab_size = vocab_size
 
     def allowed_tokens(self) -> NDArray[np.bool_]:
@@ -42,10 +43,12 @@ class LlguidanceMatcher:
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
 
     def accept(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)  # If this fails, `allowed_tokens` reports it.
+        # Only with ignore_eos does a choice go on after one, and llguidance would allow no more.
+        if token_id not in self._eos_token_ids:
+            self._matcher.consume_token(token_id)  # If this fails, `allowed_tokens` reports it.
 
     def copy(self) -> "LlguidanceMatcher":
-        return LlguidanceMatcher(self._matcher.deep_copy(), self._vocab_size)
+        return LlguidanceMatcher(self._matcher.deep_copy(), self._vocab_size, self._eos_token_ids)
 
 
 def grammar_tokenizer(
@@ -58,7 +61,9 @@ def grammar_tokenizer(
 def compile_grammar(grammar: str, tokenizer: LLTokenizer, vocab_size: int) -> LlguidanceMatcher:
     limits = LLParserLimits(verbose_errors=False)
     matcher = LlguidanceMatcher(
-        LLMatcher(tokenizer, grammar, log_level=0, limits=limits), vocab_size
+        LLMatcher(tokenizer, grammar, log_level=0, limits=limits),
+        vocab_size,
+        frozenset(tokenizer.eos_tokens),
     )
     matcher.allowed_tokens()  # The first mask is the slowest, and reports a bad grammar.
     return matcher

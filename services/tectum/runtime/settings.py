@@ -178,8 +178,18 @@ class Settings:
     chat_template: FileName | None = _flag(
         None, _GATEWAY, "a chat template, or its file (default: the model's)"
     )
-    tool_call_parser: Literal["hermes", "llama3_json"] | None = _flag(
-        None, _GATEWAY, "the format of tool calls; Qwen's is `hermes` (default: the template's)"
+    default_chat_template_kwargs: JsonObject | None = _flag(
+        None, _GATEWAY, "variables for the chat template, which a request may override"
+    )
+    tool_call_parser: Literal["hermes", "llama3_json", "qwen3_coder", "qwen3_xml"] | None = _flag(
+        None,
+        _GATEWAY,
+        "the format of tool calls; Qwen's JSON is `hermes` (default: the template's)",
+    )
+    reasoning_parser: Literal["qwen3", "deepseek_r1", "none"] | None = _flag(
+        None,
+        _GATEWAY,
+        "the format of thinking; `none` leaves it in the answer (default: the template's)",
     )
     generation_config: Literal["auto", "vllm"] = _flag(
         "auto", _GATEWAY, "`auto` takes the model's sampling defaults; `vllm` leaves them neutral"

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from tectum.gateway.output.detokenizer import Detokenizer, TokenBytes
+from tectum.gateway.output.stop_strings import StopStrings
 from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.models.loading.checkpoint import Checkpoint
 from tests.support.texts import AWKWARD
@@ -16,12 +17,13 @@ def tokenizer(tiny_vlm):
 
 
 def stream(tokenizer, ids, stops=()):
-    detokenizer, pieces = Detokenizer(TokenBytes(tokenizer.backend), stops), []
+    detokenizer, stop_strings = Detokenizer(TokenBytes(tokenizer.backend)), StopStrings(stops)
+    pieces = []
     for token_id in ids:
-        pieces.append(detokenizer.add(token_id))
-        if detokenizer.stopped_by:
-            break
-    return [*pieces, detokenizer.flush()]
+        pieces.append(stop_strings.feed(detokenizer.add(token_id), last=False))
+        if stop_strings.stopped_by:
+            return pieces
+    return [*pieces, stop_strings.feed(detokenizer.flush(), last=True)]
 
 
 @pytest.mark.parametrize("text", AWKWARD)

@@ -5,12 +5,12 @@ import json
 import pytest
 
 from tectum.gateway.api.openai.messages import Chat
-from tectum.gateway.output.tools.formats import LLAMA, QWEN, pick_format
+from tectum.gateway.output.tools.formats import LLAMA, QWEN, QWEN_XML, pick_format
 from tectum.gateway.prompt.chat_template import ChatTemplate
 from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.models.loading.checkpoint import Checkpoint
 from tests.support.published import SHARED_CHECKPOINTS
-from tests.support.texts import WEATHER_SCHEMA, llama, qwen
+from tests.support.texts import WEATHER_SCHEMA, llama, qwen, xml
 
 
 @pytest.mark.skipif(not SHARED_CHECKPOINTS.is_dir(), reason="../shared/checkpoints is missing")
@@ -19,6 +19,7 @@ from tests.support.texts import WEATHER_SCHEMA, llama, qwen
     [
         ("Qwen3-VL-4B-Instruct", "qwen2", QWEN, qwen),
         ("Qwen2.5-VL-7B-Instruct", "qwen2", QWEN, qwen),  # Its template knows nothing of tools.
+        ("Qwen3.5-0.8B", "qwen2", QWEN_XML, xml),
         ("Llama-3.2-11B-Vision-Instruct", "llama", LLAMA, llama),
     ],
 )
@@ -26,7 +27,9 @@ def test_published_templates_show_tools_calls_and_results_as_text(
     tiny, model, family, format, call
 ):
     tokenizer = ChatTokenizer(Checkpoint(tiny(family)))
-    template = ChatTemplate(Checkpoint(SHARED_CHECKPOINTS / model), None, tokenizer, None)
+    folder = SHARED_CHECKPOINTS / model
+    jinja = next(map(str, folder.glob("chat_template.jinja")), None)
+    template = ChatTemplate(Checkpoint(folder), jinja, tokenizer, None)
 
     def token_ids(words):
         function = {"name": "weather", "arguments": json.dumps({"city": words})}

@@ -1,14 +1,12 @@
-"""What a model may write when tools are offered, in both formats."""
+"""What a model may write when tools are offered, in each format."""
 
 import pytest
 
-from tectum.decode.sampling.grammars import GrammarCompiler
-from tectum.gateway.output.tools.formats import LLAMA, QWEN
+from tectum.gateway.output.tools.formats import LLAMA, QWEN, QWEN_XML
 from tectum.gateway.prompt.grammar import build_grammar
-from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.gateway.request import StructuredOutputs, Tool, ToolUse
-from tectum.models.loading.checkpoint import Checkpoint
-from tests.support.texts import NOW, OSLO, WEATHER_SCHEMA, llama, qwen
+from tests.support.grammars import Vocabulary
+from tests.support.texts import NOW, OSLO, WEATHER_SCHEMA, llama, qwen, xml
 
 WEATHER = Tool(name="weather", parameters=WEATHER_SCHEMA)
 TIME = Tool(name="time")
@@ -21,27 +19,30 @@ YES = StructuredOutputs(choice=["yes"])
 
 @pytest.mark.parametrize(
     ("family", "format", "write"),
-    [("qwen2", QWEN, qwen), ("llama", LLAMA, llama), ("llama", QWEN, qwen)],
+    [
+        ("qwen2", QWEN, qwen),
+        ("llama", LLAMA, llama),
+        ("llama", QWEN, qwen),
+        ("qwen2", QWEN_XML, xml),
+        ("llama", QWEN_XML, xml),
+    ],
 )
 def test_a_grammar_allows_what_the_choice_of_tool_allows(tiny, family, format, write):
-    checkpoint = Checkpoint(tiny(family))
-    tokenizer = ChatTokenizer(checkpoint)
-    compiler = GrammarCompiler(checkpoint, tokenizer.backend.get_vocab_size())
+    vocabulary = Vocabulary(tiny(family))
+    tokenizer = vocabulary.tokenizer
 
     def allows(tool_use, text, structure=None):
-        matcher = compiler._compile(build_grammar(structure, tool_use, format, tokenizer.backend))
-        for token_id in [
-            *tokenizer.encode_raw(text, add_special_tokens=False),
-            *tokenizer.stop_token_ids,
-        ]:
-            if not matcher.allowed_tokens()[token_id]:
-                return False
-            matcher.accept(token_id)
-        return True
+        return vocabulary.allows(build_grammar(structure, tool_use, format, tokenizer), text)
 
-    wrong, two = write("weather", {"city": 1}), f"{write(*OSLO)}\n{write(*NOW)}"
+    wrong, two = write("weather", {"town": "Oslo"}), f"{write(*OSLO)}\n{write(*NOW)}"
     texts = [write(*OSLO), write(*NOW), wrong, "yes", two]
-    assert [allows(REQUIRED, text) for text in texts] == [True, True, False, False, format is QWEN]
+    assert [allows(REQUIRED, text) for text in texts] == [
+        True,
+        True,
+        False,
+        False,
+        format is not LLAMA,
+    ]
     assert [allows(NAMED, text) for text in texts] == [False, True, False, False, False]
     assert [allows(ALLOWED, text) for text in texts] == [False, True, False, True, False]
     assert [allows(STRICT, text) for text in texts] == [True, False, False, True, False]
@@ -53,4 +54,4 @@ def test_a_grammar_allows_what_the_choice_of_tool_allows(tiny, family, format, w
         False,
     ]
     assert allows(STRICT, "<think>Hm. " + write(*OSLO))
-    assert not build_grammar(None, ToolUse((WEATHER,)), format, tokenizer.backend)
+    assert not build_grammar(None, ToolUse((WEATHER,)), format, tokenizer)

@@ -87,7 +87,7 @@ def allows(tiny_llama):
 
     def allows(text, structure=None, tools=()):
         tool_use = ToolUse(tools, "required" if tools else "auto")
-        grammar = build_grammar(structure, tool_use, LLAMA, tokenizer.backend)
+        grammar = build_grammar(structure, tool_use, LLAMA, tokenizer)
         matcher = compile_grammar(grammar, vocabulary, size)
         for token_id in tokenizer.encode_raw(text, add_special_tokens=False):
             if not matcher.allowed_tokens()[token_id]:

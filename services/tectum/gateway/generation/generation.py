@@ -48,6 +48,7 @@ class Usage:
     animated_images: Sequence[int]
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0  # They are among the completion tokens.
 
 
 class Generation:
@@ -153,6 +154,7 @@ class Generation:
                 self._send(ToDecode(stop_choice=chosen.choice))
         if delta.token:
             self.usage.completion_tokens += 1
+            self.usage.reasoning_tokens += delta.is_reasoning_token
             self._metrics.tokens["completion"] += 1
         return delta
 

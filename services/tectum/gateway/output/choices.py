@@ -1,12 +1,14 @@
-"""One choice's tokens, turned into what the client sees: text, tool calls and a finish reason."""
+"""One choice's tokens, turned into what the client sees: reasoning, text, calls and a finish."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tectum.gateway.output.detokenizer import Detokenizer, TokenBytes
-from tectum.gateway.output.tools.formats import ToolFormat
-from tectum.gateway.output.tools.parser import ToolParser
-from tectum.gateway.request import GenerationOptions, ToolCall, ToolUse
+from tectum.gateway.output.reasoning import Phase, ReasoningParser
+from tectum.gateway.output.stop_strings import StopStrings
+from tectum.gateway.output.tools.calls import ToolCallDelta
+from tectum.gateway.output.tools.parser import ParsedText, ToolParser
+from tectum.gateway.request import GenerationOptions, ToolCall
 from tectum.protocol.sampling import ChoiceToken, Finish, Token
 
 
@@ -18,19 +20,25 @@ class Delta:
     text: str
     token: Token | None  # None only when max_tokens is 0.
     finish: Finish | None
-    tool_calls: Sequence[ToolCall] = ()
+    reasoning: str | None = None  # None if the request's reasoning is not separated.
+    is_reasoning_token: bool = False  # The tags around the thinking do not count.
+    tool_call_deltas: Sequence[ToolCallDelta] = ()
+    tool_calls: Sequence[ToolCall] = ()  # The well-formed calls that have just ended.
     stop_reason: str | int | None = None  # The request's stop string or token that ended it.
 
 
 class ChoiceProcessor:
-    """The part of vLLM's output processor that works on text, for one choice."""
+    """The part of vLLM's output processor that works on text, for one choice.
+
+    Stop strings and tool calls are looked for in the answer only, and not in the thinking.
+    """
 
     def __init__(
         self,
         token_bytes: TokenBytes,
         options: GenerationOptions,
-        tool_use: ToolUse,
-        tool_format: ToolFormat,
+        reasoning_parser: ReasoningParser | None,
+        tool_parser: ToolParser | None,
         *,
         continues_text: bool,
     ) -> None:
@@ -38,16 +46,16 @@ class ChoiceProcessor:
         self._num_tokens = 0
         self._detokenizer = Detokenizer(
             token_bytes,
-            options.stop,
             continues_text=continues_text,
-            include_stop=options.include_stop_str_in_output,
             skip_special_tokens=options.skip_special_tokens,
         )
-        tool_names = {tool.name for tool in tool_use.callable_tools}
-        self._tool_parser = ToolParser(tool_format, tool_names) if tool_names else None
-        self._parallel_tool_calls = tool_use.parallel
+        self._reasoning_parser = reasoning_parser
+        self._stop_strings = StopStrings(
+            options.stop, include_stop=options.include_stop_str_in_output
+        )
+        self._tool_parser = tool_parser
         # Whether it may finish the choice before decode does, and so needs each token soon.
-        self.may_stop_early = bool(options.stop or (tool_names and not tool_use.parallel))
+        self.may_stop_early = bool(options.stop or (tool_parser and tool_parser.takes_one_call))
 
     def process(self, chosen: ChoiceToken) -> Delta:
         """The delta may finish a choice that decode has not, at a stop string or a tool call."""
@@ -61,22 +69,53 @@ class ChoiceProcessor:
         text = ""
         is_stop_token = finish is Finish.STOP
         if not is_stop_token or options.include_stop_str_in_output:
-            text = self._detokenizer.add(token.id, may_stop=self._num_tokens > options.min_tokens)
+            text = self._detokenizer.add(token.id)
         if finish:
             text += self._detokenizer.flush()
 
-        stop_reason: str | int | None = self._detokenizer.stopped_by
+        may_stop = self._num_tokens > options.min_tokens
+        stop_reason: str | int | None = None
+        reasoning = None
+        is_reasoning_token = False
+        if parser := self._reasoning_parser:
+            was_thinking = parser.phase is Phase.THINKING
+            reasoning, text = parser.feed(text, token.id, last=finish is not None)
+            if not options.include_reasoning:
+                reasoning = ""
+            is_reasoning_token = was_thinking and parser.phase is Phase.THINKING
+            has_just_closed = was_thinking and not is_reasoning_token
+            # A client that stops at the end tag wants the thinking alone.
+            if has_just_closed and may_stop and parser.end_tag in options.stop:
+                stop_reason, text = parser.end_tag, ""
+
+        text = self._stop_strings.feed(text, last=finish is not None, may_stop=may_stop)
+        stop_reason = stop_reason or self._stop_strings.stopped_by
         if stop_reason is not None:
             finish = Finish.STOP
         elif is_stop_token and token.id in options.stop_token_ids:
             stop_reason = token.id
-        if not self._tool_parser:
-            return Delta(chosen.choice, text, token, finish, stop_reason=stop_reason)
 
-        text, calls = self._tool_parser.feed(text, last=finish is not None)
-        if calls and not self._parallel_tool_calls:
-            calls = calls[:1]
+        parsed, finish = self._separate_calls(text, finish)
+        return Delta(
+            chosen.choice,
+            parsed.text,
+            token,
+            finish,
+            reasoning=reasoning,
+            is_reasoning_token=is_reasoning_token,
+            tool_call_deltas=parsed.deltas,
+            tool_calls=parsed.calls,
+            stop_reason=stop_reason,
+        )
+
+    def _separate_calls(self, text: str, finish: Finish | None) -> tuple[ParsedText, Finish | None]:
+        parser = self._tool_parser
+        if parser is None:
+            return ParsedText(text), finish
+        parsed = parser.feed(text, last=finish is not None)
+        # A call that max_tokens cut off is over too, but the client must hear why.
+        if parser.has_its_one_call and (finish is None or parsed.calls):
             finish = Finish.STOP
-        if finish is Finish.STOP and self._tool_parser.calls_made:
+        if finish is Finish.STOP and parser.has_well_formed_call:
             finish = Finish.TOOL_CALLS
-        return Delta(chosen.choice, text, token, finish, tool_calls=calls, stop_reason=stop_reason)
+        return parsed, finish

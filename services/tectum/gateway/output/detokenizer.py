@@ -1,4 +1,4 @@
-"""Token ids to text, as they stream: whole characters only, and no part of a stop string.
+"""Token ids to text, as they stream: whole characters only.
 
 It works on each token's bytes. The tokenizer's own decoder can change text that has already been
 sent, when a run of byte tokens turns out not to be UTF-8.
@@ -6,7 +6,6 @@ sent, when a run of byte tokens turns out not to be UTF-8.
 
 import codecs
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 
 from tokenizers import Tokenizer
@@ -57,54 +56,26 @@ class Detokenizer:
     def __init__(
         self,
         token_bytes: TokenBytes,
-        stops: Sequence[str] = (),
         *,
         continues_text: bool = False,
-        include_stop: bool = False,
         skip_special_tokens: bool = True,
     ) -> None:
-        self.stopped_by: str | None = None
         self._token_bytes = token_bytes
-        self._stops = stops
-        self._include_stop = include_stop
         self._skip_special_tokens = skip_special_tokens
         # SentencePiece puts a space before the first word of a text, which is no part of it.
         self._strip_leading_space = not (continues_text or token_bytes.is_byte_level)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held_back = ""
 
-    def add(self, token_id: int, *, may_stop: bool = True) -> str:
-        """The text that can now be sent."""
+    def add(self, token_id: int) -> str:
+        """The characters that this token completes."""
         if self._skip_special_tokens and self._token_bytes.is_special(token_id):
             return ""
         text = self._utf8.decode(self._token_bytes.bytes_of(token_id))
         if text and self._strip_leading_space:
             text = text.removeprefix(" ")
             self._strip_leading_space = False
-        return self._release(text, may_stop=may_stop)
+        return text
 
     def flush(self) -> str:
         """What is left when the choice ends."""
-        if self.stopped_by:
-            return ""
-        text = self._release(self._utf8.decode(b"", final=True), may_stop=True)
-        return text + self._held_back
-
-    def _release(self, text: str, *, may_stop: bool) -> str:
-        """End the text at a stop string, or hold back an end of it that could become one."""
-        text = self._held_back + text
-        found = [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found and may_stop:
-            start, stop = min(found)
-            self.stopped_by = stop
-            self._held_back = ""
-            return text[:start] + stop if self._include_stop else text[:start]
-        safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
-        self._held_back = text[safe:]
-        return text[:safe]
-
-
-def start_of_partial(text: str, stop: str) -> int:
-    """Where the text's longest suffix that is a proper prefix of `stop` begins, or else its end."""
-    starts = range(max(0, len(text) - len(stop) + 1), len(text))
-    return next((start for start in starts if stop.startswith(text[start:])), len(text))
+        return self._utf8.decode(b"", final=True)

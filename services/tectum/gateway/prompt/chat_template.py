@@ -2,7 +2,7 @@
 
 import inspect
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class ChatTemplate:
         override: str | None,
         tokenizer: ChatTokenizer,
         planner: Planner[Any] | None,
+        default_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         """A model that takes only text has no planner."""
         self._tokenizer = tokenizer
@@ -43,12 +44,20 @@ class ChatTemplate:
             *inspect.signature(tokenizer.hf.apply_chat_template).parameters,
             *tokenizer.hf.special_tokens_map,
         }
+        self._default_kwargs = default_kwargs or {}
+        if reserved := self._reserved_kwargs & self._default_kwargs.keys():
+            raise StartupError(f"--default-chat-template-kwargs cannot set {quoted(min(reserved))}")
         self._input = TemplateInput(tokenizer, self._probe_content_format(planner))
 
         content = "?" if self._input.format.takes_strings else [text_part("?")]
         with_tools = self._probe(content, tools=[self._input.tool(probe_tool(PROBE))])
         # What the template tells the model about calling tools. Empty if it knows nothing of them.
         self.tool_instructions = with_tools if PROBE in with_tools else ""
+
+    @property
+    def source(self) -> str:
+        """The template's text, or that of all of them if the model has several."""
+        return str(self._source or "")
 
     def render(self, conversation: Conversation) -> str:
         """The prompt, in which all of the client's text is escaped."""
@@ -129,7 +138,7 @@ class ChatTemplate:
     def _render(self, draft: Draft, tools: Sequence[Tool], conversation: Conversation) -> str:
         """Of the conversation, only its settings are used."""
         offered = [self._input.tool(tool) for tool in tools] if self.tool_instructions else []
-        kwargs = conversation.chat_template_kwargs or {}
+        kwargs = {**self._default_kwargs, **(conversation.chat_template_kwargs or {})}
         return self._apply(
             self._input.messages(draft),
             tools=offered or None,

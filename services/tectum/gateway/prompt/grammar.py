@@ -1,56 +1,116 @@
-"""Structured outputs and forced tool calls as one grammar, in llguidance's dialect of Lark."""
+"""Structured outputs, forced tool calls and a budget for thinking as one grammar for llguidance.
+
+Decode knows nothing of thinking: that a schema waits for its end, and the budget, are rules like
+any other. So they hold in every choice and after a failover, on decode pods of any version.
+"""
 
 import json
+from collections.abc import Set
 
 from llguidance import regex_to_lark
 from tokenizers import Tokenizer
 
-from tectum.gateway.output.tools.formats import ToolFormat
-from tectum.gateway.prompt.lenient_schema import without_unenforceable
-from tectum.gateway.request import Json, StructuredOutputs, Tool, ToolUse
+from tectum.gateway.output.reasoning import Phase, Thinking
+from tectum.gateway.output.tools.formats import QWEN_XML, ToolFormat
+from tectum.gateway.prompt.grammar_rules import (
+    ANY_TEXT,
+    Rules,
+    check_grammar_length,
+    json_rule,
+    literal,
+    tag_rule,
+)
+from tectum.gateway.prompt.tokenizer import ChatTokenizer
+from tectum.gateway.prompt.xml_grammar import xml_call_rules
+from tectum.gateway.request import StructuredOutputs, ToolUse
 from tectum.runtime.errors import InvalidRequest
 
-MAX_GRAMMAR_CHARACTERS = 2**20
-# The spacing of JSON is fixed, because a model that may write any whitespace can get stuck on it.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
-Rules = dict[str, str]  # Each rule's body, by its name.
+
+def constrains_answer(structured: StructuredOutputs | None, tool_use: ToolUse) -> bool:
+    tools = tool_use.callable_tools
+    must_call = tool_use.choice == "required"
+    # The prompt shows the tools that are not allowed too, so only a grammar keeps them uncalled.
+    is_restricted = 0 < len(tools) < len(tool_use.tools)
+    return bool(structured or must_call or is_restricted or any(tool.strict for tool in tools))
 
 
 def build_grammar(
     structured: StructuredOutputs | None,
     tool_use: ToolUse,
     format: ToolFormat,
-    tokenizer: Tokenizer,
+    tokenizer: ChatTokenizer,
+    thinking: Thinking | None = None,
+    thinking_budget: int | None = None,
 ) -> str:
-    """The grammar that the answer must follow, or an empty string if it is unconstrained."""
-    tools = tool_use.callable_tools
-    must_call = tool_use.choice == "required"
-    # The prompt shows the tools that are not allowed too, so only a grammar keeps them uncalled.
-    is_restricted = 0 < len(tools) < len(tool_use.tools)
-    if not (structured or must_call or is_restricted or any(tool.strict for tool in tools)):
-        return ""
-    rules = _tool_call_rules(tool_use, format, tokenizer) if tools else {}
-    if must_call:
-        rules["start"] = "calls"
-    elif structured:
-        rules["start"] = "calls | answer" if tools else "answer"
-        rules["answer"] = _answer_rule(structured)
+    """The grammar that the output must follow, or an empty string if it is unconstrained."""
+    if thinking and thinking.phase is Phase.ANSWERING:
+        thinking = None
+    if constrains_answer(structured, tool_use):
+        rules = _answer_rules(structured, tool_use, format, tokenizer.backend, thinking)
+        if thinking:
+            rules |= _thinking_rules(thinking, thinking_budget, tokenizer.stop_token_ids)
+            optional = "?" if thinking.phase is Phase.UNDECIDED else ""
+            rules["start"] = f"(thinking {literal(thinking.format.separator)}){optional} answer"
+        else:
+            rules["start"] = "answer"
+    elif thinking and thinking_budget is not None:
+        rules = _thinking_rules(thinking, thinking_budget, tokenizer.stop_token_ids)
+        rules["start"] = "thinking <[*]>*"
+        if thinking.phase is Phase.UNDECIDED:
+            rules["start"] += f" | (<[^{thinking.start_token_id}]> <[*]>*)?"
     else:
-        rules |= _free_text_rules(format, tokenizer)
+        return ""
     grammar = "\n".join(f"{name}: {body}" for name, body in rules.items())
-    if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise InvalidRequest(
-            f"the schemas come to {len(grammar)} characters, over the limit of "
-            f"{MAX_GRAMMAR_CHARACTERS}"
-        )
+    check_grammar_length(len(grammar))
     return grammar
 
 
-def _answer_rule(structured: StructuredOutputs) -> str:
+def _thinking_rules(thinking: Thinking, budget: int | None, eos_token_ids: Set[int]) -> Rules:
+    """Defines `thinking`, up to and with its end tag. The output cannot end inside it."""
+    format = thinking.format
+    opening = ""
+    if thinking.phase is Phase.UNDECIDED:
+        opening = tag_rule(format.start_tag, thinking.start_token_id)
+    if budget is not None and None in (thinking.start_token_id, thinking.end_token_id):
+        raise InvalidRequest(
+            f"thinking_token_budget needs a token for each of {format.start_tag} and "
+            f"{format.end_tag}, and this model's vocabulary lacks one"
+        )
+    if thinking.end_token_id is None:
+        return {
+            "thinking": f"{opening} thoughts",
+            "thoughts[lazy]": f"{ANY_TEXT} {literal(format.end_tag)}",
+        }
+    # Unlike a pattern, a range of ids is counted in tokens, and takes added tokens too. llguidance
+    # nests a counted repetition, so that its rules grow only with the logarithm of the budget.
+    excluded = ",".join(map(str, sorted({thinking.end_token_id, *eos_token_ids})))
+    repetition = "*" if budget is None else f"{{0,{budget}}}"
+    thoughts = "" if budget == 0 else f"<[^{excluded}]>{repetition}"
+    return {"thinking": f"{opening} {thoughts} <[{thinking.end_token_id}]>"}
+
+
+def _answer_rules(
+    structured: StructuredOutputs | None,
+    tool_use: ToolUse,
+    format: ToolFormat,
+    tokenizer: Tokenizer,
+    thinking: Thinking | None,
+) -> Rules:
+    """Defines `answer`: all that follows the thinking."""
+    rules = _tool_call_rules(tool_use, format, tokenizer) if tool_use.callable_tools else {}
+    if tool_use.choice == "required":
+        return rules | {"answer": "calls"}
+    if structured:
+        answer = "calls | structured" if rules else "structured"
+        return rules | {"answer": answer, "structured": _structured_rule(structured)}
+    return rules | _free_text_rules(format, tokenizer, thinking)
+
+
+def _structured_rule(structured: StructuredOutputs) -> str:
     if structured.choice:
-        return " | ".join(_literal(choice) for choice in structured.choice)
+        return " | ".join(literal(choice) for choice in structured.choice)
     if structured.regex is not None:
         return f"/{regex_to_lark(structured.regex, '')}/" if structured.regex else '""'
     schema = {"type": "object"} if structured.json_object else structured.json_schema
@@ -59,69 +119,57 @@ def _answer_rule(structured: StructuredOutputs) -> str:
             schema = json.loads(schema)
         if not isinstance(schema, dict):
             raise ValueError("it is not an object")
-        return _json_rule(schema, lenient=not structured.strict)
+        return json_rule(schema, lenient=not structured.strict)
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"the JSON schema cannot be read: {error}") from None
 
 
 def _tool_call_rules(tool_use: ToolUse, format: ToolFormat, tokenizer: Tokenizer) -> Rules:
     """Defines `calls`, and for a format with tags `rest`: all that follows the first start tag."""
-    rules = {}
-    objects = []
-    for index, tool in enumerate(tool_use.callable_tools):
-        rules[f"arguments_{index}"] = _arguments_rule(tool)
-        name = json.dumps(tool.name, ensure_ascii=False)
-        head = f'{{"name": {name}, "{format.arguments_key}": '
-        objects.append(f'{_literal(head)} arguments_{index} "}}"')
-    rules["object"] = " | ".join(objects)
+    if format is QWEN_XML:
+        rules = xml_call_rules(tool_use.callable_tools)
+    else:
+        rules = _json_call_rules(tool_use, format)
     if not format.start_tag:
-        return rules | {"calls": "object"}
-    start_tag = _tag(format.start_tag, tokenizer)
-    end_tag = _tag(format.end_tag, tokenizer)
+        return rules | {"calls": "call"}
+    start_tag = tag_rule(format.start_tag, tokenizer.token_to_id(format.start_tag))
+    end_tag = tag_rule(format.end_tag, tokenizer.token_to_id(format.end_tag))
     allows_several = tool_use.parallel and not tool_use.named
     return rules | {
-        "opened": f'"\\n" object "\\n" {end_tag}',
+        "opened": f'"\\n" call "\\n" {end_tag}',
         "rest": f'opened ("\\n" {start_tag} opened)*' if allows_several else "opened",
         "calls": f"{start_tag} rest",
     }
 
 
-def _free_text_rules(format: ToolFormat, tokenizer: Tokenizer) -> Rules:
+def _json_call_rules(tool_use: ToolUse, format: ToolFormat) -> Rules:
+    rules = {}
+    objects = []
+    for index, tool in enumerate(tool_use.callable_tools):
+        schema = {"type": "object"} | (tool.parameters or _NO_PARAMETERS)
+        # Only a strict tool is refused for a keyword that llguidance cannot enforce.
+        rules[f"arguments_{index}"] = json_rule(schema, lenient=not tool.strict)
+        name = json.dumps(tool.name, ensure_ascii=False)
+        head = f'{{"name": {name}, "{format.arguments_key}": '
+        objects.append(f'{literal(head)} arguments_{index} "}}"')
+    return rules | {"call": " | ".join(objects)}
+
+
+def _free_text_rules(format: ToolFormat, tokenizer: Tokenizer, thinking: Thinking | None) -> Rules:
     """Any text is allowed, but a tool call that is begun must be well formed."""
     if not format.start_tag:  # An answer that begins with a brace is a call.
-        return {"start": r"calls | /[^{\s](?s:.*)/"}
+        return {"answer": r"calls | /[^{\s](?s:.*)/"}
     if tokenizer.token_to_id(format.start_tag) is None:  # The tag is ordinary text.
-        lead = f"TEXT {_literal(format.start_tag)}"
-        return {"start": "TEXT | lead rest", "lead[lazy]": lead, "TEXT": "/(?s:.*)/"}
-    # Other tags, such as <think>, are tokens of their own too. No pattern matches those, so each
-    # is allowed by its id.
+        lead = f"TEXT {literal(format.start_tag)}"
+        return {"answer": "TEXT | lead rest", "lead[lazy]": lead, "TEXT": ANY_TEXT}
+    reserved = [format.start_tag, format.end_tag]
+    if thinking:  # Otherwise the model could think in its answer, past the budget.
+        reserved.append(thinking.format.start_tag)
+    # Other tags are tokens too. No pattern matches those, so each is allowed by its id.
     other_tags = [
         f"<[{token_id}]>"
         for token_id, token in tokenizer.get_added_tokens_decoder().items()
-        if not token.special and token.content not in (format.start_tag, format.end_tag)
+        if not token.special and token.content not in reserved
     ]
     text = " | ".join(["TEXT", *other_tags])
-    return {"start": f"({text})* calls?", "TEXT": "/(?s:.+)/"}
-
-
-def _arguments_rule(tool: Tool) -> str:
-    schema = {"type": "object"} | (tool.parameters or _NO_PARAMETERS)
-    # Only a strict tool is refused for a keyword that llguidance cannot enforce.
-    return _json_rule(schema, lenient=not tool.strict)
-
-
-def _json_rule(schema: Json, *, lenient: bool) -> str:
-    if lenient:
-        schema = without_unenforceable(schema)
-    return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})
-
-
-def _tag(tag: str, tokenizer: Tokenizer) -> str:
-    """The tag as a single token if the vocabulary has it, and otherwise as text."""
-    token_id = tokenizer.token_to_id(tag)
-    return _literal(tag) if token_id is None else f"<[{token_id}]>"
-
-
-def _literal(text: str) -> str:
-    # Lark's strings are JSON's, except that DEL must be escaped too.
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return {"answer": f"({text})* calls?", "TEXT": "/(?s:.+)/"}

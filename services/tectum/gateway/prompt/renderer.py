@@ -4,9 +4,9 @@ It needs no pod and no media, and has no state. So a short request is rendered i
 long one in a worker, by the same code. What comes out is bounded by the context.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 from llguidance import LLTokenizer
@@ -14,10 +14,13 @@ from numpy.typing import NDArray
 
 from tectum.gateway.media.options import MediaOptions, errors_name_item
 from tectum.gateway.media.sources.data_urls import split_frame_list, without_base64
+from tectum.gateway.output.reasoning import Thinking
 from tectum.gateway.output.tools.formats import pick_format
+from tectum.gateway.output.tools.parameter_types import ParameterTypes, ToolSchema
 from tectum.gateway.prompt.chat_template import ChatTemplate
-from tectum.gateway.prompt.grammar import build_grammar
+from tectum.gateway.prompt.grammar import build_grammar, constrains_answer
 from tectum.gateway.prompt.placeholders import SplitPrompt, split_chat, split_raw
+from tectum.gateway.prompt.thinking import ThinkingPolicy, thinking_budget
 from tectum.gateway.prompt.tokenizer import ChatTokenizer, check_token_ids
 from tectum.gateway.request import (
     MAX_MODEL_NAME_LENGTH,
@@ -50,8 +53,6 @@ MAX_BASE64_BYTES = 16 * 2**20
 @dataclass(frozen=True, eq=False)
 class RenderedRequest:
     options: GenerationOptions  # Its structured_outputs are in `grammar` instead.
-    tool_use: ToolUse  # Its tools have only their names.
-    grammar: str
     is_chat: bool
     continues_text: bool
     # The prompt's token ids or, if it has media, the text around their placeholders.
@@ -60,6 +61,11 @@ class RenderedRequest:
     item_indices: Sequence[int] = ()  # The item of `media` that goes in each placeholder.
     text_start: str | None = None  # As the client wrote it, if it was a raw prompt.
     opening: bytes = b""  # Without media: what every turn of its conversation begins with.
+    thinking: Thinking | None = None  # None if reasoning is not separated from the answer.
+    tool_use: ToolUse = field(default_factory=ToolUse)  # Its tools have only their names.
+    callable_tools: Mapping[str, ParameterTypes] = field(default_factory=dict)  # By name.
+    grammar: str = ""
+    constrains_answer: bool = False  # Otherwise a grammar only limits the thinking.
 
 
 class PromptRenderer:
@@ -70,7 +76,14 @@ class PromptRenderer:
         self._placeholders = planner.placeholders if planner else {}
         self.tokenizer = ChatTokenizer(model.checkpoint, self._placeholders, secret)
         self._template = ChatTemplate(
-            model.checkpoint, settings.chat_template, self.tokenizer, planner
+            model.checkpoint,
+            settings.chat_template,
+            self.tokenizer,
+            planner,
+            settings.default_chat_template_kwargs,
+        )
+        self._thinking = ThinkingPolicy(
+            settings.reasoning_parser, self._template.source, self.tokenizer, self.spec.decoder
         )
         self.tool_format = pick_format(settings.tool_call_parser, self._template.tool_instructions)
         if planner:
@@ -88,23 +101,36 @@ class PromptRenderer:
     ) -> list[RenderedRequest]:
         """The requests of one call, which differ only in their prompts."""
         first = requests[0]
+        self._thinking.check(first)
+        options = _bounded(first.options)
+        rendered = [
+            self._render(replace(request, options=options), max_model_len) for request in requests
+        ]
+        structured = first.options.structured_outputs
         tool_use = first.prompt.tool_use if isinstance(first.prompt, Conversation) else ToolUse()
         grammar = build_grammar(
-            first.options.structured_outputs, tool_use, self.tool_format, self.tokenizer.backend
+            structured,
+            tool_use,
+            self.tool_format,
+            self.tokenizer,
+            rendered[0].thinking,  # Only a chat has any, and a call has only one chat.
+            thinking_budget(options, max_model_len),
         )
-        options = _bounded(first.options)
-        tool_use = replace(tool_use, tools=tuple(Tool(name=tool.name) for tool in tool_use.tools))
-        return [
-            self._render(replace(request, options=options), tool_use, grammar, max_model_len)
-            for request in requests
-        ]
+        with_output_rules = partial(
+            replace,
+            tool_use=replace(
+                tool_use, tools=tuple(Tool(name=tool.name) for tool in tool_use.tools)
+            ),
+            callable_tools=self._parameter_types(tool_use.callable_tools),
+            grammar=grammar,
+            constrains_answer=constrains_answer(structured, tool_use),
+        )
+        return [with_output_rules(request) for request in rendered]
 
     def render_to_count(self, request: GenerationRequest) -> RenderedRequest:
         """Also for a text that is too long to answer, which is what callers want to find out."""
         options = _bounded(request.options)
-        return self._render(
-            replace(request, options=options), ToolUse(), "", _MAX_TOKENS_TO_CONVERT
-        )
+        return self._render(replace(request, options=options), _MAX_TOKENS_TO_CONVERT)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         if len(token_ids) > _MAX_TOKENS_TO_CONVERT:
@@ -116,14 +142,17 @@ class PromptRenderer:
         (text,) = self.tokenizer.backend.decode_batch([list(token_ids)], skip_special_tokens=False)
         return str(text)
 
-    def _render(
-        self, request: GenerationRequest, tool_use: ToolUse, grammar: str, max_model_len: int
-    ) -> RenderedRequest:
+    def _parameter_types(self, tools: Sequence[Tool]) -> dict[str, ParameterTypes]:
+        if self.tool_format.arguments_key:  # JSON shows its own types.
+            return {tool.name: ParameterTypes() for tool in tools}
+        return {tool.name: ToolSchema(tool.parameters).parameter_types() for tool in tools}
+
+    def _render(self, request: GenerationRequest, max_model_len: int) -> RenderedRequest:
         self._check_media(request)
         prompt = request.prompt
-        text_start = None
+        text_start = thinking = None
         if isinstance(prompt, Conversation):
-            split = self._split_chat(prompt, max_model_len)
+            split, thinking = self._split_chat(prompt, max_model_len)
             item_indices = split.match_parts(prompt.media, "the chat template's prompt")
         else:
             split = self._split_raw(prompt, max_model_len)
@@ -132,12 +161,11 @@ class PromptRenderer:
                 text_start = prompt.content[:_TEXT_START_CHARACTERS]
         rendered = RenderedRequest(
             request.options,
-            tool_use,
-            grammar,
             is_chat=isinstance(prompt, Conversation),
             continues_text=isinstance(prompt, RawPrompt) or prompt.continue_final_message,
             content=split,
             text_start=text_start,
+            thinking=thinking,
         )
         if prompt.media:
             return replace(rendered, media=_unpacked(prompt.media), item_indices=item_indices)
@@ -156,7 +184,9 @@ class PromptRenderer:
                 f"this model takes only text, and the request holds a {parts[0].kind} part"
             )
 
-    def _split_chat(self, conversation: Conversation, max_model_len: int) -> SplitPrompt:
+    def _split_chat(
+        self, conversation: Conversation, max_model_len: int
+    ) -> tuple[SplitPrompt, Thinking | None]:
         # Every message takes a token at least.
         check_prompt_length(len(conversation.messages), max_model_len, counted_all=False)
         parts = (part for message in conversation.messages for part in message.parts)
@@ -164,11 +194,13 @@ class PromptRenderer:
         least_tokens = characters // self.tokenizer.max_token_length
         check_prompt_length(least_tokens, max_model_len, counted_all=False)
         rendered = self._template.render(conversation)
-        self.tokenizer.check_length(self.tokenizer.unescape(rendered), max_model_len)
+        text = self.tokenizer.unescape(rendered)
+        self.tokenizer.check_length(text, max_model_len)
         # In transformers, a multimodal model's processor adds a BOS that the template lacks, and a
         # text model's tokenizer does not.
         is_multimodal = self.planner is not None
-        return split_chat(rendered, self._placeholders, add_special_tokens=is_multimodal)
+        split = split_chat(rendered, self._placeholders, add_special_tokens=is_multimodal)
+        return split, self._thinking.after(conversation, text)
 
     def _split_raw(self, prompt: RawPrompt, max_model_len: int) -> SplitPrompt:
         if isinstance(prompt.content, str):

@@ -4,6 +4,7 @@ import random
 from collections.abc import Set
 from typing import Any
 
+from tectum.gateway.prompt.renderer import RenderedRequest
 from tectum.gateway.prompt.tokenizer import check_token_ids
 from tectum.gateway.request import GenerationOptions, validating
 from tectum.models.registry import RegisteredModel
@@ -46,8 +47,9 @@ class SamplingDefaults:
         self._eos_token_ids = eos_token_ids
         self._seeds = random.Random(settings.seed)
 
-    def check(self, options: GenerationOptions, grammar: str) -> None:
+    def check(self, request: RenderedRequest) -> None:
         """Refuse what can be refused before the prompt is built."""
+        options = request.options
         check_token_ids(options.logit_bias.keys(), self._vocab_size, "logit_bias")
         check_token_ids(options.stop_token_ids, self._vocab_size, "stop_token_ids")
         if not options.use_beam_search:
@@ -55,12 +57,12 @@ class SamplingDefaults:
         for name, neutral in _UNSUPPORTED_WITH_BEAMS.items():
             if vars(options)[name] != neutral:
                 raise InvalidRequest(f"{name} cannot be used with use_beam_search")
-        if grammar:
-            raise InvalidRequest("structured output cannot be used with use_beam_search")
+        if request.grammar:
+            cause = "structured output" if request.constrains_answer else "thinking_token_budget"
+            raise InvalidRequest(f"{cause} cannot be used with use_beam_search")
 
-    def resolve(
-        self, requested: GenerationOptions, grammar: str, plan: Plan, limits: DecodeLimits
-    ) -> Sampling:
+    def resolve(self, request: RenderedRequest, plan: Plan, limits: DecodeLimits) -> Sampling:
+        requested = request.options
         defaults = {
             name: value
             for name, value in self.values.items()
@@ -79,8 +81,8 @@ class SamplingDefaults:
                 f"min_tokens is {options.min_tokens}, over max_tokens of {max_tokens}"
             )
         stop_token_ids = frozenset(options.stop_token_ids)
-        # Once a grammar is complete it allows only the end of the sequence, so that must stop it.
-        if grammar or not options.ignore_eos:
+        # A complete answer can be followed only by the end of the sequence, so that must stop it.
+        if request.constrains_answer or not options.ignore_eos:
             stop_token_ids |= self._eos_token_ids
         return Sampling(
             max_tokens=max(1, max_tokens),  # With 0, one token is sampled and never shown.
@@ -94,7 +96,7 @@ class SamplingDefaults:
             frequency_penalty=options.frequency_penalty,
             repetition_penalty=options.repetition_penalty,
             logit_bias=options.logit_bias,
-            grammar=grammar,
+            grammar=request.grammar,
             seed=self._seeds.getrandbits(64) if options.seed is None else options.seed % 2**64,
             top_logprobs=options.logprobs,
             prompt_logprobs=options.prompt_logprobs,

@@ -19,12 +19,14 @@ from tectum.gateway.request import (
     PartKwargs,
     RawImage,
     RawPrompt,
+    ReasoningEffort,
     Source,
     Tool,
     ToolCall,
     ToolMode,
     ToolUse,
     validating,
+    variables_for_effort,
 )
 from tectum.models.planner import MediaKind
 from tectum.runtime.errors import InvalidRequest, quoted
@@ -36,6 +38,8 @@ _CHAT_FIELDS = {
     "chat_template_kwargs",
     "add_generation_prompt",
     "continue_final_message",
+    "separate_reasoning",
+    "reasoning_effort",
 }
 _RAW_FIELDS = {"media", "add_special_tokens"}
 _TOOL_CHOICES: dict[int, ToolMode] = {
@@ -45,6 +49,7 @@ _TOOL_CHOICES: dict[int, ToolMode] = {
     api.ToolChoice.MODE_REQUIRED: "required",
 }
 _SCHEMA = TypeAdapter(Json)
+_EFFORT: TypeAdapter[ReasoningEffort | None] = TypeAdapter(ReasoningEffort | None)
 
 
 def generation_request(request: api.GenerateRequest) -> GenerationRequest:
@@ -120,6 +125,9 @@ def _conversation(request: api.GenerateRequest) -> Conversation:
         add_generation_prompt = request.add_generation_prompt
     else:
         add_generation_prompt = not request.continue_final_message
+    with validating("reasoning_effort"):
+        effort = _EFFORT.validate_python(request.reasoning_effort or None)
+    variables = _struct_as_json(request.chat_template_kwargs, "chat_template_kwargs")
     return Conversation(
         messages=tuple(_message(message) for message in request.messages),
         tool_use=ToolUse(
@@ -128,11 +136,22 @@ def _conversation(request: api.GenerateRequest) -> Conversation:
             named=choice.name,
             parallel=not choice.single_call,
             allowed=frozenset(choice.allowed_tools) or None,
+            broken_calls_as_text=True,
         ),
-        chat_template_kwargs=_struct_as_json(request.chat_template_kwargs, "chat_template_kwargs"),
+        chat_template_kwargs=variables_for_effort(effort) | variables,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=request.continue_final_message,
+        separate_reasoning=_separate_reasoning(request),
     )
+
+
+def _separate_reasoning(request: api.GenerateRequest) -> bool | None:
+    if request.HasField("separate_reasoning"):
+        return request.separate_reasoning
+    # These two fields are as new as the one for reasoning, so a client that sets them knows it.
+    if request.reasoning_effort or request.sampling.HasField("thinking_token_budget"):
+        return True
+    return None
 
 
 def _tool(tool: api.Tool) -> Tool:

@@ -171,6 +171,13 @@ class InferenceServicer:
         response = api.GenerateResponse(
             index=delta.choice,
             text=delta.text,
+            reasoning=delta.reasoning or "",
+            tool_call_deltas=[
+                api.ToolCallDelta(
+                    index=call.index, id=call.id, name=call.name, arguments=call.arguments
+                )
+                for call in delta.tool_call_deltas
+            ],
             tool_calls=[
                 api.ToolCall(id=call.id, name=call.name, arguments=call.arguments)
                 for call in delta.tool_calls

@@ -1,16 +1,22 @@
 """The messages of a chat body, and the conversation that they make."""
 
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tectum.gateway.api.openai.objects import NestedObject, OpenAIBaseModel
 from tectum.gateway.api.openai.parts import Part
 from tectum.gateway.api.openai.tools import ChoiceOfTool, OfferedTool, tool_use
-from tectum.gateway.request import Conversation, Json, Message, MessageRole, ToolCall
+from tectum.gateway.request import (
+    Conversation,
+    Json,
+    Message,
+    MessageRole,
+    ReasoningEffort,
+    ToolCall,
+    variables_for_effort,
+)
 from tectum.protocol.limits import check_prompt_length
-
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class CalledFunction(NestedObject):
@@ -70,6 +76,8 @@ class Chat(OpenAIBaseModel):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json = Field(default={})
     reasoning_effort: ReasoningEffort | None = None
+    enable_thinking: bool | None = None  # Where Qwen's own API has it.
+    separate_reasoning: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -91,14 +99,11 @@ class Chat(OpenAIBaseModel):
             chat_template_kwargs=self._template_kwargs(),
             add_generation_prompt=add_generation_prompt,
             continue_final_message=self.continue_final_message,
+            separate_reasoning=self.separate_reasoning,
         )
 
     def _template_kwargs(self) -> Json:
-        """As in vLLM, the effort is a template's variable, and most templates do not read it."""
-        if self.reasoning_effort is None:
-            return self.chat_template_kwargs
-        from_effort = {
-            "reasoning_effort": self.reasoning_effort,
-            "enable_thinking": self.reasoning_effort != "none",
-        }
-        return from_effort | self.chat_template_kwargs
+        variables = variables_for_effort(self.reasoning_effort)
+        if self.enable_thinking is not None:
+            variables["enable_thinking"] = self.enable_thinking
+        return variables | self.chat_template_kwargs

@@ -16,7 +16,8 @@ from tectum.gateway.api.openai.lazy_json import LazyArray, array_of
 from tectum.gateway.generation.generation import Generation, Usage
 from tectum.gateway.output.choices import Delta
 from tectum.gateway.output.detokenizer import Detokenizer, TokenBytes
-from tectum.gateway.request import Json, ToolCall
+from tectum.gateway.output.tools.calls import ToolCallDelta, merged
+from tectum.gateway.request import Json
 from tectum.protocol.sampling import Token
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
@@ -27,11 +28,10 @@ _NUMBERS_STEP = 4096
 
 @dataclass
 class _SentSoFar:
-    """What one choice's earlier chunks held, which offsets and indices count on from."""
+    """What one choice's earlier chunks held, which offsets count on from."""
 
     chunks: int = 0
     characters: int = 0
-    tool_calls: int = 0
 
 
 class ResponseBuilder(ABC):
@@ -110,7 +110,6 @@ class ResponseBuilder(ABC):
                 choice["prompt_token_ids"] = token_id_array(generation.prompt_token_ids)
         sent.chunks += 1
         sent.characters += sum(len(delta.text) for delta in shown)
-        sent.tool_calls += sum(len(delta.tool_calls) for delta in shown)
         return choice
 
     @abstractmethod
@@ -150,18 +149,21 @@ class ChatResponseBuilder(ResponseBuilder):
     def _content(self, deltas: Sequence[Delta], sent: _SentSoFar) -> Json:
         message: Json = {"role": "assistant"} if sent.chunks == 0 else {}
         message["content"] = "".join(delta.text for delta in deltas)
-        calls = [call for delta in deltas for call in delta.tool_calls]
-        if calls:
+        reasoning = "".join(delta.reasoning or "" for delta in deltas)
+        if reasoning or (not self._stream and deltas[-1].reasoning is not None):
+            # Clients know it under either name.
+            message["reasoning"] = message["reasoning_content"] = reasoning or None
+        if calls := merged(call for delta in deltas for call in delta.tool_call_deltas):
             message["content"] = message["content"] or None
-            message["tool_calls"] = [
-                self._tool_call(call, index) for index, call in enumerate(calls, sent.tool_calls)
-            ]
+            message["tool_calls"] = [self._tool_call(call) for call in calls]
         return {"delta" if self._stream else "message": message}
 
-    def _tool_call(self, call: ToolCall, index: int) -> Json:
+    def _tool_call(self, call: ToolCallDelta) -> Json:
+        if not call.id:  # Clients join every string in a call's pieces, its id and name too.
+            return {"index": call.index, "function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
         entry = {"id": call.id, "type": "function", "function": function}
-        return {"index": index, **entry} if self._stream else entry
+        return {"index": call.index, **entry} if self._stream else entry
 
     def _logprobs(self, deltas: Sequence[Delta], offset: int, *, is_echoed: bool) -> Json:
         return {"content": array_of(self._with_alternatives, _tokens_of(deltas), _LOGPROBS_STEP)}
@@ -234,4 +236,7 @@ def _total_usage(usages: Sequence[Usage]) -> Json:
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": details,
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)
+        },
     }

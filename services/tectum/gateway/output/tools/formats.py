@@ -1,26 +1,42 @@
-"""The two ways in which the supported models write a tool call."""
+"""The ways in which the supported models write a tool call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+from tectum.gateway.output.text_reader import Reading, TextReader
+from tectum.gateway.output.tools.calls import CallInProgress
+from tectum.gateway.output.tools.json_calls import read_json_call
+from tectum.gateway.output.tools.xml_calls import FUNCTION_START, read_xml_call
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A call is a JSON object with a name and arguments, between two tags if the format has any."""
+    """A call stands between two tags, if the format has any."""
 
     start_tag: str
     end_tag: str
-    arguments_key: str
+    read_call: Callable[[TextReader, CallInProgress], Reading[bool]]
+    arguments_key: str = ""  # If a call is a JSON object, the key beside its name.
 
 
-QWEN = ToolFormat(start_tag="<tool_call>", end_tag="</tool_call>", arguments_key="arguments")
-LLAMA = ToolFormat(start_tag="", end_tag="", arguments_key="parameters")
-_BY_PARSER_NAME = {"hermes": QWEN, "llama3_json": LLAMA}  # The values of --tool-call-parser.
+QWEN = ToolFormat("<tool_call>", "</tool_call>", read_json_call, arguments_key="arguments")
+QWEN_XML = ToolFormat("<tool_call>", "</tool_call>", read_xml_call)
+LLAMA = ToolFormat("", "", read_json_call, arguments_key="parameters")
+# The values of --tool-call-parser.
+_BY_PARSER_NAME = {
+    "hermes": QWEN,
+    "llama3_json": LLAMA,
+    "qwen3_coder": QWEN_XML,
+    "qwen3_xml": QWEN_XML,
+}
 
 
 def pick_format(parser_name: str | None, template_instructions: str) -> ToolFormat:
-    """A template that says nothing of tools is told of them in Qwen's format."""
+    """A template that says nothing of tools is told of them in Qwen's JSON format."""
     if not template_instructions:
         return QWEN
     if parser_name:
         return _BY_PARSER_NAME[parser_name]
-    return QWEN if QWEN.start_tag in template_instructions else LLAMA
+    if QWEN.start_tag not in template_instructions:
+        return LLAMA
+    return QWEN_XML if FUNCTION_START in template_instructions else QWEN

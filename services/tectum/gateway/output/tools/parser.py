@@ -1,100 +1,115 @@
-"""Separates calls from text as it streams. What is not a call to an offered tool stays text."""
+"""Separates calls from text as it streams. What is not a call to an offered tool stays text.
 
-import json
-import secrets
-from collections.abc import Collection
-from typing import Any, NoReturn
+A call begins once its name is known. What has been streamed of it cannot be taken back, so a call
+that then breaks off, or turns out malformed, remains a call, with arguments that are not JSON.
+"""
 
-from tectum.gateway.output.detokenizer import start_of_partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tectum.gateway.output.text_reader import (
+    WHITESPACE,
+    Reading,
+    TextReader,
+    TrailingBlanks,
+    take_joined,
+)
+from tectum.gateway.output.tools.calls import CallInProgress, ToolCallDelta, merged
 from tectum.gateway.output.tools.formats import ToolFormat
+from tectum.gateway.output.tools.parameter_types import ParameterTypes
 from tectum.gateway.request import ToolCall
 
-_BETWEEN_CALLS = "; \n\t"  # In a format without tags.
+_BETWEEN_CALLS = ";" + WHITESPACE  # In a format without tags.
 
 
-def _refuse_constant(constant: str) -> NoReturn:
-    """Python's parser would accept NaN and Infinity, which are not JSON."""
-    raise ValueError(constant)
-
-
-_JSON = json.JSONDecoder(parse_constant=_refuse_constant)
+@dataclass(frozen=True, slots=True)
+class ParsedText:
+    text: str
+    deltas: Sequence[ToolCallDelta] = ()
+    calls: Sequence[ToolCall] = ()  # The well-formed calls that have just ended.
 
 
 class ToolParser:
     """The result does not depend on how the text was cut into pieces."""
 
-    def __init__(self, format: ToolFormat, tool_names: Collection[str]) -> None:
-        self.calls_made = 0
+    def __init__(
+        self,
+        format: ToolFormat,
+        tools: Mapping[str, ParameterTypes],
+        *,
+        parallel: bool = True,
+        broken_calls_as_text: bool = False,
+    ) -> None:
+        self.takes_one_call = not parallel
+        self.has_well_formed_call = False
         self._format = format
-        self._tool_names = tool_names
-        self._held_back = ""
-        # In a format without tags, calls can only begin the answer. After other text, all is text.
-        self._rest_is_text = False
+        self._tools = tools
+        self._broken_calls_as_text = broken_calls_as_text
+        self._num_calls = 0
+        self._reader = TextReader()
+        self._new_text: list[str] = []
+        self._new_deltas: list[ToolCallDelta] = []
+        self._new_calls: list[ToolCall] = []
+        # Whitespace before a call is dropped with it, as is that at the end of an answer with one.
+        self._text = TrailingBlanks(WHITESPACE, self._new_text.append)
+        self._parsing = self._parse()
 
-    def feed(self, text: str, *, last: bool) -> tuple[str, list[ToolCall]]:
-        """The text and the calls that are now certain."""
-        self._held_back += text
-        content = self._take_text()
-        calls = []
-        while call := self._take_call(last=last):
-            calls.append(call)
-            self.calls_made += 1
-            content += self._take_text()
-        # What is left was not a call after all. Only whitespace after a call is dropped.
-        if last and (self._held_back.strip() or not self.calls_made):
-            content += self._held_back
-        return content, calls
+    @property
+    def has_its_one_call(self) -> bool:
+        """If so, it reads no further."""
+        return self.takes_one_call and self._num_calls > 0
 
-    def _take_text(self) -> str:
-        """Take all that stands before the place at which a call may begin."""
-        held = self._held_back
-        start_tag = self._format.start_tag
-        if start_tag:
-            tag_at = held.find(start_tag)
-            if tag_at < 0:
-                tag_at = start_of_partial(held, start_tag)
-            end = len(held[:tag_at].rstrip())  # Whitespace before a call is dropped with it.
+    def feed(self, text: str, *, last: bool) -> ParsedText:
+        """The text and the pieces of calls that are now certain."""
+        self._reader.add(text, last=last)
+        next(self._parsing, None)
+        parsed = ParsedText(take_joined(self._new_text), merged(self._new_deltas), self._new_calls)
+        self._new_deltas.clear()
+        self._new_calls = []
+        return parsed
+
+    def _parse(self) -> Reading[None]:
+        if self._format.start_tag:
+            yield from self._parse_with_tags()
         else:
-            rest = self._without_leading_separators()
-            if rest and not rest.startswith("{"):
-                self._rest_is_text = True
-            end = len(held) if self._rest_is_text else 0
-        self._held_back = held[end:]
-        return held[:end]
+            yield from self._parse_without_tags()
+        if not self.has_well_formed_call:
+            self._text.flush()
 
-    def _take_call(self, *, last: bool) -> ToolCall | None:
-        """What turns out not to be a call is held back to the end, and then sent as text."""
-        start_tag = self._format.start_tag
-        end_tag = self._format.end_tag
-        rest = self._without_leading_separators()
-        may_be_complete = last or (end_tag or "}") in rest
-        if not (rest.startswith(start_tag) and may_be_complete):
-            return None
-        rest = rest.removeprefix(start_tag).lstrip()
-        try:
-            parsed, end = _JSON.raw_decode(rest)
-        except (ValueError, RecursionError):
-            return None
-        rest = rest[end:].lstrip() if end_tag else rest[end:]
-        ends_inside_tag = last and end_tag.startswith(rest)
-        if not (rest.startswith(end_tag) or ends_inside_tag):
-            return None
-        call = self._as_call(parsed)
-        if call:
-            self._held_back = rest[len(end_tag) :]
-        return call
+    def _parse_with_tags(self) -> Reading[None]:
+        marks = (self._format.start_tag,)
+        while not self.has_its_one_call and (yield from self._reader.until(marks, self._text.add)):
+            yield from self._read_call()
 
-    def _without_leading_separators(self) -> str:
-        if self.calls_made and not self._format.start_tag:
-            return self._held_back.lstrip(_BETWEEN_CALLS)
-        return self._held_back.lstrip()
+    def _parse_without_tags(self) -> Reading[None]:
+        """Calls can only begin the answer. After other text, all is text."""
+        reader = self._reader
+        separator = yield from reader.skip()
+        while (yield from self._read_call(separator)):
+            if self.has_its_one_call:
+                return
+            separator = yield from reader.skip(_BETWEEN_CALLS)
+        yield from reader.rest(self._text.add)
 
-    def _as_call(self, parsed: Any) -> ToolCall | None:
-        if not (isinstance(parsed, dict) and isinstance(parsed.get("name"), str)):
-            return None
-        arguments = parsed.get("arguments", parsed.get("parameters", {}))
-        if parsed["name"] not in self._tool_names or not isinstance(arguments, dict):
-            return None
-        # A lone surrogate can be written in JSON but not sent in UTF-8, so it stays escaped.
-        text = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
-        return ToolCall(id=f"call_{secrets.token_hex(12)}", name=parsed["name"], arguments=text)
+    def _read_call(self, separator: str = "") -> Reading[bool]:
+        """Returns whether it was one. If not, the separator before it is text too."""
+        reader = self._reader
+        call = CallInProgress(self._num_calls, self._tools, reader, self._new_deltas.append)
+        yield from reader.accept(self._format.start_tag)
+        ends_in_order = yield from self._format.read_call(reader, call)
+        if ends_in_order and self._format.end_tag:
+            yield from reader.skip()
+            yield from reader.accept(self._format.end_tag, may_be_cut=True)
+        unused = reader.stop_recording()
+
+        if not call.has_begun or (self._broken_calls_as_text and not call.well_formed):
+            self._text.add("".join([separator, *call.source, unused]))
+        else:
+            self._text.drop()
+            if not ends_in_order:
+                self._text.add(unused)
+        if call.well_formed:
+            self.has_well_formed_call = True
+            self._new_calls.append(call.well_formed)
+        self._num_calls += call.has_begun
+        return call.has_begun
