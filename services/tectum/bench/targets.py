@@ -10,6 +10,8 @@ import httpx
 from tectum.bench.workloads import Message
 from tectum.client import AsyncClient, RequestError, SamplingParams
 
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
+
 
 @dataclass
 class Sample:
@@ -68,7 +70,8 @@ class OpenAiTarget:
                 event = json.loads(line.removeprefix("data:"))
                 if "error" in event:
                     sample.error = str(event["error"])
-                if any(choice["delta"].get("content") for choice in event.get("choices", ())):
+                deltas = [choice["delta"] for choice in event.get("choices", ())]
+                if any(delta.get(field) for delta in deltas for field in _TEXT_FIELDS):
                     sample.chunk_times.append(time.perf_counter())
                 if usage := event.get("usage"):
                     sample.prompt_tokens = usage["prompt_tokens"]
