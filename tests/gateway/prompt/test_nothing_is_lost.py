@@ -20,7 +20,12 @@ from tests.support import tiny_tokenizers
 from tests.support.published import SHARED_CHECKPOINTS
 
 QWEN3_VL, LLAMA = "Qwen3-VL-4B-Instruct", "Llama-3.2-11B-Vision-Instruct"
-TOKENIZERS = {"qwen_vl": tiny_tokenizers.qwen, "mllama": tiny_tokenizers.llama}
+TOKENIZERS = {
+    "qwen_vl": tiny_tokenizers.qwen,
+    "qwen3_vl": tiny_tokenizers.qwen,
+    "qwen3_5": tiny_tokenizers.qwen3_5,
+    "mllama": tiny_tokenizers.llama,
+}
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 ROLES = ["system", "developer", "user", "user", "assistant", "assistant", "tool"]
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
