@@ -10,20 +10,21 @@ from torch import Tensor
 from tectum_kernels.gpu.states import state_arguments, state_places
 from tectum_kernels.recurrent import StateBatch, StatePages
 
-# Rows and channels. One program goes down a whole sequence, so a prefill needs narrow tiles to
-# have a program for each SM.
-_DECODE_TILE = (1, 512)
-_PREFILL_TILE = (32, 64)
+# Rows, channels and warps. One program goes down a whole sequence, so a prefill needs narrow tiles
+# to have a program for each SM.
+_DECODE_TILE = (1, 512, 4)
+_PREFILL_TILE = (32, 64, 8)
 
 
 def causal_conv1d(x: Tensor, weight: Tensor, state: StatePages, batch: StateBatch) -> Tensor:
     width, channels = weight.shape
-    block_r, block_c = _DECODE_TILE if batch.most_rows == 1 else _PREFILL_TILE
+    block_r, block_c, warps = _DECODE_TILE if batch.most_rows == 1 else _PREFILL_TILE
     out = x.new_empty(x.shape)
     _causal_conv1d[len(batch.sources), triton.cdiv(channels, block_c)](
         x, weight, out, batch.row_starts, batch.sources, batch.targets,
         x.stride(0), weight.stride(0), batch.sources.stride(0), batch.targets.stride(0),
         **state_arguments(state), WIDTH=width, CHANNELS=channels, BLOCK_R=block_r, BLOCK_C=block_c,
+        num_warps=warps,
     )  # fmt: skip
     return out
 
