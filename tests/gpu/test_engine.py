@@ -16,6 +16,13 @@ from tests.support import fine_tunes, tiny_families
 from tests.support.offline import TINY_UNITS, Forced, Job, Offline
 
 FAMILIES = tiny_families.FAMILIES | {"smolvlm": tiny_families.smolvlm}
+# These are quantized, and have an adapter.
+AWQ_SOURCES = {
+    "awq": tiny_families.qwen2,
+    "awq_moe": functools.partial(
+        tiny_families.qwen3_5_moe, experts="modules", moe_intermediate_size=64
+    ),
+}
 # The interpreter is slow, so it takes each kind of layer once.
 INTERPRETED = {
     ("qwen3_vl", torch.float32, False),
@@ -30,13 +37,11 @@ def checkpoint(tmp_path_factory):
     def checkpoint(name):
         """The model, and an adapter for it."""
         folder = tmp_path_factory.mktemp(name)
-        source = FAMILIES.get(name, tiny_families.qwen2)(tmp_path_factory.mktemp(name))
-        adapters = (
-            {"mine": fine_tunes.plain_adapter(source, folder / "adapter")} if name == "awq" else {}
-        )
-        return RegisteredModel(
-            Checkpoint(fine_tunes.awq(source, folder)[0] if adapters else source)
-        ), adapters
+        source = (FAMILIES | AWQ_SOURCES)[name](tmp_path_factory.mktemp(name))
+        if name in FAMILIES:
+            return RegisteredModel(Checkpoint(source)), {}
+        adapters = {"mine": fine_tunes.plain_adapter(source, folder / "adapter")}
+        return RegisteredModel(Checkpoint(fine_tunes.awq(source, folder)[0])), adapters
 
     return checkpoint
 
@@ -49,12 +54,25 @@ def token_ids(tokens):
     return [chosen.token.id for chosen in tokens]
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "awq"])
+@pytest.mark.parametrize("name", [*FAMILIES, *AWQ_SOURCES])
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
 def test_a_mixed_batch_matches(backend, checkpoint, name, eager):
-    on_gpu = backend.device.type == "cuda"
-    if not on_gpu and (name, backend.dtype, eager) not in INTERPRETED:
+    if backend.device.type != "cuda" and (name, backend.dtype, eager) not in INTERPRETED:
         pytest.skip("it needs a GPU")
+    compare_a_mixed_batch(backend, checkpoint, name, eager)
+
+
+@pytest.mark.slow  # For the interpreter. On a GPU the test above has these cases.
+@pytest.mark.parametrize(
+    ("name", "dtype", "eager"),
+    [("qwen3_5_moe", torch.float32, False), ("awq_moe", torch.float16, True)],
+)
+def test_a_hybrid_model_with_experts_matches(backend, checkpoint, name, eager):
+    compare_a_mixed_batch(backend, checkpoint, name, eager)
+
+
+def compare_a_mixed_batch(backend, checkpoint, name, eager):
+    on_gpu = backend.device.type == "cuda"
     model, adapters = checkpoint(name)
     sampling = Sampling(40 if on_gpu else 4, temperature=0, top_logprobs=0)
     units = [TINY_UNITS[name]] if name in TINY_UNITS else []
@@ -91,21 +109,22 @@ def test_a_mixed_batch_matches(backend, checkpoint, name, eager):
 
 @pytest.mark.parametrize("swap_blocks", [0, 64], ids=["recompute", "swap"])
 @pytest.mark.parametrize("dtype", [torch.float32])
-def test_preempted_and_forked_requests_match(backend, checkpoint, swap_blocks):
+@pytest.mark.parametrize("name", ["mllama", "qwen3_5_moe"])
+def test_preempted_and_forked_requests_match(backend, checkpoint, swap_blocks, name):
     if backend.device.type != "cuda":
         pytest.skip("it needs a GPU")
-    model, _ = checkpoint("mllama")
+    model, _ = checkpoint(name)
     jobs = [
         Job(
             Sampling(60, n=1 + seed % 2, temperature=0),
             9,
-            [TINY_UNITS["mllama"]] * (seed < 3),
+            [TINY_UNITS[name]] * (seed < 3),
             seed=seed,
         )
         for seed in range(6)
     ]
     exact = Offline(model, ReferenceBackend(torch.float32)).start().run(jobs)
-    small = Offline(model, backend).start(blocks=16, swap_blocks=swap_blocks)
+    small = Offline(model, backend).start(blocks=16, swap_blocks=swap_blocks, states=2)
     assert small.run(jobs) == exact
     assert small.engine.scheduler.preemptions["swap" if swap_blocks else "recompute"]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tectum.decode.runner.graphs import PAD_SLOT_ID
 from tectum.decode.runner.run_ahead import RunAhead
 from tectum.models.loading import gpu_memory
 from tectum.models.loading.checkpoint import Checkpoint
@@ -12,6 +13,7 @@ from tectum.models.registry import RegisteredModel
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.errors import RequestError, StartupError
 from tectum_kernels.cpu import CpuBackend
+from tectum_kernels.gpu import GpuBackend
 from tests.support.offline import TINY_UNITS, Forced, Job, Offline
 from tests.support.tiny_families import opt
 
@@ -32,6 +34,16 @@ SAMPLINGS = [
 
 class AsIfOnDevice(CpuBackend):
     is_asynchronous = True
+    replay_sizes = GpuBackend.replay_sizes  # So that most steps are padded.
+
+    def record(self, step):
+        step()
+        return step
+
+    def write_cache(self, keys, values, slots, pages):
+        """The CPU's own steps have no padding, so its kernel refuses a slot of -1."""
+        real = slots != PAD_SLOT_ID
+        super().write_cache(keys[real], values[real], slots[real], pages)
 
 
 def jobs_for(name, model):
@@ -59,13 +71,15 @@ def numbers(answers):
     ]
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "mllama"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "mllama", "qwen3_5_moe"])
 @pytest.mark.parametrize(
     "pool",
-    [{}, {"blocks": 18}, {"blocks": 18, "swap_blocks": 99}],
+    [{}, {"blocks": 18, "states": 4}, {"blocks": 18, "states": 4, "swap_blocks": 999}],
     ids=["roomy", "recompute", "swap"],
 )
-def test_the_device_draws_the_hosts_tokens_while_it_runs_ahead(tiny, monkeypatch, name, pool):
+def test_the_device_draws_the_hosts_tokens_while_it_runs_ahead(
+    tiny, monkeypatch, caplog, name, pool
+):
     model, taken, take = RegisteredModel(Checkpoint(tiny(name))), [], RunAhead.take
     expected = numbers(
         Offline(model, CpuBackend(torch.float32)).start(eager=True).run(jobs_for(name, model))
@@ -82,8 +96,30 @@ def test_the_device_draws_the_hosts_tokens_while_it_runs_ahead(tiny, monkeypatch
     assert ids == expected[0]
     assert logprobs == pytest.approx(expected[1], abs=1e-5)
     assert len(taken) > len(ids) / 2
+    assert "could not be run ahead" not in caplog.text
     assert 0 in taken  # A row that opened a block.
     assert bool(sum(ours.engine.scheduler.preemptions.values())) == bool(pool)
+
+
+def test_the_pages_that_attention_may_read_hold_nothing_of_an_old_state(tiny, monkeypatch):
+    """flash-attn reads past a sequence's end, where a state's halves could be NaN in 16 bits."""
+    model, backend = RegisteredModel(Checkpoint(tiny("qwen3_5"))), AsIfOnDevice(torch.bfloat16)
+    attend, largest = backend.paged_attention, []
+
+    def checking(queries, pages, batch):
+        if pages.head_size != model.spec.decoder.head_size:  # The tower's, on scratch pages.
+            return attend(queries, pages, batch)
+        ends = batch.key_ranges[batch.row_starts[1:] - 1, 1]
+        used = batch.page_table[16 * torch.arange(batch.page_table.shape[1]) < ends[:, None]]
+        for cache in (pages.keys, pages.values):
+            by_page = cache.unflatten(1, (-1, backend.page_elements(16, pages.head_size)))
+            largest.append(by_page[:, used].abs().max())
+        return attend(queries, pages, batch)
+
+    monkeypatch.setattr(backend, "paged_attention", checking)
+    offline = Offline(model, backend).start(blocks=18, states=4, eager=True)
+    offline.run(jobs_for("qwen3_5", model))
+    assert torch.stack(largest).max() < 1e3
 
 
 def test_a_nan_fails_its_request_when_it_is_drawn_on_the_device(tiny_llama):

@@ -14,7 +14,10 @@ from tests.support.server import ROOT, Server, serving
 INTERPRETING = os.environ | {"TRITON_INTERPRET": "1"}
 
 
-def test_the_gpu_tests_pass_with_only_torch_triton_and_transformers():
+@pytest.mark.parametrize(
+    ("marks", "fewest"), [("not slow", 120), pytest.param("slow", 2, marks=pytest.mark.slow)]
+)
+def test_the_gpu_tests_pass_with_only_torch_triton_and_transformers(marks, fewest):
     command = [
         sys.executable,
         "-m",
@@ -22,11 +25,12 @@ def test_the_gpu_tests_pass_with_only_torch_triton_and_transformers():
         "--confcutdir=tests/gpu",
         "tests/gpu",
         "-q",
+        f"-m={marks}",
     ]
     environment = INTERPRETING | {"HF_HUB_OFFLINE": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 80
+    assert int(re.search(r"(\d+) passed", result.stdout)[1]) >= fewest
 
 
 def test_a_tiny_model_is_served_through_the_gpu_back_end(tiny_vlm):
