@@ -1,5 +1,6 @@
-"""Time the GPU path, in one run: attention against the fused kernels that are at hand, and
-Qwen2.5-VL-7B's shapes with random weights against transformers."""
+"""Time the GPU path, in one run: attention against the fused kernels that are at hand, a recurrent
+layer and experts on Qwen3.5-35B-A3B's shapes, and Qwen2.5-VL-7B's shapes with random weights
+against transformers."""
 
 import argparse
 import os
@@ -22,9 +23,10 @@ from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.arithmetic import ceil_div
-from tectum_kernels import KvPages, PagedBatch
+from tectum_kernels import Activation, DeltaRuleWeights, KvPages, PagedBatch, StateBatch, StatePages
 from tectum_kernels.gpu import GpuBackend
 from tectum_kernels.gpu.flash import installed_flash
+from tectum_kernels.gpu.flash_linear import installed_flash_linear
 from tests.support import tiny_families
 from tests.support.offline import Job, Offline
 from tests.support.published import QWEN2_5_VL_7B
@@ -46,7 +48,14 @@ class BenchSizes:
         (16, 16, 80, 16384, False),
         (16, 16, 72, 4096, False),
         (28, 4, 128, 8192, True),
+        (16, 2, 256, 8192, True),
     )
+    # Sequences, and the rows of each.
+    steps: tuple[tuple[int, int], ...] = ((1, 1), (64, 1), (1, 8192))
+    # Key heads, value heads and head size.
+    delta_net: tuple[int, int, int] = (16, 32, 128)
+    # Experts, top k, hidden size and intermediate size.
+    experts: tuple[int, int, int, int] = (256, 8, 2048, 512)
 
 
 SMOKE_SIZES = BenchSizes(
@@ -57,6 +66,9 @@ SMOKE_SIZES = BenchSizes(
     frame_pairs=1,
     frame_side=56,
     attention=((2, 2, 72, 20, False), (4, 2, 64, 20, True)),
+    steps=((1, 2),),
+    delta_net=(1, 2, 16),
+    experts=(2, 1, 16, 16),
 )
 
 
@@ -128,6 +140,73 @@ def attention(
         print(f"    {theirs / ours:.2f} times the speed of {name}")
 
 
+def recurrent_layer(backend: GpuBackend, sizes: BenchSizes, sequences: int, rows: int) -> None:
+    key_heads, heads, size = sizes.delta_net
+    widths = [key_heads * size, key_heads * size, heads * size]
+    conv_floats, delta_floats = 3 * sum(widths), heads * size**2
+    # As in the 35B, a block is 40 pages of 2,048 floats.
+    blocks = ceil_div(conv_floats + delta_floats, 40 * 2048)
+    with backend.device:
+        memory = torch.zeros(40, 2 * sequences * blocks, 2048)
+        sources, targets = torch.randperm(memory.shape[1]).int().view(2, sequences, blocks)
+        batch = StateBatch(rows * torch.arange(sequences + 1).int(), sources, targets, rows)
+        x = torch.randn(sequences * rows, sum(widths), dtype=backend.dtype)
+        a, b = torch.randn(2, sequences * rows, heads, dtype=backend.dtype)
+        taps = torch.randn(4, sum(widths))
+        weights = DeltaRuleWeights(torch.rand(heads), torch.randn(heads), size)
+    queries, keys, values = x.split(widths, 1)
+    arguments = queries, keys, values, a, b, weights, StatePages(memory, 0), batch
+    own = GpuBackend(backend.dtype, backend.device)
+    convolution = kernel_seconds(
+        own, sizes, partial(own.causal_conv1d, x, taps, StatePages(memory, delta_floats), batch)
+    )
+    ours = kernel_seconds(own, sizes, partial(own.gated_delta_rule, *arguments))
+    print(
+        f"recurrent layer, {sequences} x {rows} rows: convolution {convolution * 1e6:.0f} us, "
+        f"delta rule {ours * 1e6:.0f} us"
+    )
+    if rows > 1 and backend.device.type == "cuda" and (library := installed_flash_linear()):
+        other = GpuBackend(backend.dtype, backend.device, None, library)
+        theirs = seconds(partial(other.gated_delta_rule, *arguments), sizes.rounds, sizes.calls)
+        print(f"    {theirs / ours:.2f} times the speed of {library.name}")
+
+
+def experts(backend: GpuBackend, sizes: BenchSizes, rows: int) -> None:
+    count, top_k, hidden, width = sizes.experts
+    random = partial(torch.randn, dtype=backend.dtype, device=backend.device)
+    gate_up = backend.pack_experts(random(count, 2 * width, hidden), count, Activation.GATED_SILU)
+    down = backend.pack_experts(random(count, hidden, width), count)
+    x = random(rows, hidden) / hidden
+    logits, residual = random(rows, count).float(), random(rows, hidden).float()
+
+    def layer() -> None:
+        routing = backend.route(logits, top_k, renormalize=True)
+        inner = backend.grouped_linear(x, gate_up, routing.expert_ids)
+        backend.add_grouped_linear(residual, inner, down, routing)
+
+    time_taken = kernel_seconds(backend, sizes, layer)
+    used = len(torch.unique(logits.topk(top_k).indices))
+    weights = 3 * hidden * width
+    print(
+        f"experts, {rows} rows: {time_taken * 1e6:.0f} us, "
+        f"{used * weights * backend.dtype.itemsize / time_taken / 1e9:.0f} GB/s of {used} experts, "
+        f"{2 * rows * top_k * weights / time_taken / 1e12:.1f} TFLOP/s"
+    )
+
+
+def kernel_seconds(backend: GpuBackend, sizes: BenchSizes, call: Callable[[], object]) -> float:
+    """As a CUDA graph, because Python takes longer to launch a small kernel than it runs.
+
+    What fits in the L2 cache stays there between calls, so a single row looks faster than it is.
+    """
+
+    def step() -> None:
+        for _ in range(sizes.calls):
+            call()
+
+    return seconds(backend.record(step), sizes.rounds) / sizes.calls
+
+
 def their_times(model: Any, sizes: BenchSizes) -> dict[str, float]:
     def generate(tokens: int) -> None:
         model.generate(text[:, :4], do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens)
@@ -180,6 +259,10 @@ def our_times(offline: Any, sizes: BenchSizes) -> dict[str, float]:
 def run(backend: GpuBackend, model: RegisteredModel, sizes: BenchSizes) -> None:
     for shape in sizes.attention:
         attention(backend, sizes, *shape)
+    for sequences, rows in sizes.steps:
+        recurrent_layer(backend, sizes, sequences, rows)
+        # A back end keeps its graphs' memory, and the model below needs the room.
+        experts(GpuBackend(backend.dtype, backend.device), sizes, sequences * rows)
 
     config = transformers.AutoConfig.from_pretrained(model.checkpoint.folder)
     with backend.device:
