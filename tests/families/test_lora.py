@@ -19,15 +19,21 @@ ADAPTERS = {
         "rank_pattern": {"up_proj": 6},
     },
 }
+EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj", "mlp.gate.weight"]}
 
 
-@pytest.mark.parametrize(("family", "max_loras"), [("qwen2_5_vl", 2), ("mllama", 1)])
+@pytest.mark.parametrize(
+    ("family", "max_loras"),
+    [("qwen2_5_vl", 2), ("mllama", 1), pytest.param("qwen3_5_moe", 2, marks=pytest.mark.slow)],
+)
 def test_two_adapters_and_the_base_model_in_one_batch_each_equal_peft(
     tiny, tmp_path, family, max_loras
 ):
     reference = Reference(tiny(family))
+    experts = EXPERTS if reference.ours.spec.decoder.experts else {}
     models = {
-        name: adapter(reference.model(), tmp_path / name, **c) for name, c in ADAPTERS.items()
+        name: adapter(reference.model(), tmp_path / name, **config | experts)
+        for name, config in ADAPTERS.items()
     }
     models["base"] = reference.model()
     expected = {

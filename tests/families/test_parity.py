@@ -8,10 +8,20 @@ import pytest
 import torch
 
 from tectum import Client, SamplingParams, Video
+from tectum.decode.runner.kv_tensors import state_blocks
+from tectum.protocol.limits import blocks_for_states
 from tectum.runtime.arithmetic import ceil_div
 from tests.support.in_process import InProcess
 from tests.support.media import image_part, picture, user, video_part
-from tests.support.reference import TOLERANCE, Reference, error_ratios, greedy, standard_cases
+from tests.support.reference import (
+    TOLERANCE,
+    Reference,
+    error_ratios,
+    greedy,
+    prefilled_logits,
+    standard_cases,
+)
+from tests.support.routing import routed_alike
 from tests.support.server import serving
 from tests.support.tiny_families import FAMILIES
 
@@ -19,7 +29,7 @@ TOKENS = 48
 WIDE, TALL = picture(0, (150, 90)), picture(1, (50, 100))
 SCENES = [picture(seed, (112, 84)) for seed in range(2, 7)]  # An odd number.
 # Mllama has pages of both kinds, so it is preempted in both ways.
-SWAPPING = {"qwen2_vl", "qwen3_vl", "mllama", "qwen2", "opt"}
+SWAPPING = {"qwen2_vl", "qwen3_vl", "qwen3_5", "mllama", "qwen2", "qwen3_moe", "opt"}
 RUNS = [(name, "swap" if name in SWAPPING else "recompute") for name in FAMILIES] + [
     ("mllama", "recompute")
 ]
@@ -42,7 +52,9 @@ class ServedFamily:
         padded_head_size = ceil_div(spec.head_size, 16) * 16
         block_bytes = spec.pages_per_block * 2 * spec.kv_heads * 16 * padded_head_size * 4
         cross_blocks = 6 if spec.cross_layers else 0
-        pool = (blocks + 1 + cross_blocks) * block_bytes
+        # Two requests must be able to start, or else neither would be preempted.
+        for_states = blocks_for_states(state_blocks(spec, block_bytes), sequences=2)
+        pool = (blocks + 1 + cross_blocks + for_states) * block_bytes
         limits = [f"--max-model-len={16 * blocks}", f"--kv-cache-memory-bytes={pool}"]
         swap = f"--swap-space={int(self.preemption == 'swap')}"
         return ["--dtype=float32", "--max-num-batched-tokens=7", swap, *limits]
@@ -61,11 +73,9 @@ def test_each_case_matches_alone_and_then_from_the_prefix_cache(family):
         ask = partial(case.ask, family.server, max_tokens=TOKENS, cache_salt=secrets.token_hex())
         first, again = ask(), ask()
         family.expected[name].assert_matches(first)
-        assert (first.cached_tokens, again.cached_tokens) == (
-            0,
-            (len(first.prompt_token_ids) - 1) // 16 * 16,
-        )
-        assert again.cached_tokens
+        assert first.cached_tokens == 0 < again.cached_tokens
+        if not family.reference.ours.spec.decoder.recurrent:  # There, a hit ends at a snapshot.
+            assert again.cached_tokens == (len(first.prompt_token_ids) - 1) // 16 * 16
         assert again.choices == first.choices
 
 
@@ -115,10 +125,23 @@ def test_raw_prompts_and_bare_frames_match(family):
 
 def test_bfloat16_errs_at_most_1_5_times_as_much_as_transformers(family):
     reference = family.reference
+    spec = reference.ours.spec.decoder
     ours, theirs = InProcess(reference.ours), reference.model(torch.bfloat16)
     for name, case in family.cases.items():
-        exact = family.expected[name]
-        their_logits = greedy(theirs, reference.inputs(case), TOKENS, forced=exact.token_ids).logits
-        assert (
-            max(error_ratios(ours.logits(case, exact.token_ids), their_logits, exact.logits)) <= 1.5
-        )
+        exact, inputs = family.expected[name], reference.inputs(case)
+        answer = exact.token_ids
+        if spec.experts:
+            # Rounding sends a token here and there to another expert, and whichever side that
+            # befalls loses a case this short. test_routing.py lets both choose, over many tokens.
+            with routed_alike(family.model, theirs, ours.decoder.backend):
+                again = prefilled_logits(family.model, inputs, answer)
+                their_logits = prefilled_logits(theirs, inputs, answer)
+                our_logits = ours.logits(case, answer)
+            torch.testing.assert_close(again, exact.logits, rtol=0, atol=TOLERANCE)
+        elif spec.recurrent:  # torch's bfloat16 convolution is too slow to run for every token.
+            their_logits = prefilled_logits(theirs, inputs, answer)
+            our_logits = ours.logits(case, answer)
+        else:
+            their_logits = greedy(theirs, inputs, TOKENS, forced=answer).logits
+            our_logits = ours.logits(case, answer)
+        assert max(error_ratios(our_logits, their_logits, exact.logits)) <= 1.5

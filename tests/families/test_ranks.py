@@ -15,7 +15,14 @@ FLAGS = ["--dtype=float32", "--max-num-batched-tokens=16", "--max-model-len=96"]
 
 @pytest.mark.parametrize(
     ("name", "ranks"),
-    [("qwen2_5_vl", 2), ("mllama", 2), pytest.param("qwen3_vl", 4, marks=pytest.mark.slow)],
+    [
+        ("qwen2_5_vl", 2),
+        ("mllama", 2),
+        ("qwen3_5_moe", 2),
+        pytest.param("qwen3_vl", 4, marks=pytest.mark.slow),
+        pytest.param("qwen3_vl_moe", 2, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", 2, marks=pytest.mark.slow),
+    ],
 )
 def test_several_ranks_match_one_and_a_dead_rank_fails_health(tiny, tmp_path, name, ranks):
     folder, adapter = tiny(name), fine_tunes.plain_adapter(tiny(name), tmp_path / "adapter")

@@ -213,6 +213,23 @@ def greedy(model, inputs, tokens, forced=None, **options):
     return Greedy(ids[:-tokens], ids[-tokens:], torch.cat(output.logits).float())
 
 
+def prefilled_logits(model, inputs, answer):
+    """The logits before each token of `answer`, from one pass over all of it."""
+    fed = torch.tensor([answer[:-1]])
+    filler = {"input_ids": fed * 0, "attention_mask": fed * 0 + 1, "mm_token_type_ids": fed * 0}
+    inputs = {
+        name: torch.cat([value, filler[name]], 1) if name in filler else value
+        for name, value in inputs.items()
+    }
+
+    # A random model may answer with the image token, which in input_ids would call for an image.
+    def embed_answer(table, _, embeddings):
+        embeddings[:, -fed.shape[1] :] = table.weight[fed]
+
+    with torch.no_grad(), model.get_input_embeddings().register_forward_hook(embed_answer):
+        return model(**inputs).logits[0, -len(answer) :].float()
+
+
 def error_ratios(ours, theirs, exact):
     """Our error over transformers', as root mean square and as the largest."""
     return [((ours - exact).norm(p) / (theirs - exact).norm(p)).item() for p in (2, torch.inf)]

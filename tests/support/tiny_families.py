@@ -146,14 +146,20 @@ def _qwen3_vl_config(folder, tokens, text, tied, **vision):
 
 def _qwen_tokens(folder, write_tokenizer=tiny_tokenizers.qwen):
     tokenizer = write_tokenizer(folder)
+    # Real tables are padded too.
+    return qwen_token_ids(tokenizer) | {"vocab_size": tokenizer.get_vocab_size() + 5}
+
+
+def qwen_token_ids(tokenizer):
     names = {
         "image": "image_pad",
         "video": "video_pad",
         "vision_start": "vision_start",
         "vision_end": "vision_end",
     }
-    ids = {f"{role}_token_id": tokenizer.token_to_id(f"<|{name}|>") for role, name in names.items()}
-    return ids | {"vocab_size": tokenizer.get_vocab_size() + 5}  # Real tables are padded too.
+    return {
+        f"{role}_token_id": tokenizer.token_to_id(f"<|{name}|>") for role, name in names.items()
+    }
 
 
 def mllama(folder):
