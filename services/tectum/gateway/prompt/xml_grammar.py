@@ -95,11 +95,13 @@ def _value(name: str, tool: Tool, schema: ToolSchema, property_schema: Any) -> t
     if value_type == ValueType():
         return "any_value", {}
     branches = schema.branches(property_schema)
+    is_unquoted = Kind.STRING in value_type.kinds and not value_type.quotes_strings
+    unlisted = [branch for branch in branches if _listed(branch) is None]
+    if is_unquoted and any(_unquoted_strings(schema, b) == ["UNQUOTED"] for b in unlisted):
+        return "any_value", {}
     words = [literal(str(word)) for branch in branches for word in _words(schema, branch)]
-    if Kind.STRING in value_type.kinds and not value_type.quotes_strings:
+    if is_unquoted:
         strings = [text for branch in branches for text in _unquoted_strings(schema, branch)]
-        if "UNQUOTED" in strings:
-            return "any_value", {}
         return name, {f"{name}[lazy]": f"({' | '.join([*strings, *words])}) {_VALUE_END}"}
     as_json = json_rule(_standalone(schema, property_schema), lenient=not tool.strict)
     either = " | ".join([f"{name}_json", *words])

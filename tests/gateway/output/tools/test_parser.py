@@ -1,6 +1,7 @@
 """Tool calls are read from streamed text, in each format, alike however it is cut."""
 
 import json
+import pickle
 import random
 from dataclasses import dataclass
 
@@ -148,6 +149,7 @@ def test_a_string_is_kept_as_it_is(format, write, city):
         ({"allOf": [{"$ref": "#/$defs/Zip"}]}, "1234", "1234"),
         ({"anyOf": [{"$ref": "#/$defs/Zip"}, NULL]}, "None", None),
         ({"$ref": "#/$defs/Circle"}, "1", 1),
+        ({"$ref": "#/$defs/Either/anyOf/0"}, "1", "1"),
         ({"$ref": "#/nowhere/0"}, "[1]", [1]),
         ({"type": [[]], "enum": 3, "anyOf": "x"}, "True", True),
         (True, "some words", "some words"),
@@ -155,6 +157,7 @@ def test_a_string_is_kept_as_it_is(format, write, city):
 )
 def test_an_xml_value_takes_its_type_from_the_schema(schema, written, value):
     definitions = {"Zip": STRING, "Circle": {"anyOf": [{"$ref": "#/$defs/Circle"}] * 2}}
+    definitions["Either"] = {"anyOf": [STRING, INTEGER]}
     parameters = {
         "$ref": "#/$defs/Top",
         "$defs": definitions | {"Top": {"properties": {"x": schema}}},
@@ -176,6 +179,13 @@ def test_arguments_are_sent_before_they_end(format, write, schema, value):
     begun = write("weather", {"x": value}).partition(" then")[0]
     (delta,) = new_parser(format, {"properties": {"x": schema}}).feed(begun, last=False).deltas
     assert (delta.name, delta.arguments) == ("weather", json.dumps({"x": value}).split(" then")[0])
+
+
+def test_parameters_that_refer_to_one_enum_share_its_values():
+    properties = {f"p{index}": {"$ref": "#/$defs/Big"} for index in range(1000)}
+    schema = {"properties": properties, "$defs": {"Big": {"enum": [*map(str, range(1000))]}}}
+    types = ToolSchema(schema).parameter_types()
+    assert len(pickle.dumps(types)) < 2 * len(json.dumps(schema))
 
 
 @each_format

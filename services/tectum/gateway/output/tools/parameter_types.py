@@ -5,6 +5,7 @@ in circles. What cannot be understood is taken to allow anything.
 """
 
 import enum
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,13 +58,15 @@ _KEYWORDS = (
 # Marks a branch that was merged from two schemas with one keyword, and so has lost a value of it.
 CONFLICT = "a keyword that is given twice"
 _MAX_SCHEMAS_VISITED = 256
+_INDEX = re.compile(r"[0-9]{1,9}")
 
 
 @dataclass(frozen=True, slots=True)
 class ValueType:
     kinds: frozenset[Kind] = ALL_KINDS
     # An enum's strings are strings, even if they look like a value of another of the kinds.
-    listed_strings: frozenset[str] = frozenset()
+    # There is a set for each enum, shared by all the parameters that refer to it.
+    listed_strings: tuple[frozenset[str], ...] = ()
     # A grammar has the model put these strings in quotes, as JSON: either it could not otherwise
     # enforce their schema, or they could not be told from the numbers or objects beside them.
     quotes_strings: bool = False
@@ -103,7 +106,7 @@ class ToolSchema:
 
     def value_type(self, schema: Any) -> ValueType:
         kinds: frozenset[Kind] = frozenset()
-        listed_strings: frozenset[str] = frozenset()
+        listed_strings: tuple[frozenset[str], ...] = ()
         has_hard_strings = False
         for branch in self.branches(schema):
             of_branch = self.branch_type(branch)
@@ -111,7 +114,7 @@ class ToolSchema:
             if of_branch.kinds == ALL_KINDS and not is_hard:
                 return ValueType()
             kinds |= of_branch.kinds
-            listed_strings |= of_branch.listed_strings
+            listed_strings += of_branch.listed_strings
             has_hard_strings |= is_hard and Kind.STRING in of_branch.kinds
         is_mixed = Kind.STRING in kinds and bool(kinds & {Kind.NUMBER, Kind.OBJECT, Kind.ARRAY})
         return ValueType(kinds or ALL_KINDS, listed_strings, has_hard_strings or is_mixed)
@@ -165,9 +168,10 @@ class ToolSchema:
         node: Any = self._root
         for step in reference.split("/")[1:]:
             key = unquote(step).replace("~1", "/").replace("~0", "~")
-            if isinstance(node, list):
-                node = {str(index): item for index, item in enumerate(node)}
-            node = node.get(key) if isinstance(node, dict) else None
+            if isinstance(node, list) and _INDEX.fullmatch(key) and int(key) < len(node):
+                node = node[int(key)]
+            else:
+                node = node.get(key) if isinstance(node, dict) else None
         return node
 
 
@@ -177,7 +181,7 @@ def kind_of(value: Any) -> Kind:
 
 def _type_of_values(values: list[Any]) -> ValueType:
     strings = frozenset(value for value in values if isinstance(value, str))
-    return ValueType(frozenset(map(kind_of, values)), strings)
+    return ValueType(frozenset(map(kind_of, values)), (strings,))
 
 
 def _combined(branch: Json, schema: Any) -> Json:
@@ -185,6 +189,6 @@ def _combined(branch: Json, schema: Any) -> Json:
     if not isinstance(schema, dict):
         return dict(branch)
     added = {keyword: schema[keyword] for keyword in _KEYWORDS if keyword in schema}
-    if any(branch.get(keyword, value) != value for keyword, value in added.items()):
+    if any(branch[keyword] != added[keyword] for keyword in branch.keys() & added.keys()):
         added[CONFLICT] = True
     return branch | added

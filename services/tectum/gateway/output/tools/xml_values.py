@@ -90,7 +90,7 @@ class ValueWriter:
             text = text.strip()
             text = _PYTHON_WORDS.get(text.capitalize(), text)
             return None if parse_json(text) is NOT_JSON else text
-        if text in self._type.listed_strings:
+        if any(text in strings for strings in self._type.listed_strings):
             return None
         text = _PYTHON_WORDS.get(text, text)
         value = parse_json(text)
