@@ -1,4 +1,7 @@
-"""Time the C++ kernels against torch, in one run, on the default model's shapes in bfloat16."""
+"""Time the C++ kernels against torch, in one run, in bfloat16.
+
+The shapes are the default model's, then Qwen3.5-0.8B's, and then those of the 35B's experts.
+"""
 
 import argparse
 import statistics
@@ -7,13 +10,25 @@ from collections.abc import Callable
 
 import torch
 from torch.nn import functional
+from transformers import Qwen3_5MoeTextConfig
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
 
 from tectum.runtime.host import keep_freed_memory, usable_cores
-from tectum_kernels import cpu
+from tectum_kernels import (
+    Activation,
+    DeltaRuleWeights,
+    KvPages,
+    PagedBatch,
+    StateBatch,
+    StatePages,
+    cpu,
+)
 
 ROUNDS = 15
 CALLS = 10
 PATCHES, HEADS, HEAD_SIZE = 1024, 12, 64
+DELTA_HEADS, DELTA_HEAD_SIZE, CONV_WIDTH = 16, 128, 4
+PAGE_SIZE, PAGE_FLOATS = 16, 2048
 
 
 def seconds_per_call(call: Callable[[], object]) -> float:
@@ -32,7 +47,7 @@ def compare(name: str, flop: int, ours: Callable[[], object], theirs: Callable[[
     )
     # Each round's two sides ran back to back, so their ratio is steadier than either rate.
     ratio = statistics.median(their_time / our_time for our_time, their_time in rounds)
-    print(f"{name:34}{our_rate:10.0f}{their_rate:10.0f}{ratio:9.2f}x", flush=True)
+    print(f"{name:34}{our_rate:10.1f}{their_rate:10.1f}{ratio:9.2f}x", flush=True)
 
 
 def vision_attention(backend: cpu.CpuBackend) -> None:
@@ -60,6 +75,110 @@ def linear(backend: cpu.CpuBackend, rows: int, inputs: int, outputs: int) -> Non
     )
 
 
+def decode_attention(backend: cpu.CpuBackend, streams: int, length: int) -> None:
+    heads, kv_heads, head_size = 8, 2, 256
+    # The heads that share keys are rows of one head to torch, which then need not repeat the keys.
+    queries = torch.randn(streams, kv_heads, heads // kv_heads, head_size, dtype=backend.dtype)
+    keys, values = torch.randn(2, streams, kv_heads, length, head_size, dtype=backend.dtype)
+    # Random numbers are as good in one layout as in another, so both sides read the same memory.
+    pages = KvPages(keys.view(kv_heads, -1), values.view(kv_heads, -1), PAGE_SIZE, head_size)
+    batch = PagedBatch(
+        torch.arange(streams + 1).int(),
+        torch.randperm(streams * length // PAGE_SIZE).view(streams, -1).int(),
+        torch.tensor([[0, length]] * streams).int(),
+    )
+    compare(
+        f"attention {streams}x1 on {length}x{head_size}",
+        4 * streams * heads * length * head_size,
+        lambda: backend.paged_attention(queries.flatten(1), pages, batch),
+        lambda: functional.scaled_dot_product_attention(queries, keys, values),
+    )
+
+
+def scattered_states(streams: int, rows: int, floats: int) -> tuple[StatePages, StateBatch]:
+    """A source and a target for each stream, in blocks of one page."""
+    blocks = 2 * streams * floats // PAGE_FLOATS
+    sources, targets = torch.randperm(blocks).int().view(2, streams, -1)
+    batch = StateBatch(rows * torch.arange(streams + 1).int(), sources, targets, rows)
+    return StatePages(torch.randn(1, blocks, PAGE_FLOATS), 0), batch
+
+
+def convolution(backend: cpu.CpuBackend, streams: int, rows: int) -> None:
+    channels = 3 * DELTA_HEADS * DELTA_HEAD_SIZE
+    x = torch.randn(streams * rows, channels, dtype=backend.dtype)
+    weight = torch.randn(CONV_WIDTH, channels)
+    states = scattered_states(streams, rows, (CONV_WIDTH - 1) * channels)
+    earlier = torch.randn(streams, CONV_WIDTH - 1, channels, dtype=backend.dtype)
+
+    # torch's conv1d, which transformers calls, is far slower than this with so many groups.
+    def shifted_products() -> torch.Tensor:
+        inputs = torch.cat([earlier, x.view(streams, rows, -1)], dim=1)
+        total = inputs[:, :rows] * weight[0]
+        for tap in range(1, CONV_WIDTH):
+            total.addcmul_(inputs[:, tap : tap + rows], weight[tap])
+        return functional.silu(total).to(backend.dtype)
+
+    compare(
+        f"convolution {streams}x{rows}x{channels}",
+        2 * CONV_WIDTH * x.numel(),
+        lambda: backend.causal_conv1d(x, weight, *states),
+        shifted_products,
+    )
+
+
+def delta_rule(backend: cpu.CpuBackend, streams: int, rows: int) -> None:
+    heads, size = DELTA_HEADS, DELTA_HEAD_SIZE
+    q, k, v = torch.randn(3, streams * rows, heads * size, dtype=backend.dtype)
+    a, b = torch.randn(2, streams * rows, heads, dtype=backend.dtype)
+    weights = DeltaRuleWeights(torch.ones(heads) / 10, torch.zeros(heads), size)
+    states = scattered_states(streams, rows, heads * size * size)
+    their_rule = (
+        qwen.torch_chunk_gated_delta_rule if rows > 1 else qwen.torch_recurrent_gated_delta_rule
+    )
+    their_heads = [x.view(streams, rows, heads, size) for x in (q, k, v)]
+    their_options = {
+        "g": -functional.softplus(a.float()).view(streams, rows, heads) / 10,
+        "beta": b.sigmoid().view(streams, rows, heads),
+        "initial_state": torch.randn(streams, heads, size, size),
+        "output_final_state": True,
+        "use_qk_l2norm_in_kernel": True,
+    }
+    compare(
+        f"delta rule {streams}x{rows}x{heads}x{size}",
+        7 * size * v.numel(),  # For each float of the state: its decay and three multiply-adds.
+        lambda: backend.gated_delta_rule(q, k, v, a, b, weights, *states),
+        lambda: their_rule(*their_heads, **their_options),
+    )
+
+
+@torch.no_grad()
+def experts(backend: cpu.CpuBackend, rows: int) -> None:
+    # A quarter of the 35B's 256 experts, which is far more than any cache holds.
+    count, top_k, hidden, intermediate = 64, 8, 2048, 512
+    config = Qwen3_5MoeTextConfig(
+        hidden_size=hidden, moe_intermediate_size=intermediate, num_experts=count
+    )
+    theirs = qwen.Qwen3_5MoeExperts(config).to(backend.dtype)
+    gate_up = backend.pack_experts(
+        theirs.gate_up_proj.normal_(std=0.02), count, Activation.GATED_SILU
+    )
+    down = backend.pack_experts(theirs.down_proj.normal_(std=0.02), count)
+    x, residual = torch.randn(rows, hidden, dtype=backend.dtype), torch.zeros(rows, hidden)
+
+    # Each call routes anew, so that it does not find its experts in the cache.
+    def run_ours() -> None:
+        routing = backend.route(torch.randn(rows, count), top_k, renormalize=True)
+        activated = backend.grouped_linear(x, gate_up, routing.expert_ids)
+        backend.add_grouped_linear(residual, activated, down, routing)
+
+    def run_theirs() -> None:
+        weights, expert_ids = torch.randn(rows, count).softmax(1).topk(top_k)
+        theirs(x, expert_ids, weights.to(backend.dtype))
+
+    flop = 2 * rows * top_k * 3 * hidden * intermediate
+    compare(f"experts {rows}x{hidden}, {top_k} of {count}", flop, run_ours, run_theirs)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", choices=cpu.instruction_sets(), help="default: the fastest")
@@ -74,6 +193,12 @@ def main() -> None:
     vision_attention(backend)
     for shape in [(1024, 768, 3072), (1024, 3072, 768), (16, 576, 49280), (1, 576, 49280)]:
         linear(backend, *shape)
+    decode_attention(backend, streams=8, length=4096)
+    for streams, rows in [(1, 512), (16, 1)]:
+        convolution(backend, streams, rows)
+        delta_rule(backend, streams, rows)
+    for rows in (64, 1):
+        experts(backend, rows)
 
 
 if __name__ == "__main__":
