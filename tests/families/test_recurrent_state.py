@@ -141,3 +141,19 @@ def test_a_follow_up_prefills_nothing_from_before_the_end_of_the_last_user_turn(
 def test_a_second_question_prefills_nothing_from_before_the_end_of_the_media(gateway, media):
     first, second = ask_after(gateway, *([user(*MEDIA[media], text)] for text in ("Who?", "1 + 1")))
     assert second.cached_tokens == shared_length(first, second) - 1  # That is <|vision_end|>.
+
+
+def test_a_follow_up_to_a_turn_with_tool_calls_goes_on_from_the_users_question(gateway):
+    function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    call = {"id": "1", "type": "function", "function": function}
+    asked = [user("Hello, are you there?"), {"role": "assistant", "content": "Yes."}, user("Rain?")]
+    looked_up = [
+        {"role": "assistant", "reasoning": "I must look.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Sun."},
+    ]
+    followed_up = [{"role": "assistant", "content": "No."}, user("And tomorrow?")]
+    _, second = ask_after(gateway, asked + looked_up, asked + looked_up + followed_up)
+    question = gateway.http.post(
+        "/tokenize", json={"messages": asked, "add_generation_prompt": False}
+    )
+    assert second.cached_tokens == question.json()["count"] - 1  # That is its last newline.

@@ -104,7 +104,11 @@ class PromptBuilder:
             may_continue = not request.is_chat or bool(request.tool_use.tools)
             end_of_turn_ids = self._text.renderer.tokenizer.stop_token_ids
             points = branch_points(
-                token_ids, item_ends, end_of_turn_ids, answer_may_continue=may_continue
+                token_ids,
+                item_ends,
+                end_of_turn_ids,
+                turns_after_user=request.turns_after_user,
+                answer_may_continue=may_continue,
             )
             plan = replace(plan, branch_points=points)
         return Prompt(plan, text_start=request.text_start)

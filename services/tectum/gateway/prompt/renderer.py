@@ -17,6 +17,7 @@ from tectum.gateway.media.sources.data_urls import split_frame_list, without_bas
 from tectum.gateway.output.reasoning import Thinking
 from tectum.gateway.output.tools.formats import pick_format
 from tectum.gateway.output.tools.parameter_types import ParameterTypes, ToolSchema
+from tectum.gateway.prompt.branch_points import count_turns_after_user
 from tectum.gateway.prompt.chat_template import ChatTemplate
 from tectum.gateway.prompt.grammar import build_grammar, constrains_answer
 from tectum.gateway.prompt.placeholders import SplitPrompt, split_chat, split_raw
@@ -61,6 +62,7 @@ class RenderedRequest:
     item_indices: Sequence[int] = ()  # The item of `media` that goes in each placeholder.
     text_start: str | None = None  # As the client wrote it, if it was a raw prompt.
     opening: bytes = b""  # Without media: what every turn of its conversation begins with.
+    turns_after_user: int = 0  # Those of the model and its tools, since the user last spoke.
     thinking: Thinking | None = None  # None if reasoning is not separated from the answer.
     tool_use: ToolUse = field(default_factory=ToolUse)  # Its tools have only their names.
     callable_tools: Mapping[str, ParameterTypes] = field(default_factory=dict)  # By name.
@@ -151,8 +153,10 @@ class PromptRenderer:
         self._check_media(request)
         prompt = request.prompt
         text_start = thinking = None
+        turns_after_user = 0
         if isinstance(prompt, Conversation):
             split, thinking = self._split_chat(prompt, max_model_len)
+            turns_after_user = count_turns_after_user(prompt)
             item_indices = split.match_parts(prompt.media, "the chat template's prompt")
         else:
             split = self._split_raw(prompt, max_model_len)
@@ -165,6 +169,7 @@ class PromptRenderer:
             continues_text=isinstance(prompt, RawPrompt) or prompt.continue_final_message,
             content=split,
             text_start=text_start,
+            turns_after_user=turns_after_user,
             thinking=thinking,
         )
         if prompt.media:
