@@ -29,6 +29,7 @@ COPY constraints.txt /source/
 RUN pip install torch ninja packaging psutil setuptools
 # Each of its compiler jobs takes several gigabytes.
 RUN MAX_JOBS=4 pip install --no-build-isolation flash-attn
+RUN pip install 'fla-core>=0.6.2'
 COPY . /source
 RUN pip install /source
 
