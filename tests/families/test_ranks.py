@@ -5,7 +5,7 @@ from functools import partial
 import psutil
 import pytest
 
-from tests.support import fine_tunes
+from tests.support import fine_tunes, tiny_families
 from tests.support.media import image_part, picture, user
 from tests.support.server import eventually, serving
 
@@ -22,11 +22,16 @@ FLAGS = ["--dtype=float32", "--max-num-batched-tokens=16", "--max-model-len=96"]
         pytest.param("qwen3_vl", 4, marks=pytest.mark.slow),
         pytest.param("qwen3_vl_moe", 2, marks=pytest.mark.slow),
         pytest.param("qwen3_5", 2, marks=pytest.mark.slow),
+        pytest.param("awq experts", 2, marks=pytest.mark.slow),
     ],
 )
 def test_several_ranks_match_one_and_a_dead_rank_fails_health(tiny, tmp_path, name, ranks):
-    folder, adapter = tiny(name), fine_tunes.plain_adapter(tiny(name), tmp_path / "adapter")
-    if name == "qwen2_5_vl":
+    if name == "awq experts":
+        folder = tiny_families.qwen3_5_moe(tmp_path / "source", "modules", moe_intermediate_size=96)
+    else:
+        folder = tiny(name)
+    adapter = fine_tunes.plain_adapter(folder, tmp_path / "adapter")
+    if name in ("qwen2_5_vl", "awq experts"):
         folder, _ = fine_tunes.awq(folder, tmp_path)
     flags = [*FLAGS, "--served-model-name=base", f"--lora-modules=tuned={adapter}"]
 
