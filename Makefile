@@ -16,7 +16,7 @@ RELEASED := 014fd86
 
 .PHONY: help run install tools test test-quick test-slow test-gpu bench-gpu parity chaos soak stress lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
-	bench-kernels bench-scheduler bench-idle bench-footprint bench-release bench-scaling race record-release
+	bench-kernels bench-scheduler bench-idle bench-footprint bench-release bench-scaling bench-qwen3-5 race record-release
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -169,6 +169,9 @@ bench-memory: install ## Measure peak memory while loading, and against a clip's
 
 bench-footprint: install ## Measure start-up, memory over 2,500 requests, and the time per frame
 	$(BIN)/python -m benchmarks.bench_footprint
+
+bench-qwen3-5: install ## Measure Qwen3.5 and experts at their real shapes; ARGS="--only PART" picks parts
+	$(BIN)/python -m benchmarks.bench_qwen3_5 $(ARGS)
 
 bench-release: install ## Time decoding against the last release, in one run
 	$(BIN)/python -m benchmarks.versus_release

@@ -313,9 +313,8 @@ def qwen3_5_text(text):
         rest = _norms_and_mlp(hidden, text["intermediate_size"])
     patterns = {"embed_tokens.weight": (text["vocab_size"], hidden), "norm.weight": (hidden,)}
     for n in layers:
-        patterns |= _under(
-            f"layers.{n}", rest | (linear_attention if n % 4 < 3 else full_attention)
-        )
+        is_full = (n + 1) % text["full_attention_interval"] == 0
+        patterns |= _under(f"layers.{n}", rest | (full_attention if is_full else linear_attention))
     return _under("model.language_model", patterns)
 
 
