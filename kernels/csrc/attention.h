@@ -5,6 +5,8 @@
 // So a row's bits depend on its own keys alone: not on its neighbours, the chunk or the page size.
 #pragma once
 
+#include <memory>
+
 #include "thread_pool.h"
 #include "tile.h"
 
@@ -15,6 +17,7 @@ constexpr Index kKeyBlock = 512;
 constexpr Index kBlockGroups = kKeyBlock / kKeyGroup;
 // The queries of one task. All of them read a key block while it is in the processor's cache.
 constexpr Index kTaskQueries = 16 * kTileRows;
+constexpr Index kQueriesWorthWidening = 6 * kTileRows;
 
 // Where the groups of one key block lie, for one head of one sequence. A key block is a tile of
 // FlashAttention's loop, and spans many pages of the KV cache.
@@ -39,8 +42,9 @@ struct QueryState {
 // A decode step reads each key only once, and pages are too short for the hardware prefetcher to
 // follow. So with `fetches`, the next tile's keys and this tile's values are fetched meanwhile.
 template <int Rows, int Vectors, class T>
-[[gnu::noinline]] void compute_scores(const T* queries, Index head_size, const KeyBlock<T>& block,
-                                      Index first, bool fetches, float* scores) {
+[[gnu::noinline]] void compute_scores(const Operand<T>* queries, Index head_size,
+                                      const KeyBlock<T>& block, Index first, bool fetches,
+                                      float* scores) {
   const T* columns[Vectors];
   for (int v = 0; v < Vectors; ++v) {
     const Index key = first + v * kLanes;
@@ -50,11 +54,12 @@ template <int Rows, int Vectors, class T>
   tile.clear();
   constexpr Index kLine = kKeyGroup * kDepth<T>;  // One step reads one cache line of a group.
   constexpr Index kGroups = ceil_div(Vectors * kLanes, kKeyGroup);
-  const Index steps = head_size / kDepth<T>, part = fetches ? tile.kRunSteps : steps;
+  constexpr Index kFetchedSteps = 8;
+  const Index steps = head_size / kDepth<T>, part = fetches ? kFetchedSteps : steps;
   for (Index step = 0; step < steps; step += part) {
     for (Index i = 0; fetches && i < kGroups; ++i) {
       const Index group = first / kKeyGroup + i, later = min(group + kGroups, block.groups - 1);
-      for (Index line = step; line < step + tile.kRunSteps; ++line) {
+      for (Index line = step; line < step + kFetchedSteps; ++line) {
         __builtin_prefetch(block.keys[later] + line * kLine, 0, 2);
         __builtin_prefetch(block.values[group] + line * kLine, 0, 2);
       }
@@ -84,7 +89,8 @@ void mask_scores(const QueryState<T>& query, Index start, Index keys, float* sco
 template <int Rows, class T>
 [[gnu::noinline]] void online_softmax(QueryState<T>* queries, Index keys, float scale,
                                       const float (&scores)[Rows][kKeyBlock],
-                                      T (&probs)[Rows][kKeyBlock], float (&rescale)[Rows]) {
+                                      Operand<T> (&probs)[Rows][kKeyBlock],
+                                      float (&rescale)[Rows]) {
   Tile<Rows, 1> maxima, offsets, totals;
   maxima.each([&](int r, int, Vec& lanes) { lanes = splat(queries[r].running_max); });
   for (Index i = 0; i < keys; i += kLanes) {
@@ -101,7 +107,7 @@ template <int Rows, class T>
     totals.each([&](int r, int, Vec& total) {
       const Vec prob = exp2<T>(multiply_add(load(scores[r] + i), splat(scale), offsets.sums[r][0]));
       total += prob;
-      store(probs[r] + i, prob);
+      store_as_operand<T>(probs[r] + i, prob);
     });
   }
   totals.each([&](int r, int, Vec& total) { queries[r].running_sum = total; });
@@ -109,7 +115,7 @@ template <int Rows, class T>
 
 // sums = sums * rescale + P @ V, for one register tile.
 template <int Rows, int Vectors, class T>
-[[gnu::noinline]] void accumulate_values(const T* probs, const float* rescale,
+[[gnu::noinline]] void accumulate_values(const Operand<T>* probs, const float* rescale,
                                          const KeyBlock<T>& block, Index keys, Index width,
                                          Index first, float* sums) {
   Tile<Rows, Vectors> tile;
@@ -127,9 +133,10 @@ template <int Rows, int Vectors, class T>
   tile.store_to(sums + first, kMaxHeadSize);
 }
 
-template <int Rows, class T>
-void attend_block(const AttentionArgs<T>& args, const KeyBlock<T>& block, QueryState<T>* queries,
-                  const T* vectors, bool fetches, float* sums) {
+// The block is in the cache's type T, or widened to float.
+template <int Rows, class T, class Stored>
+void attend_block(const AttentionArgs<T>& args, const KeyBlock<Stored>& block,
+                  QueryState<T>* queries, const Operand<T>* vectors, bool fetches, float* sums) {
   Index keys = 0;
   for (int r = 0; r < Rows; ++r) keys = max(keys, queries[r].end_key - block.start);
   keys = min(keys, kKeyBlock);
@@ -138,7 +145,7 @@ void attend_block(const AttentionArgs<T>& args, const KeyBlock<T>& block, QueryS
   constexpr Index kTileWidth = kTileVectors * kLanes;
   const Index head_size = args.pages.head_size;
   alignas(64) float scores[Rows][kKeyBlock];
-  alignas(64) T probs[Rows][kKeyBlock];
+  alignas(64) Operand<T> probs[Rows][kKeyBlock];
   float rescale[Rows];
   for (Index key = 0; key < keys; key += kTileWidth) {
     dispatch_size<kTileVectors>(ceil_div(keys - key, kLanes), [&]<int Vectors>() {
@@ -171,6 +178,29 @@ KeyBlock<T> find_key_block(const Pages<T>& pages, const std::int32_t* block_tabl
   return block;
 }
 
+// A float copy of a block, in memory that the thread keeps. It gives the same bits, and spares a
+// build with no bfloat16 dot product from widening the block again for each tile of queries.
+inline KeyBlock<float> widen_key_block(const Pages<BFloat16>& pages,
+                                       const KeyBlock<BFloat16>& from) {
+  struct alignas(64) Memory {
+    float floats[2 * kKeyBlock * kMaxHeadSize];
+  };
+  thread_local const std::unique_ptr<Memory> memory(new Memory);
+  KeyBlock<float> block;
+  block.start = from.start;
+  block.groups = from.groups;
+  const Index size = pages.group_elements();
+  for (Index i = 0; i < from.groups; ++i) {
+    float* keys = memory->floats + i * size;
+    float* values = keys + from.groups * size;
+    widen_lines(from.keys[i], pages.head_size / 2, kKeyGroup, keys);
+    widen_lines(from.values[i], kKeyGroup / 2, pages.padded_head_size(), values);
+    block.keys[i] = keys;
+    block.values[i] = values;
+  }
+  return block;
+}
+
 // Attention for `count` queries from `first` on. With grouped-query attention (GQA), the query
 // heads that share a KV head are numbered together, as row * queries_per_kv + the head's place
 // among them.
@@ -179,7 +209,7 @@ void attend(const AttentionArgs<T>& args, Index sequence, Index kv_head, Index q
             Index first, Index count) {
   const Index head_size = args.pages.head_size;
   QueryState<T> queries[kTaskQueries];
-  alignas(64) T vectors[kTaskQueries][kMaxHeadSize];
+  alignas(64) Operand<T> vectors[kTaskQueries][kMaxHeadSize];
   alignas(64) float sums[kTaskQueries][kMaxHeadSize];
   for (Index i = 0; i < count; ++i) {
     const Index row = (first + i) / queries_per_kv;
@@ -187,10 +217,18 @@ void attend(const AttentionArgs<T>& args, Index sequence, Index kv_head, Index q
     // The running maximum starts finite. At minus infinity, (old - new) would be NaN for as long
     // as every key so far is masked.
     queries[i] = {0, 0, args.out.row(row) + column, -1e30f, Vec{}};
-    std::memcpy(vectors[i], args.queries.row(row) + column, head_size * sizeof(T));
+    copy_as_operand(args.queries.row(row) + column, head_size, vectors[i]);
     std::memset(sums[i], 0, args.pages.padded_head_size() * sizeof(float));
   }
 
+  const auto attend_to = [&](const auto& block) {
+    for (Index i = 0; i < count; i += kTileRows) {
+      const bool fetches = i == 0 && count <= 2 * kTileRows;
+      dispatch_size<kTileRows>(count - i, [&]<int Rows>() {
+        attend_block<Rows>(args, block, queries + i, vectors[i], fetches, sums[i]);
+      });
+    }
+  };
   for (Index set = 0; set < args.key_sets(); ++set) {
     Index first_key = INT32_MAX, end_key = 0;
     for (Index i = 0; i < count; ++i) {
@@ -203,12 +241,13 @@ void attend(const AttentionArgs<T>& args, Index sequence, Index kv_head, Index q
     const std::int32_t* block_table = args.block_table.row(sequence * args.key_sets() + set);
     for (Index start = first_key / kKeyBlock * kKeyBlock; start < end_key; start += kKeyBlock) {
       const auto block = find_key_block(args.pages, block_table, kv_head, start, end_key);
-      for (Index i = 0; i < count; i += kTileRows) {
-        const bool fetches = i == 0 && count <= 2 * kTileRows;
-        dispatch_size<kTileRows>(count - i, [&]<int Rows>() {
-          attend_block<Rows>(args, block, queries + i, vectors[i], fetches, sums[i]);
-        });
+      if constexpr (!std::is_same_v<T, Operand<T>>) {
+        if (count >= kQueriesWorthWidening) {
+          attend_to(widen_key_block(args.pages, block));
+          continue;
+        }
       }
+      attend_to(block);
     }
   }
 

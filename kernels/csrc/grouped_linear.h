@@ -44,12 +44,17 @@ struct SortedPairs {
 };
 
 // The input of each pair, in sorted order, because a register tile reads evenly spaced rows.
-template <class T>
-std::unique_ptr<T[]> gather_rows(const Matrix<T>& x, const SortedPairs& sorted, Index pairs) {
-  std::unique_ptr<T[]> gathered(new T[pairs * x.cols]);
+template <class To, class T>
+std::unique_ptr<To[]> gather_rows(const Matrix<T>& x, const SortedPairs& sorted, Index pairs) {
+  std::unique_ptr<To[]> gathered(new To[pairs * x.cols]);
   const Index pairs_per_row = pairs / x.rows;
   for_each_row(pairs, [&](Index i) {
-    std::memcpy(&gathered[i * x.cols], x.row(sorted.pairs[i] / pairs_per_row), x.cols * sizeof(T));
+    const T* row = x.row(sorted.pairs[i] / pairs_per_row);
+    if constexpr (std::is_same_v<T, Int8Group>) {
+      std::memcpy(&gathered[i * x.cols], row, x.cols * sizeof(T));
+    } else {
+      copy_as_operand(row, x.cols, &gathered[i * x.cols]);
+    }
   });
   return gathered;
 }
@@ -62,14 +67,14 @@ void grouped_linear(const GroupedLinearArgs<T, Out>& args) {
   const SortedPairs sorted(args.expert_ids, args.experts);
   // Only one of the two inputs is made. For 8-bit weights, a row is quantized once for all its
   // pairs.
-  std::unique_ptr<T[]> plain;
+  std::unique_ptr<Operand<T>[]> plain;
   std::unique_ptr<Int8Group[]> quantized;
   if (all.bits == 8) {
     const auto rows = quantize_rows(all.x);
-    quantized =
-        gather_rows<Int8Group>({rows.get(), all.x.rows, groups, groups}, sorted, args.pairs());
+    const Matrix<Int8Group> matrix{rows.get(), all.x.rows, groups, groups};
+    quantized = gather_rows<Int8Group>(matrix, sorted, args.pairs());
   } else {
-    plain = gather_rows(all.x, sorted, args.pairs());
+    plain = gather_rows<Operand<T>>(all.x, sorted, args.pairs());
   }
 
   // Consecutive tasks are consecutive panels, so a thread streams an expert as it would a layer.
@@ -77,11 +82,14 @@ void grouped_linear(const GroupedLinearArgs<T, Out>& args) {
   parallel_for(sorted.run_count * panels, [&](Index task) {
     const auto [expert, first, count] = sorted.runs[task / panels];
     LinearArgs<T, Out> one = all;
-    one.x = {plain ? &plain[first * features] : nullptr, count, features, features};
+    one.x.rows = count;
+    const Matrix<Operand<T>> x{plain ? &plain[first * features] : nullptr, count, features,
+                               features};
     one.panels.data = all.panels.row(expert * panels);
     one.words.data = all.words.row(expert * panels);
     one.out_rows = &sorted.pairs[first];
-    multiply_panel(one, quantized ? &quantized[first * groups] : nullptr, task % panels, 0, count);
+    multiply_panel(one, x, quantized ? &quantized[first * groups] : nullptr, task % panels, 0,
+                   count);
   });
 }
 

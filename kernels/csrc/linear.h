@@ -23,31 +23,64 @@ std::unique_ptr<Int8Group[]> quantize_rows(const Matrix<T>& x) {
   return quantized;
 }
 
-// One panel times the rows from `first` to `end`. Only 8-bit weights read `quantized`.
+// One panel times the rows from `first` to `end`. 8-bit weights read `quantized`, and others `x`.
 template <class T, class Out>
-void multiply_panel(const LinearArgs<T, Out>& args, const Int8Group* quantized, Index panel,
-                    Index first, Index end) {
+void multiply_panel(const LinearArgs<T, Out>& args, const Matrix<Operand<T>>& x,
+                    const Int8Group* quantized, Index panel, Index first, Index end) {
   if (args.group_size == 0) {
-    if (args.x.rows > kTileRows && args.x.rows <= kStreamedRows) {
-      gemm_panel_streamed(args, panel);
+    if (x.rows <= kTileRows) {
+      gemm_panel(args, x, panel, first, end);
+    } else if constexpr (!std::is_same_v<T, Operand<T>>) {
+      gemm_panel_widened(args, x, panel, first, end);
+    } else if (x.rows <= kStreamedRows) {
+      gemm_panel_streamed(args, x, panel);
     } else {
-      gemm_panel(args, panel, first, end);
+      gemm_panel(args, x, panel, first, end);
     }
   } else if (args.bits == 4) {
-    gemm_panel_int4(args, panel, first, end);
+    gemm_panel_int4(args, x, panel, first, end);
   } else {
     gemm_panel_int8(args, quantized, panel, first, end);
   }
 }
 
 template <class T, class Out>
-void linear(const LinearArgs<T, Out>& args) {
-  const Index row_blocks = ceil_div(args.x.rows, kLinearTaskRows);
-  const auto quantized = args.bits == 8 ? quantize_rows(args.x) : nullptr;
+void multiply_all(const LinearArgs<T, Out>& args, const Matrix<Operand<T>>& x,
+                  const Int8Group* quantized) {
+  const Index rows = args.x.rows, row_blocks = ceil_div(rows, kLinearTaskRows);
   parallel_for(args.panel_count() * row_blocks, [&](Index task) {
     const Index panel = task / row_blocks, first = task % row_blocks * kLinearTaskRows;
-    multiply_panel(args, quantized.get(), panel, first, min(args.x.rows, first + kLinearTaskRows));
+    multiply_panel(args, x, quantized, panel, first, min(rows, first + kLinearTaskRows));
   });
+}
+
+// Widens a slab of rows at a time, which then stays in the cache while every panel passes it.
+template <class T, class Out>
+void widen_and_multiply(const LinearArgs<T, Out>& args) {
+  // With a cache line of padding, rows whose length is a power of two do not evict each other.
+  const Index slab_rows = min(args.x.rows, kLinearTaskRows), stride = args.x.cols + kLineFloats;
+  const std::unique_ptr<float[]> widened(new float[slab_rows * stride]);
+  for (Index first = 0; first < args.x.rows; first += slab_rows) {
+    LinearArgs<T, Out> slab = args;
+    slab.x.rows = min(slab_rows, args.x.rows - first);
+    slab.out.data = args.out.row(first);
+    if (args.addend.rows) slab.addend.data = args.addend.row(first);
+    const Matrix<float> x{widened.get(), slab.x.rows, args.x.cols, stride};
+    for_each_row(x.rows,
+                 [&](Index row) { copy_as_operand(args.x.row(first + row), x.cols, x.row(row)); });
+    multiply_all(slab, x, nullptr);
+  }
+}
+
+template <class T, class Out>
+void linear(const LinearArgs<T, Out>& args) {
+  if (args.bits == 8) {
+    multiply_all(args, {}, quantize_rows(args.x).get());
+  } else if constexpr (std::is_same_v<T, Operand<T>>) {
+    multiply_all(args, args.x, nullptr);
+  } else {
+    widen_and_multiply(args);
+  }
 }
 
 }  // namespace

@@ -6,9 +6,11 @@
 namespace tectum {
 namespace {
 
-// Expands part of a 4-bit group to the layout of an ordinary panel.
+// Expands part of a 4-bit group to the layout of an ordinary panel, with the precision of T.
 template <class T>
-void dequantize(const std::int32_t* header, const std::int32_t* words, Index features, T* panel) {
+void dequantize(const std::int32_t* header, const std::int32_t* words, Index features,
+                Operand<T>* panel) {
+  constexpr Index kStep = kDepth<Operand<T>>;
   for (Index column = 0; column < kPanelWidth; column += kLanes) {
     const Ints head = read_lanes<Ints>(header + column, kLanes);
     // A scale has 20 bits and a level has 4, so these products are exact.
@@ -21,10 +23,10 @@ void dequantize(const std::int32_t* header, const std::int32_t* words, Index fea
         return multiply_add(__builtin_convertvector((levels >> 4 * i) & 15, Vec), scale, offset);
       };
 #pragma GCC unroll 8
-      for (int i = 0; i < kInt4PerWord; i += kDepth<T>) {
-        T* to = panel + (feature + i) * kPanelWidth + column * kDepth<T>;
-        if constexpr (kDepth<T> == 1) {
-          store(to, weight(i));
+      for (int i = 0; i < kInt4PerWord; i += kStep) {
+        Operand<T>* to = panel + (feature + i) * kPanelWidth + column * kStep;
+        if constexpr (kStep == 1) {
+          store_as_operand<T>(to, weight(i));
         } else {
           const Words pairs = to_bfloat16_pairs(weight(i), weight(i + 1));
           std::memcpy(to, &pairs, sizeof pairs);
@@ -36,20 +38,21 @@ void dequantize(const std::int32_t* header, const std::int32_t* words, Index fea
 
 // The sums run in the same order as for a panel of dequantized weights, so they have the same bits.
 template <class T, class Out>
-void gemm_panel_int4(const LinearArgs<T, Out>& args, Index panel, Index first, Index end) {
+void gemm_panel_int4(const LinearArgs<T, Out>& args, const Matrix<Operand<T>>& x, Index panel,
+                     Index first, Index end) {
   constexpr Index kSliceFeatures = 128;  // Small enough to stay in the L1 cache.
-  alignas(64) T slice[kSliceFeatures * kPanelWidth];
+  alignas(64) Operand<T> slice[kSliceFeatures * kPanelWidth];
   alignas(64) float sums[kLinearTaskRows][kPanelWidth];
   const Index group_words = (1 + args.group_size / kInt4PerWord) * kPanelWidth;
-  for (Index start = 0, features = 0; start < args.x.cols; start += features) {
+  for (Index start = 0, features = 0; start < x.cols; start += features) {
     const Index within = start % args.group_size;
     const std::int32_t* header = args.words.row(panel) + start / args.group_size * group_words;
     features = min(kSliceFeatures, args.group_size - within);
-    dequantize(header, header + (1 + within / kInt4PerWord) * kPanelWidth, features, slice);
+    dequantize<T>(header, header + (1 + within / kInt4PerWord) * kPanelWidth, features, slice);
     for (Index row = first; row < end; row += kTileRows) {
       dispatch_size<kTileRows>(end - row, [&]<int Rows>() {
-        gemm_microkernel<Rows, false>(args.x.row(row) + start, args.x.stride, slice, features,
-                                      start > 0, sums[row - first]);
+        gemm_microkernel<Rows, false>(x.row(row) + start, x.stride, slice, features, start > 0,
+                                      sums[row - first]);
       });
     }
   }

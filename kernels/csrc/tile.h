@@ -13,6 +13,41 @@ namespace {
 template <class T>
 constexpr Index kDepth = 4 / sizeof(T);
 
+// The type in which a product takes its left side. A build with no bfloat16 dot product has to
+// widen both sides to float. The left is widened beforehand, because every column reuses it.
+template <class T>
+using Operand = std::conditional_t<kEmulatesBFloat16Dot, float, T>;
+
+template <class T>
+inline void copy_as_operand(const T* from, Index count, Operand<T>* to) {
+  if constexpr (std::is_same_v<T, Operand<T>>) {
+    std::memcpy(to, from, count * sizeof(T));
+  } else {
+    for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
+  }
+}
+
+// Stores values with the precision of T.
+template <class T>
+inline void store_as_operand(Operand<T>* to, Vec value) {
+  if constexpr (std::is_same_v<T, Operand<T>>) {
+    store(to, value);
+  } else {
+    store(to, round_to_bfloat16(value));
+  }
+}
+
+// Widens `lines` of a product's right side, each of `width` pairs, to two lines of floats each.
+inline void widen_lines(const BFloat16* from, Index lines, Index width, float* to) {
+  for (Index line = 0; line < lines; ++line, from += 2 * width, to += 2 * width) {
+    for (Index i = 0; i < width; i += kLanes) {
+      const Words pairs = read_lanes<Words>(from + 2 * i, kLanes);
+      store(to + i, widen_half(pairs, 0));
+      store(to + width + i, widen_half(pairs, 1));
+    }
+  }
+}
+
 // Memory to fetch into the cache during a product: `spacing` bytes for each vector of b.
 struct Prefetch {
   const char* start;
@@ -21,21 +56,13 @@ struct Prefetch {
 
 template <int Rows, int Vectors, class Sum = Vec>
 struct Tile {
-  static constexpr Index kRunSteps = 8;
-
   Sum sums[Rows][Vectors];
 
   // Adds a @ b. Row r of a starts at a + r * a_stride; b[v] moves on by b_stride at each step.
   template <bool Fetches = false, class T>
   [[gnu::always_inline]] void multiply(const T* a, Index a_stride, const T* const (&b)[Vectors],
                                        Index b_stride, Index steps, Prefetch prefetch = {}) {
-    Index step = 0;
-    if constexpr (kEmulatesBFloat16Dot && std::is_same_v<T, BFloat16> && Rows > 1) {
-      for (; step + kRunSteps <= steps; step += kRunSteps) {
-        multiply_run<Fetches>(a, a_stride, b, b_stride, step, prefetch);
-      }
-    }
-    for (; step < steps; ++step) {
+    for (Index step = 0; step < steps; ++step) {
       Words columns[Vectors];
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v) {
@@ -62,40 +89,24 @@ struct Tile {
     }
   }
 
-  // Does kRunSteps steps of `multiply` with the same result, for builds that have to widen bfloat16
-  // to float. Each row's values for those steps are widened together first, so that each then costs
-  // one load and no arithmetic.
-  template <bool Fetches>
-  [[gnu::always_inline]] void multiply_run(const BFloat16* a, Index a_stride,
-                                           const BFloat16* const (&b)[Vectors], Index b_stride,
-                                           Index first, Prefetch prefetch) {
-    using Run = std::uint32_t __attribute__((vector_size(4 * kRunSteps)));
-    float rows[Rows][2][kRunSteps];
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) {
-      Run pairs;
-      std::memcpy(&pairs, a + r * a_stride + 2 * first, sizeof pairs);
-      // Not widen_half: a run may be wider than this build can pass to a function.
-      const Run low = pairs << 16, high = pairs & 0xFFFF0000u;
-      std::memcpy(rows[r][0], &low, sizeof low);
-      std::memcpy(rows[r][1], &high, sizeof high);
-    }
-    // Left as a loop, so that the values are read from memory and not shuffled out of registers.
-#pragma GCC unroll 1
-    for (Index i = 0; i < kRunSteps; ++i) {
-      const Index step = first + i;
+  // The same, for an `Operand` that has been widened. It widens b as it goes, which suits a b that
+  // is used only once.
+  template <bool Fetches = false>
+  [[gnu::always_inline]] void multiply(const float* a, Index a_stride,
+                                       const BFloat16* const (&b)[Vectors], Index b_stride,
+                                       Index steps, Prefetch prefetch = {}) {
+    for (Index step = 0; step < steps; ++step) {
 #pragma GCC unroll 2
       for (int half = 0; half < 2; ++half) {
         Vec columns[Vectors];
 #pragma GCC unroll 8
         for (int v = 0; v < Vectors; ++v) {
-          const Words pairs = read_lanes<Words>(b[v] + step * b_stride, kLanes);
-          columns[v] = widen_half(pairs, half);
+          columns[v] = widen_half(read_lanes<Words>(b[v] + step * b_stride, kLanes), half);
           if (Fetches && half)
             __builtin_prefetch(prefetch.start + (step * Vectors + v) * prefetch.spacing);
         }
         each([&](int r, int v, Vec& sum) {
-          sum = multiply_add(splat(rows[r][half][i]), columns[v], sum);
+          sum = multiply_add(splat(a[r * a_stride + 2 * step + half]), columns[v], sum);
         });
       }
     }
