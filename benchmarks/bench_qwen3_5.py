@@ -15,8 +15,9 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -47,7 +48,7 @@ from tests.support.offline import Job, Offline
 LOG = Path("build/qwen3_5.log")
 PHOTO_SIZE = (1024, 768)
 QUESTION = "Describe it."
-ROUNDS = 3
+ROUNDS = 5
 ANSWER_TOKENS = 32
 MIB = 2**20
 
@@ -115,18 +116,22 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def memory_bandwidth() -> float:
-    """Bytes a second that all cores read together from 1 GiB, at the very best of two ways."""
+def bandwidth_meter() -> Callable[[], float]:
+    """It gives the bytes a second that all cores read from 1 GiB, in the better of two ways."""
     threads = usable_cores()
     torch.set_num_threads(1)
     cpu.set_thread_count(threads)
     backend = cpu.CpuBackend(torch.float32)
     weights, row = backend.pack(torch.ones(2**16, 2**12)), torch.ones(1, 2**12)
     parts = weights.weight.chunk(threads)
-    with ThreadPoolExecutor(threads) as pool:
-        by_torch = min(seconds(lambda: list(pool.map(torch.sum, parts))) for _ in range(15))
-    by_our_product = min(seconds(lambda: backend.linear(row, weights)) for _ in range(15))
-    return weights.weight.nbytes / min(by_torch, by_our_product)
+
+    def measure() -> float:
+        with ThreadPoolExecutor(threads) as pool:
+            ways = (lambda: list(pool.map(torch.sum, parts)), lambda: backend.linear(row, weights))
+            times = [statistics.median(seconds(way) for _ in range(5)) for way in ways]
+        return weights.weight.nbytes / min(times)
+
+    return measure
 
 
 def new_photo() -> Message:
@@ -135,65 +140,82 @@ def new_photo() -> Message:
     return media_part("image_url", "image/jpeg", file.getvalue())
 
 
-async def served_times(url: str, name: str, *, with_photo: bool) -> tuple[float, float]:
-    """The seconds for one token of a stream, and to the first token about a new photo."""
-    steps, photos = [], []
-    async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as http:
-        server = ChatEndpoint(http, name)
+class Served:
+    """Tectum, through its three services and HTTP."""
 
-        async def duration(message: Message, tokens: int) -> float:
-            reply = await server.chat([message], tokens)
+    def __init__(self, url: str, name: str) -> None:
+        self._url, self._name = url, name
+
+    def step_seconds(self) -> float:
+        # Most random tokens are outside the small tokenizer, so they bring no text to time.
+        first, whole = (self._duration(user(prose(8)), n) for n in (1, 1 + ANSWER_TOKENS))
+        return (whole - first) / ANSWER_TOKENS
+
+    def photo_seconds(self) -> float:
+        return self._duration(user(new_photo(), QUESTION), 1)
+
+    def _duration(self, message: Message, tokens: int) -> float:
+        async def ask() -> float:
+            async with httpx.AsyncClient(base_url=self._url, timeout=600, trust_env=False) as http:
+                reply = await ChatEndpoint(http, self._name).chat([message], tokens)
             return reply.ended_at - reply.sent_at
 
-        await duration(user(prose(8)), 4)
-        for _ in range(ROUNDS):
-            # Most random tokens are outside the small tokenizer, so they bring no text to time.
-            first, whole = [await duration(user(prose(8)), n) for n in (1, 1 + 2 * ANSWER_TOKENS)]
-            steps.append((whole - first) / (2 * ANSWER_TOKENS))
-            if with_photo:
-                photos.append(await duration(user(new_photo(), QUESTION), 1))
-    return statistics.median(steps), statistics.median(photos or [math.nan])
+        return asyncio.run(ask())
 
 
-def our_times(model: RegisteredModel, *, with_photo: bool) -> tuple[float, float]:
+@contextmanager
+def served(model: RegisteredModel) -> Iterator[Served]:
     folder = str(model.checkpoint.folder)
     with serving_tectum(LOG, folder, "--max-model-len=4096", "--device=cpu") as (url, _):
-        return asyncio.run(served_times(url, folder, with_photo=with_photo))
+        server = Served(url, folder)
+        server.step_seconds()  # To warm it up.
+        yield server
 
 
-def their_times(folder: Path, dtype: torch.dtype, photo_rounds: int) -> tuple[float, float]:
-    """As `served_times`, but in this process, which spares transformers the cost of a server."""
-    torch.set_num_threads(usable_cores())
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
-    processor = transformers.AutoProcessor.from_pretrained(folder)
+class InTransformers:
+    """In this process, which spares transformers the cost of a server."""
 
-    def answer(tokens: int, *parts: Message, **options: Any) -> None:
-        inputs = processor.apply_chat_template(
+    def __init__(self, folder: Path, dtype: torch.dtype) -> None:
+        self._model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+        self._processor = transformers.AutoProcessor.from_pretrained(folder)
+
+    def step_seconds(self) -> float:
+        times: list[float] = []
+
+        def note_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            times.append(time.perf_counter())
+            return scores
+
+        self._answer(8, _text("Hello."), logits_processor=[note_time])
+        return statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
+
+    def photo_seconds(self) -> float:
+        file = io.BytesIO(base64.b64decode(new_photo()["image_url"]["url"].partition(",")[2]))
+        image = {"type": "image", "image": Image.open(file)}
+        return seconds(lambda: self._answer(1, image, _text(QUESTION)))
+
+    def _answer(self, tokens: int, *parts: Message, **options: Any) -> None:
+        inputs = self._processor.apply_chat_template(
             [{"role": "user", "content": list(parts)}],
             add_generation_prompt=True,
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
         )
-        model.generate(
+        self._model.generate(
             **inputs, do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens, **options
         )
 
-    def first_token(photo: Message) -> float:
-        file = io.BytesIO(base64.b64decode(photo["image_url"]["url"].partition(",")[2]))
-        image, question = {"type": "image", "image": Image.open(file)}, _text(QUESTION)
-        return seconds(lambda: answer(1, image, question))
 
-    times: list[float] = []
+def in_turn(*measures: Callable[[], float]) -> list[tuple[float, ...]]:
+    """Each one's result in each round. With turns, other load on the machine hits all alike."""
+    rounds = [[measure() for measure in measures] for _ in range(ROUNDS)]
+    return list(zip(*rounds, strict=True))
 
-    def note_time(*_: object, **__: object) -> torch.Tensor:
-        """Stops early: without instructions for bfloat16, its convolution takes seconds a step."""
-        times.append(time.perf_counter())
-        return torch.tensor([len(times) >= 3 and times[-1] - times[0] > 10])
 
-    answer(ANSWER_TOKENS, _text(prose(8)), stopping_criteria=[note_time])
-    step = statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
-    return step, min((first_token(new_photo()) for _ in range(photo_rounds)), default=math.inf)
+def spread(ratios: Iterable[float]) -> str:
+    ordered = sorted(ratios)
+    return f"{statistics.median(ordered):.2f} ({ordered[0]:.2f} to {ordered[-1]:.2f})"
 
 
 def _text(text: str) -> Message:
@@ -208,34 +230,40 @@ def bandwidth(scratch: Path) -> None:
     weights = sum(tensors[name].nbytes for name in tensors if ".visual." not in name)
     floats = spec.recurrent.conv_floats() + spec.recurrent.delta_floats()
     state = 4 * floats * len(spec.recurrent.layers)
-    before = memory_bandwidth()
-    step, _ = our_times(model, with_photo=False)
-    available = max(before, memory_bandwidth())
-    rate = (weights + state) / step
+    with served(model) as server:
+        available, steps = in_turn(bandwidth_meter(), server.step_seconds)
+    shares = ((weights + state) / step / rate for step, rate in zip(steps, available, strict=True))
     print(
         f"one stream reads {weights / MIB:.0f} MiB of weights and {state / MIB:.0f} MiB of state "
-        f"in {step * 1e3:.1f} ms: {rate / 1e9:.1f} GB/s, or {rate / available:.0%} of the "
-        f"measured bandwidth, {available / 1e9:.1f} GB/s"
+        f"in {statistics.median(steps) * 1e3:.1f} ms, which is {spread(shares)} of the measured "
+        f"bandwidth, {statistics.median(available) / 1e9:.1f} GB/s"
     )
 
 
 def versus_transformers(scratch: Path) -> None:
     model = small_model(scratch)
-    rows = {"tectum, bfloat16": our_times(model, with_photo=True)}
-    for dtype in (torch.float32, torch.bfloat16):
-        name = f"transformers, {str(dtype).removeprefix('torch.')}"
-        rows[name] = their_times(model.checkpoint.folder, dtype, 2 if is_worth_trying(dtype) else 0)
-    print(
-        f"{'':26}{'tokens/s':>10}  s to the first token of a {PHOTO_SIZE[0]}x{PHOTO_SIZE[1]} photo"
-    )
-    for name, (step, photo) in rows.items():
-        note = f"{photo:.2f}" if photo < math.inf else "not run: its products are far slower"
-        print(f"{name:26}{1 / step:10.1f}  {note}")
-    ours, *theirs = rows.values()
-    step, photo = (
-        min(times) / our for our, times in zip(ours, zip(*theirs, strict=True), strict=True)
-    )
-    print(f"over transformers' best: {step:.2f} times the rate, and {photo:.2f} times as soon")
+    torch.set_num_threads(usable_cores())
+    dtypes = (torch.float32, torch.bfloat16)
+    theirs = {dtype: InTransformers(model.checkpoint.folder, dtype) for dtype in dtypes}
+    steps = {dtype: theirs[dtype].step_seconds for dtype in dtypes}
+    photos = {dtype: theirs[dtype].photo_seconds for dtype in dtypes if is_worth_trying(dtype)}
+    with served(model) as server:
+        for name, ours, others in [
+            ("a decode step", server.step_seconds, steps),
+            (
+                f"a {PHOTO_SIZE[0]}x{PHOTO_SIZE[1]} photo's first token",
+                server.photo_seconds,
+                photos,
+            ),
+        ]:
+            our_times, *their_times = in_turn(ours, *others.values())
+            print(f"{name} takes {statistics.median(our_times):.3f} s")
+            for dtype, times in zip(others, their_times, strict=True):
+                ratios = (their / our for their, our in zip(times, our_times, strict=True))
+                print(
+                    f"  transformers in {dtype} takes {statistics.median(times):.3f} s, "
+                    f"or {spread(ratios)} times as long"
+                )
 
 
 def is_worth_trying(dtype: torch.dtype) -> bool:
