@@ -114,3 +114,10 @@ def test_units_are_batched_and_a_bad_one_fails_alone():
     assert "ZeroDivisionError" in str(failure)
     assert others == [Notice.READY] * 2
     assert (encoder.cache.fetch(B.key, 0), encoder.cache.used) == (b"3", 20)
+
+
+def test_a_fetch_counts_as_progress_only_if_others_may_be_waiting_for_its_lease():
+    encoder = Encoder(max_leases=2)
+    cache, leases = encoder.cache, [encoder.compute(A)]
+    leases.append(cache.acquire(A, PLACE))
+    assert [(cache.fetch(A.key, lease), cache.turnovers) for lease in leases] == [(b"A", 1)] * 2

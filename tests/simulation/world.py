@@ -230,7 +230,10 @@ class World:
 
     def fetch(self, call):
         # An old lease number may reach a restarted encoder at the same address.
-        if (embedding := self.cache.fetch(call.unit.key, call.lease)) is not None:
+        turnovers = self.cache.turnovers
+        embedding = self.cache.fetch(call.unit.key, call.lease)
+        self.tower_steps += self.cache.turnovers - turnovers  # As the encoder reports them.
+        if embedding is not None:
             self.send(self.tell_engine, self.engine.deliver, call.ticket, embedding)
 
     # The encoder service.

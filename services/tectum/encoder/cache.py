@@ -69,6 +69,9 @@ class EncoderCache:
         self.hits = 0
         self.misses = 0
         self.evictions = 0
+        # Fetches that made way for another lease at the limit. For the requests that were refused
+        # one, that is a queue that moves, even if all is served from the cache and the tower idles.
+        self.turnovers = 0
         self._clock = clock
         self._notify = notify
         self._lease_ids = itertools.count(1)
@@ -190,6 +193,8 @@ class EncoderCache:
         if entry is None or entry.embedding is None:
             return None
         if lease in entry.leases:
+            if len(self._leases) >= self.config.max_leases:
+                self.turnovers += 1
             self.release(lease)
         return entry.embedding
 

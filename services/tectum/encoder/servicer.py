@@ -85,7 +85,7 @@ class EncoderServicer(
             cache_bytes=self.cache.config.capacity,
             state=state,
             gpu_peak_bytes=self._gpu_peak_bytes,
-            tower_steps=self.batcher.steps,
+            tower_steps=self.batcher.steps + self.cache.turnovers,
             seconds_per_row=self.batcher.seconds_per_row,
             max_unit_rows=self._max_unit_rows,
         )

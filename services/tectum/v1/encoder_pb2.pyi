@@ -92,7 +92,7 @@ class EncoderServiceDescribeResponse(_message.Message):
     on a GPU that the two share. Older encoders do not set it.
     """
     tower_steps: _builtins.int
-    """Rises whenever the tower has done some work."""
+    """Rises whenever the tower has done some work, or a fetch has freed a lease at their limit."""
     seconds_per_row: _builtins.float
     """What a row has lately cost the tower, or 0 before its first batch."""
     max_unit_rows: _builtins.int
