@@ -74,7 +74,7 @@ BARE := TRITON_INTERPRET=0 PYTHONPATH=services:kernels $(if $(wildcard $(BIN)/py
 test-gpu: ## Check the GPU kernels, and each family through the engine
 	$(BARE) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
 
-bench-gpu: ## Time attention, and Qwen2.5-VL-7B's shapes against transformers
+bench-gpu: ## Time attention, recurrent layers and experts, and Qwen2.5-VL-7B's shapes against transformers
 	$(BARE) -m benchmarks.bench_gpu
 
 parity: install ## Compare any checkpoint, MODEL, with transformers
