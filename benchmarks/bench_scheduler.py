@@ -9,6 +9,7 @@ from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
 from tectum.decode.engine.request import Request
 from tectum.decode.engine.scheduler import Scheduler
+from tectum.decode.engine.step import Chunk
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.place import Place
 from tectum.protocol.plan import Plan, consecutive_positions
@@ -44,7 +45,7 @@ def scheduling_seconds(waiting: int) -> list[float]:
             seconds.append(elapsed)
         for request, chunks in step.work.items():
             scheduler.commit(request, chunks)
-            if chunks[0].samples:
+            if isinstance(chunks[0], Chunk) and chunks[0].samples:
                 request.append(chunks[0].sequence, 1)
     return seconds
 

@@ -242,7 +242,7 @@ def _with_states(
 
 def _unit_heads(x: Tensor, head_size: int, heads: int) -> Tensor:
     """Each head scaled to length 1 and repeated, as float32 [rows, heads, 1, head size]."""
-    own = x.float().unflatten(1, (-1, 1, head_size))
+    own: Tensor = x.float().unflatten(1, (-1, 1, head_size))
     own = own * torch.rsqrt(own.square().sum(3, keepdim=True) + 1e-6)
     return own.repeat_interleave(heads // own.shape[1], dim=1)
 

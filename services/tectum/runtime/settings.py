@@ -279,7 +279,7 @@ class Settings:
     kernels: Literal["auto", _CpuBuild, "reference", "gpu", "triton"] = _flag(
         "auto",
         _ENCODER | _DECODE,
-        "a C++ build; `reference` for plain torch; `gpu`; or `triton` for a GPU with only our kernels",
+        "a C++ build; `reference` for plain torch; `gpu`; or `triton` for our GPU kernels alone",
     )
     threads: Annotated[int, Interval(ge=1, le=1024)] | None = _flag(
         None, _ENCODER | _DECODE, "kernel threads (default: what the cgroup and affinity allow)"
