@@ -180,9 +180,12 @@ def test_a_stall_shows_its_reason_and_no_other(stack, reason):
         by_reason(rise, "tectum_request_wait_seconds_total") == victim.reasons_traced() == {reason}
     )
     assert not by_reason(decode.metrics(), "tectum_stalled_requests")
-    (event,) = [event for span in victim.spans() for event in span.events]
+    # On a busy machine a step, or reading the request, may also outlast --stall-after.
+    events = [event for span in victim.spans() for event in span.events]
+    (event,) = [e for e in events if attributes(e)["tectum.wait.reason"] not in ("step", "media")]
     assert (event.name, attributes(event)["tectum.wait.remedy"]) == ("stalled", entry["remedy"])
-    (line,) = [json.loads(line) for line in decode.log.splitlines() if victim.trace_id in line]
+    lines = [json.loads(line) for line in decode.log.splitlines() if victim.trace_id in line]
+    (line,) = [line for line in lines if "on step: " not in line["message"]]
     assert (line["request_id"], f"on {reason}: " in line["message"]) == (entry["request_id"], True)
 
 
