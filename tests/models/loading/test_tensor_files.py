@@ -28,4 +28,4 @@ def test_writing_to_a_tensor_leaves_its_file_alone(tmp_path):
     save_file({"x": torch.ones(4)}, tmp_path / "model.safetensors")
     tensors = TensorFiles([tmp_path / "model.safetensors"])
     tensors["x"].zero_()
-    assert tensors["x"].tolist() == [1, 1, 1, 1]
+    assert TensorFiles([tmp_path / "model.safetensors"])["x"].tolist() == [1, 1, 1, 1]
