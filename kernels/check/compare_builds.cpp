@@ -60,7 +60,7 @@ template <class T>
 Floats linear(const Build& build, const Kernels<T>& kernels, Index first, Index bits,
               Activation activation) {
   constexpr Index kRows = 15, kInputs = 128, kOutputs = 48, kDepth = 4 / sizeof(T);
-  const Index halves = activation == Activation::kGatedSilu ? 2 : 1, width = build.panel_width;
+  const Index halves = is_gated(activation) ? 2 : 1, width = build.panel_width;
   const Index half = width / halves, count = ceil_div(kOutputs, half),
               group = bits ? kInt8Group : 0;
   const Index group_words = 1 + group * bits / 32,
@@ -267,7 +267,7 @@ bool agrees(const Build& build, Kernels<T> Build::* typed, float tolerance) {
   holds &= agrees("a mixture of experts", build, 2e-5f,
                   [&](const Build& b, Index first) { return experts(b, b.*typed, first); });
   for (const Index bits : {0, 4, 8}) {
-    for (int activation = 0; activation <= int(Activation::kGatedSilu); ++activation) {
+    for (int activation = 0; activation <= int(Activation::kGatedGeluTanh); ++activation) {
       holds &= agrees("linear", build, 2e-5f, [&](const Build& b, Index first) {
         return linear(b, b.*typed, first, bits, Activation(activation));
       });

@@ -235,7 +235,8 @@ NB_MODULE(_native, module) {
       .value("GELU", Activation::kGelu)
       .value("GELU_TANH", Activation::kGeluTanh)
       .value("QUICK_GELU", Activation::kQuickGelu)
-      .value("GATED_SILU", Activation::kGatedSilu);
+      .value("GATED_SILU", Activation::kGatedSilu)
+      .value("GATED_GELU_TANH", Activation::kGatedGeluTanh);
   nb::class_<Build>(module, "Build")
       .def_ro("name", &Build::name)
       .def_ro("panel_width", &Build::panel_width)

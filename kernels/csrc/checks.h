@@ -19,7 +19,7 @@ bool has_shape(const Matrix<T>& matrix, Index rows, Index cols) {
 
 template <class T, class Out>
 void check(const LinearArgs<T, Out>& args, Index panel_width) {
-  const Index width = args.activation == Activation::kGatedSilu ? panel_width / 2 : panel_width;
+  const Index width = is_gated(args.activation) ? panel_width / 2 : panel_width;
   require(args.x.cols % 2 == 0, "linear: the number of input features must be even");
   const Index panels = ceil_div(args.out.cols, width), group = args.group_size;
   require(

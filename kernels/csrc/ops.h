@@ -28,7 +28,11 @@ struct Matrix {
   T* row(Index index) const { return data + index * stride; }
 };
 
-enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kQuickGelu, kGatedSilu };
+enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kQuickGelu, kGatedSilu, kGatedGeluTanh };
+
+constexpr bool is_gated(Activation activation) {
+  return activation == Activation::kGatedSilu || activation == Activation::kGatedGeluTanh;
+}
 
 inline constexpr Index kInt4PerWord = 8;
 // With 8-bit weights, x is rounded to 8 bits too. Both have a scale for each group of this size.

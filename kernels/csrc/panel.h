@@ -47,6 +47,7 @@ inline Vec activate(Activation activation, Vec x) {
     case Activation::kGelu:
       return gelu(x);
     case Activation::kGeluTanh:
+    case Activation::kGatedGeluTanh:
       return gelu_tanh<Out>(x);
     case Activation::kQuickGelu:
       return times_sigmoid<Out>(x, x * 1.702f);
@@ -61,7 +62,7 @@ inline Vec activate(Activation activation, Vec x) {
 template <class T, class Out>
 void epilogue(const LinearArgs<T, Out>& args, Index row, Index panel, const float* sums) {
   if (args.out_rows) row = args.out_rows[row];
-  const bool gated = args.activation == Activation::kGatedSilu;
+  const bool gated = is_gated(args.activation);
   const Index width = gated ? kPanelWidth / 2 : kPanelWidth;
   const Index count = min(width, args.out.cols - panel * width);
   const auto total = [&](Index half, Index column) {

@@ -15,6 +15,7 @@ class Activation(enum.Enum):
     GELU_TANH = 3
     QUICK_GELU = 4
     GATED_SILU = 5
+    GATED_GELU_TANH = 6
 
 _View = tuple[int, int, int, int, Element]
 _Pages = tuple[_View, _View, int, int]

@@ -40,7 +40,16 @@ class _TorchOpDetector(TorchFunctionMode):
     """Notices any work done by torch itself, which a replay of our kernels would leave out."""
 
     _METADATA_OPS = frozenset(
-        ["__get__", "__len__", "data_ptr", "frombuffer", "split_with_sizes", "stride", "view"]
+        [
+            "__get__",
+            "__len__",
+            "data_ptr",
+            "frombuffer",
+            "split_with_sizes",
+            "stride",
+            "unbind",
+            "view",
+        ]
     )
     saw_work = False
 
@@ -112,7 +121,7 @@ class CpuBackend(Backend):
         self, weight: Weight, bias: Tensor | None, activation: Activation
     ) -> LinearWeights:
         """The weights as [panels, steps, panel width, depth], not yet copied into that order."""
-        halves = 2 if activation is Activation.GATED_SILU else 1
+        halves = 2 if activation.is_gated else 1
         # `depth` values of an output fill one 32-bit lane. csrc/ops.h describes the layouts.
         if isinstance(weight, Tensor):
             values = weight.to(self.dtype)

@@ -18,6 +18,10 @@ from tectum_kernels.quantized import Weight
 from tectum_kernels.recurrent import DeltaRuleWeights, StateBatch, StatePages
 from tectum_kernels.transfers import Transfers
 
+# Dropping a multiple of this many keys from the start of a page table, and from every range in it,
+# changes no bit of a result. A sliding window's table need then not be as long as its sequence.
+KEY_ALIGNMENT = 1024
+
 
 class Activation(enum.Enum):
     NONE = enum.auto()
@@ -28,6 +32,11 @@ class Activation(enum.Enum):
     # SwiGLU, or vLLM's SiluAndMul. The weight is a gate projection stacked on an up projection,
     # and the result is silu(gate) * up.
     GATED_SILU = enum.auto()
+    GATED_GELU_TANH = enum.auto()  # GeGLU, or vLLM's GeluAndMul: the same with GELU_TANH.
+
+    @property
+    def is_gated(self) -> bool:
+        return self in (Activation.GATED_SILU, Activation.GATED_GELU_TANH)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +50,7 @@ class LinearWeights:
     # Both are 0 unless the weights are quantized.
     bits: int = 0
     group_size: int = 0
+    is_fp8: bool = False  # Otherwise, 8 bits are those of an `Int8Weight`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +58,10 @@ class KvPages:
     """One layer's paged KV cache. Each tensor is [KV heads, pages * elements of a page].
 
     A page is one layer's part of what vLLM calls a block, and `page_size` is its block_size.
+    The heads' rows may overlap in memory, where only some of the page numbers are in use.
+
+    The tensors have the back end's dtype, or else float8_e4m3fn. A value is then rounded to the
+    nearest as it is written, and one beyond the format's range becomes the largest that it has.
     """
 
     keys: Tensor
@@ -62,7 +76,9 @@ class PagedBatch:
 
     A row is one token, and all tensors are int32. Causal attention gives the row at position p the
     range [0, p + 1). Cross-attention may give a sequence several sets of keys, and a row any range
-    in each. One softmax spans them, and a row with no keys gives zeros.
+    in each. One softmax spans them, and a row with no keys gives zeros. With a sliding window, a
+    range starts later, and the pages before a sequence's earliest range may hold anything. A row
+    of an image that attends both ways has a range that ends past the row itself.
 
     In vLLM's words, `row_starts` is query_start_loc (flash-attn's cu_seqlens_q), `page_table` is
     block_table, `most_rows` is max_query_len and `key_counts` is seq_lens.
@@ -73,6 +89,7 @@ class PagedBatch:
     key_ranges: Tensor  # [rows, sets * 2]
     most_rows: int = 0  # Of any one sequence, if it is known.
     key_counts: Tensor | None = None  # [sequences], given only if the ranges are causal.
+    window: int = 0  # With `key_counts`, each range is cut to its last so many keys, unless 0.
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "PagedBatch":
         """The same batch with `move` applied to each tensor, as for a copy to the device."""
@@ -83,6 +100,7 @@ class PagedBatch:
             move(self.key_ranges),
             self.most_rows,
             counts,
+            self.window,
         )
 
 
@@ -195,6 +213,28 @@ class Backend(ABC):
     def gated_norm_heads(self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> None:
         """`norm_heads` times silu(gate), in place: flash-linear-attention's FusedRMSNormGated."""
         raise self._lacks("gated norm")
+
+    def add_norm(
+        self, residual: Tensor, x: Tensor, weight: Tensor, epsilon: float, scale: float = 1
+    ) -> None:
+        """residual = (residual + RMSNorm(x)) * scale, in place. All three tensors are float32."""
+        raise self._lacks("norm of a layer's output")
+
+    def zeros(self, rows: int, features: int) -> Tensor:
+        """Float32 zeros to add results to. Unlike torch's, a replayed step clears them again."""
+        raise self._lacks("zeros")
+
+    def copy(self, x: Tensor, features: Tensor | None = None) -> Tensor:
+        """`x`, which may be float32, in the back end's dtype. int32 `features` picks columns."""
+        raise self._lacks("copy")
+
+    def multiply(self, x: Tensor, factors: Tensor) -> None:
+        """x *= factors, in place. `factors` is float32, and shaped like `x`."""
+        raise self._lacks("elementwise product")
+
+    def scale_routing(self, routing: Routing, expert_scales: Tensor) -> None:
+        """Multiply each weight by its expert's scale, in place. The scales are float32."""
+        raise self._lacks("expert scales")
 
     def causal_conv1d(
         self, x: Tensor, weight: Tensor, state: StatePages, batch: StateBatch

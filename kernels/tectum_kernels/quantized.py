@@ -68,7 +68,27 @@ class Int8Weight:
         return _with_headers(self.scales.view(torch.int32), self.levels.view(torch.uint8) + offset)
 
 
-Weight = Tensor | Int4Weight | Int8Weight
+@dataclass(frozen=True, slots=True)
+class Fp8Weight:
+    """W8A16: value * scale, with a scale for each output and group of input features.
+
+    Blocks, and one scale for a whole output or a whole layer, are all given in this form.
+    """
+
+    bits: ClassVar[int] = 8
+    values: Tensor  # float8_e4m3fn [out, in]
+    scales: Tensor  # float32 [out, groups]
+    group_size: int  # All of the inputs, or a multiple of 16. The last group may be shorter.
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def dequantized(self) -> Tensor:
+        scales = self.scales.repeat_interleave(self.group_size, dim=1)
+        return self.values.float() * scales[:, : self.values.shape[1]]
+
+
+Weight = Tensor | Int4Weight | Int8Weight | Fp8Weight
 
 
 def _with_headers(headers: Tensor, level_bytes: Tensor) -> Tensor:

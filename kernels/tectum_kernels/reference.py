@@ -16,13 +16,18 @@ from tectum_kernels.interface import (
     LinearWeights,
     PagedBatch,
 )
-from tectum_kernels.quantized import Int4Weight, Int8Weight, Weight
+from tectum_kernels.quantized import Fp8Weight, Int4Weight, Int8Weight, Weight
 from tectum_kernels.recurrent import NO_STATE, DeltaRuleWeights, StateBatch, StatePages
 
 
 def _silu_and_mul(x: Tensor) -> Tensor:
     gate, up = x.chunk(2, 1)
     return functional.silu(gate) * up
+
+
+def _gelu_and_mul(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, 1)
+    return functional.gelu(gate, approximate="tanh") * up
 
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -32,6 +37,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
     Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
     Activation.GATED_SILU: _silu_and_mul,
+    Activation.GATED_GELU_TANH: _gelu_and_mul,
 }
 
 
@@ -47,9 +53,9 @@ class ReferenceBackend(Backend):
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
     ) -> LinearWeights:
-        if isinstance(weight, Int4Weight):
+        if isinstance(weight, Int4Weight | Fp8Weight):
             weight = weight.dequantized()
-        out_features = len(weight) // 2 if activation is Activation.GATED_SILU else len(weight)
+        out_features = len(weight) // 2 if activation.is_gated else len(weight)
         bias = None if bias is None else bias.float()
         if isinstance(weight, Int8Weight):
             return LinearWeights(weight.dequantized(), bias, out_features, activation, weight.bits)
@@ -94,7 +100,10 @@ class ReferenceBackend(Backend):
     def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, pages: KvPages) -> None:
         for cache, rows in ((pages.keys, keys), (pages.values, values)):
             by_slot = cache.view(len(cache), -1, pages.head_size)
-            by_slot[:, slots] = _heads(rows, pages.head_size).to(self.dtype)
+            heads = _heads(rows, pages.head_size)
+            if cache.dtype is torch.float8_e4m3fn:  # It has no infinity.
+                heads = heads.clamp(torch.finfo(cache.dtype).min, torch.finfo(cache.dtype).max)
+            by_slot[:, slots] = heads.to(cache.dtype)
 
     def paged_attention(self, queries: Tensor, pages: KvPages, batch: PagedBatch) -> Tensor:
         out = []
@@ -104,7 +113,7 @@ class ReferenceBackend(Backend):
         for (start, end), tables in zip(rows, block_tables, strict=True):
             slots, visible = [], []
             for table, ranges in zip(tables, batch.key_ranges[start:end].split(2, 1), strict=True):
-                positions = torch.arange(int(ranges.max()))
+                positions = torch.arange(int(ranges.min()), int(ranges.max()))
                 slots.append(table[positions // size] * size + positions % size)
                 visible.append((ranges[:, :1] <= positions) & (positions < ranges[:, 1:]))
             keys, values = (
@@ -144,6 +153,24 @@ class ReferenceBackend(Backend):
         heads = x.float().unflatten(1, (-1, len(weight)))
         normed = functional.rms_norm(heads, [len(weight)], weight, epsilon).flatten(1)
         x.copy_(normed * functional.silu(gate.float()))
+
+    def add_norm(
+        self, residual: Tensor, x: Tensor, weight: Tensor, epsilon: float, scale: float = 1
+    ) -> None:
+        residual += functional.rms_norm(x, list(weight.shape), weight, epsilon)
+        residual *= scale
+
+    def zeros(self, rows: int, features: int) -> Tensor:
+        return torch.zeros(rows, features)
+
+    def copy(self, x: Tensor, features: Tensor | None = None) -> Tensor:
+        return (x if features is None else x[:, features]).to(self.dtype, copy=True)
+
+    def multiply(self, x: Tensor, factors: Tensor) -> None:
+        x.copy_(x.float() * factors)
+
+    def scale_routing(self, routing: Routing, expert_scales: Tensor) -> None:
+        routing.weights.mul_(expert_scales[routing.expert_ids])
 
     def causal_conv1d(
         self, x: Tensor, weight: Tensor, state: StatePages, batch: StateBatch
