@@ -1,6 +1,7 @@
 """A model's shape, and the one adapter that reads it from a transformers config."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tectum.models.loading.checkpoint import Checkpoint
@@ -54,6 +55,19 @@ class ExpertsSpec:
 
 
 @dataclass(frozen=True)
+class SlidingWindowSpec:
+    """Layers in which a token attends only to the last `size` tokens, its own included."""
+
+    layers: tuple[int, ...]
+    size: int
+    # In these layers, they stand in for the decoder's fields of the same names.
+    kv_heads: int
+    head_size: int
+    rotary: RotarySpec
+    bidirectional_spans: bool = False
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
     hidden_size: int
@@ -76,6 +90,30 @@ class DecoderSpec:
     recurrent: RecurrentSpec | None = None
     experts: ExpertsSpec | None = None
     input_only_tokens: int = 0  # Past the vocabulary: they can be read but not generated.
+    sliding_window: SlidingWindowSpec | None = None
+    # In full attention, a token of an image or a frame also sees the later tokens of that unit.
+    bidirectional_spans: bool = False
+    # Layers that have no keys or values of their own, each with the earlier one whose it reads:
+    # vLLM's kv_sharing_target_layer_name.
+    kv_sharing: Mapping[int, int] = field(default_factory=dict)
+
+    def of_layer(self, index: int) -> "DecoderSpec":
+        """With the heads and the rotary embedding that this layer has."""
+        window = self.sliding_window
+        if window is None or index not in window.layers:
+            return self
+        return replace(
+            self,
+            kv_heads=window.kv_heads,
+            head_size=window.head_size,
+            rotary=window.rotary,
+            bidirectional_spans=window.bidirectional_spans,
+        )
+
+    @property
+    def has_bidirectional_spans(self) -> bool:
+        """In any layer. A unit's tokens must then all be computed in one step."""
+        return any(self.of_layer(index).bidirectional_spans for index in range(self.layers))
 
     @property
     def input_vocab_size(self) -> int:

@@ -5,7 +5,7 @@ buffers, into which each step's inputs are copied.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -33,9 +33,7 @@ class DecodeGraphs:
         rows = self._max_rows = max(self.capture_sizes, default=0)
         device = decoder.backend.device
         self._hidden_states = torch.zeros(rows, spec.hidden_size, device=device)
-        frequencies = len(spec.rotary.frequencies) if spec.rotary else 0
-        self._cos = torch.zeros(rows, frequencies, device=device)
-        self._sin = torch.zeros(rows, frequencies, device=device)
+        self._row_inputs = [like.new_zeros(rows, like.shape[1]) for like in _row_inputs(decoder)]
         self._query_start_loc = torch.arange(rows + 1, dtype=torch.int32, device=device)
         self._slot_mapping = torch.zeros(rows, dtype=torch.int32, device=device)
         self._block_tables = torch.zeros(rows, max_blocks, dtype=torch.int32, device=device)
@@ -52,9 +50,11 @@ class DecodeGraphs:
     def replay(self, batch: DecoderBatch) -> Tensor:
         """The hidden states after the last layer. The next call overwrites them."""
         rows, attention = len(batch.slot_mapping), batch.attention
-        self._hidden_states[:rows] = self._decoder.embed(batch)
-        if cos_sin := self._decoder.cos_sin(batch):
-            self._cos[:rows], self._sin[:rows] = cos_sin
+        embedded = self._decoder.embed(batch)
+        self._hidden_states[:rows] = embedded
+        row_inputs = self._decoder.row_inputs(batch, embedded)
+        for static, values in zip(self._row_inputs, row_inputs, strict=True):
+            static[:rows] = values
         self._slot_mapping[:rows] = batch.slot_mapping
         self._block_tables[:rows, : attention.page_table.shape[1]] = attention.page_table
         self._key_ranges[:rows] = attention.key_ranges
@@ -101,7 +101,15 @@ class DecodeGraphs:
             states=states if self._kv_cache.state_blocks else None,
         )
         hidden_states = self._hidden_states[:size]
-        cos_sin = (self._cos[:size], self._sin[:size]) if self._decoder.spec.rotary else None
+        row_inputs = [static[:size] for static in self._row_inputs]
         return lambda: self._decoder.run_layers(
-            hidden_states, batch, cos_sin, self._kv_cache.layers
+            hidden_states, batch, row_inputs, self._kv_cache.layers
         )
+
+
+def _row_inputs(decoder: Decoder) -> Sequence[Tensor]:
+    """Those of one token, which show how many there are and how wide."""
+    zero = torch.zeros(1, dtype=torch.int32, device=decoder.backend.device)
+    positions = np.zeros((decoder.spec.position_axes, 1), np.int32)
+    batch = DecoderBatch(zero, positions, (), zero, PagedBatch(zero, zero, zero))
+    return decoder.row_inputs(batch, decoder.embed(batch))

@@ -10,7 +10,7 @@ from tectum.models.layers.norm import Norm, decoder_norm
 from tectum.models.loading.loader import Loader, OutputShard
 from tectum.models.rotary import RotarySpec
 from tectum.models.spec import DecoderSpec
-from tectum_kernels import Backend, KvPages
+from tectum_kernels import Backend
 
 CosSin = tuple[Tensor, Tensor]
 
@@ -77,9 +77,9 @@ class SelfAttention:
         x: Tensor,
         batch: DecoderBatch,
         cos_sin: CosSin | None,
-        pages: LayerCache,
+        cache: LayerCache,
     ) -> None:
-        assert isinstance(pages, KvPages)
+        pages, slot_mapping, attention = batch.attention_in(cache)
         backend = self._backend
         projected = self._qkv_proj(x, batch.adapters)
         queries, *gates, keys, values = projected.split_with_sizes(self._widths, 1)
@@ -90,8 +90,8 @@ class SelfAttention:
         if cos_sin:
             self._rotate(queries, cos_sin)
             self._rotate(keys, cos_sin)
-        backend.write_cache(keys, values, batch.slot_mapping, pages)
-        attended = backend.paged_attention(queries, pages, batch.attention)
+        backend.write_cache(keys, values, slot_mapping, pages)
+        attended = backend.paged_attention(queries, pages, attention)
         if gates:
             backend.sigmoid_gate(attended, gates[0])
         self._o_proj.add_to(residual, attended, batch.adapters)

@@ -1,7 +1,7 @@
 """What a decoder is given for one step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,30 @@ class LayerState:
     delta: StatePages
 
 
-LayerCache = KvPages | LayerState
+@dataclass(frozen=True, slots=True)
+class WindowPages:
+    """The pages of a layer with a sliding window, and which of the window's tables finds them."""
+
+    pages: KvPages
+    table: int
+
+
+LayerCache = KvPages | WindowPages | LayerState
+
+
+@dataclass(frozen=True, slots=True)
+class WindowBatch:
+    """The sliding layers' metadata. They fill several blocks, so a sequence has several tables."""
+
+    slot_mappings: Tensor  # [tables, rows]
+    page_tables: Tensor  # [tables, sequences, pages]
+    attention: PagedBatch  # With the first table.
+
+    def uploaded(self, transfers: Transfers) -> "WindowBatch":
+        upload = transfers.upload
+        return WindowBatch(
+            upload(self.slot_mappings), upload(self.page_tables), self.attention.moved(upload)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +76,17 @@ class DecoderBatch:
     adapters: AdapterRows = ()
     cross: CrossBatch | None = None
     states: StateBatch | None = None  # Given if the model has recurrent layers.
+    window: WindowBatch | None = None  # Given if the model has a sliding window.
+
+    def attention_in(self, cache: LayerCache) -> tuple[KvPages, Tensor, PagedBatch]:
+        """A self-attention layer's pages, its slot mapping and its attention metadata."""
+        if isinstance(cache, KvPages):
+            return cache, self.slot_mapping, self.attention
+        assert isinstance(cache, WindowPages)
+        assert self.window is not None
+        page_table = self.window.page_tables.unbind()[cache.table]
+        attention = replace(self.window.attention, page_table=page_table)
+        return cache.pages, self.window.slot_mappings.unbind()[cache.table], attention
 
     def uploaded(self, transfers: Transfers) -> "DecoderBatch":
         upload = transfers.upload
@@ -65,6 +99,7 @@ class DecoderBatch:
             uploaded_rows(self.adapters, transfers),
             self.cross.uploaded(transfers) if self.cross else None,
             self.states.moved(upload) if self.states else None,
+            self.window.uploaded(transfers) if self.window else None,
         )
 
 

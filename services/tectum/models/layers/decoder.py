@@ -29,12 +29,13 @@ class Decoder(ABC):
     def __call__(self, batch: DecoderBatch, cache: Sequence[LayerCache]) -> Tensor:
         """Write the rows' keys, values and states, and return the residual stream at its end."""
         residual = self.embed(batch)
-        self.run_layers(residual, batch, self.cos_sin(batch), cache)
+        self.run_layers(residual, batch, self.row_inputs(batch, residual), cache)
         return residual
 
-    def cos_sin(self, batch: DecoderBatch) -> CosSin | None:
+    def row_inputs(self, batch: DecoderBatch, embedded: Tensor) -> Sequence[Tensor]:
+        """What else the layers read for each row, as [rows, features]: by default, cos and sin."""
         rotary = self.spec.rotary
-        return rotary_cos_sin(rotary, batch.positions, self.backend) if rotary else None
+        return rotary_cos_sin(rotary, batch.positions, self.backend) if rotary else ()
 
     @abstractmethod
     def embed(self, batch: DecoderBatch) -> Tensor:
@@ -45,7 +46,7 @@ class Decoder(ABC):
         self,
         residual: Tensor,
         batch: DecoderBatch,
-        cos_sin: CosSin | None,
+        row_inputs: Sequence[Tensor],
         cache: Sequence[LayerCache],
     ) -> None:
         """This is captured as a CUDA graph and replayed, so it must not read a tensor's values."""
@@ -130,12 +131,13 @@ class LlamaDecoder(Decoder):
         self,
         residual: Tensor,
         batch: DecoderBatch,
-        cos_sin: CosSin | None,
+        row_inputs: Sequence[Tensor],
         cache: Sequence[LayerCache],
     ) -> None:
         size = self.spec.hidden_size
+        cos, sin = row_inputs
         for depth, (layer, pages) in enumerate(zip(self._layers, cache, strict=True), start=1):
-            layer.add_to(residual, batch, cos_sin, pages)
+            layer.add_to(residual, batch, (cos, sin), pages)
             # With Qwen3-VL's deepstack, an embedding is several hidden sizes wide. Its first part
             # replaced the token, and each later part is added after one of the first layers.
             for row, embeddings in batch.media:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tectum.models.families.opt.spec import OptSpec
-from tectum.models.layers.attention import CosSin, SelfAttention
+from tectum.models.layers.attention import SelfAttention
 from tectum.models.layers.batch import DecoderBatch, LayerCache
 from tectum.models.layers.decoder import Decoder, load_embeddings_and_lm_head
 from tectum.models.layers.mlp import Mlp
@@ -77,7 +77,7 @@ class OptDecoder(Decoder):
         self,
         residual: Tensor,
         batch: DecoderBatch,
-        cos_sin: CosSin | None,
+        row_inputs: Sequence[Tensor],
         cache: Sequence[LayerCache],
     ) -> None:
         for layer, pages in zip(self._layers, cache, strict=True):
