@@ -39,7 +39,12 @@ class _Projection:
 
 
 def load_experts(
-    loader: Loader, name: str, hidden_size: int, spec: ExpertsSpec
+    loader: Loader,
+    name: str,
+    hidden_size: int,
+    spec: ExpertsSpec,
+    *,
+    activation: Activation = Activation.GATED_SILU,
 ) -> tuple[GroupedLinear, GroupedLinear]:
     """gate_up_proj and down_proj, with this rank's shard of the intermediate features."""
     size = spec.intermediate_size
@@ -50,7 +55,7 @@ def load_experts(
         hidden_size,
         [shard, shard],
         ALL,
-        Activation.GATED_SILU,
+        activation,
     )
     down = _Projection("down_proj", {"down_proj": hidden_size}, size, [ALL], shard, Activation.NONE)
     # transformers saves a family that was published transposed in the usual order. One stack alone
