@@ -178,11 +178,21 @@ def test_every_flag_at_fault_is_named_in_one_message(config):
         settings(
             """serve a/b --enable-sleep-mode --hf-token hush --max-logprobs -1 -O3 --config c.yaml
             --speculative-config.method ngram --speculative-config.num_speculative_tokens=3
-            --kv-cache-dtype fp8 -pp 2 --quantization fp8 --tool-call-parser mistral"""
+            --kv-cache-dtype fp8_e5m2 -pp 2 --quantization gguf --tool-call-parser mistral"""
         )
     assert [line.split()[0] for line in str(refusal.value).splitlines()] == [
         *("--enable-sleep-mode", "--hf-token", "--max-logprobs", "-O3", "--speculative-config"),
-        *("--hf-overrides", "--kv-cache-dtype", "--pipeline-parallel-size"),
-        *("--tool-call-parser", "--quantization"),
+        *("--hf-overrides", "--pipeline-parallel-size"),
+        *("--tool-call-parser", "--quantization", "--kv-cache-dtype"),
     ]
     assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("command", "dtype"),
+    [("serve", "fp8"), ("decode", "fp8"), ("gateway", "auto"), ("encoder", "auto")],
+)
+def test_every_service_takes_the_kv_cache_dtype_and_decode_reads_it(config, command, dtype):
+    config.write_text("kv-cache-dtype: fp8")
+    assert settings(f"{command} --kv-cache-dtype fp8").kv_cache_dtype == dtype
+    assert settings(f"{command} --config c.yaml").kv_cache_dtype == dtype

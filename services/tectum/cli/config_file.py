@@ -42,7 +42,7 @@ def fill_in(arguments: argparse.Namespace, path: Path) -> list[str]:
     for entry in _read(path):
         flag = _FLAGS_BY_OPTION.get(entry.option)
         # argparse keeps --model and vLLM's own flags under their options, and ours under names.
-        name = flag.name if flag else entry.option
+        name = flag.name if flag and flag.name in given else entry.option
         if dotted_options.is_dotted(entry.option):
             text = entry.text if entry.truth is None else json.dumps(entry.truth)
             dotted.append(DottedOption.parse(entry.option, text))

@@ -39,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
         config_help = "a YAML file of flags, as in vLLM; the command line wins"
         command.add_argument("--config", action="append", metavar="FILE", help=config_help)
         flags.add_flags(command, declared)
-        vllm_flags.add_flags(command)
+        vllm_flags.add_flags(command, [flag.option for flag in declared])
 
     serve_flags = [flag for flag in FLAGS.values() if not flag.set_by_serve]
     add_server("serve", "run all three services on this machine", serve_flags)

@@ -3,7 +3,7 @@
 import argparse
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from tectum.cli.flags import read_settings
@@ -41,7 +41,7 @@ _WITH_VALUES: dict[str, tuple[tuple[str, ...] | None, str]] = {
     "--cpu-offload-gb": (("0", "0.0"), "weights are never offloaded"),
     "--data-parallel-size": (("1",), "run more decode services, and give each to --decode"),
     "--distributed-executor-backend": (("mp", "uni"), "the ranks are processes on one machine"),
-    "--kv-cache-dtype": (("auto",), "the KV cache has the model's --dtype"),
+    "--kv-cache-dtype": (None, "only decode has a KV cache"),
     "--load-format": (("auto", "safetensors"), "the format is told from the files"),
     "--max-cpu-loras": (None, "every adapter stays in memory"),
     "--mm-encoder-tp-mode": (("data", "weights"), "each encoder holds the whole vision tower"),
@@ -93,11 +93,13 @@ def with_dashes(option: str) -> str:
     return name.replace("_", "-") + dot + keys
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, declared: Collection[str]) -> None:
+    """`declared` are the command's own options. One service may read what another ignores."""
     for flag in _SWITCHES:
         parser.add_argument(flag, dest=flag, action="store_true", help=argparse.SUPPRESS)
     for flag in _WITH_VALUES:
-        parser.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
+        if flag not in declared:
+            parser.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
 
 
 def negated(option: str) -> str:
@@ -153,7 +155,7 @@ def report_flags(arguments: argparse.Namespace) -> None:
         if given[flag]:
             logger.info("%s is not needed: %s", flag, note)
     for flag, (_, note) in _WITH_VALUES.items():
-        if given[flag]:
+        if given.get(flag):
             logger.info("%s has no effect: %s", flag, note)
 
 

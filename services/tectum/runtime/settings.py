@@ -87,6 +87,9 @@ def _flag(default: Any, roles: Role, help: str, **options: bool) -> Any:
 _GATEWAY, _ENCODER, _DECODE = Role
 _ALL = _GATEWAY | _ENCODER | _DECODE
 _CpuBuild = Literal["avx512_bf16", "avx512", "avx2", "neon_bf16", "neon", "portable"]
+_Quantization = Literal[
+    "awq", "awq_marlin", "compressed-tensors", "fp8", "gptq", "gptq_marlin", "int8", "moe_wna16"
+]
 
 
 @dataclass(frozen=True)
@@ -268,10 +271,11 @@ class Settings:
     dtype: Literal["auto", "bfloat16", "float32", "float", "float16", "half"] = _flag(
         "auto", _ENCODER | _DECODE, "the type of weights and activations; `auto` is `bfloat16`"
     )
-    quantization: Literal["awq", "awq_marlin", "int8"] | None = _flag(
+    quantization: _Quantization | None = _flag(
         None,
         _ENCODER | _DECODE,
-        "`int8` rounds the language model as it loads, on a CPU; `awq` insists on AWQ weights",
+        "`int8` rounds the language model as it loads, on a CPU; the others insist that the "
+        "checkpoint is in that format (default: the checkpoint's)",
     )
     device: Literal["auto", "cpu", "cuda"] = _flag(
         "auto", _ENCODER | _DECODE, "`auto` takes a GPU if there is one"
@@ -343,6 +347,11 @@ class Settings:
         0.04, _DECODE, "the longest that a token, but not the first or last, waits for the next"
     )
     block_size: PositiveCount = _flag(16, _DECODE, "tokens in a KV block; a multiple of 16")
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = _flag(
+        "auto",
+        _DECODE,
+        "`auto` is `--dtype`; `fp8`, or `fp8_e4m3`, holds keys and values in 8 bits",
+    )
     kv_cache_memory_bytes: Bytes | None = _flag(
         None,
         _DECODE,
