@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tectum import Client, SamplingParams, Video
-from tectum.decode.runner.kv_tensors import state_blocks
-from tectum.protocol.limits import blocks_for_states
-from tectum.runtime.arithmetic import ceil_div
+from tectum.decode.runner.kv_layout import KvLayout
+from tectum.protocol.limits import DecodeLimits, blocks_for_states
+from tectum_kernels.cpu import CpuBackend
 from tests.support.in_process import InProcess
 from tests.support.media import image_part, picture, user, video_part
 from tests.support.reference import (
@@ -49,12 +49,18 @@ class ServedFamily:
         """Tiny chunks, and a pool that holds little more than the longest request."""
         blocks = 1 + (max(len(e.prompt_token_ids) for e in self.expected.values()) + TOKENS) // 16
         spec = self.reference.ours.spec.decoder
-        padded_head_size = ceil_div(spec.head_size, 16) * 16
-        block_bytes = spec.pages_per_block * 2 * spec.kv_heads * 16 * padded_head_size * 4
+        layout = KvLayout(spec, CpuBackend(torch.float32), 16)
         cross_blocks = 6 if spec.cross_layers else 0
         # Two requests must be able to start, or else neither would be preempted.
-        for_states = blocks_for_states(state_blocks(spec, block_bytes), sequences=2)
-        pool = (blocks + 1 + cross_blocks + for_states) * block_bytes
+        for_states = blocks_for_states(layout.state_blocks, sequences=2)
+        groups = layout.with_groups(DecodeLimits(1, 1, 7, 16, 1, 1))
+        media = self.reference.ours.spec.media
+        longest_span = min(media.largest_unit_rows if media else 0, 16 * blocks)
+        for_windows = groups.blocks_for_windows(
+            0, 16 * blocks, 1, groups.longest_chunk(longest_span)
+        )
+        for_windows += groups.sliding_blocks
+        pool = (blocks + 1 + cross_blocks + for_states + for_windows) * layout.block_bytes
         limits = [f"--max-model-len={16 * blocks}", f"--kv-cache-memory-bytes={pool}"]
         swap = f"--swap-space={int(self.preemption == 'swap')}"
         return ["--dtype=float32", "--max-num-batched-tokens=7", swap, *limits]

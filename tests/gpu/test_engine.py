@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tectum.decode.runner.kv_layout import KvLayout
 from tectum.decode.runner.profile_run import profile_run
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
@@ -133,7 +134,7 @@ def test_the_step_that_sizes_the_cache_runs(backend, checkpoint):
     decoder = Offline(checkpoint("qwen2_vl")[0], backend).decoder
     shapes, logits = [], decoder.logits
     decoder.logits = lambda rows: shapes.append(len(rows)) or logits(rows)
-    profile_run(decoder, 5, 2, 16)
+    profile_run(decoder, KvLayout(decoder.spec, decoder.backend, 16), 5, 2)
     assert shapes == [2]
 
 

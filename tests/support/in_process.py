@@ -10,7 +10,8 @@ from tectum.decode.engine.step import Chunk, CrossChunk
 from tectum.decode.engine.step_inputs import runner_input
 from tectum.decode.runner.executor import Executor
 from tectum.decode.runner.inputs import prepare_inputs
-from tectum.decode.runner.kv_tensors import KvTensors, block_bytes, state_blocks
+from tectum.decode.runner.kv_layout import KvLayout
+from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.models.loading.weights import open_weights
 from tectum.protocol.limits import DecodeLimits
@@ -33,26 +34,27 @@ class InProcess:
             self.decoder = model.load_decoder(loader)
         self.tower = model.load_tower(for_tower) if model.family.takes_media else None
 
-    def logits(self, case, answer, adapter=""):
+    def logits(self, case, answer, adapter="", fp8=False):
         """The logits before each token of `answer`, with everything prefilled at once."""
         prompt = prompt_for(
             self.model, case.message, dtype=self.dtype, mm_processor_kwargs=case.processor_kwargs
         )
-        limits = DecodeLimits(1, 1, 1, _BLOCK, 1, 1, self.decoder.spec.cross_packing)
+        layout = KvLayout(self.decoder.spec, self.decoder.backend, _BLOCK, fp8=fp8)
+        limits = layout.with_groups(DecodeLimits(1, 1, 1, _BLOCK, 1, 1))
         request = Request(0, replace(prompt.plan, adapter=adapter), Sampling(1), Place(0), limits)
         (sequence,), blocks = request.sequences, itertools.count()
         for token_id in answer[:-1]:
             request.append(sequence, token_id)
         sequence.block_table += itertools.islice(blocks, limits.blocks_for(sequence.length))
-        spec, backend = self.decoder.spec, self.decoder.backend
-        state_size = state_blocks(spec, block_bytes(spec, backend, _BLOCK))
-        sequence.next_state += itertools.islice(blocks, state_size)
+        window_blocks = len(sequence.block_table) * limits.sliding_blocks
+        sequence.window_table += itertools.islice(blocks, window_blocks)
+        sequence.next_state += itertools.islice(blocks, limits.state_blocks)
         for table in request.cross_tables:
             table.blocks += itertools.islice(blocks, table.num_blocks)
         rows = (self.tower.encode([pixels])[0].contiguous() for pixels in pixels_of(prompt))
         embeddings = [bytearray(unit_rows.view(torch.uint8).numpy()) for unit_rows in rows]
 
-        kv_cache = KvTensors(self.decoder, _BLOCK, next(blocks))
+        kv_cache = KvTensors(layout, next(blocks))
         runner = ModelRunner(Executor(self.decoder, kv_cache))
         for cross in map(CrossChunk, request.cross_tables, request.units, embeddings):
             runner.execute_model([runner_input(request, cross)])

@@ -12,7 +12,7 @@ from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.events import Ended, Need, Tokens
 from tectum.decode.engine.preparation import matchers_for, new_request
 from tectum.decode.runner.executor import build_executor
-from tectum.decode.runner.kv_tensors import block_bytes, state_blocks
+from tectum.decode.runner.kv_layout import KvLayout
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.models.loading.loader import Loader
 from tectum.models.loading.tensor_files import TensorFiles
@@ -86,15 +86,15 @@ class Offline:
         block_size=16,
         eager=False,
         states=16,
+        fp8=False,
     ):
-        """A new engine, with an empty cache. It has `blocks`, and room for `states` sequences'."""
-        packing = self.spec.decoder.cross_packing
-        spec = self.spec.decoder
-        state = state_blocks(spec, block_bytes(spec, self.backend, block_size))
-        blocks += blocks_for_states(state, states)
-        limits = DecodeLimits(context, sequences, tokens, block_size, blocks, 2**28, packing, state)
+        """A new engine, with an empty cache. It has `blocks` for every layer, and `states` too."""
+        layout = KvLayout(self.spec.decoder, self.backend, block_size, fp8=fp8)
+        blocks += blocks * layout.sliding_blocks + blocks_for_states(layout.state_blocks, states)
+        limits = DecodeLimits(context, sequences, tokens, block_size, blocks, 2**28)
+        limits = layout.with_groups(limits)
         config = EngineConfig(limits, swap_blocks, 64, 2**30, 600, 2, max_unread_tokens=2**20)
-        self.executor = build_executor(self.decoder, config, eager=eager)
+        self.executor = build_executor(self.decoder, layout, config, eager=eager)
         self.engine = Engine(
             config, ModelRunner(self.executor), time.monotonic, self._events.append
         )

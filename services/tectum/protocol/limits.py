@@ -4,6 +4,8 @@ The gateway checks with the limits that the pods advertise, before anything is e
 checks again, because its scheduler's guarantee of progress rests on it.
 """
 
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tectum.protocol.plan import Plan, Unit
@@ -22,6 +24,10 @@ class DecodeLimits:
     window_bytes: int
     cross_packing: int = 1  # How many cross-attention keys fit in the room of one token.
     state_blocks: int = 0  # The blocks that one recurrent state takes, if the model has any.
+    sliding_window: int = 0  # In tokens, if the model has layers that attend to only so many.
+    sliding_blocks: int = 0  # The blocks that those layers take for each `block_size` tokens.
+    # A unit's tokens attend to each other both ways, so they must all be computed in one step.
+    bidirectional_spans: bool = False
 
     @property
     def seq_slots(self) -> int:
@@ -34,15 +40,35 @@ class DecodeLimits:
     def cross_blocks(self, unit: Unit) -> int:
         return ceil_div(unit.rows, self.block_size * self.cross_packing)
 
-    def blocks_for_states(self, sequences: int) -> int:
-        return blocks_for_states(self.state_blocks, sequences)
+    def longest_chunk(self, longest_span: int) -> int:
+        """The most rows of one sequence in a step."""
+        return max(self.max_num_batched_tokens, longest_span if self.bidirectional_spans else 0)
+
+    def blocks_for_sequences(self, prompt: int, length: int, n: int, longest_span: int) -> int:
+        """The most that `n` sequences of `length` rows ever hold, if they fork from one prompt."""
+        shared, rest = divmod(prompt, self.block_size)
+        blocks = shared + n * self.blocks_for(rest + length - prompt)
+        blocks += self.blocks_for_windows(prompt, length, n, self.longest_chunk(longest_span))
+        blocks += blocks_for_states(self.state_blocks, n)
+        if self.bidirectional_spans and longest_span:
+            # For a moment's use, to copy the blocks in which a cache hit has ended with a unit.
+            blocks += 1 + self.sliding_blocks
+        return blocks
+
+    def blocks_for_windows(self, prompt: int, length: int, n: int, chunk: int) -> int:
+        """The same for the sliding layers alone, while one sequence computes `chunk` rows."""
+        shared, rest = divmod(prompt, self.block_size)
+        own = self.blocks_for(rest + length - prompt)
+        window = self.blocks_for(self.sliding_window - 1) + 1  # Wherever in a block it begins.
+        between_steps = min(n * window, min(shared, window) + n * min(own, window))
+        in_a_step = between_steps + self.blocks_for(chunk - 1)
+        return min(shared + n * own, in_a_step) * self.sliding_blocks
 
     def default_max_tokens(self, plan: Plan, n: int) -> int:
         """The context left after the prompt, or less where the KV cache holds less for `n`."""
-        prompt = len(plan.token_ids)
-        blocks_each = (self.num_blocks - self._shared_blocks(plan) - self.blocks_for_states(n)) // n
-        cache_room = blocks_each * self.block_size - prompt % self.block_size + 1
-        return max(1, min(self.max_model_len - prompt, cache_room))
+        choices = range(1, self.max_model_len - len(plan.token_ids) + 1)
+        fitting = bisect_right(choices, self.num_blocks, key=self._blocks_by_max_tokens(plan, n))
+        return max(1, fitting)
 
     def check(self, plan: Plan, sampling: Sampling) -> None:
         prompt = len(plan.token_ids)
@@ -61,10 +87,7 @@ class DecodeLimits:
                 f"n={sampling.n} is over the limit of {self.seq_slots} sequences in a step "
                 f"({'--max-num-seqs' if by_seqs else '--max-num-batched-tokens'})"
             )
-        # The last token is sampled but never fed back, so it takes no slot.
-        own_tokens = prompt % self.block_size + sampling.max_tokens - 1
-        blocks = self._shared_blocks(plan) + sampling.n * self.blocks_for(own_tokens)
-        blocks += self.blocks_for_states(sampling.n)
+        blocks = self._blocks_by_max_tokens(plan, sampling.n)(sampling.max_tokens)
         if blocks > self.num_blocks:
             raise InvalidRequest(
                 f"a prompt of {prompt} tokens with n={sampling.n} and "
@@ -74,10 +97,17 @@ class DecodeLimits:
         for unit in plan.units:
             check_unit_fits(unit, self.window_bytes, "--embedding-window-bytes")
 
-    def _shared_blocks(self, plan: Plan) -> int:
-        """Those that all of a request's sequences share: cross keys, and the prompt's full ones."""
+    def _blocks_by_max_tokens(self, plan: Plan, n: int) -> Callable[[int], int]:
+        """The most blocks that the request ever holds, as a function of its max_tokens."""
+        prompt, longest_span = len(plan.token_ids), plan.longest_span
         cross = sum(map(self.cross_blocks, plan.cross_units))
-        return cross + len(plan.token_ids) // self.block_size
+
+        def blocks(max_tokens: int) -> int:
+            # The last token is sampled but never fed back, so it takes no slot.
+            length = prompt + max_tokens - 1
+            return cross + self.blocks_for_sequences(prompt, length, n, longest_span)
+
+        return blocks
 
 
 def blocks_for_states(state_blocks: int, sequences: int) -> int:

@@ -81,6 +81,10 @@ class Plan:
         return [*self.cross_units, *(span.unit for span in self.spans)]
 
     @property
+    def longest_span(self) -> int:
+        return max((span.unit.rows for span in self.spans), default=0)
+
+    @property
     def nbytes(self) -> int:
         return self.token_ids.nbytes + self.positions.nbytes
 

@@ -158,4 +158,7 @@ def limits_from_wire(message: decode_pb2.DecodeLimits) -> DecodeLimits:
         window_bytes=message.window_bytes,
         cross_packing=message.cross_packing or 1,
         state_blocks=message.state_blocks,
+        sliding_window=message.sliding_window,
+        sliding_blocks=message.sliding_blocks,
+        bidirectional_spans=message.bidirectional_spans,
     )

@@ -156,6 +156,9 @@ class DecodeLimits(_message.Message):
     WINDOW_BYTES_FIELD_NUMBER: _builtins.int
     CROSS_PACKING_FIELD_NUMBER: _builtins.int
     STATE_BLOCKS_FIELD_NUMBER: _builtins.int
+    SLIDING_WINDOW_FIELD_NUMBER: _builtins.int
+    SLIDING_BLOCKS_FIELD_NUMBER: _builtins.int
+    BIDIRECTIONAL_SPANS_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     max_num_seqs: _builtins.int
     max_num_batched_tokens: _builtins.int
@@ -167,6 +170,13 @@ class DecodeLimits(_message.Message):
     """How many cross-attention keys fit in the room of one token."""
     state_blocks: _builtins.int
     """The blocks that one recurrent state takes. It is 0 for a model that has none."""
+    sliding_window: _builtins.int
+    """The tokens to which a layer with a sliding window attends, and the blocks that all such layers
+    take for each block_size tokens. Both are 0 for a model that has none.
+    """
+    sliding_blocks: _builtins.int
+    bidirectional_spans: _builtins.bool
+    """A unit's tokens attend to each other both ways, so they are all computed in one step."""
     def __init__(
         self,
         *,
@@ -178,10 +188,13 @@ class DecodeLimits(_message.Message):
         window_bytes: _builtins.int = ...,
         cross_packing: _builtins.int = ...,
         state_blocks: _builtins.int = ...,
+        sliding_window: _builtins.int = ...,
+        sliding_blocks: _builtins.int = ...,
+        bidirectional_spans: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "cross_packing", b"cross_packing", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "state_blocks", b"state_blocks", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bidirectional_spans", b"bidirectional_spans", "block_size", b"block_size", "cross_packing", b"cross_packing", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "sliding_blocks", b"sliding_blocks", "sliding_window", b"sliding_window", "state_blocks", b"state_blocks", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

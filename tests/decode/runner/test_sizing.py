@@ -1,3 +1,6 @@
+from dataclasses import replace
+from functools import partial
+
 import pytest
 
 from tectum.decode.runner.sizing import engine_config
@@ -8,12 +11,13 @@ from tectum.runtime.settings import Settings
 MIB = 2**20
 
 
-def config(memory=2**40, on_gpu=False, state_blocks=0, **flags):
+def config(memory=2**40, on_gpu=False, state_blocks=0, groups=None, **flags):
     shape = {
         "max_positions": 1600,
         "block_bytes": MIB,
         "window_bytes": 1,
-        "state_blocks": state_blocks,
+        "with_groups": partial(replace, state_blocks=state_blocks, **groups or {}),
+        "longest_span": 320,
     }
     return engine_config(Settings(**flags), memory=memory, on_gpu=on_gpu, **shape)
 
@@ -38,6 +42,17 @@ def test_recurrent_states_and_their_snapshots_come_out_of_the_same_bytes():
         config(state_blocks=10, kv_cache_memory_bytes=100 * MIB)
     auto = config(state_blocks=10, kv_cache_memory_bytes=100 * MIB, max_model_len=AUTO_LENGTH)
     assert auto.limits.max_model_len == 1264
+
+
+def test_sliding_layers_need_a_window_and_the_longest_chunk_however_long_the_context():
+    def blocks(**options):
+        groups = {"sliding_window": 161, "sliding_blocks": 5, **options.pop("groups", {})}
+        return config(groups=groups, max_num_batched_tokens=33, **options).limits.num_blocks / 16
+
+    assert blocks() == 100 + 5 * (11 + 2)
+    assert blocks(max_model_len=800) == 50 + 5 * (11 + 2)
+    assert blocks(max_model_len=64) == 4 + 5 * 4
+    assert blocks(groups={"bidirectional_spans": True}) == 100 + 5 * (11 + 20) + 6
 
 
 def test_auto_takes_the_most_context_that_the_model_and_the_cache_allow():

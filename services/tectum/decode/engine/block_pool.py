@@ -65,13 +65,15 @@ class BlockPool:
         """Whether another table or the cache has it too, so that it must not be written."""
         return self._references[block] > 1 or block in self._hashes
 
-    def release(self, block: int) -> None:
+    def release(self, block: int, *, evict_first: bool = False) -> None:
         self._references[block] -= 1
         if self._references[block]:
             return
         del self._references[block]
         if block in self._hashes:
             self._idle[block] = None
+            if evict_first:
+                self._idle.move_to_end(block, last=False)
         else:
             self._empty.append(block)
 

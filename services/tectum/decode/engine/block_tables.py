@@ -11,6 +11,7 @@ from tectum.decode.engine.groups.base import CacheGroup
 from tectum.decode.engine.groups.cross_attention import CrossAttentionGroup
 from tectum.decode.engine.groups.full_attention import FullAttentionGroup
 from tectum.decode.engine.groups.recurrent_state import RecurrentStateGroup
+from tectum.decode.engine.groups.sliding_window import SlidingWindowGroup
 from tectum.decode.engine.request import Request, RequestStatus, Sequence
 from tectum.decode.engine.runner_api import BlockCopy, CopyKind
 from tectum.protocol.limits import DecodeLimits
@@ -23,9 +24,15 @@ class KvCacheManager:
         self.swap = BlockPool(num_swap_blocks)
         self.pending_copies: list[tuple[Request, BlockCopy]] = []
         self.cross = CrossAttentionGroup(self.pool)
-        self._groups: list[CacheGroup] = [FullAttentionGroup(self.pool, limits.block_size)]
+        full = FullAttentionGroup(self.pool, limits.block_size)
+        self._groups: list[CacheGroup] = [full]
+        if limits.sliding_window:
+            self._groups.append(SlidingWindowGroup(self.pool, limits, full))
         self.recurrent: RecurrentStateGroup | None = None
         if limits.state_blocks:
+            # A snapshot may be at any row, and holds no window.
+            assert not limits.sliding_window
+            assert not limits.bidirectional_spans
             self.recurrent = RecurrentStateGroup(self.pool, limits.block_size, limits.state_blocks)
             self._groups.append(self.recurrent)
 
@@ -51,6 +58,7 @@ class KvCacheManager:
         sequence.num_computed_tokens = end
         for group in self._groups:
             group.commit(request, sequence)
+        sequence.num_cached_blocks = end // self.block_size
 
     def blocks_to_catch_up(self, request: Request) -> int:
         """How many more blocks the request needs to compute every token that it already has."""
@@ -89,6 +97,7 @@ class KvCacheManager:
             own += map(self.pool.share, inherited)
         child.num_computed_tokens = parent.num_computed_tokens
         child.num_cached_blocks = parent.num_cached_blocks
+        child.window_start = parent.window_start
         return child
 
     def finish(self, request: Request, sequence: Sequence) -> None:
@@ -106,6 +115,7 @@ class KvCacheManager:
             self._release(request, sequence.tables)
             sequence.candidates = ()  # The row that gave them must be computed again.
             sequence.num_computed_tokens = 0
+            sequence.window_start = 0
             sequence.num_cached_blocks = 0
 
     def free_all(self, request: Request) -> None:

@@ -4,6 +4,7 @@ import enum
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Protocol
 
 import numpy as np
@@ -14,8 +15,10 @@ from tectum.decode.engine.block_pool import block_hash, cross_hash, root_hash
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.place import Place
-from tectum.protocol.plan import Plan
+from tectum.protocol.plan import Plan, Span
 from tectum.protocol.sampling import Sampling, Token
+
+_end = attrgetter("end")
 
 
 class RequestStatus(enum.Enum):
@@ -51,6 +54,10 @@ class Sequence:
     # its next step will write.
     state: list[int] = field(default_factory=list)
     next_state: list[int] = field(default_factory=list)
+    # With a sliding window: those layers' blocks for each `block_size` tokens in turn, and the
+    # index in `block_table` of the first such tokens that it still holds.
+    window_table: list[int] = field(default_factory=list)
+    window_start: int = 0
     num_computed_tokens: int = 0  # Those whose keys and values are in its blocks.
     num_cached_blocks: int = 0  # Those that it has offered to the prefix cache.
     # A beam's candidates for its next token, kept until the other beams have theirs too.
@@ -58,7 +65,7 @@ class Sequence:
 
     @property
     def tables(self) -> list[list[int]]:
-        return [self.block_table, self.state, self.next_state]
+        return [self.block_table, self.state, self.next_state, self.window_table]
 
     def copy(self, choice: int) -> "Sequence":
         """The same tokens, with no blocks yet."""
@@ -93,6 +100,9 @@ class Request:
         self.prompt_length = len(plan.token_ids)
         self._block_size = limits.block_size
         self._root_hash = root_hash(plan)
+        # Neither a chunk nor a cache hit may end inside one of these.
+        self._uncuttable = plan.spans if limits.bidirectional_spans else ()
+        self.longest_chunk = limits.longest_chunk(plan.longest_span)
         # A generated token's position less its row. It is vLLM's mrope_position_delta, and is 0
         # for a model whose positions simply count the tokens.
         self._position_delta = int(plan.positions.max()) + 1 - self.prompt_length
@@ -107,10 +117,9 @@ class Request:
             for unit in plan.cross_units
         ]
         self.num_cross_computed = 0
-        # The rows at which to take a snapshot of the recurrent state: those that the plan asks for,
-        # and the one at which the prompt was seen to part from another.
+        # The rows at which the plan asks for a snapshot of the recurrent state.
         self.snapshot_rows = _snapshot_rows(plan, limits.block_size) if limits.state_blocks else ()
-        self.shared_rows = 0
+        self.shared_rows = 0  # Where the prompt was seen to part from another, as more will.
 
         self.status = RequestStatus.NEW
         self.decoding = False  # Each sequence lacks only the token that it last sampled.
@@ -148,7 +157,19 @@ class Request:
         if self.next_cross:
             return self.num_cross_computed
         row = self.sequences[0].num_computed_tokens
-        return len(self.cross_tables) + bisect_right(self.plan.spans, row, key=lambda s: s.end)
+        return len(self.cross_tables) + bisect_right(self.plan.spans, row, key=_end)
+
+    def uncuttable_span_at(self, row: int) -> Span | None:
+        """The one that would be cut if rows ended just before this one."""
+        index = bisect_right(self._uncuttable, row, key=_end)
+        if index < len(self._uncuttable) and self._uncuttable[index].start < row:
+            return self._uncuttable[index]
+        return None
+
+    def uncuttable_span_ends(self, after: int, up_to: int) -> list[int]:
+        spans = self._uncuttable
+        first, last = bisect_right(spans, after, key=_end), bisect_right(spans, up_to, key=_end)
+        return [span.end for span in spans[first:last]]
 
     def next_prefill(self) -> tuple[Sequence, int] | None:
         """The sequence to fill next and the row to fill it to, or None once it only decodes."""
@@ -206,6 +227,9 @@ class Request:
     def prefix_hash(self, sequence: Sequence, block_start: int, end: int) -> bytes:
         """Of all the rows before `end`, which lies in the block that begins at `block_start`."""
         parent = self.hash_before(sequence, block_start // self._block_size)
+        span = self.uncuttable_span_at(end)
+        if span and span.start >= block_start:  # Its first rows have attended to all the rest.
+            end = span.end
         token_ids = self.token_ids(sequence, block_start, end)
         positions = self.positions(block_start, end)
         return block_hash(parent, token_ids, positions, self.plan, range(block_start, end))

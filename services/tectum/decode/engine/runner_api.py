@@ -81,6 +81,14 @@ class StateTables:
     may_overwrite_source: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class WindowTable:
+    """The sliding layers' blocks: `DecodeLimits.sliding_blocks` of them for each block of rows."""
+
+    start: int  # The index in `block_table` of the first rows that it covers.
+    blocks: BlockTable
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class SequenceInput:
     """The next rows of one sequence: a chunk of a prefill, or the one row of a decode."""
@@ -94,6 +102,7 @@ class SequenceInput:
     embeddings: tuple[tuple[Span, Embedding], ...] = ()  # They replace the tokens of their spans.
     cross_keys: tuple[CrossKeys, ...] = ()
     state: StateTables | None = None  # Given if the model has recurrent layers.
+    window: WindowTable | None = None  # Given if the model has a sliding window.
     prompt_logprobs: PromptLogprobsInput | None = None
     sample: SamplingState | None = None  # None until a chunk reaches the end of its sequence.
 

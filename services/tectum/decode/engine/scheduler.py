@@ -119,7 +119,7 @@ class Scheduler:
         self._window_is_wanted = WaitReason.EMBEDDING_WINDOW in step.waits
         if budget.window_closed:
             self._set_aside_those_without_room()
-        step.tokens = limits.max_num_batched_tokens - budget.tokens
+        step.tokens = limits.max_num_batched_tokens + budget.overrun - budget.tokens
         step.copies = self._kv.pending_copies
         self._kv.pending_copies = []
         return step
@@ -269,18 +269,32 @@ class Scheduler:
             return chunk
         if refusal := budget.refusal(request.plan.adapter):
             return budget.close(refusal)
-        chunk.end = min(chunk.end, chunk.start + budget.prefill_tokens(goal - chunk.start))
+        tokens = budget.prefill_tokens(goal - chunk.start)
+        chunk.end = self._end_of_chunk(request, chunk, tokens, budget)
         if chunk.num_tokens <= 0:
             return budget.close(WaitReason.TOKEN_BUDGET)
-        if recurrent := self._kv.recurrent:
-            chunk.end = recurrent.last_row_of_chunk(request, sequence, chunk.end)
         chunk.samples = chunk.end == sequence.length
         if not self._may_start(request, budget):
             return budget.close(WaitReason.KV_BLOCKS)
         if not self._allocate_slots(request, sequence, chunk.end, budget):
             return budget.close(WaitReason.KV_BLOCKS)
         budget.being_cached.add(content_hash)
+        budget.overrun_by(max(0, chunk.num_tokens - tokens))
         return self._start_prefill(request, chunk, budget)
+
+    def _end_of_chunk(
+        self, request: Request, chunk: Chunk, tokens: int, budget: SchedulingBudget
+    ) -> int:
+        """Where to cut the longest possible chunk, if the step has so many tokens for it."""
+        end = min(chunk.end, chunk.start + tokens)
+        if end <= chunk.start:
+            return end
+        if span := request.uncuttable_span_at(end):
+            # A step may never have room for the whole span, so one in each step may overrun it.
+            return span.end if span.start == chunk.start and not budget.overrun else span.start
+        if recurrent := self._kv.recurrent:
+            return recurrent.last_row_of_chunk(request, chunk.sequence, end)
+        return end
 
     def _wait_for_shared(self, request: Request, budget: SchedulingBudget) -> WaitReason:
         """An earlier request computes what this one needs next, so it will be in the cache."""

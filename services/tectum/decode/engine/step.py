@@ -67,6 +67,7 @@ class SchedulingBudget:
     lora_slots: int
     decodes_ahead: int  # Later sequences that want one token each. Prefills leave those alone.
     prefills: int  # The requests that want a part of this step for their prompts, and have none.
+    overrun: int = 0  # The tokens beyond the budget that one uncuttable span has taken.
     adapters: set[str] = field(default_factory=set)
     promised_blocks: int = 0  # Earlier prompts will need these, so no later one may count on them.
     # The hashes of what earlier requests will next add to the prefix cache.
@@ -100,6 +101,11 @@ class SchedulingBudget:
         if is_long and self.prefills > 1 and for_others >= _FEWEST_TOKENS_WORTH_LEAVING:
             return tokens - for_others
         return tokens
+
+    def overrun_by(self, tokens: int) -> None:
+        """They are added to the step, so that later decodes still get theirs."""
+        self.overrun += tokens
+        self.tokens += tokens
 
     def spend(self, adapter: str, sequences: int, tokens: int) -> None:
         self.seq_slots -= sequences

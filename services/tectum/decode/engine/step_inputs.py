@@ -9,6 +9,7 @@ from tectum.decode.engine.runner_api import (
     SamplingState,
     SequenceInput,
     StateTables,
+    WindowTable,
 )
 from tectum.decode.engine.step import Chunk, CrossChunk
 
@@ -28,6 +29,7 @@ def runner_input(request: Request, chunk: Chunk | CrossChunk) -> RunnerInput:
         embeddings=chunk.embeddings,
         cross_keys=_cross_keys(request) if request.plan.cross_spans else (),
         state=_state_tables(chunk) if sequence.next_state else None,
+        window=_window_table(sequence) if sequence.window_table else None,
         prompt_logprobs=_prompt_logprobs(request, chunk) if request.prompt_logprob_rows else None,
         sample=_sampling_state(request, sequence) if chunk.samples else None,
     )
@@ -36,6 +38,10 @@ def runner_input(request: Request, chunk: Chunk | CrossChunk) -> RunnerInput:
 def _state_tables(chunk: Chunk) -> StateTables:
     sequence = chunk.sequence
     return StateTables(tuple(sequence.state), tuple(sequence.next_state), chunk.owns_state)
+
+
+def _window_table(sequence: Sequence) -> WindowTable:
+    return WindowTable(sequence.window_start, tuple(sequence.window_table))
 
 
 def _sampling_state(request: Request, sequence: Sequence) -> SamplingState:

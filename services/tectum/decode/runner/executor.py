@@ -8,7 +8,8 @@ from torch import Tensor
 from tectum.decode.engine.config import EngineConfig
 from tectum.decode.engine.runner_api import BlockCopy
 from tectum.decode.runner.graphs import DecodeGraphs
-from tectum.decode.runner.kv_tensors import NUM_SPARE_BLOCKS, KvTensors
+from tectum.decode.runner.kv_layout import KvLayout
+from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.models.layers.batch import DecoderBatch, uploaded_rows
 from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.linear import AdapterRows
@@ -77,15 +78,16 @@ class Executor:
             self._hidden_states = self.decoder(batch, self.kv_cache.layers)
 
 
-def build_executor(decoder: Decoder, config: EngineConfig, *, eager: bool) -> Executor:
+def build_executor(
+    decoder: Decoder, layout: KvLayout, config: EngineConfig, *, eager: bool
+) -> Executor:
     """Allocate the KV cache and, unless `eager`, get ready to replay decode steps."""
     limits = config.limits
     kv_cache = KvTensors(
-        decoder,
-        limits.block_size,
+        layout,
         limits.num_blocks,
         num_swap_blocks=config.num_swap_blocks,
-        num_spare_blocks=NUM_SPARE_BLOCKS if decoder.backend.is_asynchronous else 0,
+        num_spare_blocks=layout.spare_blocks,
     )
     if eager:
         return Executor(decoder, kv_cache)

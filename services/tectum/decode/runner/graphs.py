@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tectum.decode.runner.inputs import window_table_pages
 from tectum.decode.runner.kv_tensors import KvTensors
-from tectum.models.layers.batch import DecoderBatch
+from tectum.models.layers.batch import DecoderBatch, WindowBatch
 from tectum.models.layers.decoder import Decoder
 from tectum_kernels import NO_STATE, PagedBatch, StateBatch
 
@@ -39,8 +40,13 @@ class DecodeGraphs:
         self._block_tables = torch.zeros(rows, max_blocks, dtype=torch.int32, device=device)
         self._key_ranges = torch.zeros(rows, 2, dtype=torch.int32, device=device)
         self._state_sources, self._state_targets = torch.zeros(
-            2, rows, kv_cache.state_blocks, dtype=torch.int32, device=device
+            2, rows, kv_cache.layout.state_blocks, dtype=torch.int32, device=device
         )
+        tables, window = kv_cache.sliding_blocks, spec.sliding_window
+        pages = window_table_pages(kv_cache.block_size, window.size) if window else 0
+        self._window_slots = torch.zeros(tables, rows, dtype=torch.int32, device=device)
+        self._window_tables = torch.zeros(tables, rows, pages, dtype=torch.int32, device=device)
+        self._window_ranges = torch.zeros(rows, 2, dtype=torch.int32, device=device)
 
     def can_replay(self, batch: DecoderBatch) -> bool:
         if batch.media or batch.adapters or batch.cross:
@@ -61,6 +67,10 @@ class DecodeGraphs:
         if batch.states:
             self._state_sources[:rows] = batch.states.sources
             self._state_targets[:rows] = batch.states.targets
+        if window := batch.window:
+            self._window_slots[:, :rows] = window.slot_mappings
+            self._window_tables[:, :rows, : window.page_tables.shape[2]] = window.page_tables
+            self._window_ranges[:rows] = window.attention.key_ranges
         padded_size = self.capture_sizes[bisect_left(self.capture_sizes, rows)]
         self._run(rows, padded_size)
         return self._hidden_states[:rows]
@@ -77,6 +87,9 @@ class DecodeGraphs:
             self._key_ranges[rows:size].zero_()
             self._state_sources[rows:size].fill_(NO_STATE)
             self._state_targets[rows:size].fill_(NO_STATE)
+            if self._kv_cache.sliding_blocks:
+                self._window_slots[:, rows:size].fill_(PAD_SLOT_ID)
+                self._window_ranges[rows:size].zero_()
         if size in self._graphs:
             self._graphs[size]()
         else:  # Capturing runs the step as well.
@@ -86,6 +99,11 @@ class DecodeGraphs:
         """The layers, on the first `size` rows of the static buffers."""
         row_starts = self._query_start_loc[: size + 1]
         states = StateBatch(row_starts, self._state_sources[:size], self._state_targets[:size], 1)
+        window = None
+        if self._kv_cache.sliding_blocks:
+            tables = self._window_tables[:, :size]
+            attention = PagedBatch(row_starts, tables[0], self._window_ranges[:size], most_rows=1)
+            window = WindowBatch(self._window_slots[:, :size], tables, attention)
         batch = DecoderBatch(
             # The layers read neither tokens nor positions, only what `replay` made of them.
             token_ids=self._slot_mapping[:0],
@@ -98,7 +116,8 @@ class DecodeGraphs:
                 key_ranges=self._key_ranges[:size],
                 most_rows=1,
             ),
-            states=states if self._kv_cache.state_blocks else None,
+            states=states if self._kv_cache.layout.state_blocks else None,
+            window=window,
         )
         hidden_states = self._hidden_states[:size]
         row_inputs = [static[:size] for static in self._row_inputs]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import accumulate
+from math import lcm
 
 import numpy as np
 import torch
@@ -10,16 +11,17 @@ from torch import Tensor
 
 from tectum.decode.engine.runner_api import CrossKeysInput, Embedding, SequenceInput
 from tectum.decode.runner.kv_tensors import KvTensors
-from tectum.models.layers.batch import CrossBatch, DecoderBatch
+from tectum.models.layers.batch import CrossBatch, DecoderBatch, WindowBatch
 from tectum.models.layers.linear import AdapterRows
 from tectum.protocol.plan import Unit
-from tectum_kernels import NO_STATE, PagedBatch, StateBatch
+from tectum_kernels import KEY_ALIGNMENT, NO_STATE, PagedBatch, StateBatch
 
 Ints = NDArray[np.int32]
 
 
 def prepare_inputs(sequences: list[SequenceInput], kv_cache: KvTensors) -> DecoderBatch:
     """The rows of all the sequences, end to end."""
+    spec, dtype = kv_cache.layout.spec, kv_cache.layout.backend.dtype
     starts = query_start_loc(sequences)
     block_tables = np.zeros((len(sequences), max(len(s.block_table) for s in sequences)), np.int32)
     token_ids: list[int] = []
@@ -29,7 +31,7 @@ def prepare_inputs(sequences: list[SequenceInput], kv_cache: KvTensors) -> Decod
     for index, sequence in enumerate(sequences):
         block_tables[index, : len(sequence.block_table)] = sequence.block_table
         if sequence.embeddings:
-            media += _embedding_rows(sequence, len(token_ids), kv_cache.dtype)
+            media += _embedding_rows(sequence, len(token_ids), dtype)
         token_ids += sequence.token_ids
         rows += range(sequence.start, sequence.end)
         for axis, own in zip(positions, sequence.positions, strict=True):
@@ -37,22 +39,32 @@ def prepare_inputs(sequences: list[SequenceInput], kv_cache: KvTensors) -> Decod
 
     row_array = np.array(rows, np.int32)
     sequence_of_row = np.arange(len(sequences)).repeat(np.diff(starts))
+    page_tables = block_tables * kv_cache.full_page_stride
     block_index, offset = np.divmod(row_array, kv_cache.block_size)
-    slot_mapping = block_tables[sequence_of_row, block_index] * kv_cache.block_size + offset
+    slot_mapping = page_tables[sequence_of_row, block_index] * kv_cache.block_size + offset
     # Causal attention: a row reads the keys from the first up to its own.
     key_ranges = np.zeros((len(rows), 2), np.int32)
     key_ranges[:, 1] = row_array + 1
-    seq_lens = np.array([sequence.end for sequence in sequences], np.int32)
+    seq_lens: Ints | None = np.array([sequence.end for sequence in sequences], np.int32)
+    if media and spec.bidirectional_spans:
+        _see_whole_units(key_ranges, media)
+        seq_lens = None
     return DecoderBatch(
         token_ids=torch.from_numpy(np.array(token_ids, np.int32)),
         positions=np.array(positions, np.int32),
         media=media,
         slot_mapping=torch.from_numpy(slot_mapping),
-        attention=_attention_metadata(starts, block_tables, key_ranges, seq_lens),
+        attention=_attention_metadata(starts, page_tables, key_ranges, seq_lens),
         adapters=_adapter_rows(sequences),
         cross=_cross_batch(sequences, kv_cache),
         states=_state_batch(sequences, starts),
+        window=_window_batch(sequences, starts, row_array, media, kv_cache),
     )
+
+
+def window_table_pages(block_size: int, window: int) -> int:
+    """The widest page table that the sliding layers can have in a step of decodes."""
+    return (lcm(block_size, KEY_ALIGNMENT) + window) // block_size + 3
 
 
 def prepare_cross_keys(
@@ -62,7 +74,7 @@ def prepare_cross_keys(
     rows = np.arange(keys.unit.rows, dtype=np.int32)
     page_index, offset = np.divmod(rows, kv_cache.block_size)
     slot_mapping = kv_cache.cross_pages(keys.block_table)[page_index] * kv_cache.block_size + offset
-    embeddings = _as_tensor(keys.unit, keys.embedding, kv_cache.dtype)
+    embeddings = _as_tensor(keys.unit, keys.embedding, kv_cache.layout.backend.dtype)
     return embeddings, torch.from_numpy(slot_mapping), [(keys.adapter, torch.arange(len(rows)))]
 
 
@@ -72,14 +84,60 @@ def query_start_loc(sequences: list[SequenceInput]) -> Ints:
 
 
 def _attention_metadata(
-    starts: Ints, block_tables: Ints, key_ranges: Ints, seq_lens: Ints | None = None
+    starts: Ints, page_tables: Ints, key_ranges: Ints, seq_lens: Ints | None = None, window: int = 0
 ) -> PagedBatch:
     return PagedBatch(
         row_starts=torch.from_numpy(starts),
-        page_table=torch.from_numpy(block_tables),
+        page_table=torch.from_numpy(page_tables),
         key_ranges=torch.from_numpy(key_ranges),
         most_rows=int(np.diff(starts).max()),
         key_counts=None if seq_lens is None else torch.from_numpy(seq_lens),
+        window=window,
+    )
+
+
+def _see_whole_units(key_ranges: Ints, media: list[tuple[int, Tensor]]) -> None:
+    """Let each row of a unit see as far as the unit's last row does. No chunk cuts such a unit."""
+    for row, embeddings in media:
+        end = row + len(embeddings)
+        key_ranges[row:end, 1] = key_ranges[end - 1, 1]
+
+
+def _window_batch(
+    sequences: list[SequenceInput],
+    starts: Ints,
+    rows: Ints,
+    media: list[tuple[int, Tensor]],
+    kv_cache: KvTensors,
+) -> WindowBatch | None:
+    """The sliding layers count keys from not long before the window, so their tables stay short."""
+    tables = [sequence.window for sequence in sequences if sequence.window]
+    window = kv_cache.layout.spec.sliding_window
+    if not tables or window is None:
+        return None
+    size, count = kv_cache.block_size, kv_cache.sliding_blocks
+    first_held = np.array([table.start for table in tables], np.int32)
+    unused_pages = first_held % (lcm(size, KEY_ALIGNMENT) // size)
+    first_keys = (first_held - unused_pages) * size
+    ends = unused_pages + [len(table.blocks) // count for table in tables]
+    page_tables = np.zeros((count, len(tables), ends.max()), np.int32)
+    for index, table in enumerate(tables):
+        blocks = np.array(table.blocks, np.int32).reshape(-1, count)
+        page_tables[:, index, unused_pages[index] : ends[index]] = blocks.T
+    page_tables *= kv_cache.window_page_stride
+
+    sequence_of_row = np.arange(len(tables)).repeat(np.diff(starts))
+    keys = rows - first_keys[sequence_of_row]
+    slot_mappings = page_tables[:, sequence_of_row, keys // size] * size + keys % size
+    key_ranges = np.stack([np.maximum(keys + 1 - window.size, 0), keys + 1], axis=1)
+    seq_lens: Ints | None = key_ranges[starts[1:] - 1, 1]
+    if media and window.bidirectional_spans:
+        _see_whole_units(key_ranges, media)
+        seq_lens = None
+    return WindowBatch(
+        slot_mappings=torch.from_numpy(np.ascontiguousarray(slot_mappings)),
+        page_tables=torch.from_numpy(page_tables),
+        attention=_attention_metadata(starts, page_tables[0], key_ranges, seq_lens, window.size),
     )
 
 

@@ -8,101 +8,99 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tectum.decode.engine.runner_api import BlockCopy, CopyKind
-from tectum.models.layers.batch import LayerCache, LayerState
-from tectum.models.layers.decoder import Decoder
-from tectum.models.layers.ranks import ALONE, Ranks
-from tectum.models.spec import DecoderSpec
-from tectum.runtime.arithmetic import ceil_div
-from tectum_kernels import Backend, KvPages, StatePages
+from tectum.decode.runner.kv_layout import KvLayout
+from tectum.models.layers.batch import LayerCache, LayerState, WindowPages
+from tectum_kernels import KvPages, StatePages
 
-# Blocks beyond those of the engine's pool, for `run_ahead.py` to write to.
-NUM_SPARE_BLOCKS = 32
 # A copy gathers its blocks into a temporary tensor, so a large one is done in parts.
 _BLOCKS_COPIED_TOGETHER = 64
 
 
-def block_bytes(spec: DecoderSpec, backend: Backend, block_size: int, ranks: Ranks = ALONE) -> int:
-    """The size of one block on one rank, keys and values together."""
-    elements = backend.page_elements(block_size, spec.head_size)
-    return spec.pages_per_block * 2 * ranks.kv_heads(spec) * elements * backend.dtype.itemsize
-
-
-def state_blocks(spec: DecoderSpec, bytes_per_block: int, ranks: Ranks = ALONE) -> int:
-    """The blocks that one sequence's recurrent state takes, for all of its layers."""
-    floats = len(spec.recurrent_layers) * sum(_layer_state_floats(spec, ranks))
-    return ceil_div(floats * torch.float32.itemsize, bytes_per_block)
-
-
-def _layer_state_floats(spec: DecoderSpec, ranks: Ranks) -> tuple[int, int]:
-    """The room for one layer's convolution, and for its delta rule."""
-    if spec.recurrent is None:
-        return 0, 0
-    conv, delta = spec.recurrent.conv_floats(ranks.count), spec.recurrent.delta_floats(ranks.count)
-    return ceil_div(conv, 16) * 16, ceil_div(delta, 16) * 16  # As `StatePages` requires.
-
-
 class KvTensors:
-    """A block holds a page for each self-attention layer, or several for each cross layer, or a
-    part of a recurrent state."""
+    """A block holds a page for each full-attention layer, or for each of some sliding layers, or
+    several for each cross layer, or a part of a recurrent state."""
 
     def __init__(
         self,
-        decoder: Decoder,
-        block_size: int,
+        layout: KvLayout,
         num_blocks: int,
         *,
         num_swap_blocks: int = 0,
         num_spare_blocks: int = 0,
     ) -> None:
-        spec, backend = decoder.spec, decoder.backend
-        self.block_size = block_size
-        self.dtype = backend.dtype
+        spec, backend = layout.spec, layout.backend
+        self.layout = layout
+        self.block_size = layout.block_size
+        self.sliding_blocks = layout.sliding_blocks
         self.spare_blocks = range(num_blocks, num_blocks + num_spare_blocks)
         self._total_blocks = num_blocks + num_spare_blocks
         self._cross_packing = spec.cross_packing
         self._transfers = backend.transfers
-        self.state_blocks = state_blocks(
-            spec, block_bytes(spec, backend, block_size, decoder.ranks), decoder.ranks
-        )
 
-        pages = (2, decoder.ranks.kv_heads(spec), spec.pages_per_block)  # The 2 is keys and values.
-        elements = backend.page_elements(block_size, spec.head_size)
+        # Where all layers have one shape, each head of each layer has its pages end to end, which
+        # reads fastest. Layers of two shapes can share memory only if each block is in one piece.
+        heads, page = layout.heads_and_page_elements(spec)
+        lanes, elements = (heads, spec.pages_per_block), page
+        if self.sliding_blocks:
+            lanes, elements = (1, 1), layout.block_elements
+        # A block's first page has this times the block's number, in either kind of layer.
+        self.full_page_stride, self.window_page_stride = elements // page, 0
         # On the host a block takes real memory only once it is written. flash-attn reads whole
         # pages, so on a GPU they must hold no NaN.
         allocate = torch.zeros if backend.is_asynchronous else torch.empty
-        self._blocks = allocate(
-            *pages, self._total_blocks, elements, dtype=backend.dtype, device=backend.device
+        dtype = torch.uint8 if layout.fp8 else layout.dtype  # torch does little with FP8 itself.
+        self._blocks = allocate(  # The 2 is keys and values.
+            2, *lanes, self._total_blocks, elements, dtype=dtype, device=backend.device
         )
-        self._swap = self._transfers.host_memory((num_swap_blocks, *pages, elements), backend.dtype)
+        self._swap = self._transfers.host_memory((num_swap_blocks, 2, *lanes, elements), dtype)
 
-        # A block serves one kind of layer or the other, so the two kinds view the same memory.
-        self_attention_views = iter(self._blocks.split(1, dim=2))
-        cross_attention_views = iter(self._blocks.split(spec.cross_packing, dim=2))
-        states = self._layer_states(spec, decoder.ranks)
-        self.layers: list[LayerCache] = []
-        for index in range(spec.layers):
-            if index in states:
-                self.layers.append(states[index])
-                continue
-            views = cross_attention_views if index in spec.cross_layers else self_attention_views
-            keys, values = next(views)
-            self.layers.append(
-                KvPages(keys.flatten(1), values.flatten(1), block_size, spec.head_size)
-            )
+        caches: dict[int, LayerCache] = {}
+        if self.sliding_blocks:
+            sliding_spec = spec.of_layer(layout.sliding_layers[0])
+            self.window_page_stride = elements // layout.heads_and_page_elements(sliding_spec)[1]
+            for place, index in enumerate(layout.full_layers):
+                caches[index] = self._pages_within_blocks(index, place)
+            for number, index in enumerate(layout.sliding_layers):
+                table, place = divmod(number, layout.sliding_layers_per_block)
+                caches[index] = WindowPages(self._pages_within_blocks(index, place), table)
+        else:
+            # A block serves one kind of layer or another, so all kinds view the same memory.
+            caches.update(self._pages_in_lanes(layout.full_layers, 1))
+            caches.update(self._pages_in_lanes(spec.cross_layers, spec.cross_packing))
+            caches.update(self._layer_states())
+        self.layers = [caches[spec.kv_sharing.get(index, index)] for index in range(spec.layers)]
 
-    def _layer_states(self, spec: DecoderSpec, ranks: Ranks) -> dict[int, LayerState]:
+    def _pages_in_lanes(self, layers: Sequence[int], pages_each: int) -> dict[int, KvPages]:
+        views = self._blocks.view(self.layout.dtype).split(pages_each, dim=2)
+        head_size = self.layout.spec.head_size
+        return {
+            index: KvPages(keys.flatten(1), values.flatten(1), self.block_size, head_size)
+            for index, (keys, values) in zip(layers, views, strict=False)
+        }
+
+    def _pages_within_blocks(self, layer: int, place: int) -> KvPages:
+        """A layer's heads lie side by side in each block, after those of `place` other layers."""
+        spec = self.layout.spec.of_layer(layer)
+        heads, page = self.layout.heads_and_page_elements(spec)
+        memory = self._blocks.view(self.layout.dtype).view(2, -1)[:, place * heads * page :]
+        # Each head is the same memory again, one page further on.
+        keys, values = memory.unfold(1, memory.shape[1] - (heads - 1) * page, page)
+        return KvPages(keys, values, self.block_size, spec.head_size)
+
+    def _layer_states(self) -> dict[int, LayerState]:
         """The delta rules come first in a state, so that their tiles do not straddle pages."""
-        if spec.recurrent is None:
+        layers = self.layout.spec.recurrent_layers
+        if not layers:
             return {}
         memory = self._blocks.flatten(0, 2).view(torch.float32)
-        conv, delta = _layer_state_floats(spec, ranks)
-        first_conv = len(spec.recurrent.layers) * delta
+        conv, delta = self.layout.layer_state_floats
+        first_conv = len(layers) * delta
         return {
             index: LayerState(
                 conv=StatePages(memory, first_conv + number * conv),
                 delta=StatePages(memory, number * delta),
             )
-            for number, index in enumerate(spec.recurrent.layers)
+            for number, index in enumerate(layers)
         }
 
     def zero_new_blocks(self, slot_mapping: Tensor) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tectum.decode.engine.config import EngineConfig
 from tectum.decode.runner import sizing
 from tectum.decode.runner.executor import Executor, build_executor
-from tectum.decode.runner.kv_tensors import NUM_SPARE_BLOCKS, block_bytes, state_blocks
+from tectum.decode.runner.kv_layout import KvLayout
 from tectum.decode.runner.leader import join_ranks
 from tectum.decode.runner.profile_run import profile_run
 from tectum.decode.runner.shared_gpu import encoder_peak_bytes
@@ -36,8 +36,11 @@ def load_rank(
 ) -> LoadedRank:
     loader, identity = open_weights(model, settings, ranks)
     spec, device = model.spec.decoder, loader.backend.device
+    fp8 = settings.kv_cache_dtype != "auto"
+    layout = KvLayout(spec, loader.backend, settings.block_size, ranks, fp8=fp8)
+    longest_span = model.spec.media.largest_unit_rows if model.spec.media else 0
     try:
-        bytes_per_block = block_bytes(spec, loader.backend, settings.block_size, ranks)
+        bytes_per_block = layout.block_bytes
     except ValueError as error:
         raise StartupError(f"--block-size is {settings.block_size}, but {error}") from None
     window_bytes = size_for_units(
@@ -55,8 +58,8 @@ def load_rank(
             block_bytes=bytes_per_block,
             window_bytes=window_bytes,
             memory=memory,
-            cross_packing=spec.cross_packing,
-            state_blocks=state_blocks(spec, bytes_per_block, ranks),
+            with_groups=layout.with_groups,
+            longest_span=longest_span,
             on_gpu=device.type == "cuda",
         )
 
@@ -68,17 +71,19 @@ def load_rank(
     if ranks.count > 1:
         join_ranks(ranks, device, rendezvous_file)
     if device.type == "cuda":
-        config = size(_room_on_gpu(decoder, config, settings) - NUM_SPARE_BLOCKS * bytes_per_block)
+        limits = config.limits
+        overrun = longest_span if limits.bidirectional_spans else 0
+        profile_run(decoder, layout, limits.max_num_batched_tokens + overrun, limits.max_num_seqs)
+        config = size(_room_on_gpu(decoder, settings) - layout.spare_blocks * bytes_per_block)
     eager = settings.enforce_eager and loader.backend.is_asynchronous
     if settings.enforce_eager and not eager and ranks.rank == 0:
         logger.info("--enforce-eager is not needed: the model runs on the CPU")
-    return LoadedRank(identity, config, build_executor(decoder, config, eager=eager))
+    return LoadedRank(identity, config, build_executor(decoder, layout, config, eager=eager))
 
 
-def _room_on_gpu(decoder: Decoder, config: EngineConfig, settings: Settings) -> int:
+def _room_on_gpu(decoder: Decoder, settings: Settings) -> int:
     """The bytes that every rank can give to the KV cache: vLLM's determine_available_memory."""
-    limits, ranks, device = config.limits, decoder.ranks, decoder.backend.device
-    profile_run(decoder, limits.max_num_batched_tokens, limits.max_num_seqs, limits.block_size)
+    ranks, device = decoder.ranks, decoder.backend.device
     encoder_peak = encoder_peak_bytes(settings) if ranks.rank == 0 else 0
     utilization = 1 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
     return ranks.all_reduce_min(gpu_memory.bytes_left(device, utilization, encoder_peak), device)

@@ -1,10 +1,19 @@
 """The dummy step by which a GPU's peak memory is measured, before the KV cache is sized."""
 
+import itertools
+
 import numpy as np
 
-from tectum.decode.engine.runner_api import RunnerInput, SamplingState, SequenceInput, StateTables
+from tectum.decode.engine.runner_api import (
+    RunnerInput,
+    SamplingState,
+    SequenceInput,
+    StateTables,
+    WindowTable,
+)
 from tectum.decode.runner.executor import Executor
-from tectum.decode.runner.kv_tensors import KvTensors, block_bytes, state_blocks
+from tectum.decode.runner.kv_layout import KvLayout
+from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.models.layers.decoder import Decoder
 from tectum.protocol.sampling import Sampling
@@ -16,14 +25,15 @@ _COSTLIEST_SAMPLING = Sampling(
 )
 
 
-def profile_run(decoder: Decoder, max_tokens: int, max_num_seqs: int, block_size: int) -> None:
+def profile_run(decoder: Decoder, layout: KvLayout, max_tokens: int, max_num_seqs: int) -> None:
     """Run the largest step that the scheduler may ask for."""
     num_seqs = min(max_num_seqs, max_tokens)
     length = min(ceil_div(max_tokens, num_seqs), decoder.spec.max_positions)
-    num_blocks = ceil_div(length, block_size)
-    spec, ranks = decoder.spec, decoder.ranks
-    bytes_per_block = block_bytes(spec, decoder.backend, block_size, ranks)
-    target = tuple(range(num_blocks, num_blocks + state_blocks(spec, bytes_per_block, ranks)))
+    blocks, pages = itertools.count(), ceil_div(length, layout.block_size)
+    # The sequences can share blocks, because they all write the same values.
+    block_table = tuple(itertools.islice(blocks, pages))
+    window_table = tuple(itertools.islice(blocks, pages * layout.sliding_blocks))
+    target = tuple(itertools.islice(blocks, layout.state_blocks))
     state = SamplingState(
         _COSTLIEST_SAMPLING, choice=0, position=length, prompt_token_ids=np.zeros(length, np.int32)
     )
@@ -33,12 +43,12 @@ def profile_run(decoder: Decoder, max_tokens: int, max_num_seqs: int, block_size
             start=0,
             token_ids=(0,) * length,
             positions=(tuple(range(length)),) * decoder.spec.position_axes,
-            # The sequences can share blocks, because they all write the same values.
-            block_table=tuple(range(num_blocks)),
+            block_table=block_table,
+            window=WindowTable(0, window_table) if window_table else None,
             state=StateTables((), target) if target else None,
             sample=state,
         )
         for number in range(num_seqs)
     ]
-    kv_cache = KvTensors(decoder, block_size, num_blocks + len(target))
+    kv_cache = KvTensors(layout, next(blocks))
     ModelRunner(Executor(decoder, kv_cache)).execute_model(inputs)

@@ -16,6 +16,7 @@ from tectum.decode.engine.runner_api import (
     SamplingState,
     SequenceInput,
     StateTables,
+    WindowTable,
 )
 from tectum.decode.runner.executor import Executor
 from tectum.decode.runner.inputs import prepare_inputs
@@ -26,8 +27,8 @@ _RowKey = tuple[int, int, int]  # A request, one of its choices, and a row of th
 @dataclass(frozen=True, slots=True)
 class _ComputedRow:
     logits_row: int
-    # A row that begins a block goes to a spare one, since the engine has not allocated its own yet.
-    spare_block: int | None
+    # A row that begins a block goes to spare ones, since the engine has not allocated its own yet.
+    spare_blocks: tuple[int, ...]
     state: StateTables | None
 
     def is_for(self, sequence: SequenceInput) -> bool:
@@ -43,6 +44,7 @@ class RunAhead:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._block_size = executor.kv_cache.block_size
+        self._sliding_blocks = executor.kv_cache.sliding_blocks
         self._rows: dict[_RowKey, _ComputedRow] = {}
         self._logits: Tensor | None = None
 
@@ -63,14 +65,16 @@ class RunAhead:
             if decode.state and not decode.state.may_overwrite_source:
                 continue
             next_state = decode.state and StateTables(decode.state.target, decode.state.source)
-            block_table, spare_block = decode.block_table, None
+            block_table, window = decode.block_table, decode.window
+            taken: tuple[int, ...] = ()
             if decode.end % self._block_size == 0:
                 if not spare_blocks:
                     return
-                spare_block = spare_blocks.pop()
-                block_table = (*block_table[: decode.end // self._block_size], spare_block)
+                taken = tuple(spare_blocks.pop() for _ in range(1 + self._sliding_blocks))
+                block_table = (*block_table[: decode.end // self._block_size], taken[0])
+                window = window and WindowTable(window.start, (*window.blocks, *taken[1:]))
             rows[decode.request_id, state.choice, decode.end] = _ComputedRow(
-                len(batch), spare_block, next_state
+                len(batch), taken, next_state
             )
             next_positions = tuple((axis[-1] + 1,) for axis in decode.positions)
             # The old token stays as a stand-in, and `forward_sampled` replaces it on the device.
@@ -81,6 +85,7 @@ class RunAhead:
                     positions=next_positions,
                     block_table=block_table,
                     state=next_state,
+                    window=window,
                 )
             )
             continuing.append(index)
@@ -99,7 +104,8 @@ class RunAhead:
         if logits is None:
             return {}, None
         found: dict[SequenceInput, int] = {}
-        spare_blocks, own_blocks = [], []
+        spare_blocks: list[int] = []
+        own_blocks: list[int] = []
         for sequence in sequences:
             if sequence.sample is None or len(sequence.token_ids) != 1:
                 continue
@@ -107,9 +113,11 @@ class RunAhead:
             if row is None or not row.is_for(sequence):
                 continue
             found[sequence] = row.logits_row
-            if row.spare_block is not None:
-                spare_blocks.append(row.spare_block)
+            if row.spare_blocks:
+                spare_blocks += row.spare_blocks
                 own_blocks.append(sequence.block_table[sequence.start // self._block_size])
+                if sequence.window:
+                    own_blocks += sequence.window.blocks[-self._sliding_blocks :]
         if not found:
             return {}, None
         if spare_blocks:

@@ -1,8 +1,11 @@
 """From flags and a model's shape to the engine's limits, refusing what could never work."""
 
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import replace
+
 from tectum.decode.engine.config import EngineConfig
-from tectum.protocol.limits import DecodeLimits, blocks_for_states
-from tectum.runtime.arithmetic import ceil_div
+from tectum.protocol.limits import DecodeLimits
 from tectum.runtime.errors import StartupError
 from tectum.runtime.flag_types import AUTO_LENGTH
 from tectum.runtime.settings import Settings
@@ -20,20 +23,36 @@ def engine_config(
     block_bytes: int,
     window_bytes: int,
     memory: int,
-    cross_packing: int = 1,
-    state_blocks: int = 0,
+    with_groups: Callable[[DecodeLimits], DecodeLimits],
+    longest_span: int = 0,
     on_gpu: bool = False,
 ) -> EngineConfig:
-    """`memory` is the host's, or on a GPU the room that is left for the cache."""
+    """`memory` is the host's, or on a GPU the room that is left for the cache.
+
+    `with_groups` is the model's `KvLayout.with_groups`, and `longest_span` its largest unit's rows.
+    """
     is_auto = settings.max_model_len == AUTO_LENGTH
     max_model_len = max_positions if is_auto else settings.max_model_len or max_positions
     if max_model_len > max_positions:
         raise StartupError(
             f"--max-model-len is {max_model_len}, but the model has {max_positions} positions"
         )
-    for_states = blocks_for_states(state_blocks, sequences=1)
-    context_bytes = (ceil_div(max_model_len, settings.block_size) + for_states) * block_bytes
-    with_snapshots = context_bytes + _SNAPSHOTS_PER_CONTEXT * state_blocks * block_bytes
+    limits = with_groups(
+        DecodeLimits(
+            max_model_len=max_model_len,
+            max_num_seqs=settings.max_num_seqs,
+            max_num_batched_tokens=settings.max_num_batched_tokens or (8192 if on_gpu else 512),
+            block_size=settings.block_size,
+            num_blocks=0,
+            window_bytes=window_bytes,
+        )
+    )
+
+    def blocks_for_context(tokens: int) -> int:
+        return limits.blocks_for_sequences(0, tokens, 1, longest_span)
+
+    context_bytes = blocks_for_context(max_model_len) * block_bytes
+    with_snapshots = context_bytes + _SNAPSHOTS_PER_CONTEXT * limits.state_blocks * block_bytes
     cache_bytes = settings.kv_cache_memory_bytes or (
         memory if on_gpu else min(_DEFAULT_CONTEXTS * with_snapshots, memory // 4)
     )
@@ -43,32 +62,22 @@ def engine_config(
             f"{format_bytes(memory)} of memory"
         )
     num_blocks = cache_bytes // block_bytes
-    fits = max(0, num_blocks - for_states) * settings.block_size
+    fits = bisect_right(range(1, max_model_len + 1), num_blocks, key=blocks_for_context)
     if is_auto and fits > 0:
-        max_model_len = min(max_model_len, fits)
+        max_model_len = fits
     if fits < max_model_len:
         remedy = f"--kv-cache-memory-bytes to {format_bytes(context_bytes)}"
         if on_gpu and not settings.kv_cache_memory_bytes:
             remedy = "--gpu-memory-utilization or --tensor-parallel-size"
         if fits:
             remedy += f", or lower --max-model-len to {fits} or auto"
-        beside = " beside a sequence's recurrent state" if state_blocks else ""
+        beside = " beside a sequence's recurrent state" if limits.state_blocks else ""
         raise StartupError(
             f"a KV cache of {format_bytes(cache_bytes)} holds {fits} tokens{beside}, fewer than "
             f"one context of {max_model_len}: raise {remedy}"
         )
-    limits = DecodeLimits(
-        max_model_len=max_model_len,
-        max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens or (8192 if on_gpu else 512),
-        block_size=settings.block_size,
-        num_blocks=num_blocks,
-        window_bytes=window_bytes,
-        cross_packing=cross_packing,
-        state_blocks=state_blocks,
-    )
     return EngineConfig(
-        limits,
+        replace(limits, max_model_len=max_model_len, num_blocks=num_blocks),
         num_swap_blocks=int(settings.swap_space * 2**30) // block_bytes,
         max_queued_requests=settings.max_queued_requests,
         max_queued_bytes=settings.max_queued_bytes,

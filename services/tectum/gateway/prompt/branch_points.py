@@ -1,4 +1,7 @@
-"""Where later prompts are likely to part from this one. Recurrent state is kept only there."""
+"""Where later prompts are likely to part from this one.
+
+Recurrent state is kept only there, and sliding windows are kept longest there.
+"""
 
 from collections.abc import Sequence, Set
 from itertools import groupby, takewhile

@@ -99,7 +99,7 @@ class PromptBuilder:
         axes = self._spec.decoder.position_axes
         positions = consecutive_positions(len(token_ids)).repeat(axes, axis=0)
         plan = Plan(token_ids, positions, cache_salt=request.options.cache_salt.encode())
-        if self._spec.decoder.recurrent:
+        if self._spec.decoder.recurrent or self._spec.decoder.sliding_window:
             # A raw prompt comes back with its answer, and so does a chat that has called a tool.
             may_continue = not request.is_chat or bool(request.tool_use.tools)
             end_of_turn_ids = self._text.renderer.tokenizer.stop_token_ids

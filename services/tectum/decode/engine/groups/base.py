@@ -48,6 +48,10 @@ class CacheGroup(ABC):
     def finish(self, request: Request, sequence: Sequence) -> None:  # noqa: B027
         """The sequence has its last token, and is about to be freed."""
 
+    def _newly_full(self, sequence: Sequence) -> range:
+        """During a commit, the indices of the blocks that are yet to be offered to the cache."""
+        return range(sequence.num_cached_blocks, sequence.num_computed_tokens // self._block_size)
+
     def _place(self, table: list[int], index: int, cached: int) -> None:
         """Put a cached block at the table's end, or in the place of one that was half done."""
         self._pool.share(cached)
