@@ -17,7 +17,7 @@ target_compile_options(_native PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wa
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(_native PRIVATE csrc/isa_avx2.cpp csrc/isa_avx512.cpp csrc/isa_avx512_bf16.cpp)
-  set_source_files_properties(csrc/isa_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set_source_files_properties(csrc/isa_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set(avx512 "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma")
   set_source_files_properties(csrc/isa_avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
   set_source_files_properties(csrc/isa_avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS

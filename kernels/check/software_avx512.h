@@ -9,9 +9,12 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 
 using __m512 = float __attribute__((vector_size(64)));
 using __m512i = long long __attribute__((vector_size(64)));
+using __m256i = long long __attribute__((vector_size(32)));
+using __m128i = long long __attribute__((vector_size(16)));
 using __m512bh = std::uint16_t __attribute__((vector_size(64)));
 using __m256bh = std::uint16_t __attribute__((vector_size(32)));
 
@@ -67,6 +70,28 @@ inline void _mm512_stream_ps(float* to, __m512 a) {
 }
 
 inline void _mm_sfence() {}
+
+inline __m128i _mm_loadu_si128(const __m128i* from) {
+  __m128i out;
+  std::memcpy(&out, from, sizeof out);
+  return out;
+}
+
+inline __m256i _mm256_cvtepi8_epi16(__m128i a) {
+  using Bytes = std::int8_t __attribute__((vector_size(16)));
+  return (__m256i) __builtin_convertvector((Bytes)a, __m256bh);
+}
+
+inline __m512 _mm512_cvtph_ps(__m256i a) {
+  __m512 out = {};
+  for (int i = 0; i < 16; ++i) {
+    const int bits = ((__m256bh)a)[i], exponent = bits >> 10 & 31, fraction = bits & 1023;
+    out[i] = exponent ? std::ldexp(1024 + fraction, exponent - 25) : std::ldexp(fraction, -24);
+    if (exponent == 31) out[i] = fraction ? NAN : INFINITY;
+    if (bits >> 15) out[i] = -out[i];
+  }
+  return out;
+}
 
 inline __m512i _mm512_setzero_si512() { return __m512i{}; }
 

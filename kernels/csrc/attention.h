@@ -1,7 +1,7 @@
 // FlashAttention over the paged KV cache: tiled, with an online softmax and a key range for each
 // row.
 //
-// Key blocks start at fixed multiples of kKeyBlock, and a masked key has a weight of exactly zero.
+// Key blocks end at fixed multiples of kKeyBlock, and a masked key has a weight of exactly zero.
 // So a row's bits depend on its own keys alone: not on its neighbours, the chunk or the page size.
 #pragma once
 
@@ -18,6 +18,19 @@ constexpr Index kBlockGroups = kKeyBlock / kKeyGroup;
 // The queries of one task. All of them read a key block while it is in the processor's cache.
 constexpr Index kTaskQueries = 16 * kTileRows;
 constexpr Index kQueriesWorthWidening = 6 * kTileRows;
+// The cache line of padding keeps the rows of a register tile from evicting each other.
+constexpr Index kQueryStride = kMaxHeadSize + kLineFloats;
+
+// The type whose arithmetic attention uses. An FP8 cache is multiplied as float in any model.
+template <class Stored>
+using Computed = std::conditional_t<std::is_same_v<Stored, Fp8>, float, Stored>;
+
+// What is too large for a thread's stack. Each thread makes one when it first needs it.
+template <class Memory>
+Memory& thread_memory() {
+  thread_local const std::unique_ptr<Memory> memory(new Memory);
+  return *memory;
+}
 
 // Where the groups of one key block lie, for one head of one sequence. A key block is a tile of
 // FlashAttention's loop, and spans many pages of the KV cache.
@@ -29,10 +42,8 @@ struct KeyBlock {
 };
 
 // One head of one row, with the state of its online softmax.
-template <class T>
 struct QueryState {
   Index first_key, end_key;
-  T* out;
   float running_max;
   Vec running_sum;  // The softmax's denominator, as a partial sum in each lane.
 };
@@ -42,7 +53,7 @@ struct QueryState {
 // A decode step reads each key only once, and pages are too short for the hardware prefetcher to
 // follow. So with `fetches`, the next tile's keys and this tile's values are fetched meanwhile.
 template <int Rows, int Vectors, class T>
-[[gnu::noinline]] void compute_scores(const Operand<T>* queries, Index head_size,
+[[gnu::noinline]] void compute_scores(const Operand<Computed<T>>* queries, Index head_size,
                                       const KeyBlock<T>& block, Index first, bool fetches,
                                       float* scores) {
   const T* columns[Vectors];
@@ -52,19 +63,20 @@ template <int Rows, int Vectors, class T>
   }
   Tile<Rows, Vectors> tile;
   tile.clear();
-  constexpr Index kLine = kKeyGroup * kDepth<T>;  // One step reads one cache line of a group.
+  constexpr Index kLine = kKeyGroup * kDepth<T>;  // What one step reads of a group.
+  constexpr Index kStepsPerCacheLine = kLineBytes / (kLine * sizeof(T));
   constexpr Index kGroups = ceil_div(Vectors * kLanes, kKeyGroup);
-  constexpr Index kFetchedSteps = 8;
+  constexpr Index kFetchedSteps = 8 * kStepsPerCacheLine;
   const Index steps = head_size / kDepth<T>, part = fetches ? kFetchedSteps : steps;
   for (Index step = 0; step < steps; step += part) {
     for (Index i = 0; fetches && i < kGroups; ++i) {
       const Index group = first / kKeyGroup + i, later = min(group + kGroups, block.groups - 1);
-      for (Index line = step; line < step + kFetchedSteps; ++line) {
+      for (Index line = step; line < step + kFetchedSteps; line += kStepsPerCacheLine) {
         __builtin_prefetch(block.keys[later] + line * kLine, 0, 2);
         __builtin_prefetch(block.values[group] + line * kLine, 0, 2);
       }
     }
-    tile.multiply(queries + step * kDepth<T>, kMaxHeadSize, columns, kLine,
+    tile.multiply(queries + step * kDepth<T>, kQueryStride, columns, kLine,
                   min(part, steps - step));
     for (const T*& column : columns) column += part * kLine;
   }
@@ -72,8 +84,7 @@ template <int Rows, int Vectors, class T>
 }
 
 // Sets the scores of keys outside the query's range to minus infinity.
-template <class T>
-void mask_scores(const QueryState<T>& query, Index start, Index keys, float* scores) {
+inline void mask_scores(const QueryState& query, Index start, Index keys, float* scores) {
   const int first = query.first_key - start, end = query.end_key - start;
   // When the range covers the block's start, only the keys from its end on can need a mask.
   const int first_masked = first > 0 || end < 0 ? 0 : end / kLanes * kLanes;
@@ -87,7 +98,7 @@ void mask_scores(const QueryState<T>& query, Index start, Index keys, float* sco
 // factor that rescales each row's earlier blocks to its new running maximum. The rows advance side
 // by side, so that one's arithmetic hides another's latency.
 template <int Rows, class T>
-[[gnu::noinline]] void online_softmax(QueryState<T>* queries, Index keys, float scale,
+[[gnu::noinline]] void online_softmax(QueryState* queries, Index keys, float scale,
                                       const float (&scores)[Rows][kKeyBlock],
                                       Operand<T> (&probs)[Rows][kKeyBlock],
                                       float (&rescale)[Rows]) {
@@ -115,12 +126,12 @@ template <int Rows, class T>
 
 // sums = sums * rescale + P @ V, for one register tile.
 template <int Rows, int Vectors, class T>
-[[gnu::noinline]] void accumulate_values(const Operand<T>* probs, const float* rescale,
+[[gnu::noinline]] void accumulate_values(const Operand<Computed<T>>* probs, const float* rescale,
                                          const KeyBlock<T>& block, Index keys, Index width,
                                          Index first, float* sums) {
   Tile<Rows, Vectors> tile;
   tile.each([&](int r, int v, Vec& sum) {
-    sum = load(sums + r * kMaxHeadSize + first + v * kLanes) * rescale[r];
+    sum = load(sums + r * kQueryStride + first + v * kLanes) * rescale[r];
   });
   for (Index key = 0; key < keys; key += kKeyGroup) {
     const T* columns[Vectors];
@@ -130,20 +141,19 @@ template <int Rows, int Vectors, class T>
     tile.multiply(probs + key, kKeyBlock, columns, width * kDepth<T>,
                   ceil_div(min(kKeyGroup, keys - key), kDepth<T>));
   }
-  tile.store_to(sums + first, kMaxHeadSize);
+  tile.store_to(sums + first, kQueryStride);
 }
 
-// The block is in the cache's type T, or widened to float.
+// In the arithmetic of T. The block is in the cache's type, or widened to float.
 template <int Rows, class T, class Stored>
-void attend_block(const AttentionArgs<T>& args, const KeyBlock<Stored>& block,
-                  QueryState<T>* queries, const Operand<T>* vectors, bool fetches, float* sums) {
+void attend_block(const KeyBlock<Stored>& block, Index head_size, float scale, QueryState* queries,
+                  const Operand<T>* vectors, bool fetches, float* sums) {
   Index keys = 0;
   for (int r = 0; r < Rows; ++r) keys = max(keys, queries[r].end_key - block.start);
-  keys = min(keys, kKeyBlock);
+  keys = min(keys, block.groups * kKeyGroup);
   if (keys == 0) return;
 
   constexpr Index kTileWidth = kTileVectors * kLanes;
-  const Index head_size = args.pages.head_size;
   alignas(64) float scores[Rows][kKeyBlock];
   alignas(64) Operand<T> probs[Rows][kKeyBlock];
   float rescale[Rows];
@@ -155,11 +165,11 @@ void attend_block(const AttentionArgs<T>& args, const KeyBlock<Stored>& block,
   for (int r = 0; r < Rows; ++r) {
     mask_scores(queries[r], block.start, round_up(keys, kLanes), scores[r]);
   }
-  online_softmax(queries, keys, args.scale * kLog2E, scores, probs, rescale);
+  online_softmax<Rows, T>(queries, keys, scale * kLog2E, scores, probs, rescale);
   for (Index i = 0; i < head_size; i += kTileWidth) {
     dispatch_size<kTileVectors>(ceil_div(head_size - i, kLanes), [&]<int Vectors>() {
       accumulate_values<Rows, Vectors>(probs[0], rescale, block, keys,
-                                       args.pages.padded_head_size(), i, sums);
+                                       round_up(head_size, kKeyGroup), i, sums);
     });
   }
 }
@@ -169,7 +179,7 @@ KeyBlock<T> find_key_block(const Pages<T>& pages, const std::int32_t* block_tabl
                            Index start, Index end) {
   KeyBlock<T> block;
   block.start = start;
-  block.groups = min(kBlockGroups, ceil_div(end - start, kKeyGroup));
+  block.groups = ceil_div(end - start, kKeyGroup);
   for (Index key = start, i = 0; i < block.groups; key += kKeyGroup, ++i) {
     const Index slot = block_table[key / pages.page_size] * pages.page_size + key % pages.page_size;
     block.keys[i] = pages.keys.row(head) + slot / kKeyGroup * pages.group_elements();
@@ -178,54 +188,65 @@ KeyBlock<T> find_key_block(const Pages<T>& pages, const std::int32_t* block_tabl
   return block;
 }
 
-// A float copy of a block, in memory that the thread keeps. It gives the same bits, and spares a
-// build with no bfloat16 dot product from widening the block again for each tile of queries.
-inline KeyBlock<float> widen_key_block(const Pages<BFloat16>& pages,
-                                       const KeyBlock<BFloat16>& from) {
-  struct alignas(64) Memory {
-    float floats[2 * kKeyBlock * kMaxHeadSize];
-  };
-  thread_local const std::unique_ptr<Memory> memory(new Memory);
+struct alignas(64) WidenedBlock {
+  float floats[2 * kKeyBlock * kMaxHeadSize];
+};
+
+// A float copy of a block. It gives the same bits, and spares a product that runs in float from
+// widening the block again for each tile of queries.
+template <class Stored>
+KeyBlock<float> widen_key_block(const Pages<Stored>& pages, const KeyBlock<Stored>& from) {
+  float* floats = thread_memory<WidenedBlock>().floats;
   KeyBlock<float> block;
   block.start = from.start;
   block.groups = from.groups;
   const Index size = pages.group_elements();
   for (Index i = 0; i < from.groups; ++i) {
-    float* keys = memory->floats + i * size;
+    float* keys = floats + i * size;
     float* values = keys + from.groups * size;
-    widen_lines(from.keys[i], pages.head_size / 2, kKeyGroup, keys);
-    widen_lines(from.values[i], kKeyGroup / 2, pages.padded_head_size(), values);
+    widen_lines(from.keys[i], pages.head_size / kDepth<Stored>, kKeyGroup, keys);
+    widen_lines(from.values[i], kKeyGroup / kDepth<Stored>, pages.padded_head_size(), values);
     block.keys[i] = keys;
     block.values[i] = values;
   }
   return block;
 }
 
+template <class Value>
+struct alignas(64) TaskVectors {
+  Value queries[kTaskQueries][kQueryStride];
+  float sums[kTaskQueries][kQueryStride];
+};
+
 // Attention for `count` queries from `first` on. With grouped-query attention (GQA), the query
 // heads that share a KV head are numbered together, as row * queries_per_kv + the head's place
 // among them.
-template <class T>
-void attend(const AttentionArgs<T>& args, Index sequence, Index kv_head, Index queries_per_kv,
-            Index first, Index count) {
+template <class T, class Stored>
+void attend(const AttentionArgs<T, Stored>& args, Index sequence, Index kv_head,
+            Index queries_per_kv, Index first, Index count) {
+  using Value = Operand<Computed<Stored>>;
+  constexpr float kFactor = std::is_same_v<Stored, Fp8> ? kFp8Factor : 1;
   const Index head_size = args.pages.head_size;
-  QueryState<T> queries[kTaskQueries];
-  alignas(64) Operand<T> vectors[kTaskQueries][kMaxHeadSize];
-  alignas(64) float sums[kTaskQueries][kMaxHeadSize];
+  const auto head_in = [&](const Matrix<T>& rows, Index i) {
+    const Index head = kv_head * queries_per_kv + (first + i) % queries_per_kv;
+    return rows.row((first + i) / queries_per_kv) + head * head_size;
+  };
+  QueryState queries[kTaskQueries];
+  TaskVectors<Value>& vectors = thread_memory<TaskVectors<Value>>();
   for (Index i = 0; i < count; ++i) {
-    const Index row = (first + i) / queries_per_kv;
-    const Index column = (kv_head * queries_per_kv + (first + i) % queries_per_kv) * head_size;
     // The running maximum starts finite. At minus infinity, (old - new) would be NaN for as long
     // as every key so far is masked.
-    queries[i] = {0, 0, args.out.row(row) + column, -1e30f, Vec{}};
-    copy_as_operand(args.queries.row(row) + column, head_size, vectors[i]);
-    std::memset(sums[i], 0, args.pages.padded_head_size() * sizeof(float));
+    queries[i] = {0, 0, -1e30f, Vec{}};
+    copy_as_operand(head_in(args.queries, i), head_size, vectors.queries[i]);
+    std::memset(vectors.sums[i], 0, args.pages.padded_head_size() * sizeof(float));
   }
 
   const auto attend_to = [&](const auto& block) {
     for (Index i = 0; i < count; i += kTileRows) {
       const bool fetches = i == 0 && count <= 2 * kTileRows;
       dispatch_size<kTileRows>(count - i, [&]<int Rows>() {
-        attend_block<Rows>(args, block, queries + i, vectors[i], fetches, sums[i]);
+        attend_block<Rows, Computed<Stored>>(block, head_size, args.scale * kFactor, queries + i,
+                                             vectors.queries[i], fetches, vectors.sums[i]);
       });
     }
   };
@@ -233,15 +254,19 @@ void attend(const AttentionArgs<T>& args, Index sequence, Index kv_head, Index q
     Index first_key = INT32_MAX, end_key = 0;
     for (Index i = 0; i < count; ++i) {
       const std::int32_t* range = args.key_ranges.row((first + i) / queries_per_kv) + 2 * set;
-      queries[i].first_key = range[0];
-      queries[i].end_key = range[1];
-      first_key = min(first_key, queries[i].first_key);
+      const bool is_empty = range[0] == range[1];
+      queries[i].first_key = is_empty ? 0 : range[0];
+      queries[i].end_key = is_empty ? 0 : range[1];
+      if (!is_empty) first_key = min(first_key, range[0]);
       end_key = max(end_key, queries[i].end_key);
     }
     const std::int32_t* block_table = args.block_table.row(sequence * args.key_sets() + set);
-    for (Index start = first_key / kKeyBlock * kKeyBlock; start < end_key; start += kKeyBlock) {
-      const auto block = find_key_block(args.pages, block_table, kv_head, start, end_key);
-      if constexpr (!std::is_same_v<T, Operand<T>>) {
+    // The first block lacks the groups before the earliest range, whose pages may hold anything.
+    // A key keeps its lane, so the sums have the bits that masking those groups would give.
+    for (Index start = first_key / kKeyGroup * kKeyGroup, end; start < end_key; start = end) {
+      end = min(end_key, round_up(start + 1, kKeyBlock));
+      const auto block = find_key_block(args.pages, block_table, kv_head, start, end);
+      if constexpr (!std::is_same_v<Stored, Value>) {
         if (count >= kQueriesWorthWidening) {
           attend_to(widen_key_block(args.pages, block));
           continue;
@@ -253,15 +278,16 @@ void attend(const AttentionArgs<T>& args, Index sequence, Index kv_head, Index q
 
   for (Index i = 0; i < count; ++i) {
     const float total = reduce_sum(queries[i].running_sum);
-    const float inverse = 1.0f / total;
+    const float inverse = kFactor / total;
+    T* out = head_in(args.out, i);
     for (Index j = 0; j < head_size; j += kLanes) {
-      store(queries[i].out + j, total != 0 ? load(sums[i] + j) * inverse : Vec{}, head_size - j);
+      store(out + j, total != 0 ? load(vectors.sums[i] + j) * inverse : Vec{}, head_size - j);
     }
   }
 }
 
-template <class T>
-void attention(const AttentionArgs<T>& args) {
+template <class T, class Stored>
+void attention(const AttentionArgs<T, Stored>& args) {
   const Index kv_heads = args.pages.keys.rows, sequences = args.sequences();
   const Index queries_per_kv = args.queries.cols / args.pages.head_size / kv_heads;
   const std::int32_t* starts = args.query_start_loc.data;

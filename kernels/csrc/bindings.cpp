@@ -18,7 +18,7 @@ namespace nb = nanobind;
 namespace tectum {
 namespace {
 
-enum class Element { kFloat32, kBFloat16, kInt32 };
+enum class Element { kFloat32, kBFloat16, kInt32, kFp8 };
 
 // Address, rows, columns, row stride and element type.
 using View = std::tuple<std::uintptr_t, Index, Index, Index, Element>;
@@ -36,11 +36,14 @@ Matrix<T> matrix(const std::optional<View>& view) {
   if (!view) return {};
   constexpr Element kExpected = std::is_same_v<T, float>      ? Element::kFloat32
                                 : std::is_same_v<T, BFloat16> ? Element::kBFloat16
+                                : std::is_same_v<T, Fp8>      ? Element::kFp8
                                                               : Element::kInt32;
   const auto [address, rows, cols, stride, element] = *view;
   require(element == kExpected, "a tensor has the wrong dtype for this kernel");
   return {reinterpret_cast<T*>(address), rows, cols, stride};
 }
+
+bool is_fp8(const PagesView& view) { return element_of(std::get<0>(view)) == Element::kFp8; }
 
 template <class T>
 Pages<T> pages(const PagesView& view) {
@@ -162,6 +165,37 @@ void sum_experts(const Build& build, View pairs, View weights, View residual) {
   run(build.sum_experts, {matrix<float>(pairs), matrix<float>(weights), matrix<float>(residual)});
 }
 
+void scale_routing(const Build& build, View expert_ids, View weights, View expert_scales) {
+  run(build.scale_routing,
+      {matrix<std::int32_t>(expert_ids), matrix<float>(weights), matrix<float>(expert_scales)});
+}
+
+void clear(const Build& build, View out) { run(build.clear, {matrix<float>(out)}); }
+
+void copy(const Build& build, View x, std::optional<View> features, View out) {
+  with_kernels(build, out, [&]<class T>(const Kernels<T>& kernels) {
+    const auto call = [&]<class In>(void (*kernel)(const CopyArgs<In, T>&)) {
+      run(kernel, {matrix<In>(x), matrix<std::int32_t>(features), matrix<T>(out)});
+    };
+    if (element_of(x) == Element::kFloat32) {
+      call(kernels.copy_from_float);
+    } else {
+      call(kernels.copy);
+    }
+  });
+}
+
+void multiply(const Build& build, View x, View factors) {
+  with_kernels(build, x, [&]<class T>(const Kernels<T>& kernels) {
+    run(kernels.multiply, {matrix<T>(x), matrix<float>(factors)});
+  });
+}
+
+void add_norm(const Build& build, View residual, View x, View weight, float epsilon, float scale) {
+  run(build.add_norm,
+      {matrix<float>(residual), matrix<float>(x), matrix<float>(weight), epsilon, scale});
+}
+
 void norm(const Build& build, View x, View weight, std::optional<View> bias, View out,
           float epsilon) {
   with_kernels(build, out, [&]<class T>(const Kernels<T>& kernels) {
@@ -191,17 +225,31 @@ void sigmoid_gate(const Build& build, View x, std::optional<View> gate,
 
 void write_cache(const Build& build, View keys, View values, View slot_mapping, PagesView cache) {
   with_kernels(build, keys, [&]<class T>(const Kernels<T>& kernels) {
-    run(kernels.write_cache,
-        {matrix<T>(keys), matrix<T>(values), matrix<std::int32_t>(slot_mapping), pages<T>(cache)});
+    const auto call = [&]<class Stored>(void (*kernel)(const CacheWriteArgs<T, Stored>&)) {
+      run(kernel, {matrix<T>(keys), matrix<T>(values), matrix<std::int32_t>(slot_mapping),
+                   pages<Stored>(cache)});
+    };
+    if (is_fp8(cache)) {
+      call(kernels.write_fp8_cache);
+    } else {
+      call(kernels.write_cache);
+    }
   });
 }
 
 void attention(const Build& build, View queries, View out, PagesView cache, View query_start_loc,
                View block_table, View key_ranges, float scale) {
   with_kernels(build, queries, [&]<class T>(const Kernels<T>& kernels) {
-    run(kernels.attention,
-        {matrix<T>(queries), matrix<T>(out), pages<T>(cache), matrix<std::int32_t>(query_start_loc),
-         matrix<std::int32_t>(block_table), matrix<std::int32_t>(key_ranges), scale});
+    const auto call = [&]<class Stored>(void (*kernel)(const AttentionArgs<T, Stored>&)) {
+      run(kernel, {matrix<T>(queries), matrix<T>(out), pages<Stored>(cache),
+                   matrix<std::int32_t>(query_start_loc), matrix<std::int32_t>(block_table),
+                   matrix<std::int32_t>(key_ranges), scale});
+    };
+    if (is_fp8(cache)) {
+      call(kernels.fp8_attention);
+    } else {
+      call(kernels.attention);
+    }
   });
 }
 
@@ -228,7 +276,8 @@ NB_MODULE(_native, module) {
   nb::enum_<Element>(module, "Element")
       .value("FLOAT32", Element::kFloat32)
       .value("BFLOAT16", Element::kBFloat16)
-      .value("INT32", Element::kInt32);
+      .value("INT32", Element::kInt32)
+      .value("FP8", Element::kFp8);
   nb::enum_<Activation>(module, "Activation")
       .value("NONE", Activation::kNone)
       .value("RELU", Activation::kRelu)
@@ -252,7 +301,12 @@ NB_MODULE(_native, module) {
       .def("delta_rule", &delta_rule)
       .def("route", &route)
       .def("grouped_linear", &grouped_linear)
-      .def("sum_experts", &sum_experts);
+      .def("sum_experts", &sum_experts)
+      .def("scale_routing", &scale_routing)
+      .def("add_norm", &add_norm)
+      .def("clear", &clear)
+      .def("copy", &copy)
+      .def("multiply", &multiply);
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
       .def("record", &Program::record)

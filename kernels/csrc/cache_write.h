@@ -40,7 +40,23 @@ void write_row(const CacheWriteArgs<T>& args, Index row, Index head) {
 }
 
 template <class T>
-void write_cache(const CacheWriteArgs<T>& args) {
+void write_row(const CacheWriteArgs<T, Fp8>& args, Index row, Index head) {
+  const Pages<Fp8>& pages = args.pages;
+  const Index size = pages.head_size;
+  const Index slot = args.slot_mapping.data[row], place = slot % kKeyGroup;
+  const Index group = slot / kKeyGroup * pages.group_elements();
+  Fp8 key[kMaxHeadSize];
+  Fp8* value = pages.values.row(head) + group + place * pages.padded_head_size();
+  for (Index i = 0; i < size; i += kLanes) {
+    store(key + i, load(args.keys.row(row) + head * size + i, size - i));
+    store(value + i, load(args.values.row(row) + head * size + i, size - i));
+  }
+  Fp8* keys = pages.keys.row(head) + group + place;
+  for (Index i = 0; i < size; ++i) keys[i * kKeyGroup] = key[i];
+}
+
+template <class T, class Stored>
+void write_cache(const CacheWriteArgs<T, Stored>& args) {
   constexpr Index kTaskRows = 128;
   const Index rows = args.keys.rows;
   // A task never begins on the second slot of a pair: the two must be written in order.

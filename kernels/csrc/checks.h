@@ -17,6 +17,15 @@ bool has_shape(const Matrix<T>& matrix, Index rows, Index cols) {
   return matrix.rows == rows && matrix.cols == cols;
 }
 
+inline bool all_below(const Matrix<std::int32_t>& indices, Index end) {
+  for (Index row = 0; row < indices.rows; ++row) {
+    for (Index i = 0; i < indices.cols; ++i) {
+      if (indices.row(row)[i] < 0 || indices.row(row)[i] >= end) return false;
+    }
+  }
+  return true;
+}
+
 template <class T, class Out>
 void check(const LinearArgs<T, Out>& args, Index panel_width) {
   const Index width = is_gated(args.activation) ? panel_width / 2 : panel_width;
@@ -51,12 +60,7 @@ void check(const GroupedLinearArgs<T, Out>& args, Index panel_width) {
   one_expert.panels.rows /= args.experts;
   one_expert.words.rows /= args.experts;
   check(one_expert, panel_width);
-  for (Index row = 0; row < args.expert_ids.rows; ++row) {
-    for (Index i = 0; i < args.expert_ids.cols; ++i) {
-      const Index id = args.expert_ids.row(row)[i];
-      require(id >= 0 && id < args.experts, "grouped_linear: an expert id names no expert");
-    }
-  }
+  require(all_below(args.expert_ids, args.experts), "grouped_linear: an expert id names no expert");
 }
 
 inline void check(const RouteArgs& args) {
@@ -72,6 +76,34 @@ inline void check(const ExpertSumArgs& args) {
   require(args.weights.rows == args.residual.rows &&
               has_shape(args.pairs, args.weights.rows * args.weights.cols, args.residual.cols),
           "sum_experts: the residual, the routing and the experts' results must match");
+}
+
+inline void check(const RoutingScaleArgs& args) {
+  require(has_shape(args.weights, args.expert_ids.rows, args.expert_ids.cols),
+          "scale_routing: each expert id needs a weight");
+  require(args.expert_scales.rows == 1 && all_below(args.expert_ids, args.expert_scales.cols),
+          "scale_routing: an expert has no scale");
+}
+
+inline void check(const ClearArgs&) {}
+
+template <class In, class T>
+void check(const CopyArgs<In, T>& args) {
+  require(has_shape(args.out, args.x.rows, args.features.rows ? args.features.cols : args.x.cols),
+          "copy: the output must have the input's rows and the chosen features");
+  require(all_below(args.features, args.x.cols), "copy: a feature lies outside the input");
+}
+
+template <class T>
+void check(const MultiplyArgs<T>& args) {
+  require(has_shape(args.factors, args.x.rows, args.x.cols),
+          "multiply: the factors must be shaped like the input");
+}
+
+inline void check(const AddNormArgs& args) {
+  require(
+      has_shape(args.residual, args.x.rows, args.x.cols) && has_shape(args.weight, 1, args.x.cols),
+      "add_norm: the residual must be shaped like the input, and the weight as wide");
 }
 
 template <class T>
@@ -107,7 +139,7 @@ void check(const RotaryArgs<T>& args) {
 template <class T>
 void check(const Pages<T>& pages) {
   require(pages.head_size > 0 && pages.head_size <= kMaxHeadSize && pages.head_size % 2 == 0,
-          "pages: the head size must be even and at most 256");
+          "pages: the head size must be even and at most 512");
   require(pages.page_size > 0 && pages.page_size % kKeyGroup == 0,
           "pages: the page size must be a multiple of 16");
   require(pages.keys.rows > 0 && has_shape(pages.values, pages.keys.rows, pages.keys.cols) &&
@@ -115,21 +147,19 @@ void check(const Pages<T>& pages) {
           "pages: keys and values must hold the same whole pages");
 }
 
-template <class T>
-void check(const CacheWriteArgs<T>& args) {
+template <class T, class Stored>
+void check(const CacheWriteArgs<T, Stored>& args) {
   check(args.pages);
   const Index rows = args.slot_mapping.cols, width = args.pages.keys.rows * args.pages.head_size;
   require(args.slot_mapping.rows == 1 && has_shape(args.keys, rows, width) &&
               has_shape(args.values, rows, width),
           "write_cache: keys and values must have a row per slot and the cache's heads");
-  for (Index row = 0; row < rows; ++row) {
-    require(args.slot_mapping.data[row] >= 0 && args.slot_mapping.data[row] < args.pages.slots(),
-            "write_cache: a slot lies outside the cache");
-  }
+  require(all_below(args.slot_mapping, args.pages.slots()),
+          "write_cache: a slot lies outside the cache");
 }
 
-template <class T>
-void check(const AttentionArgs<T>& args) {
+template <class T, class Stored>
+void check(const AttentionArgs<T, Stored>& args) {
   check(args.pages);
   const Index rows = args.queries.rows, sequences = args.sequences(), sets = args.key_sets();
   require(args.queries.cols % (args.pages.keys.rows * args.pages.head_size) == 0 &&
@@ -146,15 +176,17 @@ void check(const AttentionArgs<T>& args) {
     const Index sequence = table / sets;
     require(starts[sequence] <= starts[sequence + 1] && starts[sequence + 1] <= rows,
             "attention: row starts must ascend");
-    Index end = 0;
+    Index first = INT32_MAX, end = 0;
     for (Index row = starts[sequence]; row < starts[sequence + 1]; ++row) {
       const std::int32_t* range = args.key_ranges.row(row) + table % sets * 2;
       require(range[0] >= 0 && range[0] <= range[1], "attention: a key range is reversed");
+      if (range[0] < range[1] && range[0] < first) first = range[0];
       if (range[1] > end) end = range[1];
     }
     const Index used = ceil_div(end, args.pages.page_size);
     require(used <= args.block_table.cols, "attention: a key range is longer than the page table");
-    for (Index i = 0; i < used; ++i) {
+    // The entries that a sliding window has passed are never read.
+    for (Index i = first / args.pages.page_size; i < used; ++i) {
       const Index page = args.block_table.row(table)[i];
       require(page >= 0 && page < page_count, "attention: a page lies outside the cache");
     }
@@ -200,7 +232,7 @@ void check(const CausalConvArgs<T>& args) {
 template <class T>
 void check(const DeltaRuleArgs<T>& args) {
   const Index rows = args.values.rows, heads = args.value_heads(), key_size = args.key_head_size;
-  require(key_size > 0 && key_size <= kMaxHeadSize && key_size % 4 == 0,
+  require(key_size > 0 && key_size <= kMaxStateRows && key_size % 4 == 0,
           "gated_delta_rule: the key head size must be a multiple of 4 and at most 256");
   require(args.keys.rows == rows && args.keys.cols > 0 && args.keys.cols % key_size == 0 &&
               has_shape(args.queries, rows, args.keys.cols),

@@ -178,7 +178,7 @@ void run_tile(const DeltaRuleArgs<T>& args, const SharedInputs& inputs, Index se
 
   // A decode step is bound by memory. So where the tile lies in one piece, the first row reads the
   // source itself and the last row writes the target itself, and `tile` serves only the rest.
-  alignas(64) float tile[kMaxHeadSize * kStateColumns];
+  alignas(64) float tile[kMaxStateRows * kStateColumns];
   const StatePart stored = tile_at(column);
   const bool is_plain = columns == kStateColumns && first < end;
   const float* source = is_plain ? stored.source_in_place() : nullptr;

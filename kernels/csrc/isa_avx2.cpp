@@ -1,4 +1,4 @@
-// AVX2 with FMA: Haswell, Zen and newer.
+// AVX2 with FMA and F16C: Haswell, Zen and newer.
 #include <immintrin.h>
 
 #include "ops.h"
@@ -15,6 +15,14 @@ inline void store_streaming(float* to, Vec value) { _mm256_stream_ps(to, value);
 inline void finish_streaming() { _mm_sfence(); }
 #include "emulated.h"
 #include "emulated_dot_bfloat16.h"
+
+inline Float16s load_signed_bytes(const void* from) {
+  return (Float16s)_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(from)));
+}
+inline void widen_float16(Float16s bits, Vec* to) {
+  to[0] = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)bits));
+  to[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)bits, 1));
+}
 
 constexpr int kInt8Offset = 0;
 // maddubs needs one side unsigned, so the weights' signs move to x. It adds two products in 16

@@ -7,9 +7,8 @@ namespace tectum {
 namespace {
 
 constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 4;
-#include "vector_types.h"
-
-inline Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+#include "neon.h"
+// What NEON lacks.
 #include "emulated.h"
 #include "emulated_streaming.h"
 

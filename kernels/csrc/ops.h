@@ -12,6 +12,11 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
+// float8_e4m3fn: four bits of exponent and three of mantissa, with no infinity.
+struct Fp8 {
+  std::uint8_t bits;
+};
+
 // Keys are stored in groups of this many, so a page holds a whole number of groups.
 inline constexpr Index kKeyGroup = 16;
 
@@ -87,6 +92,37 @@ struct ExpertSumArgs {
   Matrix<float> pairs, weights, residual;
 };
 
+// Multiplies each weight of a routing by its expert's scale, in place.
+struct RoutingScaleArgs {
+  Matrix<std::int32_t> expert_ids;
+  Matrix<float> weights, expert_scales;
+};
+
+struct ClearArgs {
+  Matrix<float> out;
+};
+
+// Copies x, or the columns of it that `features` lists if that has a row.
+template <class In, class T>
+struct CopyArgs {
+  Matrix<In> x;
+  Matrix<std::int32_t> features;
+  Matrix<T> out;
+};
+
+// x *= factors, in place.
+template <class T>
+struct MultiplyArgs {
+  Matrix<T> x;
+  Matrix<float> factors;
+};
+
+// residual = (residual + RMSNorm(x)) * scale, in place.
+struct AddNormArgs {
+  Matrix<float> residual, x, weight;
+  float epsilon, scale;
+};
+
 // LayerNorm when `bias` has a row, else RMSNorm.
 template <class T>
 struct NormArgs {
@@ -122,6 +158,7 @@ struct SigmoidGateArgs {
 // One layer of the KV cache, with a row per head. With the head size padded to a multiple of
 // kKeyGroup, a group of keys is [head size / depth][kKeyGroup][depth], and a group of values is
 // [kKeyGroup / depth][head size][depth]: the forms in which the two products read them.
+// The depth is 2 for bfloat16, and otherwise 1. The heads' rows may overlap.
 template <class T>
 struct Pages {
   Matrix<T> keys, values;
@@ -133,17 +170,17 @@ struct Pages {
   Index slots() const { return keys.cols / padded_head_size(); }
 };
 
-template <class T>
+template <class T, class Stored = T>
 struct CacheWriteArgs {
   Matrix<T> keys, values;
   Matrix<std::int32_t> slot_mapping;  // One row. A sequence's slots ascend within each page.
-  Pages<T> pages;
+  Pages<Stored> pages;
 };
 
-template <class T>
+template <class T, class Stored = T>
 struct AttentionArgs {
   Matrix<T> queries, out;
-  Pages<T> pages;
+  Pages<Stored> pages;
   // One row: where each sequence's queries begin, then their total. flash-attn's cu_seqlens_q.
   Matrix<std::int32_t> query_start_loc;
   Matrix<std::int32_t> block_table;  // A row per sequence and set of keys.
@@ -190,6 +227,7 @@ struct DeltaRuleArgs {
 };
 
 inline constexpr Index kStateColumns = 16;
+inline constexpr Index kMaxStateRows = 256;
 inline constexpr Index kMaxConvWidth = 8;
 
 template <class T>
@@ -206,6 +244,11 @@ struct Kernels {
   void (*delta_rule)(const DeltaRuleArgs<T>&);
   void (*grouped_linear)(const GroupedLinearArgs<T, T>&);
   void (*grouped_linear_to_float)(const GroupedLinearArgs<T, float>&);
+  void (*write_fp8_cache)(const CacheWriteArgs<T, Fp8>&);
+  void (*fp8_attention)(const AttentionArgs<T, Fp8>&);
+  void (*copy)(const CopyArgs<T, T>&);
+  void (*copy_from_float)(const CopyArgs<float, T>&);
+  void (*multiply)(const MultiplyArgs<T>&);
 };
 
 // All the kernels, compiled for one instruction set.
@@ -217,9 +260,12 @@ struct Build {
   Kernels<BFloat16> bfloat16;
   void (*route)(const RouteArgs&);
   void (*sum_experts)(const ExpertSumArgs&);
+  void (*scale_routing)(const RoutingScaleArgs&);
+  void (*add_norm)(const AddNormArgs&);
+  void (*clear)(const ClearArgs&);
 };
 
-inline constexpr Index kMaxHeadSize = 256;
+inline constexpr Index kMaxHeadSize = 512;
 
 // Each is defined in its isa_*.cpp, and CMakeLists.txt compiles those of the target architecture.
 extern const Build kPortableBuild;

@@ -10,7 +10,6 @@ constexpr Index kPanelWidth = kTileVectors * kLanes;
 // A task keeps one panel in the L2 cache while this many rows stream past it.
 constexpr Index kLinearTaskRows = 32 * kTileRows;
 constexpr Index kWeightPrefetchBytes = 4096;
-constexpr Index kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);
 // Up to this many rows, reading the weights takes about as long as multiplying by them.
 constexpr Index kStreamedRows = 8 * kTileRows;
 

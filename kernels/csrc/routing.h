@@ -44,6 +44,14 @@ inline void route(const RouteArgs& args) {
   });
 }
 
+inline void scale_routing(const RoutingScaleArgs& args) {
+  for (Index row = 0; row < args.weights.rows; ++row) {
+    for (Index k = 0; k < args.weights.cols; ++k) {
+      args.weights.row(row)[k] *= args.expert_scales.data[args.expert_ids.row(row)[k]];
+    }
+  }
+}
+
 // A row's experts are added in the order of its routing, which no other row can change.
 inline void sum_experts(const ExpertSumArgs& args) {
   const Index top_k = args.weights.cols, width = args.residual.cols;

@@ -16,10 +16,10 @@ void for_each_row(Index rows, const Body& body) {
   });
 }
 
-// LayerNorm, or RMSNorm when `bias` is null; times silu(gate) if there is one. `out` may be `x`.
-template <class In, class T>
+// LayerNorm, or RMSNorm when `bias` is null. Calls take(i, the vector of results from i on).
+template <class In, class Take>
 void normalize(const In* x, Index width, const float* weight, const float* bias, float epsilon,
-               T* out, const T* gate = nullptr) {
+               const Take& take) {
   float mean = 0;
   if (bias) {
     Vec total = {};
@@ -38,29 +38,45 @@ void normalize(const In* x, Index width, const float* weight, const float* bias,
   for (Index i = 0; i < width; i += kLanes) {
     Vec value = deviation(i) * scale * load(weight + i, width - i);
     if (bias) value += load(bias + i, width - i);
-    if (gate) {
-      const Vec opening = load(gate + i, width - i);
-      value *= times_sigmoid<T>(opening, opening);
-    }
-    store(out + i, value, width - i);
+    take(i, value);
   }
 }
 
 template <class T>
 void norm(const NormArgs<T>& args) {
+  const Index width = args.x.cols;
   for_each_row(args.x.rows, [&](Index row) {
-    normalize(args.x.row(row), args.x.cols, args.weight.data, args.bias.data, args.epsilon,
-              args.out.row(row));
+    T* out = args.out.row(row);
+    normalize(args.x.row(row), width, args.weight.data, args.bias.data, args.epsilon,
+              [&](Index i, Vec value) { store(out + i, value, width - i); });
+  });
+}
+
+inline void add_norm(const AddNormArgs& args) {
+  const Index width = args.x.cols;
+  for_each_row(args.x.rows, [&](Index row) {
+    float* residual = args.residual.row(row);
+    normalize(
+        args.x.row(row), width, args.weight.data, nullptr, args.epsilon, [&](Index i, Vec value) {
+          store(residual + i, (load(residual + i, width - i) + value) * args.scale, width - i);
+        });
   });
 }
 
 template <class T>
 void norm_heads(const HeadNormArgs<T>& args) {
+  const Index width = args.weight.cols;
   for_each_row(args.x.rows, [&](Index row) {
-    for (Index head = 0; head < args.x.cols; head += args.weight.cols) {
+    for (Index head = 0; head < args.x.cols; head += width) {
       T* x = args.x.row(row) + head;
       const T* gate = args.gate.rows ? args.gate.row(row) + head : nullptr;
-      normalize(x, args.weight.cols, args.weight.data, nullptr, args.epsilon, x, gate);
+      normalize(x, width, args.weight.data, nullptr, args.epsilon, [&](Index i, Vec value) {
+        if (gate) {
+          const Vec opening = load(gate + i, width - i);
+          value *= times_sigmoid<T>(opening, opening);
+        }
+        store(x + i, value, width - i);
+      });
     }
   });
 }

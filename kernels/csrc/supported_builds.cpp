@@ -1,8 +1,18 @@
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__x86_64__)
+#include <cpuid.h>
 #endif
 
 #include "ops.h"
+
+#if defined(__x86_64__)
+// Older versions of Clang do not know this feature by name.
+static bool has_f16c() {
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+#endif
 
 std::vector<tectum::Build> tectum::supported_builds() {
   std::vector<Build> builds;
@@ -14,7 +24,9 @@ std::vector<tectum::Build> tectum::supported_builds() {
     }
     builds.push_back(kAvx512Build);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) builds.push_back(kAvx2Build);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
+    builds.push_back(kAvx2Build);
+  }
 #elif defined(__aarch64__)
 #if defined(HWCAP2_BF16)
   if ((getauxval(AT_HWCAP2) & HWCAP2_BF16) && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) {

@@ -4,23 +4,25 @@
 // shape decides only which chains run together, so a row has the same bits in any batch.
 #pragma once
 
-#include "vector_math.h"
+#include "fp8.h"
 
 namespace tectum {
 namespace {
 
-// How many values of T one lane multiplies in one step.
+constexpr Index kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);
+
+// How many values of T one lane multiplies in one step. FP8 is multiplied as float.
 template <class T>
-constexpr Index kDepth = 4 / sizeof(T);
+constexpr Index kDepth = std::is_same_v<T, Fp8> ? 1 : 4 / sizeof(T);
 
 // The type in which a product takes its left side. A build with no bfloat16 dot product has to
 // widen both sides to float. The left is widened beforehand, because every column reuses it.
 template <class T>
 using Operand = std::conditional_t<kEmulatesBFloat16Dot, float, T>;
 
-template <class T>
-inline void copy_as_operand(const T* from, Index count, Operand<T>* to) {
-  if constexpr (std::is_same_v<T, Operand<T>>) {
+template <class T, class To>
+inline void copy_as_operand(const T* from, Index count, To* to) {
+  if constexpr (std::is_same_v<T, To>) {
     std::memcpy(to, from, count * sizeof(T));
   } else {
     for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i, count - i), count - i);
@@ -45,6 +47,15 @@ inline void widen_lines(const BFloat16* from, Index lines, Index width, float* t
       store(to + i, widen_half(pairs, 0));
       store(to + width + i, widen_half(pairs, 1));
     }
+  }
+}
+
+// The same for FP8, whose lines hold one value in each place. They are divided by kFp8Factor.
+inline void widen_lines(const Fp8* from, Index lines, Index width, float* to) {
+  for (Index i = 0; i < lines * width; i += kFloat16Lanes) {
+    Vec values[kFp8Vectors];
+    widen_fp8<true>(from + i, values);
+    for (int v = 0; v < kFp8Vectors; ++v) store(to + i + v * kLanes, values[v]);
   }
 }
 
@@ -109,6 +120,23 @@ struct Tile {
           sum = multiply_add(splat(a[r * a_stride + 2 * step + half]), columns[v], sum);
         });
       }
+    }
+  }
+
+  // The same for FP8, which gives the product divided by kFp8Factor. Each run of kFp8Vectors
+  // vectors of b must be contiguous, and is read whole.
+  [[gnu::always_inline]] void multiply(const float* a, Index a_stride,
+                                       const Fp8* const (&b)[Vectors], Index b_stride,
+                                       Index steps) {
+    for (Index step = 0; step < steps; ++step) {
+      Vec columns[round_up(Vectors, kFp8Vectors)];
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; v += kFp8Vectors) {
+        widen_fp8<true>(b[v] + step * b_stride, columns + v);
+      }
+      each([&](int r, int v, Vec& sum) {
+        sum = multiply_add(splat(a[r * a_stride + step]), columns[v], sum);
+      });
     }
   }
 

@@ -181,6 +181,25 @@ class CpuBackend(Backend):
         self._build.norm(view(x), view(weight), optional_view(bias), view(out), epsilon)
         return out
 
+    def add_norm(
+        self, residual: Tensor, x: Tensor, weight: Tensor, epsilon: float, scale: float = 1
+    ) -> None:
+        self._build.add_norm(view(residual), view(x), view(weight), epsilon, scale)
+
+    def zeros(self, rows: int, features: int) -> Tensor:
+        out = self._empty(rows, features, dtype=torch.float32)
+        self._build.clear(view(out))
+        return out
+
+    def copy(self, x: Tensor, features: Tensor | None = None) -> Tensor:
+        width = x.shape[1] if features is None else features.shape[0]
+        out = self._empty(x.shape[0], width, dtype=self.dtype)
+        self._build.copy(view(x), optional_view(features), view(out))
+        return out
+
+    def multiply(self, x: Tensor, factors: Tensor) -> None:
+        self._build.multiply(view(x), view(factors))
+
     def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
         self._build.norm_heads(view(x), None, view(weight), epsilon)
 
@@ -277,6 +296,11 @@ class CpuBackend(Backend):
         weights = self._empty(logits.shape[0], top_k, dtype=torch.float32)
         self._build.route(view(logits), view(expert_ids), view(weights), renormalize)
         return Routing(expert_ids, weights)
+
+    def scale_routing(self, routing: Routing, expert_scales: Tensor) -> None:
+        self._build.scale_routing(
+            view(routing.expert_ids), view(routing.weights), view(expert_scales)
+        )
 
     def grouped_linear(
         self,

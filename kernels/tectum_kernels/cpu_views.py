@@ -13,6 +13,7 @@ _ELEMENTS = {
     torch.float32: _native.Element.FLOAT32,
     torch.bfloat16: _native.Element.BFLOAT16,
     torch.int32: _native.Element.INT32,
+    torch.float8_e4m3fn: _native.Element.FP8,
 }
 _ACTIVATIONS = {activation: _native.Activation[activation.name] for activation in Activation}
 

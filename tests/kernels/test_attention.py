@@ -5,6 +5,9 @@ import torch
 
 from tectum.runtime.arithmetic import ceil_div
 from tectum_kernels import KvPages, PagedBatch, cpu
+from tectum_kernels.interface import KEY_ALIGNMENT
+
+FP8 = torch.float8_e4m3fn
 
 
 def ints(values):
@@ -14,14 +17,13 @@ def ints(values):
 class NanCache:
     """Scattered pages that start as NaN, so that reading an unwritten slot shows."""
 
-    def __init__(self, backend, lengths, kv_heads, head_size, page_size):
+    def __init__(self, backend, lengths, kv_heads, head_size, page_size, dtype=None):
         self.backend, self.page_size = backend, page_size
         per_sequence = ceil_div(max(lengths), page_size)
         count = len(lengths) * per_sequence
         shape = (2, kv_heads, count * backend.page_elements(page_size, head_size))
-        self.pages = KvPages(
-            *torch.full(shape, torch.nan, dtype=backend.dtype), page_size, head_size
-        )
+        memory = torch.full(shape, torch.nan, dtype=dtype or backend.dtype)
+        self.pages = KvPages(*memory, page_size, head_size)
         self.table = torch.randperm(count).view(len(lengths), -1).int()
 
     def write(self, sequence, start, keys, values):
@@ -40,6 +42,15 @@ class NanCache:
 
 def causal(start, end):
     return [(0, row + 1) for row in range(start, end)]
+
+
+def sliding(start, end, window):
+    return [(max(0, row + 1 - window), row + 1) for row in range(start, end)]
+
+
+@pytest.fixture(params=[None, FP8], ids=["own", "fp8"])
+def cache_dtype(request):
+    return request.param
 
 
 def random_rows(dtype, rows, *widths):
@@ -93,11 +104,12 @@ def test_the_reference_matches_torch(reference, assert_close):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 2, 72), (7, 1, 24), (4, 1, 256)]
+    ("heads", "kv_heads", "head_size"),
+    [(9, 3, 64), (2, 2, 72), (7, 1, 24), (4, 1, 256), (2, 1, 512)],
 )
-@pytest.mark.parametrize("page_size", [16, 48])
+@pytest.mark.parametrize(("page_size", "cache_dtype"), [(16, None), (48, None), (32, FP8)])
 def test_a_mixed_paged_batch_matches_the_reference(
-    backend, reference, assert_close, heads, kv_heads, head_size, page_size
+    backend, reference, assert_close, heads, kv_heads, head_size, page_size, cache_dtype
 ):
     lengths = [1, 131, 1100, 555, 1300]
     ranges = {
@@ -108,7 +120,10 @@ def test_a_mixed_paged_batch_matches_the_reference(
         4: [(0, 0), (700, 700), (3, 9), (1030, 1299), (511, 513), (0, 1300)],  # Cross-attention.
     }
     (queries,) = random_rows(backend.dtype, sum(map(len, ranges.values())), heads * head_size)
-    caches = [NanCache(b, lengths, kv_heads, head_size, page_size) for b in (backend, reference)]
+    caches = [
+        NanCache(side, lengths, kv_heads, head_size, page_size, cache_dtype)
+        for side in (backend, reference)
+    ]
     for sequence, length in enumerate(lengths):
         keys, values = random_rows(backend.dtype, length, *[kv_heads * head_size] * 2)
         for cache in caches:
@@ -162,6 +177,102 @@ def test_a_row_has_the_same_bits_prefilled_or_decoded(backend, chunk, page_size,
             torch.cat([q[:5], q[start:end]]), {1: causal(0, 5), 0: causal(start, end)}
         )
         assert torch.equal(rows[5:], expected[start:end])
+
+
+@pytest.mark.parametrize("window", [1, 23, 600])
+def test_a_window_needs_only_its_own_pages_and_gives_a_row_the_same_bits(
+    backend, reference, assert_close, cache_dtype, window
+):
+    start, end = 2030, 2080  # The rows cross the end of a key block.
+    q, k, v = random_rows(backend.dtype, end, 2 * 24, 24, 24)
+    q, ranges = q[start:], sliding(start, end, window)
+    ranges[7] = (0, 0)
+    kept = ranges[0][0] // 16 * 16
+    ours, theirs = (NanCache(side, [end], 1, 24, 16, cache_dtype) for side in (backend, reference))
+    ours.write(0, kept, k[kept:], v[kept:])
+    theirs.write(0, 0, k, v)
+    whole = ours.attend(q, {0: ranges})
+    assert_close(whole, theirs.attend(q, {0: ranges}))
+
+    ours.table[0, : kept // 16] = -1
+    alone = [ours.attend(row, {0: [keys]}) for row, keys in zip(q.split(1), ranges, strict=True)]
+    assert torch.equal(torch.cat(alone), whole)
+
+    ours.table = ours.table[:, KEY_ALIGNMENT // 16 :]
+    shifted = (ints(ranges) - KEY_ALIGNMENT).clamp(min=0).tolist()
+    assert torch.equal(ours.attend(q, {0: shifted}), whole)
+
+
+def test_the_rows_of_an_image_see_keys_after_their_own(
+    backend, reference, assert_close, cache_dtype
+):
+    q, k, v = random_rows(backend.dtype, 560, 2 * 24, 24, 24)
+    ranges = sliding(480, 560, 40)
+    ranges[10:70] = [(first, 550) for first, _ in ranges[10:70]]
+    ours, theirs = (NanCache(side, [560], 1, 24, 16, cache_dtype) for side in (backend, reference))
+    for cache in (ours, theirs):
+        cache.write(0, 0, k, v)
+    whole = ours.attend(q[480:], {0: ranges})
+    assert_close(whole, theirs.attend(q[480:], {0: ranges}))
+    assert torch.equal(ours.attend(q[490:491], {0: ranges[10:11]}), whole[10:11])
+
+
+def test_heads_may_lie_side_by_side_in_each_block(backend, cache_dtype):
+    q, k, v = random_rows(backend.dtype, 70, 4 * 20, 2 * 20, 2 * 20)
+    apart, together = (NanCache(backend, [70], 2, 20, 16, cache_dtype) for _ in range(2))
+    page, block_pages = backend.page_elements(16, 20), 4  # Two heads of keys, and two of values.
+    pool = torch.full([5 * block_pages * page], torch.nan, dtype=apart.pages.keys.dtype)
+    shape = 2, len(pool) - (block_pages - 1) * page
+    keys, values = (pool.as_strided(shape, (page, 1), first * page) for first in (0, 2))
+    together.pages = KvPages(keys, values, 16, 20)
+    together.table *= block_pages
+    for cache in (apart, together):
+        cache.write(0, 0, k, v)
+    ranges = {0: sliding(0, 70, 33)}
+    assert torch.equal(together.attend(q, ranges), apart.attend(q, ranges))
+
+
+@pytest.mark.parametrize("shared", [18, 21])
+def test_writing_goes_on_in_a_copy_of_another_sequences_page(backend, cache_dtype, shared):
+    q, k, v, stale = random_rows(backend.dtype, 32, 20, 20, 20, 20)
+    fresh, copied = (NanCache(backend, [32], 1, 20, 16, cache_dtype) for _ in range(2))
+    fresh.write(0, 0, k, v)
+    copied.write(0, 0, *(torch.cat([x[:shared], 100 * stale[shared:]]) for x in (k, v)))
+    expected = fresh.attend(q, {0: causal(0, 32)})
+    for row in range(shared, 32):
+        own = slice(row, row + 1)
+        copied.write(0, row, k[own], v[own])
+        assert torch.equal(copied.attend(q[own], {0: causal(row, row + 1)}), expected[own])
+
+
+@pytest.mark.parametrize("rows", [1, 40])  # Few queries read the codes, and many a widened copy.
+def test_an_fp8_cache_rounds_to_the_nearest_even_code_and_saturates(backend, rows):
+    codes = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (codes[1:] + codes[:-1]) / 2
+    beyond = torch.tensor([1e-40, 464, 465, 1e30, torch.inf, torch.nan])
+    magnitudes = torch.cat([codes, ties, ties * (1 + 2**-7), ties * (1 - 2**-7), beyond])
+    values = torch.cat([magnitudes, -magnitudes])[None].to(backend.dtype)
+    head_size = values.shape[1] // 7
+    cache = NanCache(backend, [1], 7, head_size, 16, FP8)
+    cache.write(0, 0, torch.zeros_like(values), values)
+    # A row that sees one key gives that key's value.
+    out = cache.attend(torch.zeros_like(values).expand(rows, -1), {0: [(0, 1)] * rows})
+    expected = values.float().clamp(-448, 448).to(FP8).to(backend.dtype).expand(rows, -1)
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_key_of_nan_shows_in_the_rows_that_see_it(backend, cache_dtype):
+    q, k, v = random_rows(backend.dtype, 5, 16, 16, 16)
+    k[3, 9] = torch.nan
+    cache = NanCache(backend, [5], 1, 16, 16, cache_dtype)
+    cache.write(0, 0, k, v)
+    assert cache.attend(q, {0: causal(0, 5)}).isnan().any(1).tolist() == [False] * 3 + [True] * 2
+
+
+def test_a_head_that_is_too_large_is_refused(backend):
+    (row,) = random_rows(backend.dtype, 1, 514)
+    with pytest.raises(ValueError, match="at most 512"):
+        NanCache(backend, [1], 1, 514, 16).write(0, 0, row, row)
 
 
 def test_slots_and_pages_outside_the_cache_are_refused(backend):

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from tectum_kernels import Activation, Int8Weight, cpu
+from tectum_kernels import Activation, Int8Weight, Routing, cpu
 from tests.kernels.layers import int4_weight
 
 
@@ -87,7 +87,65 @@ def test_norm_matches_the_reference(backend, reference, assert_close, layer_norm
     assert_close(backend.norm(*arguments), reference.norm(*arguments))
 
 
-@pytest.mark.parametrize("head_size", [2, 64, 72])
+@pytest.mark.parametrize("width", [3, 40, 576])
+def test_adding_a_norm_matches_the_reference_and_gives_a_row_the_same_bits(
+    backend, reference, width
+):
+    residual, x = (5 * torch.randn(70, 2 * width)).chunk(2, 1)
+    gain, expected, alone = torch.randn(width), residual.clone(), residual[40:41].clone()
+    backend.add_norm(residual, x, gain, 1e-5, 0.7)
+    reference.add_norm(expected, x, gain, 1e-5, 0.7)
+    torch.testing.assert_close(residual, expected, rtol=2e-5, atol=2e-5)
+    backend.add_norm(alone, x[40:41], gain, 1e-5, 0.7)
+    assert torch.equal(alone, residual[40:41])
+
+
+@pytest.mark.parametrize("width", [3, 43])
+def test_copies_and_products_equal_the_references(backend, reference, width):
+    wide, factors = torch.randn(70, 2 * width).chunk(2, 1)
+    for x in (wide, wide.to(backend.dtype)):
+        for features in (None, torch.randint(width, [21]).int()):
+            assert torch.equal(backend.copy(x, features), reference.copy(x, features))
+    ours, theirs = (side.copy(wide) for side in (backend, reference))
+    backend.multiply(ours[:, 1:], factors[:, 1:])
+    reference.multiply(theirs[:, 1:], factors[:, 1:])
+    assert torch.equal(ours, theirs)
+
+
+def test_a_replay_repeats_the_small_operations_on_new_inputs(backend, reference, assert_close):
+    x, gain, scales = torch.randn(5, 24), torch.randn(24), torch.rand(24)
+    features, results = torch.randperm(24).int(), []
+
+    def step(side):
+        total = side.zeros(5, 24)
+        side.add_norm(total, x, gain, 1e-5, 2)
+        picked = side.copy(total, features)
+        side.multiply(picked, x)
+        routing = side.route(x, 3, renormalize=True)
+        side.scale_routing(routing, scales)
+        results.append((picked, routing.weights))
+
+    replay = backend.record(lambda: step(backend))
+    x.normal_()
+    replay()
+    step(reference)
+    ours, theirs = results  # Had the replay run the step's Python, there would be three.
+    assert_close(ours, theirs)
+
+
+def test_small_operations_refuse_wrong_shapes_and_indices(backend):
+    x, ids = torch.zeros(2, 16), torch.tensor([[0], [16]], dtype=torch.int32)
+    with pytest.raises(ValueError, match="residual must be shaped like the input"):
+        backend.add_norm(x[:1], x, x[0], 1e-5)
+    with pytest.raises(ValueError, match="factors must be shaped like the input"):
+        backend.multiply(x.to(backend.dtype), x[:, :8])
+    with pytest.raises(ValueError, match="feature lies outside"):
+        backend.copy(x, ids.flatten())
+    with pytest.raises(ValueError, match="an expert has no scale"):
+        backend.scale_routing(Routing(ids, torch.ones(2, 1)), x[0])
+
+
+@pytest.mark.parametrize("head_size", [2, 64, 72, 512])
 def test_rotary_and_head_norms_change_only_the_columns_that_they_are_given(
     backend, reference, assert_close, head_size
 ):

@@ -10,7 +10,7 @@ BUILDS = {
     "x86_64": {
         "avx512_bf16": _AVX512 | {"avx512_bf16", "avx512_vnni"},
         "avx512": _AVX512,
-        "avx2": {"avx2", "fma"},
+        "avx2": {"avx2", "fma", "f16c"},
         "portable": set(),
     },
     "aarch64": {"neon_bf16": {"bf16", "asimddp"}, "neon": set(), "portable": set()},
