@@ -33,6 +33,11 @@ def rotary_spec(rope: dict[str, Any], head_size: int) -> RotarySpec:
     match rope["rope_type"]:
         case "linear":
             frequencies /= rope["factor"]
+        case "proportional":
+            # Only the fastest frequencies turn. Unlike in a partial rotation, they are spaced and
+            # their features are paired as if the whole head turned.
+            frequencies[int(rope.get("partial_rotary_factor", 1) * head_size // 2) :] = 0
+            frequencies /= rope.get("factor", 1)
         case "llama3":
             # Frequencies that turned often in the original context stay; slow ones are stretched.
             turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)

@@ -96,6 +96,12 @@ class DecoderSpec:
     # Layers that have no keys or values of their own, each with the earlier one whose it reads:
     # vLLM's kv_sharing_target_layer_name.
     kv_sharing: Mapping[int, int] = field(default_factory=dict)
+    attention_scale: float | None = None  # In place of head_size**-0.5. It needs `qk_norms`.
+    value_norm: bool = False  # Each head of the values has an RMSNorm with no weight.
+    # Full attention has no v_proj: its values are k_proj's outputs, before their norm and RoPE.
+    keys_as_values: bool = False
+    embedding_scale: float = 1  # Multiplies the embeddings of tokens, but not those of media.
+    logit_soft_cap: float | None = None  # The logits become cap * tanh(logits / cap).
 
     def of_layer(self, index: int) -> "DecoderSpec":
         """With the heads and the rotary embedding that this layer has."""
@@ -108,6 +114,7 @@ class DecoderSpec:
             head_size=window.head_size,
             rotary=window.rotary,
             bidirectional_spans=window.bidirectional_spans,
+            keys_as_values=False,
         )
 
     @property
@@ -196,8 +203,10 @@ def read_processor(
     steps = dict.fromkeys(("do_normalize", "do_rescale", "do_resize"), True)
     settings = steps | {"rescale_factor": 1 / 255} | defaults
     settings |= {name: value for name, value in saved.items() if value is not None}
-    for step in steps:
-        require_setting(settings, step, True)
+    require_setting(settings, "do_rescale", True)
+    require_setting(settings, "do_resize", True)
+    if not settings["do_normalize"]:
+        settings |= {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
     return settings
 
 

@@ -1,7 +1,8 @@
 """The decoder stack that the families share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -33,9 +34,25 @@ class Decoder(ABC):
         return residual
 
     def row_inputs(self, batch: DecoderBatch, embedded: Tensor) -> Sequence[Tensor]:
-        """What else the layers read for each row, as [rows, features]: by default, cos and sin."""
-        rotary = self.spec.rotary
-        return rotary_cos_sin(rotary, batch.positions, self.backend) if rotary else ()
+        """What else the layers read for each row, as [rows, features].
+
+        By default that is cos and sin, and then those of the sliding layers if there are any.
+        """
+        rotary, window = self.spec.rotary, self.spec.sliding_window
+        inputs: list[Tensor] = []
+        if rotary:
+            inputs += rotary_cos_sin(rotary, batch.positions, self.backend)
+        if window:
+            inputs += rotary_cos_sin(window.rotary, batch.positions, self.backend)
+        return inputs
+
+    def cos_sin_by_layer(self, row_inputs: Sequence[Tensor]) -> list[CosSin]:
+        """Each layer's pair, from inputs that start with those of the default `row_inputs`."""
+        by_layer = [(row_inputs[0], row_inputs[1])] * self.spec.layers
+        if window := self.spec.sliding_window:
+            for index in window.layers:
+                by_layer[index] = (row_inputs[2], row_inputs[3])
+        return by_layer
 
     @abstractmethod
     def embed(self, batch: DecoderBatch) -> Tensor:
@@ -75,6 +92,42 @@ def load_embeddings_and_lm_head(
     return loader.tensor(f"{table}.weight", spec.input_vocab_size, width, dtype=dtype), lm_head
 
 
+class TokenDecoder(Decoder):
+    """The usual two ends of a decoder: embed_tokens, and the final norm with the lm_head."""
+
+    def __init__(self, loader: Loader, name: str, spec: DecoderSpec) -> None:
+        super().__init__(loader, spec)
+        self._embed_tokens, self._lm_head = load_embeddings_and_lm_head(
+            loader, name, spec, spec.hidden_size
+        )
+        self._norm = decoder_norm(loader, f"{name}.norm", spec.hidden_size, spec)
+
+    def embed(self, batch: DecoderBatch) -> Tensor:
+        residual = self._embed_tokens.index_select(0, batch.token_ids).float()
+        if self.spec.embedding_scale != 1:
+            residual *= self.spec.embedding_scale
+        for row, embeddings in batch.media:
+            residual[row : row + len(embeddings)] = embeddings[:, : self.spec.hidden_size]
+        return residual
+
+    def logits(self, residual: Tensor) -> Tensor:
+        logits = self._lm_head(self._norm(residual), dtype=torch.float32)
+        if cap := self.spec.logit_soft_cap:
+            # Unlike most of torch's functions, tanh gives a value the same bits wherever it lies.
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits
+
+
+class DecoderLayer(Protocol):
+    def add_to(
+        self, residual: Tensor, batch: DecoderBatch, cos_sin: CosSin | None, cache: LayerCache
+    ) -> None: ...
+
+
+# It is given a layer's name, the decoder's spec as `of_layer` gives it, and the layer's index.
+LoadLayer = Callable[[Loader, str, DecoderSpec, int], DecoderLayer]
+
+
 class LlamaLayer:
     """Attention or Gated DeltaNet, and then an MLP or experts, each behind a norm."""
 
@@ -104,28 +157,20 @@ class LlamaLayer:
         self._mlp.add_to(residual, self._mlp_norm(residual), batch.adapters)
 
 
-class LlamaDecoder(Decoder):
-    def __init__(self, loader: Loader, name: str, spec: DecoderSpec) -> None:
-        super().__init__(loader, spec)
-        self._embed_tokens, self._lm_head = load_embeddings_and_lm_head(
-            loader, name, spec, spec.hidden_size
-        )
-        self._layers: list[LlamaLayer | CrossAttentionLayer] = []
+class LlamaDecoder(TokenDecoder):
+    def __init__(
+        self, loader: Loader, name: str, spec: DecoderSpec, load_layer: LoadLayer = LlamaLayer
+    ) -> None:
+        super().__init__(loader, name, spec)
+        self._layers: list[DecoderLayer] = []
         cross_layers = {}
         for index, layer_name in enumerate(loader.layers(f"{name}.layers", spec.layers)):
             if index in spec.cross_layers:
                 cross_layers[index] = CrossAttentionLayer(loader, layer_name, spec)
                 self._layers.append(cross_layers[index])
             else:
-                self._layers.append(LlamaLayer(loader, layer_name, spec, index))
+                self._layers.append(load_layer(loader, layer_name, spec.of_layer(index), index))
         self.cross_layers = cross_layers
-        self._norm = decoder_norm(loader, f"{name}.norm", spec.hidden_size, spec)
-
-    def embed(self, batch: DecoderBatch) -> Tensor:
-        residual = self._embed_tokens.index_select(0, batch.token_ids).float()
-        for row, embeddings in batch.media:
-            residual[row : row + len(embeddings)] = embeddings[:, : self.spec.hidden_size]
-        return residual
 
     def run_layers(
         self,
@@ -135,14 +180,11 @@ class LlamaDecoder(Decoder):
         cache: Sequence[LayerCache],
     ) -> None:
         size = self.spec.hidden_size
-        cos, sin = row_inputs
-        for depth, (layer, pages) in enumerate(zip(self._layers, cache, strict=True), start=1):
-            layer.add_to(residual, batch, (cos, sin), pages)
+        layers = zip(self._layers, self.cos_sin_by_layer(row_inputs), cache, strict=True)
+        for depth, (layer, cos_sin, pages) in enumerate(layers, start=1):
+            layer.add_to(residual, batch, cos_sin, pages)
             # With Qwen3-VL's deepstack, an embedding is several hidden sizes wide. Its first part
             # replaced the token, and each later part is added after one of the first layers.
             for row, embeddings in batch.media:
                 if embeddings.shape[1] > depth * size:
                     residual[row : row + len(embeddings)] += embeddings.split(size, 1)[depth]
-
-    def logits(self, residual: Tensor) -> Tensor:
-        return self._lm_head(self._norm(residual), dtype=torch.float32)

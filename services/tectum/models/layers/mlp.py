@@ -46,6 +46,8 @@ class Mlp:
         self._down_proj.add_to(residual, self._up_proj(x, adapters), adapters)
 
 
-def gated_mlp(loader: Loader, name: str, spec: DecoderSpec) -> Mlp:
+def gated_mlp(
+    loader: Loader, name: str, spec: DecoderSpec, activation: Activation = Activation.GATED_SILU
+) -> Mlp:
     sizes = (spec.hidden_size, spec.intermediate_size, spec.hidden_size)
-    return Mlp(loader, name, GATED_NAMES, sizes, Activation.GATED_SILU, bias=spec.mlp_bias)
+    return Mlp(loader, name, GATED_NAMES, sizes, activation, bias=spec.mlp_bias)

@@ -43,11 +43,15 @@ class Ranks:
     def kv_heads(self, spec: DecoderSpec) -> int:
         """The KV heads of each rank. With more ranks than KV heads, each head is replicated.
 
-        It refuses a count of ranks among which any part of the model cannot be split.
+        It refuses a count of ranks among which any part of the model cannot be split. For the heads
+        of a sliding layer, pass `spec.of_layer(index)`.
         """
         parts = [f"{spec.heads} heads", f"{spec.kv_heads} key heads"]
         sizes = [n for n in range(1, spec.heads + 1) if spec.heads % n == 0]
         sizes = [n for n in sizes if spec.kv_heads % n == 0 or n % spec.kv_heads == 0]
+        if (window := spec.sliding_window) and window.kv_heads != spec.kv_heads:
+            parts.append(f"{window.kv_heads} key heads in sliding layers")
+            sizes = [n for n in sizes if window.kv_heads % n == 0 or n % window.kv_heads == 0]
         if spec.recurrent:
             parts.append(f"{spec.recurrent.key_heads} key heads of linear attention")
             sizes = [n for n in sizes if spec.recurrent.key_heads % n == 0]
