@@ -1,6 +1,7 @@
 """What a vision tower (a ViT) provides, and what towers share: patches and transformer blocks."""
 
 import timeit
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -20,6 +21,8 @@ from tectum.protocol.plan import Pixels
 from tectum_kernels import Activation, Backend
 
 PixelShape = tuple[int, int, int]  # Frames or tiles, height and width.
+# With more, full attention keeps a CPU busy for seconds, so small images get turns between heads.
+_MOST_PATCHES_AT_ONCE = 4096
 
 
 class Tower(Protocol):
@@ -61,25 +64,13 @@ class BlockLayout:
 CLIP_BLOCK = BlockLayout()
 
 
-class VisionBlock:
-    def __init__(
-        self, loader: Loader, name: str, spec: TowerSpec, layout: BlockLayout = CLIP_BLOCK
-    ) -> None:
-        size = spec.hidden_size
-        bias = layout.attention_bias
-        self._backend = loader.backend
+class TowerBlock(ABC):
+    """A transformer block in which all the patches of a sequence attend to each other."""
+
+    def __init__(self, backend: Backend, size: int, head_size: int) -> None:
+        self._backend = backend
         self._size = size
-        self._head_size = size // spec.heads
-        self._attention_norm, self._mlp_norm = (
-            Norm(loader, f"{name}.{norm}", size, spec.norm_epsilon, layer_norm=layout.layer_norms)
-            for norm in layout.norms
-        )
-        projections = {f"{name}.{part}": 3 * size // len(layout.qkv) for part in layout.qkv}
-        self._qkv_proj = loader.linear(projections, size, bias=bias)
-        self._o_proj = loader.linear({f"{name}.{layout.output}": size}, size, bias=bias)
-        sizes = (size, spec.intermediate_size, size)
-        self._mlp = Mlp(loader, f"{name}.mlp", layout.mlp, sizes, Activation[spec.activation])
-        self._gates = [loader.tensor(f"{name}.{gate}", 1).tanh() for gate in layout.gates]
+        self._head_size = head_size
 
     def add_to(
         self,
@@ -94,8 +85,11 @@ class VisionBlock:
         )
         self._finish(residual, attended)
 
-    def add_head_by_head(self, residual: Tensor, cos_sin: CosSin) -> Iterator[None]:
-        """Does what `add_to` does for one sequence, and yields after each head's attention."""
+    def add_in_steps(self, residual: Tensor, cos_sin: CosSin) -> Iterator[None]:
+        """`add_to` for one sequence. If that is slow, it yields after each head's attention."""
+        if len(residual) <= _MOST_PATCHES_AT_ONCE or self._backend.device.type != "cpu":
+            self.add_to(residual, [len(residual)], cos_sin)
+            return
         size = self._head_size
         by_head = (tensor.split(size, dim=1) for tensor in self._project(residual, cos_sin))
         attended = []
@@ -105,6 +99,48 @@ class VisionBlock:
             )
             yield None
         self._finish(residual, torch.cat(attended, dim=1))
+
+    def measure_speed(self) -> tuple[float, float]:
+        """On a CPU: its seconds for each patch, and for each pair of patches in attention."""
+        # These are enough to keep every core busy, and take little even in a large tower.
+        residual = torch.ones(256, self._size)
+        heads = torch.ones(1024, self._size, dtype=self._backend.dtype)
+
+        def all_but_attention() -> None:
+            self.add_to(residual.clone(), [32] * (len(residual) // 32))
+
+        def attention() -> None:
+            self._backend.varlen_attention(heads, heads, heads, [len(heads)], self._head_size, None)
+
+        per_patch = min(timeit.repeat(all_but_attention, number=1, repeat=3)) / len(residual)
+        return per_patch, min(timeit.repeat(attention, number=1, repeat=3)) / len(heads) ** 2
+
+    @abstractmethod
+    def _project(self, residual: Tensor, cos_sin: CosSin | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values."""
+
+    @abstractmethod
+    def _finish(self, residual: Tensor, attended: Tensor) -> None:
+        """Add the attention's output to the residual stream, and then the MLP's."""
+
+
+class VisionBlock(TowerBlock):
+    def __init__(
+        self, loader: Loader, name: str, spec: TowerSpec, layout: BlockLayout = CLIP_BLOCK
+    ) -> None:
+        size = spec.hidden_size
+        bias = layout.attention_bias
+        super().__init__(loader.backend, size, size // spec.heads)
+        self._attention_norm, self._mlp_norm = (
+            Norm(loader, f"{name}.{norm}", size, spec.norm_epsilon, layer_norm=layout.layer_norms)
+            for norm in layout.norms
+        )
+        projections = {f"{name}.{part}": 3 * size // len(layout.qkv) for part in layout.qkv}
+        self._qkv_proj = loader.linear(projections, size, bias=bias)
+        self._o_proj = loader.linear({f"{name}.{layout.output}": size}, size, bias=bias)
+        sizes = (size, spec.intermediate_size, size)
+        self._mlp = Mlp(loader, f"{name}.mlp", layout.mlp, sizes, Activation[spec.activation])
+        self._gates = [loader.tensor(f"{name}.{gate}", 1).tanh() for gate in layout.gates]
 
     def _project(self, residual: Tensor, cos_sin: CosSin | None) -> tuple[Tensor, Tensor, Tensor]:
         queries, keys, values = self._qkv_proj(self._attention_norm(residual)).chunk(3, 1)
@@ -121,21 +157,6 @@ class VisionBlock:
         else:
             self._o_proj.add_to(residual, attended)
             self._mlp.add_to(residual, self._mlp_norm(residual))
-
-    def measure_speed(self) -> tuple[float, float]:
-        """On a CPU: its seconds for each patch, and for each pair of patches in attention."""
-        # These are enough to keep every core busy, and take little even in a large tower.
-        residual = torch.ones(256, self._size)
-        heads = torch.ones(1024, self._size, dtype=self._backend.dtype)
-
-        def all_but_attention() -> None:
-            self.add_to(residual.clone(), [32] * (len(residual) // 32))
-
-        def attention() -> None:
-            self._backend.varlen_attention(heads, heads, heads, [len(heads)], self._head_size, None)
-
-        per_patch = min(timeit.repeat(all_but_attention, number=1, repeat=3)) / len(residual)
-        return per_patch, min(timeit.repeat(attention, number=1, repeat=3)) / len(heads) ** 2
 
 
 def patch_embedding(loader: Loader, name: str, spec: TowerSpec, *frames: int, bias: bool) -> Linear:
@@ -163,3 +184,10 @@ def squares(grids: Tensor, size: int) -> Tensor:
     count, height, width, features = grids.shape
     cut = grids.reshape(count, height // size, size, width // size, size, features)
     return cut.transpose(2, 3).reshape(-1, size, size, features)
+
+
+def average_pooled(grids: Tensor, size: int) -> Tensor:
+    """The mean of each of the `squares` of float32 grids, as [squares, features]."""
+    # Adding in a fixed order gives a square the same bits whatever shares its batch.
+    first, *rest = squares(grids, size).flatten(1, 2).unbind(1)
+    return sum(rest, first) / size**2

@@ -24,9 +24,6 @@ from tectum.models.towers.qwen.spec import MAX_FRAME_PIXELS, QwenVlSpec
 from tectum.protocol.plan import Pixels
 from tectum_kernels import Activation
 
-# With more, full attention keeps a CPU busy for seconds, so small images get turns between heads.
-_MOST_PATCHES_AT_ONCE = 4096
-
 
 class PatchMerger:
     def __init__(
@@ -133,14 +130,11 @@ class QwenVlTower:
         cos_sin = rotary_cos_sin(self._rotary, positions, self._backend)
 
         deepstack_features = []
-        is_slow = len(residual) > _MOST_PATCHES_AT_ONCE and self._backend.device.type == "cpu"
         for index, block in enumerate(self._blocks):
             if index in spec.windowed_blocks:
                 block.add_to(residual, windows, cos_sin)
-            elif is_slow:
-                yield from block.add_head_by_head(residual, cos_sin)
             else:
-                block.add_to(residual, [len(residual)], cos_sin)
+                yield from block.add_in_steps(residual, cos_sin)
             if index in self._deepstack:
                 deepstack_features.append(self._deepstack[index](residual))
             yield None
