@@ -42,7 +42,7 @@ from tectum.protocol.sampling import Sampling
 from tectum.runtime.host import keep_freed_memory, usable_cores
 from tectum.runtime.settings import Settings
 from tectum_kernels import cpu
-from tests.support import published, tiny_families, tiny_tokenizers
+from tests.support import published, tiny_checkpoints, tiny_families, tiny_tokenizers
 from tests.support.offline import Job, Offline
 
 LOG = Path("build/qwen3_5.log")
@@ -83,7 +83,7 @@ def write_checkpoint(folder: Path, model: Any, experts: str = "stacked") -> Regi
     tensors = {
         stored: part.clone(memory_format=torch.contiguous_format)
         for name, tensor in random_tensors(model).items()
-        for stored, part in tiny_families.in_layout(experts, name, tensor).items()
+        for stored, part in tiny_checkpoints.in_layout(experts, name, tensor).items()
     }
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     os.sync()  # So that the disk is idle by the time that anything is timed.

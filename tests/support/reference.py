@@ -26,6 +26,10 @@ class Modalities:
 
 # What each model_type takes. It is stated here, so that a family that lost video would fail.
 MODALITIES = {
+    "gemma3": Modalities(images=True),
+    "gemma3_text": Modalities(),
+    "gemma4": Modalities(images=True, video_fps=1),
+    "gemma4_text": Modalities(),
     "idefics3": Modalities(images=True),
     "llama": Modalities(),
     "llava_next_video": Modalities(images=True, video_fps=1),

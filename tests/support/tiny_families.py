@@ -1,16 +1,10 @@
 """Tiny random checkpoints of every family, laid out as the real ones were published:
 flat configs, old tensor names, and shards."""
 
-import json
-import re
-
-import torch
-import transformers
-from safetensors.torch import save_file
-
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.loading.tensor_files import TensorFiles
-from tests.support import tiny_tokenizers
+from tests.support import tiny_gemmas, tiny_tokenizers
+from tests.support.tiny_checkpoints import OLD_LLAVA_NAMES, build, write_json, write_shards
 
 _TEXT = {
     "hidden_size": 64,
@@ -42,12 +36,6 @@ _QWEN3_5_TEXT = _TEXT | {
 }
 _COLOURS = {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28]}
 _OLD_QWEN_NAMES = {r"model\.visual": "visual", r"model\.language_model": "model"}
-_OLD_LLAVA_NAMES = {
-    r"model\.language_model": "language_model.model",
-    "lm_head": "language_model.lm_head",
-    r"model\.vision_tower(\.vision_model)?": "vision_tower.vision_model",
-    r"model\.": "",
-}
 
 
 def qwen2_vl(folder):
@@ -82,14 +70,14 @@ def _old_qwen_vl(folder, name, model_type, vision, **text):
     images = {"min_pixels": 3136, "max_pixels": 64 * 28**2, "patch_size": 14, "merge_size": 2}
     types = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": f"{name}Processor"}
     write_json(folder / "preprocessor_config.json", images | types | _COLOURS)
-    return _build(folder, f"{name}ForConditionalGeneration", model_type, config, _OLD_QWEN_NAMES)
+    return build(folder, f"{name}ForConditionalGeneration", model_type, config, _OLD_QWEN_NAMES)
 
 
 def qwen3_vl(folder):
     rope = {"mrope_interleaved": True, "mrope_section": [6, 3, 3], "rope_type": "default"}
     text = _TEXT | {"head_dim": 24, "rope_scaling": rope, "rope_theta": 100}
     config = _qwen3_vl_config(folder, _qwen_tokens(folder), text, tied=True)
-    return _build(folder, "Qwen3VLForConditionalGeneration", "qwen3_vl", config, {})
+    return build(folder, "Qwen3VLForConditionalGeneration", "qwen3_vl", config, {})
 
 
 def qwen3_vl_moe(folder, experts="transposed", **text):
@@ -97,7 +85,7 @@ def qwen3_vl_moe(folder, experts="transposed", **text):
     text = _TEXT | _EXPERTS | {"head_dim": 128, "rope_scaling": rope, "rope_theta": 100} | text
     config = _qwen3_vl_config(folder, _qwen_tokens(folder), text, tied=False)
     architecture = "Qwen3VLMoeForConditionalGeneration"
-    return _build(folder, architecture, "qwen3_vl_moe", config, {}, experts=experts)
+    return build(folder, architecture, "qwen3_vl_moe", config, {}, experts=experts)
 
 
 def qwen3_5(folder, **text):
@@ -119,7 +107,7 @@ def _qwen3_5(folder, name, model_type, text, tied, experts="stacked"):
     text = text | {"tie_word_embeddings": tied}
     config = _qwen3_vl_config(folder, tokens, text, tied, depth=2, deepstack_visual_indexes=[])
     architecture = f"{name}ForConditionalGeneration"
-    return _build(folder, architecture, model_type, config, {}, experts=experts, mtp=True)
+    return build(folder, architecture, model_type, config, {}, experts=experts, mtp=True)
 
 
 def _qwen3_vl_config(folder, tokens, text, tied, **vision):
@@ -185,7 +173,7 @@ def mllama(folder):
     images = {"image_processor_type": "MllamaImageProcessor", "size": {"height": 56, "width": 56}}
     write_json(folder / "preprocessor_config.json", images | _COLOURS)
     config = {"image_token_index": image_token, "text_config": text, "vision_config": vision}
-    return _build(folder, "MllamaForConditionalGeneration", "mllama", config, _OLD_LLAVA_NAMES)
+    return build(folder, "MllamaForConditionalGeneration", "mllama", config, OLD_LLAVA_NAMES)
 
 
 def llava_next_video(folder):
@@ -225,12 +213,12 @@ def llava_next_video(folder):
         f"{kind}_token_index": tokenizer.token_to_id(f"<{kind}>") for kind in ("image", "video")
     }
     config |= {"text_config": _TEXT | text, "vision_config": vision}
-    return _build(
+    return build(
         folder,
         "LlavaNextVideoForConditionalGeneration",
         "llava_next_video",
         config,
-        _OLD_LLAVA_NAMES,
+        OLD_LLAVA_NAMES,
     )
 
 
@@ -252,34 +240,34 @@ def smolvlm(folder):
         "image_token_id": 299,
         "pad_token_id": 0,
     }
-    return _build(folder, "SmolVLMForConditionalGeneration", "smolvlm", config, {})
+    return build(folder, "SmolVLMForConditionalGeneration", "smolvlm", config, {})
 
 
 def llama(folder, **overrides):
     config = _TEXT | {"vocab_size": tiny_tokenizers.llama(folder).get_vocab_size()}
-    return _build(folder, "LlamaForCausalLM", "llama", config | overrides, {})
+    return build(folder, "LlamaForCausalLM", "llama", config | overrides, {})
 
 
 def qwen2(folder, **overrides):
     config = _TEXT | {"vocab_size": _qwen_tokens(folder)["vocab_size"], "sliding_window": 32768}
-    return _build(folder, "Qwen2ForCausalLM", "qwen2", config | overrides, {})
+    return build(folder, "Qwen2ForCausalLM", "qwen2", config | overrides, {})
 
 
 def qwen3(folder):
     config = _TEXT | {"vocab_size": _qwen_tokens(folder)["vocab_size"], "head_dim": 24}
-    return _build(folder, "Qwen3ForCausalLM", "qwen3", config, {})
+    return build(folder, "Qwen3ForCausalLM", "qwen3", config, {})
 
 
 def qwen3_moe(folder, experts="modules", **overrides):
     config = _TEXT | _EXPERTS | {"head_dim": 128, "norm_topk_prob": True}
     config |= {"vocab_size": _qwen_tokens(folder)["vocab_size"]} | overrides
-    return _build(folder, "Qwen3MoeForCausalLM", "qwen3_moe", config, {}, experts=experts)
+    return build(folder, "Qwen3MoeForCausalLM", "qwen3_moe", config, {}, experts=experts)
 
 
 def opt(folder, **overrides):
     sizes = {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 3, "num_attention_heads": 4}
     config = sizes | {"vocab_size": tiny_tokenizers.opt(folder).get_vocab_size()} | overrides
-    return _build(
+    return build(
         folder, "OPTForCausalLM", "opt", config, {r"model\.": ""} if overrides else {}, pickled=True
     )
 
@@ -295,77 +283,13 @@ WITH_MEDIA = {
         qwen3_5_moe,
         mllama,
         llava_next_video,
+        tiny_gemmas.gemma3,
+        tiny_gemmas.gemma4,
+        tiny_gemmas.gemma4_e2b,
+        tiny_gemmas.gemma4_moe,
     )
 }
 FAMILIES = WITH_MEDIA | {f.__name__: f for f in (llama, qwen2, qwen3, qwen3_moe, opt)}
-
-
-def _build(
-    folder, architecture, model_type, config, old_names, pickled=False, experts="stacked", mtp=False
-):
-    write_json(
-        folder / "config.json", config | {"architectures": [architecture], "model_type": model_type}
-    )
-    torch.manual_seed(0)
-    model = getattr(transformers, architecture)(transformers.AutoConfig.from_pretrained(folder))
-    tensors = {}
-    for name, parameter in model.named_parameters():  # A tied one is listed once.
-        old = next(
-            (re.sub(f"^{p}", new, name) for p, new in old_names.items() if re.match(p, name)), name
-        )
-        tensors |= in_layout(experts, old, _lively(name, parameter).bfloat16())
-    if mtp:  # A draft layer, which nothing reads.
-        tensors["mtp.layers.0.input_layernorm.weight"] = torch.ones(3)
-    if pickled:
-        torch.save(tensors, folder / "pytorch_model.bin")
-    else:
-        write_shards(folder, tensors)
-    return folder
-
-
-def _lively(name, parameter):
-    """A fresh model has zero biases and gates, and norms of one, which would hide mistakes."""
-    noise = torch.randn_like(parameter)
-    if name.endswith("A_log"):  # Some heads remember a few tokens, and some a whole prompt.
-        return torch.linspace(-4, -1, len(noise)) + 0.3 * noise
-    if name.endswith("dt_bias"):
-        return noise
-    if parameter.numel() == 1:
-        return 0.8 + 0.1 * noise
-    if parameter.ndim == 1:  # A norm that multiplies by 1 + w starts at zero, like a bias.
-        return 0.2 * noise + ("bias" not in name and bool(parameter.any()))
-    if ".experts." in name:
-        return noise * 1.2 * parameter.shape[2] ** -0.5
-    is_table = "embed" in name and parameter.ndim == 2
-    return noise * (0.3 if is_table else 1.2 * parameter[0].numel() ** -0.5)
-
-
-def in_layout(layout, name, tensor):
-    """What a checkpoint stores for a parameter. Experts are stacked, transposed or in modules."""
-    experts, _, stack = name.rpartition(".")
-    if not experts.endswith(".experts") or layout == "stacked":
-        return {name: tensor}
-    if layout == "transposed":
-        return {name: tensor.mT}
-    assert layout == "modules"
-    modules = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
-    return {
-        f"{experts}.{number}.{module}.weight": weight.clone()
-        for number, expert in enumerate(tensor)
-        for module, weight in zip(modules, expert.chunk(len(modules)), strict=True)
-    }
-
-
-def write_shards(folder, tensors):
-    files = {name: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(tensors)}
-    for file in set(files.values()):
-        shard = {name: tensors[name].contiguous() for name in files if files[name] == file}
-        save_file(shard, folder / file, {"format": "pt"})
-    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": files})
-
-
-def write_json(file, value):
-    file.write_text(json.dumps(value))
 
 
 def retrain(folder):

@@ -2,7 +2,16 @@
 
 import json
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 from tests.support.published import SHARED_CHECKPOINTS
 
@@ -33,6 +42,23 @@ LLAVA_TEMPLATE = (
     "{% for p in m.content | selectattr('type', 'equalto', kind) %}"
     "{{ p.text if kind == 'text' else '<' + kind + '>\n' }}{% endfor %}{% endfor %} {% endfor %}"
     "ASSISTANT:"
+)
+_GEMMA_TURNS = (
+    "{% for m in messages %}START{{ 'model' if m.role == 'assistant' else m.role }}\n"
+    + _PARTS
+    + "END\n{% endfor %}{% if add_generation_prompt %}STARTmodel\n{% endif %}"
+)
+GEMMA3_TEMPLATE = "{{ bos_token }}" + _GEMMA_TURNS.replace("START", "<start_of_turn>").replace(
+    "END", "<end_of_turn>"
+).replace("MEDIA", "<start_of_image>")
+# Like the 26B's own, it asks for thinking in a system turn, or else closes an empty thought.
+GEMMA4_TEMPLATE = (
+    "{{ bos_token }}{% if enable_thinking %}<|turn>system\n<|think|>\n<turn|>\n{% endif %}"
+    + _GEMMA_TURNS.replace("START", "<|turn>")
+    .replace("END", "<turn|>")
+    .replace("MEDIA", "<|{{ p.type }}|>")
+    + "{% if add_generation_prompt and not enable_thinking %}"
+    "<|channel>thought\n<channel|>{% endif %}"
 )
 OPT_TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}\n{% endfor %}"
 
@@ -84,6 +110,55 @@ def llava(folder):
     ]
     tokenizer.decoder = decoders.Sequence(steps)
     return _save(folder, tokenizer, LLAVA_TEMPLATE, bos_token="<s>", eos_token="</s>")
+
+
+def gemma3(folder):
+    """With the published template, if it is at hand."""
+    published = SHARED_CHECKPOINTS / "gemma-3-4b-it/chat_template.json"
+    template = GEMMA3_TEMPLATE
+    if published.is_file():
+        template = json.loads(published.read_text())["chat_template"]
+    roles = {"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": "<image_soft_token>"}
+    return _gemma(folder, template, roles, ["<start_of_turn>", "<end_of_turn>"])
+
+
+def gemma4(folder, published_with="gemma-4-26B-A4B-it"):
+    """With that model's template, if it is at hand."""
+    published = SHARED_CHECKPOINTS / published_with / "chat_template.jinja"
+    template = published.read_text() if published.is_file() else GEMMA4_TEMPLATE
+    roles = {"image": "<|image|>", "audio": "<|audio|>", "think": "<|think|>", "escape": '<|"|>'}
+    for start, end, name in [
+        ("boi", "eoi", "image"),
+        ("boa", "eoa", "audio"),
+        ("sot", "eot", "turn"),
+        ("soc", "eoc", "channel"),
+        ("std", "etd", "tool"),
+        ("stc", "etc", "tool_call"),
+        ("str", "etr", "tool_response"),
+    ]:
+        roles |= {start: f"<|{name}>", end: f"<{name}|>"}
+    return _gemma(folder, template, roles, ["<|video|>"])
+
+
+def _gemma(folder, template, roles, more_controls):
+    """SentencePiece with no space before the first word. A run of newlines is one token."""
+    tokenizer = Tokenizer(models.BPE(byte_fallback=True, unk_token="<unk>", fuse_unk=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split("▁", "merged_with_next")  # Only to train.
+    first = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
+    pieces = [*first, *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer.train_from_iterator(
+        _CORPUS, trainers.BpeTrainer(special_tokens=pieces, show_progress=False)
+    )
+    trained = json.loads(tokenizer.to_str()) | {"added_tokens": [], "pre_tokenizer": None}
+    tokenizer = Tokenizer.from_str(json.dumps(trained))
+    tokenizer.add_tokens([AddedToken("\n" * count, normalized=False) for count in range(1, 6)])
+    tokenizer.add_special_tokens([*first, *roles.values(), *more_controls])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence(steps)
+    roles = roles | {token.strip("<>"): token for token in first}
+    named = {f"{role}_token": token for role, token in roles.items()}
+    return _save(folder, tokenizer, template, tokenizer_class="GemmaTokenizer", **named)
 
 
 def _byte_level(controls):
