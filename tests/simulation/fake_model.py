@@ -5,6 +5,8 @@ the row attended to. So a wrong, stale or unwritten block shows as a wrong token
 
 If the limits give it one, it also has a recurrent layer, whose state is a hash of every row so far.
 Tokens depend on that too, so a state that is stale, torn or advanced twice shows in the same way.
+Or it has sliding layers, whose slots are hashes of the window before them, and it may attend both
+ways: a row of a unit then depends on all of that unit's rows that are in the same chunk.
 """
 
 from dataclasses import replace
@@ -85,13 +87,21 @@ def fold(state, slots):
     return state
 
 
-def input_rows(token_ids, positions, start, media):
+def input_rows(token_ids, positions, start, media, bidirectional=False):
     """What goes into the model for the rows from `start` on."""
     rows = [hash(row) for row in zip(token_ids, *positions, strict=True)]
     for span, embedding in media:
-        for row in range(max(span.start, start), min(span.end, start + len(rows))):
-            rows[row - start] = hash((rows[row - start], crc32(embedding), row - span.start))
+        present = range(max(span.start, start), min(span.end, start + len(rows)))
+        seen = tuple(rows[row - start] for row in present) if bidirectional else ()
+        for row in present:
+            rows[row - start] = hash((rows[row - start], crc32(embedding), row - span.start, seen))
     return rows
+
+
+def slide(window, value, size):
+    """The last `size` slots, after one more row."""
+    earlier = window[max(0, len(window) + 1 - size) :]
+    return (*earlier, hash((value, earlier)))
 
 
 def cross_spans(*units):
@@ -141,7 +151,11 @@ class FakeRunner:
             raise RuntimeError("poisoned prompt")
         hidden = self._attend(sequence, sequence.start)
         rows = input_rows(
-            sequence.token_ids, sequence.positions, sequence.start, sequence.embeddings
+            sequence.token_ids,
+            sequence.positions,
+            sequence.start,
+            sequence.embeddings,
+            self.limits.bidirectional_spans,
         )
         for row, value in enumerate(rows, start=sequence.start):
             slot = hash((value, hidden))
@@ -149,6 +163,24 @@ class FakeRunner:
             hidden = hash((hidden, slot))
         if state := sequence.state:
             self._write_state(state.target, fold(self._read_state(state.source), rows))
+        if sequence.window:
+            size = self.limits.sliding_window
+            window = self._read_window(sequence.window, sequence.start + 1 - size, sequence.start)
+            for row, value in enumerate(rows, start=sequence.start):
+                window = slide(window, value, size)
+                for table, blocks in enumerate(self._window_tables(sequence.window)):
+                    self._write(blocks, row, window[-1] + table)
+
+    def _window_tables(self, window):
+        """Each begins at row 0, with a block that nothing else uses for those that were freed."""
+        count = self.limits.sliding_blocks
+        return [(None,) * window.start + window.blocks[table::count] for table in range(count)]
+
+    def _read_window(self, window, start, end):
+        tables = [self._read(blocks)[max(0, start) : end] for blocks in self._window_tables(window)]
+        parts = zip(*tables, strict=True)
+        slots = [{slot - table for table, slot in enumerate(row)} for row in parts]
+        return tuple(row.pop() if len(row) == 1 else fold(0, row) for row in slots)
 
     def _write_state(self, block_table, state):
         for row in range(len(block_table) * self.block_size):
@@ -165,6 +197,10 @@ class FakeRunner:
         output = RunnerOutput()
         if item.sample:
             state = self._read_state(item.state.target) if item.state else 0
+            if item.window:
+                state = self._read_window(
+                    item.window, item.end - self.limits.sliding_window, item.end
+                )
             output = sample(hash((self._attend(item, item.end), state)), item.sample)
         if wanted := item.prompt_logprobs:
             rows = enumerate(wanted.next_token_ids, start=wanted.start)
@@ -196,10 +232,12 @@ def answer_alone(plan, sampling, limits):
     """Each choice's tokens, worked out with no blocks, no cache and no scheduler."""
 
     def extend(state, rows):
-        attended, recurrent = state
+        attended, kept = state
         for value in rows:
             attended = hash((attended, hash((value, attended))))
-        return attended, fold(recurrent, rows) if limits.state_blocks else 0
+            if limits.sliding_window:
+                kept = slide(kept or (), value, limits.sliding_window)
+        return attended, fold(kept, rows) if limits.state_blocks else kept
 
     def after(state, token, index):
         position = [[int(plan.positions.max()) + 1 + index]] * len(plan.positions)
@@ -209,9 +247,9 @@ def answer_alone(plan, sampling, limits):
     for unit in plan.cross_units:
         state = fold(state, cross_rows(plan.adapter, unit, embedding_of(unit.key), limits))
     media = [(span, embedding_of(span.unit.key)) for span in plan.spans]
-    prompt = extend(
-        (state, 0), input_rows(plan.token_ids.tolist(), plan.positions.tolist(), 0, media)
-    )
+    token_ids, positions = plan.token_ids.tolist(), plan.positions.tolist()
+    rows = input_rows(token_ids, positions, 0, media, limits.bidirectional_spans)
+    prompt = extend((state, 0), rows)
 
     tokens = []
     if sampling.use_beam_search:

@@ -9,6 +9,7 @@ from tectum.decode.engine.block_pool import BlockPool
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
 from tectum.decode.engine.groups.recurrent_state import RecurrentStateGroup
+from tectum.decode.engine.groups.sliding_window import SlidingWindowGroup
 from tectum.decode.engine.progress import ProgressTracker
 from tectum.decode.engine.runner_api import StateTables
 from tectum.decode.engine.scheduler import Scheduler
@@ -27,6 +28,8 @@ def test_every_request_finishes_with_its_own_tokens_and_everything_comes_back():
     exercised = [*WaitReason, "swap", "recompute", "prefix hit", "lease expired", "message lost"]
     exercised += ["finished", "InvalidRequest", "Overloaded", "Unavailable", "RequestError"]
     exercised += ["outlasted --max-wait", "snapshot hit", "swap with state", "recompute with state"]
+    exercised += ["swap with a window", "recompute with a window", "hit past a window"]
+    exercised += ["hit to a unit's end", "overrun"]
     assert [what for what in exercised if seen[what] < 20] == []
 
 
@@ -87,6 +90,15 @@ def tables_that_may_always_be_overwritten(chunk):
     return StateTables(tuple(chunk.sequence.state), tuple(chunk.sequence.next_state), True)
 
 
+def slide_too_far(self, request, sequence, row, slide=SlidingWindowGroup._slide):
+    slide(self, request, sequence, row + (self._limits.sliding_window > 1))
+
+
+def wait_for_room_for_the_span(self, request, chunk, tokens, budget, cut=Scheduler._end_of_chunk):
+    end = cut(self, request, chunk, tokens, budget)
+    return end if end <= chunk.start + tokens else chunk.start
+
+
 def lease_without_deadline(self, lease, notice):
     self._notify(lease, notice)
     if notice is Notice.SEND_PIXELS:
@@ -128,6 +140,21 @@ MUTATIONS = {
         "_state_tables",
         tables_that_may_always_be_overwritten,
         "wrong tokens",
+    ),
+    "a window that frees nothing": (SlidingWindowGroup, "_slide", lambda *_: None, "is held"),
+    "a window freed a row early": (SlidingWindowGroup, "_slide", slide_too_far, "wrong tokens"),
+    "forks that write one window": (
+        SlidingWindowGroup,
+        "_next_row_is_shared",
+        lambda *_: False,
+        "wrong tokens|two entries",
+    ),
+    "a span that is cut": (request.Request, "uncuttable_span_at", lambda *_: None, "wrong tokens"),
+    "a span that waits for a step with room": (
+        Scheduler,
+        "_end_of_chunk",
+        wait_for_room_for_the_span,
+        "first waits",
     ),
     "no second Need": (EmbeddingWindow, "ask_again", lambda _: None, "stalled"),
     "forks that share a grammar": (FakeMatcher, "copy", lambda self: self, "wrong tokens"),

@@ -1,6 +1,6 @@
 """One seed's configuration and requests. Sizes are tiny, so that every limit is hit often."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from tests.simulation.fake_model import (
 )
 
 LARGEST_UNIT_BYTES = 9
+LARGEST_UNIT_ROWS = 9
 # Longer than any run, so that a stall shows as a stall and not as a tidy timeout.
 NEVER = 1e9
 
@@ -65,6 +66,24 @@ def engine_config(rng):
     )
 
 
+def with_other_attention(rng, config):
+    """In some seeds, sliding layers or units that attend both ways, in the place of any state."""
+    if rng.random() < 0.6:
+        return config
+    window = rng.choice([0, 1, 2, 5, 5, 8, 8, 13])
+    limits = replace(
+        config.limits,
+        state_blocks=0,
+        sliding_window=window,
+        sliding_blocks=rng.choice([1, 3]) if window else 0,
+        bidirectional_spans=not window or rng.random() < 0.6,
+    )
+    # As little as start-up allows, or a little more.
+    blocks = limits.blocks_for_sequences(0, limits.max_model_len, 1, LARGEST_UNIT_ROWS)
+    blocks += rng.choice([0, 0, 0, 1, 3, 30]) * (1 + limits.sliding_blocks)
+    return replace(config, limits=replace(limits, num_blocks=blocks))
+
+
 def cache_config(rng):
     return CacheConfig(
         capacity=LARGEST_UNIT_BYTES + rng.choice([0, 3, 15, 200]),
@@ -77,7 +96,7 @@ def cache_config(rng):
 
 def jobs(rng, limits):
     units = [
-        Unit(b"unit %d" % i, rng.randint(1, 9), rng.randint(1, LARGEST_UNIT_BYTES))
+        Unit(b"unit %d" % i, rng.randint(1, LARGEST_UNIT_ROWS), rng.randint(1, LARGEST_UNIT_BYTES))
         for i in range(rng.randint(1, 6))
     ]
     axes = rng.choice([1, 3])

@@ -63,7 +63,7 @@ class World:
         self.rng = rng = random.Random(seed)
         self.now = 0.0
         self.seen = Counter()  # What happened, so that a test can show that runs are not idle.
-        self.config = workload.engine_config(rng)
+        self.config = workload.with_other_attention(rng, workload.engine_config(rng))
         self.cache_config = workload.cache_config(rng)
         self.clients = [SimulatedClient(job) for job in workload.jobs(rng, self.config.limits)]
         self.fault_rate = rng.choice([0, 0.05, 0.2])
@@ -199,6 +199,12 @@ class World:
         self.seen["prefix hit"] += event.cached_tokens > 0
         if self.config.limits.state_blocks:
             self.seen["snapshot hit"] += event.cached_tokens > 0
+        elif event.cached_tokens % self.config.limits.block_size:
+            self.seen["hit to a unit's end"] += 1
+        if self.config.limits.sliding_window:
+            self.seen["hit past a window"] += (
+                event.cached_tokens > self.config.limits.sliding_window
+            )
         if self.faulty():
             client.reads_again_at = self.now + self.rng.uniform(0, 2)
         read_at = max(self.now, client.reads_again_at)
@@ -301,7 +307,21 @@ class World:
         chunks = [chunk for chunks in step.work.values() for chunk in chunks]
         rows = sum(chunk.num_tokens for chunk in chunks)
         assert all(chunk.num_tokens > 0 for chunk in chunks if isinstance(chunk, Chunk))
-        assert rows == step.tokens <= limits.max_num_batched_tokens
+        assert rows == step.tokens
+        if rows > limits.max_num_batched_tokens:
+            self.seen["overrun"] += 1
+            spans = [
+                chunk.num_tokens
+                for request, chunks in step.work.items()
+                for chunk in chunks
+                if isinstance(chunk, Chunk)
+                and (chunk.start, chunk.end) in [(s.start, s.end) for s in request.plan.spans]
+            ]
+            assert limits.bidirectional_spans, "over the budget"
+            assert rows - max(spans, default=0) < limits.max_num_batched_tokens, "over the budget"
+        window_blocks = (limits.blocks_for(limits.sliding_window - 1) + 1) * limits.sliding_blocks
+        for sequence in (s for request in self.engine.requests for s in request.sequences):
+            assert len(sequence.window_table) <= window_blocks, "more than a window is held"
         assert len(chunks) <= limits.max_num_seqs
         assert len({r.plan.adapter for r in step.work} - {""}) <= self.config.max_loras
 
@@ -354,6 +374,8 @@ class World:
         self.seen.update(self.engine.scheduler.preemptions)
         if kv.recurrent:
             self.seen.update(f"{how} with state" for how in self.engine.scheduler.preemptions)
+        if self.config.limits.sliding_window:
+            self.seen.update(f"{how} with a window" for how in self.engine.scheduler.preemptions)
 
     def check_answer(self, client):
         job, error = client.job, client.ending.error
