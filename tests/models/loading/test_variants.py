@@ -18,3 +18,4 @@ def test_rounding_and_an_adapters_contents_tell_pods_apart_and_its_folder_does_n
     assert same(first, digests("retrained", weights=b"other")) == [True, False]
     assert same(first, digests("rescaled", config='{"lora_alpha": 1}')) == [True, False]
     assert same(first, digests("rounded", quantization="int8")) == [False, False]
+    assert same(first, digests("small cache", kv_cache_dtype="fp8")) == [False, False]

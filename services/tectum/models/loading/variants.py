@@ -12,6 +12,8 @@ def variant_digests(identity: ModelIdentity, settings: Settings) -> dict[str, by
     The identity cannot cover these things, because it also pairs a decode pod with encoders.
     """
     rounding = b"int8" if settings.quantization == "int8" else b""
+    if settings.kv_cache_dtype != "auto":
+        rounding += b"fp8 cache"
     base = digest(
         identity.config_digest, identity.weights_digest, identity.dtype.encode(), rounding
     )
