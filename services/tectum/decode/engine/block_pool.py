@@ -88,12 +88,20 @@ class BlockPool:
         blocks: tuple[int, ...],
         on_evict: Callable[[], None] | None = None,
     ) -> None:
-        """Offer computed blocks to later prompts. The first copy of any content stays."""
-        if content_hash not in self._by_hash:
-            self._by_hash[content_hash] = blocks
-            self._hashes.update(dict.fromkeys(blocks, content_hash))
-            if on_evict:
-                self._on_evict[content_hash] = on_evict
+        """Offer computed blocks to later prompts. An earlier copy stays only if it is in use.
+
+        An idle one is older, so it would be evicted sooner, and the content would be lost with it.
+        """
+        earlier = self.find(content_hash)
+        if not all(block in self._idle for block in earlier):
+            return
+        for block in earlier:
+            del self._hashes[block], self._idle[block]
+            self._empty.append(block)
+        self._by_hash[content_hash] = blocks
+        self._hashes.update(dict.fromkeys(blocks, content_hash))
+        if on_evict:
+            self._on_evict[content_hash] = on_evict
 
     def touch(self, content_hash: bytes) -> None:
         """Count an entry as just used, if it is there."""
