@@ -21,7 +21,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma")
   set_source_files_properties(csrc/isa_avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
   set_source_files_properties(csrc/isa_avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS
-    "${avx512};-mavx512bf16;-mavx512vnni")
+    "${avx512};-mavx512bf16;-mavx512vnni;-mavx512vbmi")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   target_sources(_native PRIVATE csrc/isa_neon.cpp csrc/isa_neon_bf16.cpp)
   set_source_files_properties(csrc/isa_neon_bf16.cpp PROPERTIES COMPILE_OPTIONS

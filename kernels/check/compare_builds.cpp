@@ -57,12 +57,12 @@ Owned<T> random(Index rows, Index cols, unsigned seed, float spread = 1) {
 
 // Each of these computes the rows from `first` on in a batch without the earlier ones.
 template <class T>
-Floats linear(const Build& build, const Kernels<T>& kernels, Index first, Index bits,
+Floats linear(const Build& build, const Kernels<T>& kernels, Index first, WeightFormat format,
               Activation activation) {
-  constexpr Index kRows = 15, kInputs = 128, kOutputs = 48, kDepth = 4 / sizeof(T);
+  constexpr Index kRows = 15, kInputs = 320, kOutputs = 48, kDepth = 4 / sizeof(T);
   const Index halves = is_gated(activation) ? 2 : 1, width = build.panel_width;
-  const Index half = width / halves, count = ceil_div(kOutputs, half),
-              group = bits ? kInt8Group : 0;
+  const Index half = width / halves, count = ceil_div(kOutputs, half);
+  const Index bits = format == WeightFormat::kInt4 ? 4 : 8, group = kInt8Group;
   const Index group_words = 1 + group * bits / 32,
               words_per_output = kInputs / kInt8Group * group_words;
   auto x = random<T>(kRows, kInputs, 1);
@@ -79,15 +79,26 @@ Floats linear(const Build& build, const Kernels<T>& kernels, Index first, Index 
     std::mt19937 generator(output);
     for (Index i = 0; i < words_per_output; ++i) {
       std::uint32_t word = generator() | 0x01010101;  // No byte is -128.
-      if (bits == 8 && build.int8_offset) word ^= 0x80808080;
+      if (format == WeightFormat::kInt8 && build.int8_offset) word ^= 0x80808080;
       if (i % group_words == 0)
         word = std::bit_cast<std::uint32_t>(0.25f / (1 << bits)) + output % 16;
-      words.from().row(panel)[i * width + column] = word;
+      std::int32_t* line = words.from().row(panel) + i * width;
+      if (format == WeightFormat::kFp8 && i % group_words) {
+        auto* codes = reinterpret_cast<std::uint8_t*>(line);
+        for (Index byte = 0; byte < 4; ++byte) {
+          const Index paired = column / 4 * 16 + byte / 2 * 8 + column % 4 * 2 + byte % 2;
+          const bool is_paired = build.has_table_lookup && kDepth == 2;
+          // The mask keeps the values small, and leaves out NaN.
+          codes[is_paired ? paired : byte * width + column] = word >> 8 * byte & 0xBF;
+        }
+      } else {
+        line[column] = word;
+      }
     }
   }
   Owned<float> out(kRows, kOutputs);
   const LinearArgs<T, float> args = {
-      x.from(first),   panels.from(), words.from(), bits, group, {}, {},
+      x.from(first),   panels.from(), words.from(), format, group, {}, {},
       out.from(first), activation,    false};
   check(args, width);
   kernels.linear_to_float(args);
@@ -139,7 +150,7 @@ Floats experts(const Build& build, const Kernels<T>& kernels, Index first) {
   const GroupedLinearArgs<T, float> args = {{x.from(first),
                                              panels.from(),
                                              {},
-                                             0,
+                                             WeightFormat::kPlain,
                                              0,
                                              {},
                                              {},
@@ -241,11 +252,11 @@ Floats attention(const Kernels<T>& kernels, Index first) {
 template <class Compute>
 bool agrees(const char* what, const Build& build, float tolerance, const Compute& compute) {
   const Floats ours = compute(build, 0), portable = compute(kPortableBuild, 0),
-               fewer = compute(build, 10);
+               fewer = compute(build, 13);
   bool holds = ours != Floats(ours.size());
   for (std::size_t i = 0; i < ours.size(); ++i) {
     holds &= std::abs(ours[i] - portable[i]) <= tolerance * (1 + std::abs(portable[i]));
-    holds &= i < ours.size() / 15 * 10 || ours[i] == fewer[i];
+    holds &= i < ours.size() / 15 * 13 || ours[i] == fewer[i];
   }
   if (!holds) std::printf("%s: %s differs, at a tolerance of %g\n", build.name, what, tolerance);
   return holds;
@@ -266,10 +277,10 @@ bool agrees(const Build& build, Kernels<T> Build::* typed, float tolerance) {
                   [&](const Build& b, Index first) { return delta_rule(b.*typed, first); });
   holds &= agrees("a mixture of experts", build, 2e-5f,
                   [&](const Build& b, Index first) { return experts(b, b.*typed, first); });
-  for (const Index bits : {0, 4, 8}) {
+  for (int format = 0; format <= int(WeightFormat::kFp8); ++format) {
     for (int activation = 0; activation <= int(Activation::kGatedGeluTanh); ++activation) {
       holds &= agrees("linear", build, 2e-5f, [&](const Build& b, Index first) {
-        return linear(b, b.*typed, first, bits, Activation(activation));
+        return linear(b, b.*typed, first, WeightFormat(format), Activation(activation));
       });
     }
   }

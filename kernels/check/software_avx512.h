@@ -159,20 +159,34 @@ inline __m256bh _mm512_cvtneps_pbh(__m512 a) {
   return out;
 }
 
-inline __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
-  __m512bh out = {};
-  for (int i = 0; i < 16; ++i) {
-    out[i] = narrow(low[i]);
-    out[16 + i] = narrow(high[i]);
-  }
-  return out;
-}
-
 inline __m512i _mm512_permutexvar_epi16(__m512i indices, __m512i a) {
   Int16s out = {};
   for (int i = 0; i < 32; ++i) out[i] = ((Int16s)a)[((Int16s)indices)[i] & 31];
   return (__m512i)out;
 }
+
+inline __m512i _mm512_loadu_si512(const void* from) {
+  __m512i out;
+  std::memcpy(&out, from, sizeof out);
+  return out;
+}
+
+// Bit 6 of an index chooses between the two tables.
+inline __m512i _mm512_permutex2var_epi8(__m512i a, __m512i indices, __m512i b) {
+  Uint8s out = (Uint8s)indices;
+  for (int i = 0; i < 64; ++i) out[i] = ((Uint8s)(out[i] & 64 ? b : a))[out[i] & 63];
+  return (__m512i)out;
+}
+
+// Within each 16 bytes, alternates eight bytes of a and of b, from `first` on.
+inline __m512i unpack(__m512i a, __m512i b, int first) {
+  Uint8s out = {};
+  for (int i = 0; i < 64; ++i) out[i] = ((Uint8s)(i % 2 ? b : a))[i / 16 * 16 + first + i % 16 / 2];
+  return (__m512i)out;
+}
+
+inline __m512i _mm512_unpacklo_epi8(__m512i a, __m512i b) { return unpack(a, b, 0); }
+inline __m512i _mm512_unpackhi_epi8(__m512i a, __m512i b) { return unpack(a, b, 8); }
 
 }  // namespace software_avx512
 

@@ -26,8 +26,8 @@ using View = std::tuple<std::uintptr_t, Index, Index, Index, Element>;
 using PagesView = std::tuple<View, View, Index, Index>;
 // Memory, page size, offset, query_start_loc, sources and targets.
 using StatesView = std::tuple<View, Index, Index, View, View, View>;
-// Panels, bits, group size, bias and activation.
-using WeightsView = std::tuple<View, Index, Index, std::optional<View>, Activation>;
+// Panels, format, group size, bias and activation.
+using WeightsView = std::tuple<View, WeightFormat, Index, std::optional<View>, Activation>;
 
 Element element_of(const View& view) { return std::get<Element>(view); }
 
@@ -65,15 +65,15 @@ template <class T, class Out>
 LinearArgs<T, Out> linear_args(const View& x, const WeightsView& weights,
                                const std::optional<View>& addend, const View& out,
                                bool accumulate) {
-  const auto& [panels, bits, group_size, bias, activation] = weights;
+  const auto& [panels, format, group_size, bias, activation] = weights;
   // The weights go in one of two fields, by whether they are quantized.
   std::optional<View> plain, quantized;
-  if (group_size) {
-    quantized = panels;
-  } else {
+  if (format == WeightFormat::kPlain) {
     plain = panels;
+  } else {
+    quantized = panels;
   }
-  return {matrix<T>(x), matrix<T>(plain),    matrix<std::int32_t>(quantized), bits,
+  return {matrix<T>(x), matrix<T>(plain),    matrix<std::int32_t>(quantized), format,
           group_size,   matrix<float>(bias), matrix<float>(addend),           matrix<Out>(out),
           activation,   accumulate};
 }
@@ -278,6 +278,11 @@ NB_MODULE(_native, module) {
       .value("BFLOAT16", Element::kBFloat16)
       .value("INT32", Element::kInt32)
       .value("FP8", Element::kFp8);
+  nb::enum_<WeightFormat>(module, "WeightFormat")
+      .value("PLAIN", WeightFormat::kPlain)
+      .value("INT8", WeightFormat::kInt8)
+      .value("INT4", WeightFormat::kInt4)
+      .value("FP8", WeightFormat::kFp8);
   nb::enum_<Activation>(module, "Activation")
       .value("NONE", Activation::kNone)
       .value("RELU", Activation::kRelu)
@@ -289,6 +294,7 @@ NB_MODULE(_native, module) {
   nb::class_<Build>(module, "Build")
       .def_ro("name", &Build::name)
       .def_ro("panel_width", &Build::panel_width)
+      .def_ro("has_table_lookup", &Build::has_table_lookup)
       .def_ro("int8_offset", &Build::int8_offset)
       .def("linear", &linear)
       .def("norm", &norm)
@@ -312,6 +318,7 @@ NB_MODULE(_native, module) {
       .def("record", &Program::record)
       .def("replay", &Program::replay, nb::call_guard<nb::gil_scoped_release>());
   module.attr("KEY_GROUP") = kKeyGroup;
+  module.attr("MAX_SCALE_GROUP") = kMaxScaleGroup;
   module.def("supported_builds", &supported_builds);
   module.def("set_thread_count", &set_thread_count, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -39,6 +39,7 @@ constexpr Build make_build(const char* name) {
   return {name,
           kPanelWidth,
           kInt8Offset,
+          kHasTableLookup,
           make_kernels<float>(),
           make_kernels<BFloat16>(),
           route,

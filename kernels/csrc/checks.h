@@ -26,21 +26,28 @@ inline bool all_below(const Matrix<std::int32_t>& indices, Index end) {
   return true;
 }
 
+inline Index words_per_output(WeightFormat format, Index group_size, Index features) {
+  if (format == WeightFormat::kInt8) {
+    require(group_size == kInt8Group, "linear: a group of 8-bit integers must be 64");
+    return ceil_div(features, group_size) * (1 + group_size / 4);
+  }
+  require(group_size > 0 && group_size <= kMaxScaleGroup && group_size % kLineFeatures == 0,
+          "linear: a group of 4-bit or FP8 weights must be a multiple of 8, up to 128");
+  const Index words_per_line = format == WeightFormat::kInt4 ? 1 : 2;
+  return ceil_div(features, group_size) + ceil_div(features, kLineFeatures) * words_per_line;
+}
+
 template <class T, class Out>
 void check(const LinearArgs<T, Out>& args, Index panel_width) {
   const Index width = is_gated(args.activation) ? panel_width / 2 : panel_width;
   require(args.x.cols % 2 == 0, "linear: the number of input features must be even");
-  const Index panels = ceil_div(args.out.cols, width), group = args.group_size;
+  const Index panels = ceil_div(args.out.cols, width);
   require(
-      group == 0 || (args.bits == 8 && group == kInt8Group) ||
-          (args.bits == 4 && group > 0 && group % kInt4PerWord == 0 && args.x.cols % group == 0),
-      "linear: a 4-bit group must be a multiple of 8 that divides the input features, and an "
-      "8-bit group must be 64");
-  require(group
-              ? has_shape(args.words, panels,
-                          ceil_div(args.x.cols, group) * (1 + group * args.bits / 32) * panel_width)
-              : has_shape(args.panels, panels, args.x.cols * panel_width),
-          "linear: the weights do not match the input and output widths");
+      args.format == WeightFormat::kPlain
+          ? has_shape(args.panels, panels, args.x.cols * panel_width)
+          : has_shape(args.words, panels,
+                      words_per_output(args.format, args.group_size, args.x.cols) * panel_width),
+      "linear: the weights do not match the input and output widths");
   require(args.addend.rows == 0 ||
               has_shape(args.addend, args.x.rows, args.out.cols * (panel_width / width)),
           "linear: the addend must have a value for each row and output feature");

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "emulated_rounding.h"
+#include "no_table_lookup.h"
 
 inline Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
 

@@ -7,8 +7,3 @@ inline Halves to_bfloat16(Vec value) {
   const Words rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
   return __builtin_convertvector(value == value ? rounded : Words{} + 0x7FC0, Halves);
 }
-
-inline Words to_bfloat16_pairs(Vec low, Vec high) {
-  return __builtin_convertvector(to_bfloat16(low), Words) |
-         __builtin_convertvector(to_bfloat16(high), Words) << 16;
-}

@@ -69,7 +69,7 @@ void grouped_linear(const GroupedLinearArgs<T, Out>& args) {
   // pairs.
   std::unique_ptr<Operand<T>[]> plain;
   std::unique_ptr<Int8Group[]> quantized;
-  if (all.bits == 8) {
+  if (all.format == WeightFormat::kInt8) {
     const auto rows = quantize_rows(all.x);
     const Matrix<Int8Group> matrix{rows.get(), all.x.rows, groups, groups};
     quantized = gather_rows<Int8Group>(matrix, sorted, args.pairs());

@@ -8,6 +8,7 @@ namespace {
 #include "avx512.h"
 #include "emulated_dot_bfloat16.h"
 #include "emulated_rounding.h"
+#include "no_table_lookup.h"
 
 constexpr int kInt8Offset = 0;
 // maddubs needs one side unsigned, so the weights' signs move to x. It adds two products in 16

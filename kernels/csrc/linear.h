@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "panel_int4.h"
 #include "panel_int8.h"
+#include "panel_weight_only.h"
 #include "rowwise.h"
 
 namespace tectum {
@@ -23,11 +23,11 @@ std::unique_ptr<Int8Group[]> quantize_rows(const Matrix<T>& x) {
   return quantized;
 }
 
-// One panel times the rows from `first` to `end`. 8-bit weights read `quantized`, and others `x`.
+// One panel times the rows from `first` to `end`. 8-bit integers read `quantized`, and others `x`.
 template <class T, class Out>
 void multiply_panel(const LinearArgs<T, Out>& args, const Matrix<Operand<T>>& x,
                     const Int8Group* quantized, Index panel, Index first, Index end) {
-  if (args.group_size == 0) {
+  if (args.format == WeightFormat::kPlain) {
     if (x.rows <= kTileRows) {
       gemm_panel(args, x, panel, first, end);
     } else if constexpr (!std::is_same_v<T, Operand<T>>) {
@@ -37,8 +37,10 @@ void multiply_panel(const LinearArgs<T, Out>& args, const Matrix<Operand<T>>& x,
     } else {
       gemm_panel(args, x, panel, first, end);
     }
-  } else if (args.bits == 4) {
-    gemm_panel_int4(args, x, panel, first, end);
+  } else if (args.format == WeightFormat::kInt4) {
+    gemm_panel_weight_only<Int4Codes>(args, x, panel, first, end);
+  } else if (args.format == WeightFormat::kFp8) {
+    gemm_panel_weight_only<Fp8Codes>(args, x, panel, first, end);
   } else {
     gemm_panel_int8(args, quantized, panel, first, end);
   }
@@ -74,7 +76,7 @@ void widen_and_multiply(const LinearArgs<T, Out>& args) {
 
 template <class T, class Out>
 void linear(const LinearArgs<T, Out>& args) {
-  if (args.bits == 8) {
+  if (args.format == WeightFormat::kInt8) {
     multiply_all(args, {}, quantize_rows(args.x).get());
   } else if constexpr (std::is_same_v<T, Operand<T>>) {
     multiply_all(args, args.x, nullptr);

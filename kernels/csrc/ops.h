@@ -39,8 +39,12 @@ constexpr bool is_gated(Activation activation) {
   return activation == Activation::kGatedSilu || activation == Activation::kGatedGeluTanh;
 }
 
-inline constexpr Index kInt4PerWord = 8;
-// With 8-bit weights, x is rounded to 8 bits too. Both have a scale for each group of this size.
+enum class WeightFormat { kPlain, kInt8, kInt4, kFp8 };
+
+// A group of 4-bit or FP8 weights is made of lines of this many input features.
+inline constexpr Index kLineFeatures = 8;
+inline constexpr Index kMaxScaleGroup = 128;
+// With 8-bit integers, x is rounded to 8 bits too. Both have a scale for each group of this size.
 inline constexpr Index kInt8Group = 64;
 
 // A GEMM with a fused epilogue: out = activation(x @ weight.T + bias + addend), or out += that.
@@ -50,20 +54,27 @@ struct LinearArgs {
   // A row per panel of output columns: [x.cols / depth][panel width][depth], where depth values of
   // T fill 32 bits. A gated panel holds gate columns in its first half, up columns in its second.
   Matrix<T> panels;
-  // Or quantized weights, a row per panel: [groups][1 + group_size * bits / 32][panel width]. A
-  // group's first word is its float scale, with a 4-bit zero point in its low four bits. Each
-  // further word holds several input features, lowest bits first.
+  // Or quantized weights, a row per panel, group after group. A group starts with a header of a
+  // float scale for each column. Then come its codes:
+  //   kInt8  [group_size / 4][panel width][4] bytes. The last group is padded.
+  //   kInt4  [lines][panel width] words, with features 0, 2, 4, 6, 1, 3, 5, 7 from the lowest bits
+  //          up. The zero point is in the low four bits of the scale.
+  //   kFp8   [lines * kLineFeatures][panel width] bytes. A group with a NaN has NaN for its scale.
+  //          In bfloat16, a build with table lookups takes each four features of four columns as
+  //          16 bytes instead: [2 pairs of features][4 columns][2 features].
+  // The last group of kInt4 or kFp8 has only as many lines as it needs.
   Matrix<std::int32_t> words;
-  Index bits, group_size;  // Both are 0 when the weights are not quantized.
-  Matrix<float> bias;      // A row per panel, or no rows.
-  Matrix<float> addend;    // A row per row of x, with gate columns before up columns; or no rows.
+  WeightFormat format;
+  Index group_size;      // 0 for kPlain.
+  Matrix<float> bias;    // A row per panel, or no rows.
+  Matrix<float> addend;  // A row per row of x, with gate columns before up columns; or no rows.
   Matrix<Out> out;
   Activation activation;
   bool accumulate;
   // For each row of x, its row of `addend` and `out`. Null when that is the row of the same number.
   const std::int32_t* out_rows = nullptr;
 
-  Index panel_count() const { return group_size ? words.rows : panels.rows; }
+  Index panel_count() const { return format == WeightFormat::kPlain ? panels.rows : words.rows; }
 };
 
 // The grouped GEMM of a mixture of experts: a linear layer for each pair of a row and one of its
@@ -256,6 +267,7 @@ struct Build {
   const char* name;
   Index panel_width;
   int int8_offset;  // Added to each 8-bit weight, where the dot product wants it unsigned.
+  bool has_table_lookup;
   Kernels<float> float32;
   Kernels<BFloat16> bfloat16;
   void (*route)(const RouteArgs&);

@@ -65,6 +65,26 @@ struct Prefetch {
   Index spacing;
 };
 
+// The kDepth<T> values at `from`, in every lane.
+template <class T>
+inline Words broadcast(const T* from) {
+  std::uint32_t word;
+  std::memcpy(&word, from, sizeof word);
+  return Words{} + word;
+}
+
+// One step of a chain. Each lane of a and b holds kDepth<T> values.
+template <class T, class Sum>
+inline Sum multiply_step(Sum sum, Words a, Words b) {
+  if constexpr (std::is_same_v<T, float>) {
+    return multiply_add((Vec)a, (Vec)b, sum);
+  } else if constexpr (std::is_same_v<T, std::int8_t>) {
+    return dot_int8(sum, a, b);
+  } else {
+    return dot_bfloat16(sum, a, b);
+  }
+}
+
 template <int Rows, int Vectors, class Sum = Vec>
 struct Tile {
   Sum sums[Rows][Vectors];
@@ -83,19 +103,10 @@ struct Tile {
       }
 #pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r) {
-        std::uint32_t word;
-        std::memcpy(&word, a + r * a_stride + step * kDepth<T>, sizeof word);
-        const Words row = Words{} + word;
+        const Words row = broadcast(a + r * a_stride + step * kDepth<T>);
 #pragma GCC unroll 8
-        for (int v = 0; v < Vectors; ++v) {
-          if constexpr (std::is_same_v<T, float>) {
-            sums[r][v] = multiply_add((Vec)row, (Vec)columns[v], sums[r][v]);
-          } else if constexpr (std::is_same_v<T, std::int8_t>) {
-            sums[r][v] = dot_int8(sums[r][v], row, columns[v]);
-          } else {
-            sums[r][v] = dot_bfloat16(sums[r][v], row, columns[v]);
-          }
-        }
+        for (int v = 0; v < Vectors; ++v)
+          sums[r][v] = multiply_step<T>(sums[r][v], row, columns[v]);
       }
     }
   }

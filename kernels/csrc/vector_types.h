@@ -4,6 +4,7 @@
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Int8s = std::int8_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 
 // The bits of as many float16 values as are widened at once: two vectors, or one group of keys.
@@ -14,3 +15,7 @@ using Float16s = std::uint16_t __attribute__((vector_size(2 * kFloat16Lanes)));
 inline Vec widen_half(Words pairs, int half) {
   return (Vec)(half ? pairs & 0xFFFF0000u : pairs << 16);
 }
+
+// A signed byte at the top of its lane converts to a float with no sign extension, but this much
+// too large.
+constexpr float kTopByteFactor = 0x1p24f;

@@ -2,11 +2,18 @@ import enum
 from collections.abc import Callable
 
 KEY_GROUP: int
+MAX_SCALE_GROUP: int
 
 class Element(enum.Enum):
     FLOAT32 = 0
     BFLOAT16 = 1
     INT32 = 2
+    FP8 = 3
+
+class WeightFormat(enum.Enum):
+    PLAIN = 0
+    INT8 = 1
+    INT4 = 2
     FP8 = 3
 
 class Activation(enum.Enum):
@@ -21,13 +28,15 @@ class Activation(enum.Enum):
 _View = tuple[int, int, int, int, Element]
 _Pages = tuple[_View, _View, int, int]
 _States = tuple[_View, int, int, _View, _View, _View]
-_Weights = tuple[_View, int, int, _View | None, Activation]
+_Weights = tuple[_View, WeightFormat, int, _View | None, Activation]
 
 class Build:
     @property
     def name(self) -> str: ...
     @property
     def panel_width(self) -> int: ...
+    @property
+    def has_table_lookup(self) -> bool: ...
     @property
     def int8_offset(self) -> int: ...
     def linear(

@@ -11,8 +11,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tectum_kernels import _native
-from tectum_kernels.arithmetic import padding_to, round_up
+from tectum_kernels.arithmetic import round_up
 from tectum_kernels.cpu_memory import HugePages, Scratch
+from tectum_kernels.cpu_packing import PanelPacker
 from tectum_kernels.cpu_views import optional_view, pages_view, states_view, view, weights_view
 from tectum_kernels.experts import Routing
 from tectum_kernels.interface import (
@@ -22,7 +23,7 @@ from tectum_kernels.interface import (
     LinearWeights,
     PagedBatch,
 )
-from tectum_kernels.quantized import Int4Weight, Weight
+from tectum_kernels.quantized import Weight
 from tectum_kernels.recurrent import DeltaRuleWeights, StateBatch, StatePages
 
 
@@ -71,6 +72,7 @@ class CpuBackend(Backend):
             raise ValueError(f"the CPU kernels run float32 and bfloat16, not {dtype}")
         super().__init__(f"cpu (C++, {instruction_set})", dtype)
         self._build = builds[instruction_set]
+        self._packer = PanelPacker(dtype, self._build)
         self._weight_memory = HugePages()
         self._scratch = Scratch()
         self._empty: Callable[..., Tensor] = torch.empty
@@ -92,61 +94,43 @@ class CpuBackend(Backend):
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
     ) -> LinearWeights:
-        packed = self._lay_out(weight, bias, activation)
-        return replace(packed, weight=self._weight_memory.copy_of(packed.weight).flatten(1))
+        layer = self._packer.plan(weight, activation)
+        packed = self._memory_for(layer.weight, weight)
+        self._packer.fill(packed, weight, activation)
+        bias = None if bias is None else self._packer.bias(bias, activation)
+        return replace(layer, weight=packed, bias=bias)
 
     def pack_experts(
         self, weights: Iterable[Weight], count: int, activation: Activation = Activation.NONE
     ) -> LinearWeights:
         taken = 0
         for weight in weights:
-            expert = self._lay_out(weight, None, activation)
-            layout = expert.weight.shape, expert.out_features, expert.bits, expert.group_size
+            expert = self._packer.plan(weight, activation)
+            layout = (
+                expert.weight.shape,
+                expert.out_features,
+                expert.bits,
+                expert.group_size,
+                expert.is_fp8,
+            )
             if taken == 0:
                 first_layout = layout
-                stacked = self._weight_memory.empty_like(
-                    expert.weight.expand(count, -1, -1, -1, -1)
-                )
+                stacked = self._memory_for(expert.weight.expand(count, -1, -1), weight)
             if layout != first_layout:
                 raise ValueError(f"expert {taken} differs from the first in shape or quantization")
             if taken == count:
                 raise ValueError(f"there are more than {count} experts to pack")
-            stacked[taken] = expert.weight
+            self._packer.fill(stacked[taken], weight, activation)
             taken += 1
         if taken == 0 or taken < count:
             raise ValueError(f"there are only {taken} of {count} experts to pack")
-        return replace(expert, weight=stacked.flatten(2))
+        return replace(expert, weight=stacked)
 
-    def _lay_out(
-        self, weight: Weight, bias: Tensor | None, activation: Activation
-    ) -> LinearWeights:
-        """The weights as [panels, steps, panel width, depth], not yet copied into that order."""
-        halves = 2 if activation.is_gated else 1
-        # `depth` values of an output fill one 32-bit lane. csrc/ops.h describes the layouts.
-        if isinstance(weight, Tensor):
-            values = weight.to(self.dtype)
-            depth = 4 // self.dtype.itemsize
-            bits = group_size = 0
-        else:
-            if isinstance(weight, Int4Weight):
-                values = weight.words()
-            else:
-                values = weight.words(self._build.int8_offset)
-            depth = 1
-            bits, group_size = weight.bits, weight.group_size
-        panels = self._cut_into_panels(values, halves)
-        panels = panels.reshape(*panels.shape[:2], -1, depth).transpose(1, 2)
-        if bias is not None:
-            bias = self._cut_into_panels(bias.float()[:, None], halves).flatten(1)
-        return LinearWeights(panels, bias, len(weight) // halves, activation, bits, group_size)
-
-    def _cut_into_panels(self, weight: Tensor, halves: int) -> Tensor:
-        """[out, in] as [panels, panel width, in], each panel taking equally from each half."""
-        width = self._build.panel_width // halves
-        features = weight.shape[1]
-        stacked = weight.reshape(halves, -1, features)
-        padded = functional.pad(stacked, (0, 0, 0, padding_to(stacked.shape[1], width)))
-        return padded.view(halves, -1, width, features).transpose(0, 1).flatten(1, 2)
+    def _memory_for(self, planned: Tensor, weight: Weight) -> Tensor:
+        """A weight on the meta device is packed there too, which tells its size."""
+        if (weight if isinstance(weight, Tensor) else weight.scales).is_meta:
+            return planned.new_empty(planned.shape)
+        return self._weight_memory.empty_like(planned)
 
     def linear(
         self,

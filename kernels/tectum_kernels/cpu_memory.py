@@ -25,13 +25,8 @@ class HugePages:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def copy_of(self, tensor: Tensor) -> Tensor:
-        return self.empty_like(tensor).copy_(tensor)
-
     def empty_like(self, tensor: Tensor) -> Tensor:
-        """A contiguous tensor of the same shape and dtype."""
-        if tensor.is_meta:
-            return tensor.new_empty(tensor.shape)
+        """A contiguous tensor of the same shape and dtype, in host memory."""
         size = round_up(tensor.nbytes, _CACHE_LINE)
         if size > len(self._free):
             region = _map(max(size, _REGION_BYTES))

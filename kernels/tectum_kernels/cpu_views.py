@@ -15,6 +15,11 @@ _ELEMENTS = {
     torch.int32: _native.Element.INT32,
     torch.float8_e4m3fn: _native.Element.FP8,
 }
+_FORMAT_OF_BITS = {
+    0: _native.WeightFormat.PLAIN,
+    4: _native.WeightFormat.INT4,
+    8: _native.WeightFormat.INT8,
+}
 _ACTIVATIONS = {activation: _native.Activation[activation.name] for activation in Activation}
 
 
@@ -33,10 +38,11 @@ def optional_view(tensor: Tensor | None) -> _View | None:
 
 def weights_view(
     weights: LinearWeights, panels: Tensor
-) -> tuple[_View, int, int, _View | None, _native.Activation]:
+) -> tuple[_View, _native.WeightFormat, int, _View | None, _native.Activation]:
     """`panels` is `weights.weight`, with a row for each panel."""
     bias, activation = optional_view(weights.bias), _ACTIVATIONS[weights.activation]
-    return view(panels), weights.bits, weights.group_size, bias, activation
+    format_ = _native.WeightFormat.FP8 if weights.is_fp8 else _FORMAT_OF_BITS[weights.bits]
+    return view(panels), format_, weights.group_size, bias, activation
 
 
 def pages_view(pages: KvPages) -> tuple[_View, _View, int, int]:

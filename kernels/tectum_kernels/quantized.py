@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from tectum_kernels.arithmetic import padding_to
 
+_QUIET_NAN = 0x7FC00000
+
 
 @dataclass(frozen=True, slots=True)
 class Int4Weight:
@@ -18,7 +20,7 @@ class Int4Weight:
     bits: ClassVar[int] = 4
     levels: Tensor  # uint8 [out, in], under 16
     zeros: Tensor  # uint8 [out, groups], under 16
-    scales: Tensor  # float32 [out, groups], with no more precision than float16
+    scales: Tensor  # float32 [out, groups]
 
     def __len__(self) -> int:
         return len(self.levels)
@@ -34,9 +36,16 @@ class Int4Weight:
     def words(self) -> Tensor:
         """For each output, its groups end to end: a word of scale and zero, then its levels."""
         nibbles = self.levels[:, ::2] | (self.levels[:, 1::2] << 4)
-        # A scale came from float16, so its lowest four bits are free to hold the zero point.
-        headers = (self.scales.view(torch.int32) & ~15) | self.zeros
-        return _with_headers(headers, nibbles)
+        return _with_headers(self.headers(), nibbles)
+
+    def headers(self) -> Tensor:
+        """int32 [out, groups]: each scale, with the zero point in its lowest four bits.
+
+        They are free in a scale that came from a 16-bit dtype. Rounding them away changes any other
+        by under one part in a million.
+        """
+        bits = self.scales.float().contiguous().view(torch.int32)
+        return torch.where(self.scales.isnan(), _QUIET_NAN, (bits + 8) & ~15) | self.zeros
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from tectum_kernels import NO_STATE, DeltaRuleWeights, Int4Weight, StateBatch, StatePages
+from tectum_kernels import NO_STATE, DeltaRuleWeights, Fp8Weight, Int4Weight, StateBatch, StatePages
 
 OFFSET = 48
 
@@ -56,3 +56,9 @@ class NanStates:
 def int4_weight(outputs, inputs, group_size):
     levels, zeros = (torch.randint(16, (outputs, n)).byte() for n in (inputs, inputs // group_size))
     return Int4Weight(levels, zeros, (torch.randn(zeros.shape) / 100).half().float())
+
+
+def fp8_weight(outputs, inputs, group_size):
+    values = (100 * torch.randn(outputs, inputs)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    groups = len(range(0, inputs, group_size))
+    return Fp8Weight(values, torch.randn(outputs, groups) / 2500, group_size)

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from tectum_kernels import Activation, Int8Weight, Routing, cpu
-from tests.kernels.layers import int4_weight
+from tests.kernels.layers import fp8_weight, int4_weight
 
 EXPERTS = 5
 WEIGHTS = {
     "plain": lambda outputs, inputs: torch.randn(outputs, inputs) / inputs**0.5,
     "int8": lambda outputs, inputs: Int8Weight.of(torch.randn(outputs, inputs) / inputs**0.5),
     "int4": lambda outputs, inputs: int4_weight(outputs, inputs, 24),
+    "fp8": lambda outputs, inputs: fp8_weight(outputs, inputs, 32),
 }
 
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tectum_kernels import Activation, Int8Weight, Routing, cpu
-from tests.kernels.layers import int4_weight
 
 
 @pytest.mark.parametrize("activation", Activation)
@@ -25,17 +24,6 @@ def test_linear_matches_the_reference(
     expected = residual + reference.linear(x, theirs, torch.float32, addend)
     backend.add_linear(residual, x, ours, addend)
     torch.testing.assert_close(residual, expected, rtol=2e-5, atol=2e-5)
-
-
-@pytest.mark.parametrize("activation", [Activation.NONE, Activation.GATED_SILU])
-@pytest.mark.parametrize(("rows", "inputs", "group"), [(1, 8, 8), (7, 384, 128), (201, 400, 200)])
-def test_four_bit_weights_give_the_bits_of_their_dequantized_values(
-    backend, activation, rows, inputs, group
-):
-    x, bias = torch.randn(rows, inputs).to(backend.dtype), torch.randn(130)
-    weight = int4_weight(130, inputs, group)
-    packed, plain = (backend.pack(w, bias, activation) for w in (weight, weight.dequantized()))
-    assert torch.equal(backend.linear(x, packed), backend.linear(x, plain))
 
 
 @pytest.mark.parametrize("activation", [Activation.NONE, Activation.GATED_SILU])

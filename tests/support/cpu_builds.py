@@ -8,7 +8,7 @@ _AVX512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 # Each architecture's builds, fastest first, with the flags of /proc/cpuinfo that they need.
 BUILDS = {
     "x86_64": {
-        "avx512_bf16": _AVX512 | {"avx512_bf16", "avx512_vnni"},
+        "avx512_bf16": _AVX512 | {"avx512_bf16", "avx512_vnni", "avx512vbmi"},
         "avx512": _AVX512,
         "avx2": {"avx2", "fma", "f16c"},
         "portable": set(),
