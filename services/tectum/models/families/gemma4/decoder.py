@@ -70,7 +70,8 @@ class LayerWithExperts(SandwichLayer):
 class PerLayerEmbeddings:
     """Every layer's own input for each row: from a table by its token, and from its embedding."""
 
-    def __init__(self, loader: Loader, name: str, spec: DecoderSpec, size: int) -> None:
+    def __init__(self, loader: Loader, name: str, model: Gemma4TextSpec) -> None:
+        spec, size = model.decoder, model.per_layer_size
         self._backend = loader.backend
         self._size = size
         width = spec.layers * size
@@ -80,6 +81,7 @@ class PerLayerEmbeddings:
             width,
             dtype=loader.backend.dtype,
         )
+        _pad_media_tokens(self._table, model)
         self._projection = loader.linear(
             {f"{name}.per_layer_model_projection": width}, spec.hidden_size, bias=False
         )
@@ -156,26 +158,18 @@ class Gemma4Decoder(TokenDecoder):
     def __init__(self, loader: Loader, model: Gemma4TextSpec) -> None:
         name, spec = loader.find("model.language_model", "model"), model.decoder
         super().__init__(loader, name, spec)
-        self._model = model
+        _pad_media_tokens(self._embed_tokens, model)
+        self._per_layer_size = model.per_layer_size
         self._per_layer_embeddings = None
         if model.per_layer_size:
-            self._per_layer_embeddings = PerLayerEmbeddings(
-                loader, name, spec, model.per_layer_size
-            )
+            self._per_layer_embeddings = PerLayerEmbeddings(loader, name, model)
         names = loader.layers(f"{name}.layers", spec.layers)
         self._layers = [Gemma4Layer(loader, each, model, index) for index, each in enumerate(names)]
-        looked_up_as = torch.arange(spec.vocab_size)
-        is_media = torch.isin(looked_up_as, torch.tensor(model.media_token_ids, dtype=torch.long))
-        looked_up_as[is_media] = model.pad_token_id
-        self._looked_up_as = looked_up_as.to(loader.backend.device)
-
-    def embed(self, batch: DecoderBatch) -> Tensor:
-        return super().embed(replace(batch, token_ids=self._table_rows(batch)))
 
     def row_inputs(self, batch: DecoderBatch, embedded: Tensor) -> Sequence[Tensor]:
         inputs = [*super().row_inputs(batch, embedded)]
         if self._per_layer_embeddings:
-            inputs.append(self._per_layer_embeddings(self._table_rows(batch), embedded))
+            inputs.append(self._per_layer_embeddings(batch.token_ids, embedded))
         return inputs
 
     def run_layers(
@@ -188,15 +182,19 @@ class Gemma4Decoder(TokenDecoder):
         count = len(self._layers)
         own_inputs: Sequence[Tensor | None] = [None] * count
         if self._per_layer_embeddings:
-            own_inputs = row_inputs[-1].split_with_sizes([self._model.per_layer_size] * count, 1)
+            own_inputs = row_inputs[-1].split_with_sizes([self._per_layer_size] * count, 1)
         layers = zip(
             self._layers, self.cos_sin_by_layer(row_inputs), cache, own_inputs, strict=True
         )
         for layer, cos_sin, pages, inputs in layers:
             layer.add_to(residual, batch, cos_sin, pages, inputs)
 
-    def _table_rows(self, batch: DecoderBatch) -> Tensor:
-        return self._looked_up_as.index_select(0, batch.token_ids)
+
+def _pad_media_tokens(table: Tensor, model: Gemma4TextSpec) -> None:
+    """The model looks up the pad token in the place of each media token."""
+    for token_id in model.media_token_ids:
+        if token_id < len(table):
+            table[token_id] = table[model.pad_token_id]
 
 
 load_decoder = Gemma4Decoder
