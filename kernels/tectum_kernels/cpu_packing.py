@@ -1,4 +1,4 @@
-"""Lays a layer's weights out in panels, as the C++ kernels read them. csrc/ops.h has the layouts."""
+"""Lays a layer's weights out in panels, as csrc/ops.h describes them."""
 
 import math
 from dataclasses import dataclass

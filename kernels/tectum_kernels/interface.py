@@ -8,7 +8,7 @@ rounding error of bfloat16.
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -90,11 +90,13 @@ class PagedBatch:
     most_rows: int = 0  # Of any one sequence, if it is known.
     key_counts: Tensor | None = None  # [sequences], given only if the ranges are causal.
     window: int = 0  # With `key_counts`, each range is cut to its last so many keys, unless 0.
+    # Set by `moved`: the batch as it came to the device, if the host had found it to be causal.
+    _checked: "PagedBatch | None" = field(default=None, repr=False, compare=False)
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "PagedBatch":
         """The same batch with `move` applied to each tensor, as for a copy to the device."""
         counts = None if self.key_counts is None else move(self.key_counts)
-        return PagedBatch(
+        batch = PagedBatch(
             move(self.row_starts),
             move(self.page_table),
             move(self.key_ranges),
@@ -102,6 +104,33 @@ class PagedBatch:
             counts,
             self.window,
         )
+        if batch.key_ranges.is_cpu or not self.is_causal():
+            return batch
+        return replace(batch, _checked=batch)
+
+    def is_causal(self) -> bool:
+        """Whether `key_counts` and `window` are known to give exactly the `key_ranges`.
+
+        A kernel that reads them in place of the ranges must ask. This never waits for a device:
+        there, only the very tensors that `moved` brought from the host are known, and they must not
+        be written to. A batch of static buffers is therefore never causal.
+        """
+        if self.key_counts is None:
+            return False
+        if not self.key_ranges.is_cpu:
+            checked = self._checked
+            return (
+                checked is not None
+                and checked.row_starts is self.row_starts
+                and checked.key_ranges is self.key_ranges
+                and checked.key_counts is self.key_counts
+                and checked.window == self.window
+            )
+        # A sequence's last row sees all of its keys, and each row before it one fewer.
+        shifts = (self.key_counts - self.row_starts[1:]).repeat_interleave(self.row_starts.diff())
+        ends = shifts + torch.arange(1, len(shifts) + 1)
+        starts = (ends - self.window).clamp(min=0) if self.window else torch.zeros_like(ends)
+        return torch.equal(self.key_ranges, torch.stack([starts, ends], 1).int())
 
 
 class Backend(ABC):

@@ -5,18 +5,16 @@ import weakref
 import pytest
 import torch
 
-from tectum_kernels import Activation, Int4Weight, Routing
+from tectum_kernels import Activation, Routing
 from tectum_kernels.gpu import backend as gpu_backend
 from tectum_kernels.gpu import experts as gpu_experts
+from tests.gpu.test_quantized import random_fp8, random_int4
 
 
-def random_experts(count, outputs, inputs, group=0):
-    if not group:
+def random_experts(count, outputs, inputs, quantize=None, group=0):
+    if not quantize:
         return torch.randn(count, outputs, inputs) / inputs**0.5
-    shape = count, outputs, inputs // group
-    levels, zeros = torch.randint(16, (*shape[:2], inputs)).byte(), torch.randint(16, shape).byte()
-    scales = (torch.randn(shape) / 7 / inputs**0.5).half().float()
-    return [*map(Int4Weight, levels, zeros, scales)]
+    return [quantize(outputs, inputs, group or inputs) for _ in range(count)]
 
 
 def random_routing(rows, count, top_k):
@@ -27,10 +25,12 @@ def random_routing(rows, count, top_k):
     return Routing(expert_ids.int(), weights / top_k)
 
 
-def compare_products(agree, dtype, rows, count, top_k, hidden, width, group=0):
+def compare_products(
+    agree, dtype, rows, count, top_k, hidden, width, form=(), activation=Activation.GATED_SILU
+):
     """Both products of an expert's MLP, on inputs that are slices of wider ones."""
-    gate_up = random_experts(count, 2 * width, hidden, group)
-    down = random_experts(count, hidden, width, group)
+    gate_up = random_experts(count, 2 * width, hidden, *form)
+    down = random_experts(count, hidden, width, *form)
     routing = random_routing(rows, count, top_k)
     x = torch.randn(rows, hidden + 3).to(dtype)
     inner = torch.randn(rows * top_k, width + 3).to(dtype)
@@ -39,7 +39,7 @@ def compare_products(agree, dtype, rows, count, top_k, hidden, width, group=0):
 
     def compute(side, put):
         own = Routing(put(routing.expert_ids), put(routing.weights))
-        experts = side.pack_experts(iter(gate_up), count, Activation.GATED_SILU)
+        experts = side.pack_experts(iter(gate_up), count, activation)
         activated = side.grouped_linear(
             put(x)[:, 3:], experts, own.expert_ids, addend=put(addends[0])
         )
@@ -52,14 +52,26 @@ def compare_products(agree, dtype, rows, count, top_k, hidden, width, group=0):
 
 
 @pytest.mark.parametrize(
-    ("rows", "count", "group"),
-    [(1, 5, 0), (2, 32, 16), (21, 5, 0), (9, 5, 24), (70, 4, 0), (70, 4, 48)],
-    ids=["one row", "sparse, awq", "sorted", "odd groups", "prefill", "prefill, awq"],
+    ("rows", "count", "form"),
+    [
+        pytest.param(1, 5, (), id="one row"),
+        pytest.param(2, 32, (random_int4, 16), id="sparse, 4 bits"),
+        pytest.param(2, 32, (random_fp8, 0), id="sparse, fp8 in one group"),
+        pytest.param(21, 5, (), id="sorted"),
+        pytest.param(9, 5, (random_int4, 24), id="odd groups"),
+        pytest.param(70, 4, (), id="prefill"),
+        pytest.param(70, 4, (random_int4, 48), id="prefill, 4 bits"),
+        pytest.param(70, 4, (random_fp8, 64), id="prefill, fp8 in ragged groups"),
+    ],
 )
-def test_the_grouped_products(agree, dtype, monkeypatch, rows, count, group):
+def test_the_grouped_products(agree, dtype, monkeypatch, rows, count, form):
     monkeypatch.setattr(gpu_experts, "_SORT_WIDTH", 32)  # So that the sort takes several turns.
-    hidden, width = (96, 48) if group else (70, 20)
-    compare_products(agree, dtype, rows, count, 2, hidden, width, group)
+    hidden, width = (96, 48) if form else (70, 20)
+    compare_products(agree, dtype, rows, count, 2, hidden, width, form)
+
+
+def test_experts_with_a_gated_gelu(agree, dtype):
+    compare_products(agree, dtype, 2, 3, 2, 32, 16, (random_fp8, 16), Activation.GATED_GELU_TANH)
 
 
 def test_a_long_prefill_is_summed_in_parts(agree, dtype, monkeypatch):
@@ -67,15 +79,17 @@ def test_a_long_prefill_is_summed_in_parts(agree, dtype, monkeypatch):
     compare_products(agree, dtype, 5, 4, 3, 16, 16)
 
 
-@pytest.mark.parametrize("group", [0, 128], ids=["plain", "awq"])
+@pytest.mark.parametrize(
+    "form", [(), (random_int4, 128), (random_fp8, 128)], ids=["plain", "4 bits", "fp8"]
+)
 @pytest.mark.parametrize("rows", [1, 4, 64, 600])
 @pytest.mark.parametrize(("count", "width"), [(256, 512), (128, 768)], ids=["35B", "30B"])
-def test_published_shapes(agree, backend, dtype, count, width, rows, group):
+def test_published_shapes(agree, backend, dtype, count, width, rows, form):
     if backend.device.type != "cuda":
         pytest.skip("it needs a GPU")
     if dtype is not torch.bfloat16:
         pytest.skip("the reference is slow at this size")
-    compare_products(agree, dtype, rows, count, 8, 2048, width, group)
+    compare_products(agree, dtype, rows, count, 8, 2048, width, form)
 
 
 @pytest.mark.parametrize("rank", [2, 6])

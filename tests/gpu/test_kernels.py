@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tectum_kernels import Activation, Int4Weight, KvPages, PagedBatch
+from tectum_kernels import Activation, KvPages, PagedBatch, Routing
 
 HEAD_SIZES = [24, 64, 72, 80, 128]
 DECODER_HEAD_SIZES = [*HEAD_SIZES, 256]
@@ -126,18 +126,48 @@ def test_linear(agree, dtype, activation):
     agree(compute)
 
 
-@pytest.mark.parametrize(("rows", "inputs", "group"), [(1, 384, 128), (70, 192, 96), (5, 48, 24)])
-def test_awq_linear(agree, dtype, rows, inputs, group):
-    levels, zeros = (torch.randint(16, (130, n)).byte() for n in (inputs, inputs // group))
-    weight = Int4Weight(levels, zeros, (torch.randn(zeros.shape) / 100).half().float())
-    x, bias = torch.randn(rows, inputs).to(dtype), torch.randn(130).to(dtype)
-    agree(lambda side, put: side.linear(put(x), side.pack(weight, bias if rows > 1 else None)))
-
-
 @pytest.mark.parametrize(("width", "centred"), [(40, True), (3584, False)])
 def test_norm(agree, width, centred):
     x, (weight, bias) = 5 * torch.randn(7, width) + 3, torch.randn(2, width)
     agree(lambda side, put: side.norm(put(x), put(weight), put(bias) if centred else None, 1e-5))
+
+
+@pytest.mark.parametrize(("width", "scale"), [(40, 1), (5376, 0.3)])
+def test_add_norm_changes_only_its_columns(agree, width, scale):
+    (residual, x), weight = 5 * torch.randn(2, 3, width + 3), torch.randn(width)
+
+    def compute(side, put):
+        total = put(residual)
+        side.add_norm(total[:, 3:], put(x)[:, :width], put(weight), 0.5, scale)
+        return total
+
+    agree(compute)
+
+
+def test_a_captured_step_clears_copies_and_scales_anew_in_each_replay(agree, dtype):
+    steps, scales = torch.randn(3, 4, 24), torch.randn(5)
+    features, expert_ids = torch.randperm(24)[:8].int(), torch.randint(5, (4, 8)).int()
+
+    def compute(side, put):
+        x, results = put(steps[0]), put(torch.zeros(2, 4, 8))
+        picks, ids, own_scales = put(features), put(expert_ids), put(scales)
+
+        def step():
+            total = side.zeros(4, 8)
+            picked, whole = side.copy(x, picks), side.copy(x[:, 8:])
+            assert picked.dtype is whole.dtype is dtype
+            side.multiply(whole[:, 8:], x[:, :8])
+            total += picked
+            side.scale_routing(Routing(ids, total), own_scales)
+            results.add_(torch.stack([total, whole[:, 8:].float()]))
+
+        replay = side.record(step)
+        for inputs in steps[1:]:
+            x.copy_(inputs)
+            replay()
+        return torch.cat([results.flatten(), x.flatten()])
+
+    agree(compute)
 
 
 @pytest.mark.parametrize("head_size", HEAD_SIZES)

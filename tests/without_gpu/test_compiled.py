@@ -24,6 +24,7 @@ from tectum.protocol.sampling import Sampling
 from tectum_kernels import (
     Activation,
     DeltaRuleWeights,
+    Fp8Weight,
     Int4Weight,
     KvPages,
     PagedBatch,
@@ -37,18 +38,19 @@ from tectum_kernels.gpu import (
     delta_rule,
     experts,
     linear,
+    quantized,
     rowwise,
     states,
 )
 from tests.support import fine_tunes, tiny_families
 from tests.support.offline import TINY_UNITS, Job, Offline
 
-META = torch.device("meta")
+META, FP8 = torch.device("meta"), torch.float8_e4m3fn
 # The most shared memory that a block may have. sm_80 has 163 KiB, but its smaller kin have this.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {80: 99 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 KERNELS = [
     v
-    for m in (attention, convolution, delta_rule, experts, linear, rowwise, states)
+    for m in (attention, convolution, delta_rule, experts, linear, quantized, rowwise, states)
     for v in vars(m).values()
     if isinstance(v, triton.JITFunction)
 ]
@@ -60,7 +62,9 @@ HELPERS = {
     "_conv_inputs",
     "_softplus",
     "_find_tile",
-    "int4_tile",
+    "dequantized_tile",
+    "decode_fp8",
+    "encode_fp8",
     "state_places",
 }
 
@@ -69,13 +73,23 @@ def meta(*shape, dtype):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
+def batch(sequences, most_rows, sets=1):
+    shapes = [(sequences + 1,), (sequences * sets, 9), (sequences * most_rows, 2 * sets)]
+    return PagedBatch(*(meta(*shape, dtype=torch.int32) for shape in shapes), most_rows)
+
+
+def int4_weight(outputs, inputs, group):
+    levels, zeros = (meta(outputs, n, dtype=torch.uint8) for n in (inputs, inputs // group))
+    return Int4Weight(levels, zeros, zeros.float())
+
+
+def fp8_weight(outputs, inputs, group):
+    scales = meta(outputs, -(-inputs // group), dtype=torch.float32)
+    return Fp8Weight(meta(outputs, inputs, dtype=FP8), scales, group)
+
+
 def launch_dense_layers(backend, head_sizes):
     empty = partial(meta, dtype=backend.dtype)
-
-    def batch(sequences, most_rows, sets=1):
-        shapes = [(sequences + 1,), (sequences * sets, 9), (sequences * most_rows, 2 * sets)]
-        return PagedBatch(*(empty(*shape, dtype=torch.int32) for shape in shapes), most_rows)
-
     for size in head_sizes:
         queries = empty(512, 8 * size)
         pages = KvPages(*empty(2, 2, 64 * 16 * size), 16, size)
@@ -89,15 +103,26 @@ def launch_dense_layers(backend, head_sizes):
     residual, gain = empty(512, 3584, dtype=torch.float32), empty(3584, dtype=torch.float32)
     x = backend.norm(residual, gain, gain, 1e-6)
     backend.norm_heads(x, gain[:128], 1e-6)
+    backend.add_norm(residual, residual, gain, 1e-6, 0.5)
     for activation in Activation:
-        weights = backend.pack(
-            empty(3584 * (1 + (activation is Activation.GATED_SILU)), 3584), None, activation
-        )
+        weights = backend.pack(empty(3584 * (1 + activation.is_gated), 3584), None, activation)
         backend.add_linear(residual, x, weights, residual.new_empty(512, len(weights.weight)))
-    levels, zeros = (empty(3584, n, dtype=torch.uint8) for n in (3584, 28))
-    weights = backend.pack(Int4Weight(levels, zeros, zeros.float()), gain)
-    backend.linear(x, weights)
-    backend.linear(x[:1], weights)
+
+
+def launch_quantized_layers(backend, weights):
+    for weight in weights:
+        packed = backend.pack(weight, meta(len(weight), dtype=backend.dtype))
+        for rows in (1, 64, 512):
+            backend.linear(meta(rows, 3584, dtype=backend.dtype), packed)
+
+
+def launch_paged_attention(backend, size, cache, most_rows):
+    """In a block-major pool of 2**35 elements."""
+    empty = partial(meta, dtype=backend.dtype)
+    pool = meta(2**35, dtype=cache).as_strided((2, 2**35 - 16 * size), (16 * size, 1))
+    pages, rows = KvPages(pool, pool, 16, size), 2 * most_rows
+    backend.write_cache(*empty(2, rows, 2 * size), empty(rows, dtype=torch.int32), pages)
+    backend.paged_attention(empty(rows, 32 * size), pages, batch(2, most_rows))
 
 
 def launch_recurrent_layers(backend):
@@ -123,21 +148,22 @@ def launch_recurrent_layers(backend):
 
 
 def launch_experts(backend):
-    """On the shapes of Qwen3.5-35B-A3B: plain, with AWQ, and an adapter of rank 2."""
+    """On the shapes of Qwen3.5-35B-A3B: plain, with 4 bits and FP8, and an adapter of rank 2."""
     empty, floats = partial(meta, dtype=backend.dtype), partial(meta, dtype=torch.float32)
 
     def stack(weight, activation=Activation.NONE):
         one = backend.pack_experts([weight], 1, activation)
         return replace(one, weight=meta(256, *one.weight.shape[1:], dtype=one.weight.dtype))
 
-    levels, zeros = (meta(2048, n, dtype=torch.uint8) for n in (512, 4))
     gate_up = stack(empty(1024, 2048), Activation.GATED_SILU)
-    down = stack(Int4Weight(levels, zeros, zeros.float()))
+    down = stack(int4_weight(2048, 512, 128))
     for rows in (1, 64, 8192):
         routing = backend.route(floats(rows, 256), 8, renormalize=True)
         x, ids = empty(rows, 2048), routing.expert_ids
         inner = backend.grouped_linear(x, gate_up, ids)
         backend.add_grouped_linear(floats(rows, 2048), inner, down, routing)
+    for pairs in (ids[:1], ids):
+        backend.grouped_linear(x[: len(pairs)], stack(fp8_weight(1024, 2048, 128)), pairs)
     narrow = backend.grouped_linear(x, stack(empty(2, 2048)), ids)
     backend.grouped_linear(narrow, stack(empty(1024, 2)), ids, torch.float32)
 
@@ -150,7 +176,28 @@ def spilled_bytes(kernel, folder):
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.fixture
+def compiled(monkeypatch, capability):
+    """Every launch is compiled for `capability` in place of being run, and joins this list."""
+    kernels, run = [], triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+
+    def compile_only(*arguments, **options):
+        kernel = run(*arguments, **options | {"warmup": True})
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
+        kernels.append(kernel)
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    return kernels
+
+
+@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
     ("dtype", "head_sizes"),
     [
@@ -160,30 +207,33 @@ def spilled_bytes(kernel, folder):
     ],
     ids=["bfloat16", "float16", "float32"],
 )
-def test_every_kernel_compiles_within_the_shared_memory(
-    monkeypatch, tmp_path, capability, dtype, head_sizes
-):
-    compiled, run = [], triton.JITFunction.run
-    driver = SimpleNamespace(
-        get_current_device=lambda: capability,
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(
-        triton.JITFunction, "run", lambda *a, **k: compiled.append(run(*a, **k | {"warmup": True}))
-    )
+def test_every_kernel_compiles_within_the_shared_memory(compiled, tmp_path, dtype, head_sizes):
     backend = GpuBackend(dtype, META)
     launch_dense_layers(backend, head_sizes)
+    launch_paged_attention(backend, 512, dtype, 256)
+    launch_paged_attention(backend, 512, FP8, 1)
     dense = len(compiled)
+    launch_quantized_layers(backend, [int4_weight(3584, 3584, 32), fp8_weight(3584, 3584, 128)])
     launch_recurrent_layers(backend)
     launch_experts(backend)
     assert {kernel.name for kernel in compiled} == {k.__name__ for k in KERNELS} - HELPERS
-    for kernel in compiled:
-        assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
     if dtype is not torch.float32:
         assert [k.name for k in compiled[dense:] if spilled_bytes(k, tmp_path)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
+def test_wide_heads_and_each_packed_form_compile_for_each_gpu(compiled, capability, dtype):
+    backend = GpuBackend(dtype, META)
+    for size, cache, most_rows in [(512, dtype, 256), (512, FP8, 256), (128, FP8, 256)]:
+        launch_paged_attention(backend, size, cache, most_rows)
+    # Where the device can widen FP8, it does so.
+    assert ("e4m3" in compiled[-1].asm["ptx"]) == (capability >= 89)
+    weights = [
+        make(3584, 3584, group) for make in (int4_weight, fp8_weight) for group in (16, 3584)
+    ]
+    launch_quantized_layers(backend, weights)
 
 
 class OneDevice(torch.overrides.TorchFunctionMode):

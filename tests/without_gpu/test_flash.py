@@ -10,11 +10,11 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.nn.attention.bias import causal_lower_right
 
 from tectum_kernels import KvPages, PagedBatch
 from tectum_kernels.gpu import GpuBackend, attention
@@ -93,7 +93,7 @@ def attend(version, given):
             x[start:end] if table is None else x[table[index]].flatten(0, 1)[:count]
             for x in (keys, values)
         )
-        mask = causal_lower_right(end - start, count) if given["causal"] else None
+        mask = visible_keys(version, given, end - start, count)
         heads = (x.float().transpose(0, 1)[None] for x in (queries[start:end], *own))
         out.append(
             torch.nn.functional.scaled_dot_product_attention(*heads, mask, enable_gqa=True)[
@@ -102,6 +102,19 @@ def attend(version, given):
         )
     result = torch.cat(out).half()
     return (result, None) if version is Flash4 else result
+
+
+def visible_keys(version, given, rows, keys):
+    """Row i is level with key i + keys - rows, and both ends of a window are inclusive."""
+    unbounded = None if version is Flash4 else -1
+    left, right = given["window_size"]
+    right = 0 if given["causal"] else right
+    mask = torch.ones(rows, keys, dtype=torch.bool)
+    if left != unbounded:
+        mask = mask.triu(keys - rows - left)
+    if right != unbounded:
+        mask = mask.tril(keys - rows + right)
+    return mask
 
 
 @pytest.fixture(params=[Flash2, Flash3, Flash4], ids=lambda version: version.name)
@@ -121,16 +134,25 @@ def test_varlen_attention(backend):
     assert backend.varlen_attention(*arguments, torch.ones(30)) == "ours"
 
 
-@pytest.mark.parametrize(("page_size", "head_size"), [(16, 64), (256, 64), (256, 256)])
-def test_a_chunk_of_a_prefill_beside_a_decode(backend, page_size, head_size):
-    width = -(-300 // page_size)
-    pages = KvPages(
-        *torch.randn(2, 2, 2 * width * page_size * head_size).half(), page_size, head_size
-    )
-    ranges = [(0, 300), *((0, row + 1) for row in range(250, 270))]
-    parts = [0, 1, 21], torch.randperm(2 * width).view(2, -1).tolist(), ranges, [300, 270]
+def prefill_beside_a_decode(page_size=256, head_size=64, window=0):
+    """The pages that a window has passed hold NaN."""
+    width = -(-600 // page_size)
+    cache = torch.randn(2, 2, 2 * width, page_size * head_size).half()
+    ends = [600, *range(281, 301)]
+    ranges = [(max(0, end - window) if window else 0, end) for end in ends]
+    parts = [0, 1, 21], torch.randperm(2 * width).view(2, -1).tolist(), ranges, [600, 300]
     *tensors, counts = (torch.tensor(part, dtype=torch.int32) for part in parts)
-    arguments = torch.randn(21, 6 * head_size).half(), pages, PagedBatch(*tensors, 20, counts)
+    batch = PagedBatch(*tensors, 20, counts, window)
+    for table, (start, _) in zip(batch.page_table, ranges[:2], strict=True):
+        cache[:, :, table[: start // page_size]] = torch.nan
+    pages = KvPages(*cache.flatten(2), page_size, head_size)
+    return torch.randn(21, 6 * head_size).half(), pages, batch
+
+
+@pytest.mark.parametrize("window", [0, 1, 20, 290])
+@pytest.mark.parametrize(("page_size", "head_size"), [(16, 64), (256, 64), (256, 256)])
+def test_a_chunk_of_a_prefill_beside_a_decode(backend, page_size, head_size, window):
+    arguments = prefill_beside_a_decode(page_size, head_size, window)
     ours = backend.paged_attention(*arguments)
     declining = {(16, 64): Flash2.name, (256, 256): Flash4.name}.get((page_size, head_size))
     if declining and declining in backend.name:
@@ -139,6 +161,61 @@ def test_a_chunk_of_a_prefill_beside_a_decode(backend, page_size, head_size):
         torch.testing.assert_close(
             ours, REFERENCE.paged_attention(*arguments), atol=1e-3, rtol=1e-3
         )
+
+
+def test_an_fp8_cache_and_the_widest_heads_stay_with_our_kernel(backend):
+    queries, pages, batch = prefill_beside_a_decode()
+    keys, values = (x.to(torch.float8_e4m3fn) for x in (pages.keys, pages.values))
+    fp8_pages = replace(pages, keys=keys, values=values)
+    assert backend.paged_attention(queries, fp8_pages, batch) == "ours"
+    assert backend.paged_attention(*prefill_beside_a_decode(head_size=512)) == "ours"
+
+
+def with_range(batch, row, start, end):
+    ranges = batch.key_ranges.clone()
+    ranges[row, 0], ranges[row, 1] = start, end
+    return replace(batch, key_ranges=ranges)
+
+
+DISAGREEMENTS = {
+    "a row sees past itself": lambda batch: with_range(batch, 5, 265, 290),
+    "a range starts late": lambda batch: with_range(batch, 5, 270, 285),
+    "no window is named": lambda batch: replace(batch, window=0),
+    "another window": lambda batch: replace(batch, window=21),
+    "other counts": lambda batch: replace(batch, key_counts=batch.key_counts - 1),
+    "other sequences": lambda batch: replace(
+        batch, row_starts=batch.row_starts.new_tensor([0, 2, 21])
+    ),
+    "two sets of keys": lambda batch: replace(batch, key_ranges=batch.key_ranges.repeat(1, 2)),
+}
+
+
+@pytest.mark.parametrize("change", DISAGREEMENTS.values(), ids=DISAGREEMENTS)
+def test_ranges_that_disagree_with_the_counts_stay_with_our_kernel(backend, change):
+    queries, pages, batch = prefill_beside_a_decode(window=20)
+    assert backend.paged_attention(queries, pages, change(batch)) == "ours"
+
+
+def to_device(tensor):
+    """A meta tensor cannot be read, so whatever waited for this device would fail."""
+    return tensor.to("meta")
+
+
+@pytest.mark.parametrize("change", DISAGREEMENTS.values(), ids=DISAGREEMENTS)
+def test_on_a_device_a_batch_is_causal_only_as_the_host_saw_it(change):
+    *_, batch = prefill_beside_a_decode(window=20)
+    moved = batch.moved(to_device)
+    assert moved.is_causal()
+    assert replace(moved, page_table=moved.page_table.clone()).moved(to_device).is_causal()
+    assert not change(batch).moved(to_device).is_causal()
+    assert not change(moved).is_causal()
+    assert not change(moved).moved(to_device).is_causal()
+
+
+def test_a_batch_that_was_made_on_a_device_is_not_causal():
+    *_, batch = prefill_beside_a_decode()
+    tensors = map(to_device, (batch.row_starts, batch.page_table, batch.key_ranges))
+    assert not PagedBatch(*tensors, 20, to_device(batch.key_counts)).is_causal()
 
 
 def test_the_best_version_that_loads_is_chosen(monkeypatch, tmp_path, caplog):

@@ -12,29 +12,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tectum_kernels.gpu.fp8 import as_codes, decode_fp8
 from tectum_kernels.interface import PagedBatch
 
 _SMALLEST_DOT = 16
+_MAX_HEAD_SIZE = 512  # The smallest tiles of a wider head would not fit in shared memory.
 # A decode step splits its keys (split-KV, or Flash-Decoding) until there are about this many
 # programs, which is two for each SM of an H100.
 _PROGRAMS_WANTED = 256
 _MAX_SPLITS = 64
+_MERGE_WIDTH = 128
 
 
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, head_size: int, page_size: int
 ) -> Tensor:
     """With a `page_size` of 0, keys and values have a row for each query instead of pages."""
+    if head_size > _MAX_HEAD_SIZE:
+        raise ValueError(f"the GPU kernels take heads of up to {_MAX_HEAD_SIZE}, not {head_size}")
     rows, width = queries.shape
     sequences = len(batch.row_starts) - 1
     kv_heads = len(keys) if page_size else keys.shape[1] // head_size
     heads = width // head_size
     queries_per_kv = heads // kv_heads
     max_queries = (batch.most_rows or rows) * queries_per_kv
-    # Wide heads need smaller tiles, to fit in shared memory.
-    is_wide = queries.dtype.itemsize * head_size > 256
-    wide_tile = _SMALLEST_DOT if queries.dtype.itemsize * head_size > 512 else 32
-    block_m, block_n = (wide_tile, wide_tile) if is_wide else (128, 64)
+    block_m, block_n, stages = _tile(queries.dtype.itemsize * head_size, keys.dtype)
     block_m = min(block_m, max(_SMALLEST_DOT, triton.next_power_of_2(max_queries)))
     splits = 1
     if page_size and batch.most_rows == 1:
@@ -54,24 +56,32 @@ def attend(
         parts = queries.new_empty(rows, width * splits, dtype=torch.float32)
         lse = queries.new_empty(rows, heads * splits, dtype=torch.float32)
     _attend[triton.cdiv(max_queries, block_m) * splits, sequences, kv_heads](
-        queries, keys, values, parts, lse,
+        queries, as_codes(keys), as_codes(values), parts, lse,
         batch.row_starts, batch.page_table, batch.key_ranges,
         queries.stride(0), keys.stride(0), values.stride(0), batch.page_table.stride(0),
         batch.key_ranges.shape[1] // 2, math.log2(math.e) / math.sqrt(head_size),
         QUERIES_PER_KV=queries_per_kv, HEAD=head_size, FRONT=front, BACK=back, PAGE=page_size,
         SPLITS=splits, BLOCK_M=block_m, BLOCK_N=block_n,
-        num_warps=8 if block_m * head_size > 128 * 64 else 4, num_stages=2 if is_wide else 3,
+        num_warps=8 if block_m * head_size > 128 * 64 else 4, num_stages=stages,
     )  # fmt: skip
     if splits > 1:
-        _merge_splits[rows * heads,](
-            parts,
-            lse,
-            out,
-            HEAD=head_size,
-            SPLITS=splits,
-            WIDTH=triton.next_power_of_2(head_size),
+        _merge_splits[rows * heads, triton.cdiv(head_size, _MERGE_WIDTH)](
+            parts, lse, out, HEAD=head_size, SPLITS=splits, WIDTH=_MERGE_WIDTH
         )
     return out
+
+
+def _tile(query_bytes: int, key_dtype: torch.dtype) -> tuple[int, int, int]:
+    """The queries and the keys that a program takes at a time, and the stages of its pipeline."""
+    # Wide heads need smaller tiles, to fit in shared memory.
+    if query_bytes > 1024:
+        return 16, 16, 2
+    if query_bytes > 512:
+        return 32, 16, 2
+    if query_bytes > 256:
+        return 32, 32, 2
+    # FP8 is widened in registers, and sm_80 would run out of them.
+    return 128, 32 if key_dtype is torch.float8_e4m3fn else 64, 3
 
 
 @triton.jit
@@ -87,7 +97,10 @@ def _columns(starts, present, FIRST: tl.constexpr, COUNT: tl.constexpr, HEAD: tl
 @triton.jit
 def _load(starts, present, FIRST: tl.constexpr, COUNT: tl.constexpr, HEAD: tl.constexpr):
     pointers, mask = _columns(starts, present, FIRST, COUNT, HEAD)
-    return tl.load(pointers, mask, other=0.0)
+    features = tl.load(pointers, mask, other=0)
+    if features.dtype == tl.uint8:
+        features = decode_fp8(features)
+    return features
 
 
 @triton.jit
@@ -119,6 +132,7 @@ def _attend(
 
     query_starts = queries + rows * query_stride + heads * HEAD
     query_front = _load(query_starts, live, 0, FRONT, HEAD)
+    dtype = query_front.dtype
     acc_front = tl.zeros([BLOCK_M, FRONT], tl.float32)
     if BACK:
         query_back = _load(query_starts, live, FRONT, BACK, HEAD)
@@ -132,23 +146,26 @@ def _attend(
         table = block_table + (sequence * sets + key_set) * table_stride
         ranges = key_ranges + (rows * sets + key_set) * 2
         first_key, end_key = tl.load(ranges, live, other=0), tl.load(ranges + 1, live, other=0)
-        lowest = tl.min(tl.where(live, first_key, 2**30), 0) // BLOCK_N * BLOCK_N
-        highest = tl.max(end_key, 0)
+        # No key outside the rows' ranges is read: it may be NaN, which a weight of 0 keeps.
+        has_keys = first_key < end_key
+        highest = tl.max(tl.where(has_keys, end_key, 0), 0)
+        lowest = tl.min(tl.where(has_keys, first_key, highest), 0)
         span = tl.cdiv(highest - lowest, SPLITS * BLOCK_N) * BLOCK_N
         begin = lowest + split * span
         end = tl.minimum(highest, begin + span)
-        # The blocks that every row sees whole need no mask, so they get a loop of their own.
-        seen_by_all = tl.minimum(end, tl.min(tl.where(live, end_key, 2**30), 0))
-        first_masked = tl.where(
-            tl.max(first_key, 0) <= begin,
-            tl.maximum(begin, seen_by_all // BLOCK_N * BLOCK_N),
-            begin,
-        )
+        # The blocks that every row sees whole need no mask, so they get a loop of their own. The
+        # other loop takes the blocks on both sides of them.
+        latest_start = tl.maximum(begin, tl.max(first_key, 0))
+        earliest_end = tl.min(tl.where(live, end_key, end), 0)
+        first_whole = begin + tl.cdiv(latest_start - begin, BLOCK_N) * BLOCK_N
+        whole = tl.maximum(tl.minimum(end, earliest_end) - first_whole, 0) // BLOCK_N * BLOCK_N
 
         for masked in tl.static_range(2):
-            for start in range(
-                first_masked if masked else begin, end if masked else first_masked, BLOCK_N
-            ):
+            for offset in range(0, end - begin - whole if masked else whole, BLOCK_N):
+                if masked:
+                    start = begin + offset + tl.where(begin + offset < first_whole, 0, whole)
+                else:
+                    start = first_whole + offset
                 key = start + tl.arange(0, BLOCK_N)
                 present = key < end if masked else tl.full([BLOCK_N], True, tl.int1)
                 if PAGE:
@@ -162,10 +179,10 @@ def _attend(
                     key_starts = keys + key_rows * key_stride + kv_head * HEAD
                     value_starts = values + key_rows * value_stride + kv_head * HEAD
 
-                key_front = _load(key_starts, present, 0, FRONT, HEAD)
+                key_front = _load(key_starts, present, 0, FRONT, HEAD).to(dtype)
                 scores = tl.dot(query_front, tl.trans(key_front), input_precision="ieee")
                 if BACK:
-                    key_back = _load(key_starts, present, FRONT, BACK, HEAD)
+                    key_back = _load(key_starts, present, FRONT, BACK, HEAD).to(dtype)
                     scores = tl.dot(query_back, tl.trans(key_back), scores, input_precision="ieee")
                 if masked:
                     seen = (first_key[:, None] <= key[None, :]) & (key[None, :] < end_key[:, None])
@@ -176,13 +193,13 @@ def _attend(
                 running_max = new_max
                 running_sum = running_sum * rescale + tl.sum(probs, 1)
 
-                narrow = probs.to(query_front.dtype)
-                value_front = _load(value_starts, present, 0, FRONT, HEAD)
+                narrow = probs.to(dtype)
+                value_front = _load(value_starts, present, 0, FRONT, HEAD).to(dtype)
                 acc_front = tl.dot(
                     narrow, value_front, acc_front * rescale[:, None], input_precision="ieee"
                 )
                 if BACK:
-                    value_back = _load(value_starts, present, FRONT, BACK, HEAD)
+                    value_back = _load(value_starts, present, FRONT, BACK, HEAD).to(dtype)
                     acc_back = tl.dot(
                         narrow, value_back, acc_back * rescale[:, None], input_precision="ieee"
                     )
@@ -201,7 +218,7 @@ def _merge_splits(parts, lse, out, HEAD: tl.constexpr, SPLITS: tl.constexpr, WID
     """Weighs each split's result by its log-sum-exp, like vLLM's merge_attn_states."""
     head = tl.program_id(0).to(tl.int64)
     places = head * SPLITS + tl.arange(0, SPLITS)
-    features = tl.arange(0, WIDTH)
+    features = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     logs = tl.load(lse + places)
     shares = tl.exp2(logs - tl.max(logs, 0))
     sums = tl.load(

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from tectum_kernels.experts import Routing
-from tectum_kernels.gpu import attention, convolution, delta_rule, linear, rowwise
+from tectum_kernels.gpu import attention, convolution, delta_rule, linear, quantized, rowwise
 from tectum_kernels.gpu.experts import add_weighted, grouped_gemm, route
 from tectum_kernels.gpu.flash import Flash
 from tectum_kernels.gpu.flash_linear import FlashLinear, Prefills
 from tectum_kernels.gpu.transfers import CudaTransfers
 from tectum_kernels.interface import Activation, Backend, KvPages, LinearWeights, PagedBatch
-from tectum_kernels.quantized import Int4Weight, Int8Weight, Weight
+from tectum_kernels.quantized import Fp8Weight, Int8Weight, Weight
 from tectum_kernels.recurrent import DeltaRuleWeights, StateBatch, StatePages
 from tectum_kernels.transfers import Transfers
 
@@ -61,18 +61,16 @@ class GpuBackend(Backend):
         self, weight: Weight, bias: Tensor | None = None, activation: Activation = Activation.NONE
     ) -> LinearWeights:
         if isinstance(weight, Int8Weight):
-            raise ValueError("the GPU kernels have no 8-bit weights")
-        outputs = len(weight) // 2 if activation is Activation.GATED_SILU else len(weight)
+            raise ValueError("the GPU kernels have no int8 weights")
+        outputs = len(weight) // 2 if activation.is_gated else len(weight)
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        if isinstance(weight, Int4Weight):
-            if weight.group_size % linear.SMALLEST_GROUP == 0:
-                words = weight.words().to(self.device).T.contiguous()
-                return LinearWeights(
-                    words, bias, outputs, activation, weight.bits, weight.group_size
-                )
-            weight = weight.dequantized()
+        if isinstance(weight, Tensor):
+            weight = weight.to(self.device, self.dtype, copy=True).contiguous()
+            return LinearWeights(weight, bias, outputs, activation)
+        words = quantized.packed_words(weight).to(self.device)
+        is_fp8 = isinstance(weight, Fp8Weight)
         return LinearWeights(
-            weight.to(self.device, self.dtype, copy=True).contiguous(), bias, outputs, activation
+            words, bias, outputs, activation, weight.bits, weight.group_size, is_fp8
         )
 
     def linear(
@@ -111,20 +109,20 @@ class GpuBackend(Backend):
     def paged_attention(self, queries: Tensor, pages: KvPages, batch: PagedBatch) -> Tensor:
         size = pages.head_size
         flash = self._flash_for(size)
-        seq_lens = batch.key_counts
         # Decode steps use our kernel. Its launch is the same for any number of keys, as a CUDA
-        # graph needs.
+        # graph needs. Only flash-attn 3 reads an FP8 cache, and only with FP8 queries.
         if (
             flash
-            and seq_lens is not None
             and batch.most_rows > 1
             and pages.page_size % flash.page_multiple == 0
+            and pages.keys.dtype is self.dtype
+            and batch.is_causal()
         ):
             keys, values = (
                 cache.unflatten(1, (-1, pages.page_size, size)).permute(1, 2, 0, 3)
                 for cache in (pages.keys, pages.values)
             )
-            return flash.causal(queries.unflatten(1, (-1, size)), keys, values, batch, seq_lens)
+            return flash.causal(queries.unflatten(1, (-1, size)), keys, values, batch)
         return attention.attend(
             _checked_rows(queries), pages.keys, pages.values, batch, size, pages.page_size
         )
@@ -159,6 +157,27 @@ class GpuBackend(Backend):
 
     def gated_norm_heads(self, x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> None:
         rowwise.gated_norm_heads(_checked_rows(x), _checked_rows(gate), weight, epsilon)
+
+    def add_norm(
+        self, residual: Tensor, x: Tensor, weight: Tensor, epsilon: float, scale: float = 1
+    ) -> None:
+        rowwise.add_norm(_checked_rows(residual), _checked_rows(x), weight, epsilon, scale)
+
+    # A CUDA graph holds torch's kernels as it does ours, so the next four need none of their own.
+
+    def zeros(self, rows: int, features: int) -> Tensor:
+        return torch.zeros(rows, features, dtype=torch.float32, device=self.device)
+
+    def copy(self, x: Tensor, features: Tensor | None = None) -> Tensor:
+        if features is None:
+            return x.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        return x.index_select(1, features).to(self.dtype)
+
+    def multiply(self, x: Tensor, factors: Tensor) -> None:
+        x.mul_(factors)
+
+    def scale_routing(self, routing: Routing, expert_scales: Tensor) -> None:
+        routing.weights.mul_(expert_scales[routing.expert_ids])
 
     def causal_conv1d(
         self, x: Tensor, weight: Tensor, state: StatePages, batch: StateBatch
@@ -256,7 +275,7 @@ class GpuBackend(Backend):
 
 def _gemm(x: Tensor, weights: LinearWeights) -> Tensor:
     if weights.bits:
-        return linear.int4_gemm(_checked_rows(x), weights)
+        return quantized.quantized_gemm(_checked_rows(x), weights)
     return functional.linear(x, weights.weight, weights.bias)
 
 

@@ -4,8 +4,6 @@ A pair is a row and one of its experts. Every launch depends on shapes alone, so
 hold it. Nothing uses atomics, so a step that is run again gives the same bits.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +11,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from tectum_kernels.experts import Routing
-from tectum_kernels.gpu.linear import int4_tile
+from tectum_kernels.gpu.quantized import dequantized_tile, product_width, tile_constants
 from tectum_kernels.interface import LinearWeights
 
 _SMALLEST_DOT = 16
@@ -71,10 +69,10 @@ def grouped_gemm(
 ) -> Tensor:
     """Each pair's product, before any activation. It does the job of vLLM's fused_moe kernel.
 
-    The weight is [experts, out, in], or each expert's `Int4Weight.words`, transposed.
+    The weight is [experts, out, in], or each expert's `packed_words`.
     """
     pairs, inputs, count = expert_ids.numel(), x.shape[1], len(experts.weight)
-    outputs = experts.weight.shape[2 if experts.bits else 1]
+    outputs = product_width(experts)
     block_m, block_n, block_k = _tile(x, experts, pairs, outputs)
     ids = expert_ids.contiguous()
     if len(expert_ids) == 1 or pairs * _SPARSE <= count:
@@ -88,9 +86,9 @@ def grouped_gemm(
     _grouped_gemm[tiles * cdiv(outputs, block_n),](
         x, experts.weight, out, ids, sorted_pairs, expert_starts,
         x.stride(0), experts.weight.stride(0),
-        PAIRS_PER_ROW=pairs // len(x), EXPERTS=count, INPUTS=inputs, OUTPUTS=outputs,
-        GROUP=experts.group_size, BLOCK_E=next_power_of_2(count),
-        BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_K=block_k, num_warps=8 if block_n > 64 else 4,
+        **tile_constants(experts, inputs, block_k),
+        PAIRS_PER_ROW=pairs // len(x), EXPERTS=count, BLOCK_E=next_power_of_2(count),
+        BLOCK_M=block_m, BLOCK_N=block_n, num_warps=8 if block_n > 64 else 4,
     )  # fmt: skip
     return out
 
@@ -106,7 +104,7 @@ def _tile(x: Tensor, experts: LinearWeights, pairs: int, outputs: int) -> tuple[
     # An adapter's rank may be far narrower than a tile.
     block_n = min(block_n, max(_SMALLEST_DOT, next_power_of_2(outputs)))
     block_k = min(block_k, max(_SMALLEST_DOT, next_power_of_2(x.shape[1])))
-    return block_m, block_n, math.gcd(experts.group_size, block_k) if experts.bits else block_k
+    return block_m, block_n, block_k
 
 
 def _sort_by_expert(expert_ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -160,7 +158,7 @@ def _find_tile(
 def _grouped_gemm(
     x, weights, out, expert_ids, sorted_pairs, expert_starts, x_stride, expert_stride,
     PAIRS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr, BLOCK_E: tl.constexpr,
+    BITS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs share a tile's rows, and neighbouring tiles an expert, in the L2 cache.
@@ -186,8 +184,10 @@ def _grouped_gemm(
     for start in range(0, INPUTS, BLOCK_K):
         inputs = start + tl.arange(0, BLOCK_K)
         features = tl.load(rows + inputs[None, :], live & (inputs[None, :] < INPUTS), other=0.0)
-        if GROUP:
-            part = int4_tile(weight, start, columns, OUTPUTS, GROUP, BLOCK_N, BLOCK_K)
+        if BITS:
+            part = dequantized_tile(
+                weight, start, columns, INPUTS, OUTPUTS, BITS, GROUP, RUN, BLOCK_K, BLOCK_N
+            )
         else:
             mask = column_mask & (inputs[:, None] < INPUTS)
             part = tl.load(weight + columns * INPUTS + inputs[:, None], mask, other=0.0)

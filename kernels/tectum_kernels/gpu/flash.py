@@ -1,12 +1,14 @@
 """flash-attn 2, 3 and 4 behind one pair of calls.
 
 Queries are [rows, heads, head size], and a cache is [pages, page size, heads, head size]. Every
-version aligns a causal mask to the last key, which is what a chunk of a prefill needs.
+version aligns a causal mask to the last key, which is what a chunk of a prefill needs. Every
+version takes a window as the number of keys on each side of a row's own.
 """
 
 import importlib
 import logging
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -44,8 +46,15 @@ class Flash(ABC):
             )
         )
 
+    def causal(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch) -> Tensor:
+        """It reads no key ranges, so it is only for a batch that `is_causal`."""
+        assert batch.key_counts is not None
+        if batch.window:
+            batch = replace(batch, page_table=_without_passed_pages(batch, keys.shape[1]))
+        return self._paged(queries, keys, values, batch, batch.key_counts)
+
     @abstractmethod
-    def causal(
+    def _paged(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, seq_lens: Tensor
     ) -> Tensor: ...
 
@@ -56,7 +65,7 @@ class Flash2(Flash):
     generations = (8, 9, 10, 12)
     page_multiple = 256
 
-    def causal(
+    def _paged(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, seq_lens: Tensor
     ) -> Tensor:
         return _output(
@@ -69,6 +78,7 @@ class Flash2(Flash):
                 max_seqlen_q=batch.most_rows,
                 max_seqlen_k=batch.page_table.shape[1] * keys.shape[1],
                 causal=True,
+                window_size=(batch.window - 1, 0) if batch.window else (-1, -1),
                 block_table=batch.page_table,
             )
         )
@@ -79,7 +89,7 @@ class Flash3(Flash):
     module_name = "flash_attn_interface"
     generations = (9,)
 
-    def causal(
+    def _paged(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, seq_lens: Tensor
     ) -> Tensor:
         return _output(
@@ -92,6 +102,7 @@ class Flash3(Flash):
                 cu_seqlens_q=batch.row_starts,
                 max_seqlen_q=batch.most_rows,
                 causal=True,
+                window_size=(batch.window - 1, 0) if batch.window else (-1, -1),
             )
         )
 
@@ -102,7 +113,7 @@ class Flash4(Flash):
     generations = (9, 10)
     max_head_size = 128  # What it offers for wider heads depends on the GPU.
 
-    def causal(
+    def _paged(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, seq_lens: Tensor
     ) -> Tensor:
         return _output(
@@ -115,6 +126,7 @@ class Flash4(Flash):
                 seqused_k=seq_lens,
                 page_table=batch.page_table,
                 causal=True,
+                window_size=(batch.window - 1, 0) if batch.window else (None, None),
             )
         )
 
@@ -131,6 +143,17 @@ def installed_flash(generation: int) -> Flash | None:
                 if not is_absent:
                     logger.warning("%s is installed but cannot be used: %s", version.name, error)
     return None
+
+
+def _without_passed_pages(batch: PagedBatch, page_size: int) -> Tensor:
+    """The page table, with a sequence's earliest page in use standing in for those before it.
+
+    flash-attn reads whole tiles of keys, which may begin in a page that the window has passed. That
+    page may hold NaN by now, which a weight of 0 would not hide.
+    """
+    table = batch.page_table
+    earliest = batch.key_ranges[batch.row_starts[:-1], :1] // page_size
+    return table.gather(1, torch.arange(table.shape[1], device=table.device).maximum(earliest))
 
 
 def _output(result: Tensor | tuple[Tensor, ...]) -> Tensor:

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 
+from tectum_kernels.gpu.fp8 import as_codes, encode_fp8
 from tectum_kernels.interface import KvPages
 
 _GATE_WIDTH = 1024
@@ -39,6 +40,29 @@ def _norm(
     if bias is not None:
         values += tl.load(bias + features, mask)
     tl.store(out + row * out_stride + columns, values, mask)
+
+
+def add_norm(residual: Tensor, x: Tensor, weight: Tensor, epsilon: float, scale: float) -> None:
+    size = len(weight)
+    _add_norm[len(x),](
+        residual, x, weight, residual.stride(0), x.stride(0), epsilon, float(scale),
+        SIZE=size, WIDTH=next_power_of_2(size), num_warps=8 if size > 2048 else 4,
+    )  # fmt: skip
+
+
+@triton.jit
+def _add_norm(
+    residual, x, weight, residual_stride, x_stride, epsilon, scale,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    features = tl.arange(0, WIDTH)
+    mask = features < SIZE
+    values = tl.load(x + row * x_stride + features, mask, other=0.0)
+    inverse_rms = tl.rsqrt(tl.sum(values * values, 0) / SIZE + epsilon)
+    values *= inverse_rms * tl.load(weight + features, mask)
+    places = residual + row * residual_stride + features
+    tl.store(places, (tl.load(places, mask) + values) * scale, mask)
 
 
 def gated_norm_heads(x: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> None:
@@ -118,7 +142,7 @@ def _rotary(
 def write_cache(keys: Tensor, values: Tensor, slot_mapping: Tensor, pages: KvPages) -> None:
     heads, size = len(pages.keys), pages.head_size
     _write_cache[len(keys),](
-        keys, values, slot_mapping, pages.keys, pages.values,
+        keys, values, slot_mapping, as_codes(pages.keys), as_codes(pages.values),
         keys.stride(0), values.stride(0), pages.keys.stride(0), pages.values.stride(0),
         HEADS=heads, HEAD=size, BLOCK_H=next_power_of_2(heads), BLOCK_D=next_power_of_2(size),
     )  # fmt: skip
@@ -137,5 +161,7 @@ def _write_cache(
     mask = (heads < HEADS) & (features < HEAD) & (slot >= 0)
     key = tl.load(keys + row * key_stride + heads * HEAD + features, mask)
     value = tl.load(values + row * value_stride + heads * HEAD + features, mask)
+    if key_pages.dtype.element_ty == tl.uint8:
+        key, value = encode_fp8(key), encode_fp8(value)
     tl.store(key_pages + heads * key_head_stride + slot * HEAD + features, key, mask)
     tl.store(value_pages + heads * value_head_stride + slot * HEAD + features, value, mask)
