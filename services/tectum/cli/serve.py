@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from tectum.cli.flags import command_line, secret_variables
 from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.quantization.methods import method_of
 from tectum.models.registry import family_of
 from tectum.runtime.addresses import LOOPBACK, free_ports, join_address, reachable_host
 from tectum.runtime.http_get import http_get
@@ -30,6 +31,8 @@ Endings = queue.SimpleQueue[str | int]
 def serve(settings: Settings) -> int:
     started = time.monotonic()
     logger.info("fetching %s", settings.model)
+    # A format that cannot be served is refused before its weights are downloaded.
+    method_of(Checkpoint.of(settings, with_weights=False), settings.quantization)
     checkpoint = Checkpoint.of(settings, with_weights=True)
     services = _services(settings, checkpoint)
 

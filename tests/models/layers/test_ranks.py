@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -13,6 +14,14 @@ def test_a_size_that_cannot_split_the_heads_is_refused_with_those_that_can(tiny)
     with pytest.raises(StartupError, match=r"is 3, but 4 heads and 2 key heads .* among 1, 2, 4$"):
         Ranks(0, 3).kv_heads(spec)
     assert [Ranks(rank, 4).kv_shard(spec).start for rank in range(4)] == [0, 0, 16, 16]
+
+
+def test_both_kinds_of_layer_must_split_and_each_has_its_own_kv_heads(tiny):
+    spec = RegisteredModel(Checkpoint(tiny("gemma4"))).spec.decoder
+    spec = replace(spec, heads=12, sliding_window=replace(spec.sliding_window, kv_heads=4))
+    assert [Ranks(0, 2).kv_heads(spec.of_layer(index)) for index in (0, 1)] == [2, 1]
+    with pytest.raises(StartupError, match=r"4 key heads in sliding layers .* among 1, 2, 4, 12$"):
+        Ranks(0, 3).kv_heads(spec)
 
 
 @pytest.mark.parametrize(

@@ -128,8 +128,8 @@ def test_only_a_tied_model_may_lack_its_table(tiny_llama, tmp_path):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
         ({"sliding_window": 16}, "sliding_window is 16"),
         (
-            {"quantization_config": {"quant_method": "gptq"}},
-            "quant_method is 'gptq'; supported: 'awq'",
+            {"quantization_config": {"quant_method": "hqq"}},
+            "quant_method is 'hqq'; supported: 'awq'",
         ),
         ({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}, "version is 'gemv'"),
         ({"num_hidden_layers": 4}, "no tensor model.layers.3"),

@@ -78,12 +78,12 @@ def load_embeddings_and_lm_head(
 ) -> tuple[Tensor, Linear]:
     """embed_tokens and the lm_head, which may be tied to it.
 
-    Load them first: they are the largest tensors, and packing one briefly takes twice its size.
+    Load them first: they are the largest tensors, and one is briefly held twice as it is read.
     """
     table = f"{name}.embed_tokens"
     head = loader.find("lm_head", "language_model.lm_head")
     # A tied checkpoint usually stores the tensor once, and tools differ in which name they keep.
-    if spec.tied_embeddings and not loader.has(f"{head}.weight"):
+    if spec.tied_embeddings and not loader.has_layer(head):
         head = table
     elif spec.tied_embeddings and not loader.has(f"{table}.weight"):
         table = head

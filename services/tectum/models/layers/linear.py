@@ -10,6 +10,8 @@ from tectum_kernels import Backend, LinearWeights, Routing
 
 # Each LoRA adapter in a batch, with the indices of the rows that use it.
 AdapterRows = Sequence[tuple[str, Tensor]]
+# The inputs of a weight of zeros, which is there only for the bias and activation that follow it.
+IDLE_INPUTS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,21 +23,40 @@ class Linear:
     # With tensor parallelism, what makes this rank's float32 result into the whole one: all_reduce
     # for a row-parallel layer, and all_gather for the lm_head.
     collective: Callable[[Tensor], Tensor] | None = None
+    # int32: the input that each column of the weight multiplies, if they are not in order.
+    features: Tensor | None = None
+    # Fused layers that are quantized differently cannot be one weight. Each is then a part, the
+    # parts' results are joined into the addend, and `weights` is zeros.
+    parts: Sequence["Linear"] = ()
 
     def __call__(
         self, x: Tensor, adapters: AdapterRows = (), dtype: torch.dtype | None = None
     ) -> Tensor:
-        delta = self._lora_delta(x, adapters)
+        addend, x = self._addend(x, adapters), self._gathered(x)
         if self.collective:
-            part = self.backend.linear(x, self.weights, torch.float32, delta)
+            part = self.backend.linear(x, self.weights, torch.float32, addend)
             return self.collective(part).to(dtype or self.backend.dtype)
-        return self.backend.linear(x, self.weights, dtype, delta)
+        return self.backend.linear(x, self.weights, dtype, addend)
 
     def add_to(self, residual: Tensor, x: Tensor, adapters: AdapterRows = ()) -> None:
         if self.collective:
             residual += self(x, adapters, torch.float32)
         else:
-            self.backend.add_linear(residual, x, self.weights, self._lora_delta(x, adapters))
+            addend = self._addend(x, adapters)
+            self.backend.add_linear(residual, self._gathered(x), self.weights, addend)
+
+    def _gathered(self, x: Tensor) -> Tensor:
+        return x if self.features is None else self.backend.copy(x, self.features)
+
+    def _addend(self, x: Tensor, adapters: AdapterRows) -> Tensor | None:
+        addend = self._lora_delta(x, adapters)
+        if self.parts:
+            widths = [part.weights.out_features for part in self.parts]
+            if addend is None:
+                addend = self.backend.zeros(len(x), sum(widths))
+            for part, columns in zip(self.parts, addend.split_with_sizes(widths, 1), strict=True):
+                part.add_to(columns, x)
+        return addend
 
     def _lora_delta(self, x: Tensor, adapters: AdapterRows) -> Tensor | None:
         """x @ A.T @ B.T. It is exactly zero in rows with no adapter, so they keep their bits."""
@@ -56,16 +77,36 @@ class GroupedLinear:
 
     backend: Backend
     weights: LinearWeights
-    loras: Mapping[str, tuple[LinearWeights, LinearWeights]]  # As in `Linear`, for each expert.
+    # These three are as in `Linear`, for each expert. `features` is int64 [experts, columns].
+    loras: Mapping[str, tuple[LinearWeights, LinearWeights]] = field(default_factory=dict)
+    features: Tensor | None = None
+    parts: Sequence["GroupedLinear"] = ()
 
-    def __call__(self, x: Tensor, routing: Routing, adapters: AdapterRows) -> Tensor:
-        delta = self._lora_delta(x, routing.expert_ids, adapters)
-        return self.backend.grouped_linear(x, self.weights, routing.expert_ids, addend=delta)
+    def __call__(
+        self, x: Tensor, routing: Routing, adapters: AdapterRows, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        addend, x = self._addend(x, routing, adapters), self._gathered(x, routing.expert_ids)
+        return self.backend.grouped_linear(x, self.weights, routing.expert_ids, dtype, addend)
 
     def add_to(self, residual: Tensor, x: Tensor, routing: Routing, adapters: AdapterRows) -> None:
         """Add to each token's row the weighted sum of its pairs."""
+        addend, x = self._addend(x, routing, adapters), self._gathered(x, routing.expert_ids)
+        self.backend.add_grouped_linear(residual, x, self.weights, routing, addend)
+
+    def _gathered(self, x: Tensor, expert_ids: Tensor) -> Tensor:
+        """A row for each pair, if each expert reads its inputs in an order of its own."""
+        if self.features is None:
+            return x
+        tokens, top_k = expert_ids.shape
+        by_pair = x.unflatten(0, (tokens, -1)).expand(-1, top_k, -1)
+        return by_pair.gather(2, self.features[expert_ids]).flatten(0, 1)
+
+    def _addend(self, x: Tensor, routing: Routing, adapters: AdapterRows) -> Tensor | None:
         delta = self._lora_delta(x, routing.expert_ids, adapters)
-        self.backend.add_grouped_linear(residual, x, self.weights, routing, delta)
+        if not self.parts:
+            return delta
+        joined = torch.cat([part(x, routing, (), torch.float32) for part in self.parts], dim=1)
+        return joined if delta is None else joined + delta
 
     def _lora_delta(self, x: Tensor, expert_ids: Tensor, adapters: AdapterRows) -> Tensor | None:
         delta = None

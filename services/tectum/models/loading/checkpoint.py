@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from huggingface_hub import constants, get_session, snapshot_download
 
 from tectum.protocol.digest import digest
-from tectum.runtime.errors import StartupError
+from tectum.runtime.errors import StartupError, quoted
 
 if TYPE_CHECKING:  # The settings import pydantic, which `make test-gpu` runs without.
     from tectum.runtime.settings import Settings
@@ -25,6 +25,7 @@ _CONFIG_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
+_GPTQ_FILE = "quantize_config.json"
 _PROBES_PER_TENSOR = 4
 _PROBES_PER_FILE = 4096
 _PROBE_BYTES = 4096
@@ -55,6 +56,22 @@ class Checkpoint:
         except (TypeError, ValueError) as error:
             raise StartupError(f"{file} is not a JSON object: {error}") from None
 
+    def quantization_config(self) -> dict[str, Any]:
+        """How the weights are quantized, wherever their writer put it. It is empty for floats."""
+        config = self.read_json("config.json")
+        given = (
+            config.get("quantization_config")
+            or (config.get("text_config") or {}).get("quantization_config")
+            or config.get("compression_config")
+            or {}
+        )
+        if not isinstance(given, dict):
+            raise StartupError(f"the model's quantization_config is {quoted(given)}, not an object")
+        # GPTQ's tools keep a file of their own, and the older ones wrote nothing in config.json.
+        if given.get("quant_method", "gptq") == "gptq" and (own := self.read_json(_GPTQ_FILE)):
+            return {"quant_method": "gptq"} | own | given
+        return given
+
     def weight_files(self, formats: tuple[str, ...] = _WEIGHT_FILES) -> list[Path]:
         for name in formats:
             shards = set(self.read_json(f"{name}.index.json").get("weight_map", {}).values())
@@ -73,6 +90,9 @@ class Checkpoint:
     def weights_digest(self) -> bytes:
         """Samples every tensor: enough to tell fine-tunes apart without reading all of them."""
         hasher = hashlib.sha256()
+        # These settings say what the bytes mean, and may come from a file that is not a config's.
+        if (quantization := self.quantization_config()).get("quant_method") == "gptq":
+            hasher.update(json.dumps(quantization, sort_keys=True).encode())
         for path in self.weight_files():
             with path.open("rb") as file:
                 for start, size in _probes(path, file):

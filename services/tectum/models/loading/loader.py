@@ -10,11 +10,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tectum.models.layers.linear import Linear
+from tectum.models.layers.linear import IDLE_INPUTS, Linear
 from tectum.models.layers.ranks import ALONE, LEAST_ALIGNMENT, Ranks
 from tectum.models.loading.lora import LoraAdapter
-from tectum.models.quantization.awq import awq_shard, read_awq
-from tectum.runtime.errors import StartupError
+from tectum.models.loading.stored_layer import FLOATS, StoredLayer, checked_view
+from tectum.models.loading.unpacking import LayerShard, can_fuse, stacked, unpack
+from tectum.models.quantization.method import QuantizationMethod
+from tectum.runtime.arithmetic import ceil_div
 from tectum_kernels import Activation, Backend, Int8Weight, Weight
 
 logger = logging.getLogger(__name__)
@@ -30,29 +32,45 @@ class Loader:
         self,
         tensors: Mapping[str, Tensor],
         backend: Backend,
-        awq_group_size: int | None = None,
+        method: QuantizationMethod | None = None,
         ranks: Ranks = ALONE,
         *,
         int8: bool = False,
     ) -> None:
         self.backend = backend
         self.ranks = ranks
-        # A layer's inputs can be sharded only at multiples of this, so that no group is cut.
-        self.alignment = max(
-            LEAST_ALIGNMENT, awq_group_size or 0, Int8Weight.group_size if int8 else 0
-        )
-        self._tensors = tensors
-        self._awq_group_size = awq_group_size
-        self._int8 = int8
+        self.tensors = tensors
         self.adapters: list[LoraAdapter] = []
+        self._method = method
+        self._int8 = int8
+        self._least_alignment = Int8Weight.group_size if int8 else LEAST_ALIGNMENT
+        group_sizes = [inputs for _, inputs in method.blocks] if method else []
+        self.alignment = max([self._least_alignment, *group_sizes])
+
+    def shard(self, features: int) -> slice:
+        """This rank's part of an MLP's intermediate features.
+
+        It is whole quantized groups if there are enough, because a cut group needs more scales.
+        """
+        has_enough = ceil_div(features, self.alignment) >= self.ranks.count
+        return self.ranks.shard(features, self.alignment if has_enough else self._least_alignment)
 
     def has(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self.tensors
+
+    def has_layer(self, name: str) -> bool:
+        """Whether the checkpoint has this linear layer, quantized or not."""
+        return self.has(f"{name}.weight") or self.is_quantized(name)
+
+    def is_quantized(self, name: str) -> bool:
+        """Whether the checkpoint stores it so. A quantized model leaves some layers as floats."""
+        parts = self._method.packed_parts if self._method else ()
+        return any(self.has(f"{name}.{part}") for part in parts)
 
     def find(self, *spellings: str) -> str:
         """The name that this checkpoint gives a module: transformers has renamed most of them."""
         for spelling in spellings:
-            if any(f"{name}.".startswith(f"{spelling}.") for name in self._tensors):
+            if any(f"{name}.".startswith(f"{spelling}.") for name in self.tensors):
                 return spelling
         return spellings[0]
 
@@ -60,45 +78,21 @@ class Loader:
         return self.view(name, *shape).to(self.backend.device, dtype, copy=True)
 
     def view(self, name: str, *shape: int) -> Tensor:
-        """A tensor as it lies in its file. What is read of it stays resident while it is held."""
-        if name not in self._tensors:
-            raise StartupError(f"the checkpoint has no tensor {name}")
-        tensor = self._tensors[name]
-        if tensor.shape != shape:
-            raise StartupError(f"{name} is {list(tensor.shape)}; the config implies {list(shape)}")
-        return tensor
+        """A tensor of plain floats, as it lies in its file."""
+        return checked_view(self.tensors, name, FLOATS, *shape)
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
-        return tuple(self._tensors[name].shape) if self.has(name) else None
+        return tuple(self.tensors[name].shape) if self.has(name) else None
 
-    def is_quantized(self, layer: str) -> bool:
-        """Whether the checkpoint stores it so. A quantized model leaves some layers as floats."""
-        return bool(self._awq_group_size) and self.has(f"{layer}.qweight")
+    def layer_shard(self, layer: StoredLayer, outputs: OutputShard) -> LayerShard:
+        """These outputs of a layer, and how it is stored."""
+        if self._method and any(map(layer.has, self._method.packed_parts)):
+            return LayerShard(layer, self._method.layout(layer), outputs)
+        return LayerShard(layer, None, outputs)
 
-    def rounded(self, weight: Tensor) -> Weight:
-        """A float weight as --quantization asks for it."""
-        return Int8Weight.of(weight) if self._int8 else weight
-
-    def weight(
-        self,
-        outputs: Mapping[str, int],
-        inputs: int,
-        output_shards: Sequence[OutputShard],
-        input_shard: slice,
-        *,
-        allow_int8: bool = True,
-    ) -> Weight:
-        """This rank's part of the layers' weights, stacked and ready to pack. See `linear`."""
-        if self._awq_group_size and self.is_quantized(next(iter(outputs))):
-            whole = read_awq(self.view, outputs, inputs, self._awq_group_size)
-            return awq_shard(whole, partial(own_outputs, outputs, output_shards), input_shard)
-        weight = _stack(
-            [
-                self.view(f"{name}.weight", size, inputs)[shard, input_shard]
-                for (name, size), shard in zip(outputs.items(), output_shards, strict=True)
-            ]
-        )
-        return self.rounded(weight) if allow_int8 else weight
+    def rounded(self, weight: Weight) -> Weight:
+        """A weight as --quantization asks for it."""
+        return Int8Weight.of(weight) if self._int8 and isinstance(weight, Tensor) else weight
 
     def linear(
         self,
@@ -127,8 +121,20 @@ class Loader:
             if not is_row_parallel or self.ranks.rank == 0:
                 own_bias = own_outputs(outputs, shards, torch.cat(biases)).float()
 
-        weight = self.weight(outputs, inputs, shards, input_shard, allow_int8=allow_int8)
-        packed = backend.pack(weight, own_bias, activation)
+        layers = [
+            self.layer_shard(StoredLayer(self.tensors, name, size, inputs), shard)
+            for (name, size), shard in zip(outputs.items(), shards, strict=True)
+        ]
+        if can_fuse(layers):
+            product = self._product(layers, input_shard, own_bias, activation, allow_int8)
+        else:
+            idle = torch.zeros(sum(len(layer.rows) for layer in layers), IDLE_INPUTS)
+            product = Linear(
+                backend,
+                backend.pack(idle, own_bias, activation),
+                features=torch.zeros(IDLE_INPUTS, dtype=torch.int32, device=backend.device),
+                parts=[self._product([layer], input_shard) for layer in layers],
+            )
 
         loras = {}
         for adapter in self.adapters:
@@ -138,7 +144,24 @@ class Loader:
                     backend.pack(lora_a[:, input_shard]),
                     backend.pack(own_outputs(outputs, shards, lora_b)),
                 )
-        return Linear(backend, packed, loras, self.ranks.all_reduce if is_row_parallel else None)
+        collective = self.ranks.all_reduce if is_row_parallel else None
+        return replace(product, loras=loras, collective=collective)
+
+    def _product(
+        self,
+        layers: Sequence[LayerShard],
+        input_shard: slice,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.NONE,
+        allow_int8: bool = True,
+    ) -> Linear:
+        backend = self.backend
+        unpacked = unpack([layers], input_shard)
+        (weight,) = unpacked.weights
+        packed = backend.pack(self.rounded(weight) if allow_int8 else weight, bias, activation)
+        if unpacked.features is None:
+            return Linear(backend, packed)
+        return Linear(backend, packed, features=unpacked.features[0].to(backend.device).int())
 
     def lm_head(self, name: str, vocab_size: int, inputs: int) -> Linear:
         """Each rank computes the logits of its shard of the vocabulary, and gathers the rest."""
@@ -172,9 +195,4 @@ class Loader:
 def own_outputs(outputs: Mapping[str, int], shards: Sequence[OutputShard], fused: Tensor) -> Tensor:
     """This rank's part of a tensor whose first axis is the outputs of several layers."""
     parts = fused.split(list(outputs.values()))
-    return _stack([part[shard] for part, shard in zip(parts, shards, strict=True)])
-
-
-def _stack(parts: list[Tensor]) -> Tensor:
-    """One part alone stays a view of its file, so the largest tensors are not copied twice."""
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    return stacked([part[shard] for part, shard in zip(parts, shards, strict=True)])

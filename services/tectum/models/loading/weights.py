@@ -6,7 +6,7 @@ from tectum.models.layers.ranks import ALONE, Ranks
 from tectum.models.loading.backends import choose_backend
 from tectum.models.loading.loader import Loader
 from tectum.models.loading.tensor_files import TensorFiles
-from tectum.models.quantization.awq import awq_group_size
+from tectum.models.quantization.methods import method_of
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import Settings
@@ -18,21 +18,28 @@ logger = logging.getLogger(__name__)
 def open_weights(
     model: RegisteredModel, settings: Settings, ranks: Ranks = ALONE, *, for_tower: bool = False
 ) -> tuple[Loader, ModelIdentity]:
+    method = method_of(model.checkpoint, settings.quantization)
     backend = choose_backend(settings, ranks)
-    group_size = awq_group_size(model.checkpoint, settings.quantization)
-    # The tower is never quantized. It is bound by arithmetic and not by memory, and its embeddings
-    # also serve decode pods that run without int8.
+    # The flag never quantizes the tower. It is bound by arithmetic and not by memory, and its
+    # embeddings also serve decode pods that run without int8.
     int8 = settings.quantization == "int8" and not for_tower
     if int8 and backend.is_asynchronous:
-        raise StartupError("--quantization int8 is for CPUs: use --device cpu, or an AWQ model")
-    loader = Loader(
-        TensorFiles(model.checkpoint.weight_files()), backend, group_size, ranks, int8=int8
-    )
+        raise StartupError(
+            "--quantization int8 is for CPUs: use --device cpu, or a quantized checkpoint"
+        )
+    loader = Loader(TensorFiles(model.checkpoint.weight_files()), backend, method, ranks, int8=int8)
     identity = ModelIdentity(
         config_digest=model.checkpoint.config_digest(),
         weights_digest=model.checkpoint.weights_digest(),
         dtype=str(backend.dtype).removeprefix("torch."),
     )
+    if method and ranks.rank == 0 and not for_tower:
+        logger.info(
+            "quantization: %s. Activations stay in %s, so any scales that the checkpoint has for "
+            "them or for the KV cache are not used",
+            method.name,
+            identity.dtype,
+        )
     return loader, identity
 
 
