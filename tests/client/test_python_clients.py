@@ -131,7 +131,7 @@ def test_errors_are_typed(client):
         client.generate("Hi", SamplingParams(top_p=2))
     with pytest.raises(tectum.InvalidRequest, match="not float64"):
         client.chat(turn(Image(np.zeros((4, 4, 3)))))
-    with pytest.raises(tectum.InvalidRequest, match="'audio' is not supported"):
+    with pytest.raises(tectum.InvalidRequest, match="audio is not served"):
         client.generate({"prompt": "Hi", "multi_modal_data": {"audio": b""}})
 
 

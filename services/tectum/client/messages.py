@@ -8,6 +8,7 @@ import PIL.Image
 
 from tectum.client.media import Image, Video
 from tectum.protocol.nested_fields import is_harmless
+from tectum.runtime.audio import audio_refusal
 from tectum.runtime.errors import InvalidRequest, quoted
 from tectum.v1 import inference_pb2 as api
 
@@ -32,6 +33,7 @@ _CONTENT_FIELDS = ("text", "refusal", "image_url", "video_url", "image_pil", "im
 
 
 def to_message(given: Json, path: str) -> api.Message:
+    refuse_audio(given, path)
     fields = _fields(given, path, _MESSAGE_FIELDS, required="role")
     content = fields.get("content") or []
     if isinstance(content, str | Mapping):
@@ -84,6 +86,11 @@ def to_tool_choice(given: str | Json) -> Json:
     return {"mode": f"MODE_{mode.upper()}", "allowed_tools": names}
 
 
+def refuse_audio(given: object, path: str) -> None:
+    if refusal := audio_refusal(given):
+        raise InvalidRequest(f"{path}: {refusal}")
+
+
 def _tool_call(given: Json, path: str) -> api.ToolCall:
     call = _fields(given, path, ("id", "function"), required="function")
     function = _fields(call["function"], f"{path}.function", ("name", "arguments"), required="name")
@@ -91,6 +98,7 @@ def _tool_call(given: Json, path: str) -> api.ToolCall:
 
 
 def _part(given: Any, path: str) -> api.Part:
+    refuse_audio(given, path)
     match given:
         case str():
             return api.Part(text=given)

@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 
 from tectum.client.media import Image, Video
-from tectum.client.messages import Json, to_message, to_tool, to_tool_choice
+from tectum.client.messages import Json, refuse_audio, to_message, to_tool, to_tool_choice
 from tectum.client.sampling_params import SamplingParams
 from tectum.runtime.errors import InvalidRequest, quoted
 from tectum.v1 import inference_pb2 as api
@@ -53,6 +53,7 @@ def prompt_request(
         prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     fields = {**options, **prompt}
     media = fields.pop("multi_modal_data", None) or {}
+    refuse_audio(media, "multi_modal_data")
     unknown = (prompt.keys() - _PROMPT_KEYS) | (media.keys() - {"image", "video"})
     if unknown:
         raise InvalidRequest(f"the prompt's {quoted(min(unknown))} is not supported")

@@ -117,7 +117,6 @@ def test_every_object_takes_harmless_and_empty_fields(read):
         (IMAGE, "resized_height", 28),
         (VIDEO, "nframes", 4),
         ("messages.0", "images", ["aGk="]),
-        ("messages.1", "audio", {"id": "a"}),
         ("messages.1", "function_call", CALL["function"]),
         ("messages.1", "prefix", True),
         ("tools.0", "parameters", {"type": "object"}),
@@ -125,6 +124,22 @@ def test_every_object_takes_harmless_and_empty_fields(read):
 )
 def test_a_field_that_holds_content_or_changes_the_answer_is_refused(read, path, name, value):
     assert refusal(read, changed(BODY, path, **{name: value})) == f"{path}.{name} is not supported"
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("path", "fields", "cause"),
+    [
+        (TEXT, {"type": "input_audio", "input_audio": {"data": "aGk="}}, "its type is input_audio"),
+        (TEXT, {"type": "audio_url", "audio_url": {"url": URL}}, "its type is audio_url"),
+        (TEXT, {"type": "audio"}, "its type is audio"),
+        (IMAGE, {"audio_url": URL}, "it has audio_url"),
+        ("messages.1", {"audio": {"id": "a"}}, "it has audio"),
+    ],
+)
+def test_audio_is_refused_as_such(read, path, fields, cause):
+    body = changed(BODY, path, **fields)
+    assert refusal(read, body) == f"{path}: {cause}, but audio is not served"
 
 
 @both_ways

@@ -17,6 +17,7 @@ from tectum.gateway.request import (
     variables_for_effort,
 )
 from tectum.protocol.limits import check_prompt_length
+from tectum.runtime.audio import audio_refusal
 
 
 class CalledFunction(NestedObject):
@@ -38,6 +39,13 @@ class ChatMessage(NestedObject):
     name: str = ""
     tool_calls: list[MessageToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_audio(cls, given: Any) -> Any:
+        if refusal := audio_refusal(given):
+            raise ValueError(refusal)
+        return given
 
     @field_validator("content", mode="before")
     @classmethod

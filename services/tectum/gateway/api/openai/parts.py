@@ -7,6 +7,7 @@ from pydantic import PlainValidator, model_validator
 from tectum.gateway.api.openai.objects import NestedObject
 from tectum.gateway.request import Json, MediaPart, PartKwargs
 from tectum.models.planner import MediaKind
+from tectum.runtime.audio import audio_refusal
 from tectum.runtime.errors import quoted
 
 
@@ -79,6 +80,8 @@ def _read_part(given: Any) -> str | MediaPart:
     """A tagged union would do the same, but would put its tag in the path of each error."""
     if isinstance(given, str):
         return given
+    if refusal := audio_refusal(given):
+        raise ValueError(refusal)
     kind = given.get("type") if isinstance(given, dict) else None
     if not isinstance(kind, str) or kind not in _MODELS:
         raise ValueError(f"its type is {quoted(kind)}, and must be one of {', '.join(_MODELS)}")

@@ -14,6 +14,7 @@ from tectum.gateway.request import (
     Json,
     RawPrompt,
 )
+from tectum.runtime.audio import AUDIO_IS_NOT_SERVED, audio_refusal
 from tectum.runtime.errors import InvalidRequest, quoted
 
 MAX_PROMPTS = 256
@@ -85,6 +86,10 @@ class WithOptions(OpenAIBaseModel, extra="allow"):
     def options(self, defaults: Json | None = None, **overrides: Any) -> GenerationOptions:
         """An override of None is left out, as a null in the body is."""
         extra = self.model_extra or {}
+        if refusal := audio_refusal(extra):
+            raise InvalidRequest(f"the body: {refusal}")
+        if isinstance(modalities := extra.get("modalities"), list) and "audio" in modalities:
+            raise InvalidRequest(f"modalities is {quoted(modalities)}, but {AUDIO_IS_NOT_SERVED}")
         fields = dict(defaults or {})
         constraints = [self.response_format.structured_outputs()]
         for name, value in extra.items():

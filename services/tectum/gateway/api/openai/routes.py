@@ -30,6 +30,7 @@ from tectum.gateway.generation.generation import Generation, Usage, token_bytes_
 from tectum.gateway.output.choices import Delta
 from tectum.gateway.request import Json
 from tectum.runtime import rpc
+from tectum.runtime.audio import AUDIO_IS_NOT_SERVED
 from tectum.runtime.errors import NotFound, RequestError, error_body
 from tectum.runtime.settings import Settings
 
@@ -51,6 +52,10 @@ def add_routes(app: FastAPI, gateway: Gateway, admission: Admission, settings: S
             return JSONResponse(_model_card(gateway.model_named(name), created))
         except NotFound as error:
             return JSONResponse(error_body(error.http_status, str(error)), error.http_status)
+
+    @app.post("/v1/audio/{task:path}")
+    async def audio() -> JSONResponse:
+        return JSONResponse(error_body(400, AUDIO_IS_NOT_SERVED), 400)
 
     @app.get("/version")
     async def own_version() -> Json:
