@@ -49,6 +49,22 @@ def xml(name, arguments):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
+def gemma(name, arguments):
+    """As Gemma 4's template writes it, except that the keys keep their order."""
+    return f"<|tool_call>call:{name}{_gemma_value(arguments)}<tool_call|>"
+
+
+def _gemma_value(value):
+    match value:
+        case str():
+            return f'<|"|>{value}<|"|>'
+        case list():
+            return "[" + ",".join(map(_gemma_value, value)) + "]"
+        case dict():
+            return "{" + ",".join(f"{key}:{_gemma_value(v)}" for key, v in value.items()) + "}"
+    return json.dumps(value)
+
+
 def every_cutting(text):
     """The text whole, in single characters, and cut once at each place."""
     return [[text], [*text, ""], *([text[:cut], text[cut:]] for cut in range(len(text) + 1))]

@@ -60,6 +60,11 @@ GEMMA4_TEMPLATE = (
     + "{% if add_generation_prompt and not enable_thinking %}"
     "<|channel>thought\n<channel|>{% endif %}"
 )
+GLM_TEMPLATE = (
+    "[gMASK]<sop>{% for m in messages %}<|{{ m.role }}|>\n"
+    + _PARTS.replace("MEDIA", "<|begin_of_image|><|image|><|end_of_image|>")
+    + "{% endfor %}{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
 OPT_TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.content }}\n{% endfor %}"
 
 
@@ -84,6 +89,14 @@ def llama(folder):
     return _save(
         folder, tokenizer, LLAMA_TEMPLATE, bos_token="<|begin_of_text|>", eos_token="<|eot_id|>"
     )
+
+
+def glm(folder):
+    """No token ends a turn. The model stops by beginning the user's."""
+    names = ["endoftext", "system", "user", "assistant", "image", "video"]
+    names += [f"{edge}_of_{kind}" for edge in ("begin", "end") for kind in ("image", "video")]
+    tokenizer = _byte_level(["[gMASK]", "<sop>", *(f"<|{name}|>" for name in names)])
+    return _save(folder, tokenizer, GLM_TEMPLATE, eos_token="<|endoftext|>")
 
 
 def opt(folder):

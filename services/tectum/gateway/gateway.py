@@ -188,18 +188,22 @@ class Gateway:
 
     def _choice_processor(self, request: RenderedRequest) -> ChoiceProcessor:
         reasoning_parser = tool_parser = None
+        tool_format = self._text.renderer.tool_format
         if request.thinking:
             reasoning_parser = ReasoningParser(
                 request.thinking,
                 has_grammar=bool(request.grammar),
                 continues_text=request.continues_text,
+                call_tag=tool_format.start_tag,
             )
         if request.callable_tools:
+            has_start_token = self.token_bytes.id_of(tool_format.start_tag) is not None
             tool_parser = ToolParser(
-                self._text.renderer.tool_format,
+                tool_format,
                 request.callable_tools,
                 parallel=request.tool_use.parallel,
                 broken_calls_as_text=request.tool_use.broken_calls_as_text,
+                needs_start_token=request.constrains_answer and has_start_token,
             )
         return ChoiceProcessor(
             self.token_bytes,
@@ -207,6 +211,7 @@ class Gateway:
             reasoning_parser,
             tool_parser,
             continues_text=request.continues_text,
+            is_chat=request.is_chat,
         )
 
     async def _adapter(self, model: str) -> str:

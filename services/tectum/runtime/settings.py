@@ -87,6 +87,7 @@ def _flag(default: Any, roles: Role, help: str, **options: bool) -> Any:
 _GATEWAY, _ENCODER, _DECODE = Role
 _ALL = _GATEWAY | _ENCODER | _DECODE
 _CpuBuild = Literal["avx512_bf16", "avx512", "avx2", "neon_bf16", "neon", "portable"]
+_ToolCallParser = Literal["gemma4", "hermes", "llama3_json", "qwen3_coder", "qwen3_xml"]
 _Quantization = Literal[
     "awq", "awq_marlin", "compressed-tensors", "fp8", "gptq", "gptq_marlin", "int8", "moe_wna16"
 ]
@@ -184,12 +185,12 @@ class Settings:
     default_chat_template_kwargs: JsonObject | None = _flag(
         None, _GATEWAY, "variables for the chat template, which a request may override"
     )
-    tool_call_parser: Literal["hermes", "llama3_json", "qwen3_coder", "qwen3_xml"] | None = _flag(
+    tool_call_parser: _ToolCallParser | None = _flag(
         None,
         _GATEWAY,
         "the format of tool calls; Qwen's JSON is `hermes` (default: the template's)",
     )
-    reasoning_parser: Literal["qwen3", "deepseek_r1", "none"] | None = _flag(
+    reasoning_parser: Literal["qwen3", "deepseek_r1", "gemma4", "none"] | None = _flag(
         None,
         _GATEWAY,
         "the format of thinking; `none` leaves it in the answer (default: the template's)",

@@ -10,6 +10,7 @@ import shutil
 import pytest
 
 from tectum.gateway.api.openai.requests import ChatBody
+from tectum.gateway.output.tools.formats import GEMMA4
 from tectum.gateway.prompt.placeholders import SplitPrompt
 from tectum.gateway.prompt.renderer import PromptRenderer
 from tectum.models.loading.checkpoint import Checkpoint
@@ -25,6 +26,8 @@ TOKENIZERS = {
     "qwen3_vl": tiny_tokenizers.qwen,
     "qwen3_5": tiny_tokenizers.qwen3_5,
     "mllama": tiny_tokenizers.llama,
+    "gemma3": tiny_tokenizers.gemma3,
+    "gemma4": tiny_tokenizers.gemma4,
 }
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 ROLES = ["system", "developer", "user", "user", "assistant", "assistant", "tool"]
@@ -55,6 +58,7 @@ def published(tmp_path_factory):
     def renderer(name, template=None):
         folder = tmp_path_factory.mktemp("published")
         TOKENIZERS[family_of(name).folder](folder)
+        (folder / "chat_template.json").unlink()  # It would hide a published .jinja file.
         shutil.copytree(
             SHARED_CHECKPOINTS / name, folder, dirs_exist_ok=True, copy_function=shutil.copyfile
         )
@@ -93,7 +97,7 @@ def call(arguments, id="1"):
     return {"id": id, "type": "function", "function": {"name": "look", "arguments": arguments}}
 
 
-def conversation(rng, kinds):
+def conversation(rng, kinds, *, results_end_with_media):
     """Up to seven messages, whose texts, items and calls are MARK0X, MARK1X and so on."""
     numbers = itertools.count()
 
@@ -103,10 +107,10 @@ def conversation(rng, kinds):
     messages = []
     for _ in range(rng.randint(1, 7)):
         role = rng.choice(ROLES)
-        parts = [
-            item(mark(), rng.choice(kinds)) if rng.random() < 0.3 else mark()
-            for _ in range(rng.choice([0, 1, 1, 1, 2, 3]))
-        ]
+        are_media = [rng.random() < 0.3 for _ in range(rng.choice([0, 1, 1, 1, 2, 3]))]
+        if role == "tool" and results_end_with_media:
+            are_media.sort()
+        parts = [item(mark(), rng.choice(kinds)) if is_media else mark() for is_media in are_media]
         message = said(role, *parts)
         if role == "assistant" and rng.random() < 0.5:
             forms = ['{"at": "%s"}', '{"at": "%s"}', '{"at": "%s', '["%s"]']
@@ -120,14 +124,16 @@ def conversation(rng, kinds):
 
 def check_generated_conversations(renderer, seeds):
     kinds = list(renderer.planner.unit_tokens)
+    # Gemma 4 has learnt to see a result's media after its text, and its template puts them there.
+    is_gemma4 = renderer.tool_format is GEMMA4
     for seed in seeds:
-        messages, marks = conversation(random.Random(seed), kinds)
+        messages, marks = conversation(random.Random(seed), kinds, results_end_with_media=is_gemma4)
         for tools in ([], TOOLS):
             text = prompt_text(renderer, messages, tools=tools)
             found = [int(number) for number in re.findall(r"MARK(\d+)X", text)]
             assert found == list(range(marks)), f"seed {seed}: {text}"
             assert not re.search(r"""["']type["']: ["'](text|image|video)""", text), f"seed {seed}"
-            assert not tools or '"name": "look"' in text, f"seed {seed}"
+            assert not tools or re.search('"name": "look"|declaration:look', text), f"seed {seed}"
 
 
 @needs_shared
@@ -136,19 +142,6 @@ def check_generated_conversations(renderer, seeds):
 def test_each_marker_of_a_generated_conversation_arrives_once_and_in_order(published, name, seeds):
     first = 10**6 * SERVED.index(name)  # Several models have the same template.
     check_generated_conversations(published(name), range(first, first + seeds))
-
-
-@needs_shared
-@pytest.mark.parametrize("name", ["Qwen3.5-0.8B", "gemma-3-4b-it"])
-def test_so_it_does_through_the_stricter_templates_of_other_families(published, name):
-    folder = Checkpoint(SHARED_CHECKPOINTS / name)
-    template = folder.read_json("chat_template.json").get("chat_template")
-    template = template or (SHARED_CHECKPOINTS / name / "chat_template.jinja").read_text()
-    if "gemma" in name:
-        renderer = published(LLAMA, template.replace("<start_of_image>", "<|image|>"))
-    else:
-        renderer = published(QWEN3_VL, template)
-    check_generated_conversations(renderer, range(60))
 
 
 @needs_shared

@@ -18,6 +18,8 @@ TOKENIZERS = {
     "Qwen2.5-VL-7B-Instruct": tiny_tokenizers.qwen,
     "Qwen3-VL-4B-Instruct": tiny_tokenizers.qwen,
     "Qwen3.5-0.8B": tiny_tokenizers.qwen3_5,
+    "gemma-3-4b-it": tiny_tokenizers.gemma3,
+    "gemma-4-E2B-it": tiny_tokenizers.gemma4,
 }
 
 pytestmark = pytest.mark.skipif(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tectum.gateway.output.detokenizer import Detokenizer, TokenBytes
-from tectum.gateway.output.reasoning import Phase, ReasoningParser
+from tectum.gateway.output.reasoning import REASONING_TAGS, Phase, ReasoningParser
 from tectum.gateway.output.stop_strings import StopStrings
 from tectum.gateway.output.tools.calls import ToolCallDelta
 from tectum.gateway.output.tools.parser import ParsedText, ToolParser
@@ -21,7 +21,7 @@ class Delta:
     token: Token | None  # None only when max_tokens is 0.
     finish: Finish | None
     reasoning: str | None = None  # None if the request's reasoning is not separated.
-    is_reasoning_token: bool = False  # The tags around the thinking do not count.
+    is_reasoning_token: bool = False  # The tags around the thinking, and its label, do not count.
     tool_call_deltas: Sequence[ToolCallDelta] = ()
     tool_calls: Sequence[ToolCall] = ()  # The well-formed calls that have just ended.
     stop_reason: str | int | None = None  # The request's stop string or token that ended it.
@@ -41,13 +41,18 @@ class ChoiceProcessor:
         tool_parser: ToolParser | None,
         *,
         continues_text: bool,
+        is_chat: bool = False,
     ) -> None:
+        tags = dict(tool_parser.format.special_tokens) if tool_parser else {}
+        if is_chat and not reasoning_parser:
+            tags |= {tag: tag for tag in REASONING_TAGS}
         self._options = options
         self._num_tokens = 0
         self._detokenizer = Detokenizer(
             token_bytes,
             continues_text=continues_text,
             skip_special_tokens=options.skip_special_tokens,
+            tags=tags,
         )
         self._reasoning_parser = reasoning_parser
         self._stop_strings = StopStrings(
@@ -79,11 +84,14 @@ class ChoiceProcessor:
         is_reasoning_token = False
         if parser := self._reasoning_parser:
             was_thinking = parser.phase is Phase.THINKING
-            reasoning, text = parser.feed(text, token.id, last=finish is not None)
+            was_in_label = parser.is_in_label
+            reasoning, text = parser.feed(
+                text, token.id, last=finish is not None, is_cut=not is_stop_token
+            )
             if not options.include_reasoning:
                 reasoning = ""
-            is_reasoning_token = was_thinking and parser.phase is Phase.THINKING
-            has_just_closed = was_thinking and not is_reasoning_token
+            has_just_closed = was_thinking and parser.phase is not Phase.THINKING
+            is_reasoning_token = was_thinking and not (has_just_closed or was_in_label)
             # A client that stops at the end tag wants the thinking alone.
             if has_just_closed and may_stop and parser.end_tag in options.stop:
                 stop_reason, text = parser.end_tag, ""

@@ -6,6 +6,7 @@ sent, when a run of byte tokens turns out not to be UTF-8.
 
 import codecs
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 
 from tokenizers import Tokenizer
@@ -18,6 +19,9 @@ _BYTE_OF_CHARACTER = {byte: byte for byte in _PRINTABLE} | dict(enumerate(_UNPRI
 # SentencePiece's token for one byte of a character that it has no piece for.
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _CACHED_TOKENS = 2**15
+# It follows a tag that was written as its own token, where a parser must tell that from other
+# tokens that spell the tag. Decoding UTF-8 never gives a surrogate, so no text has one.
+TOKEN_MARK = "\ud802"
 
 
 class TokenBytes:
@@ -27,16 +31,25 @@ class TokenBytes:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         self.is_byte_level = "ByteLevel" in repr(tokenizer.decoder)
+        # Llama's SentencePiece puts a space before a text's first word, and Gemma's does not.
+        decoder = tokenizer.decoder
+        self.has_prefix_space = not self.is_byte_level and (
+            decoder is None or decoder.decode(["▁a"]) != " a"
+        )
         # With logprobs, this is asked for 21 tokens in the place of each one.
         self.text_and_bytes = lru_cache(_CACHED_TOKENS)(self._text_and_bytes)
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self._added and self._added[token_id].special
 
+    def id_of(self, token: str) -> int | None:
+        token_id: int | None = self._tokenizer.token_to_id(token)
+        return token_id
+
     def bytes_of(self, token_id: int) -> bytes:
         # A model's embedding table is often padded, so it can sample ids that have no token.
         piece: str = self._tokenizer.id_to_token(token_id) or ""
-        if token_id in self._added:
+        if self.is_special(token_id) or (self.is_byte_level and token_id in self._added):
             return piece.encode()
         if self.is_byte_level:
             return piece.translate(_BYTE_OF_CHARACTER).encode("latin-1", errors="replace")
@@ -59,15 +72,19 @@ class Detokenizer:
         *,
         continues_text: bool = False,
         skip_special_tokens: bool = True,
+        tags: Mapping[str, str] | None = None,
     ) -> None:
+        """`tags` are tokens that are never skipped, each with the text to give for it."""
         self._token_bytes = token_bytes
         self._skip_special_tokens = skip_special_tokens
-        # SentencePiece puts a space before the first word of a text, which is no part of it.
-        self._strip_leading_space = not (continues_text or token_bytes.is_byte_level)
+        self._tags = {token_bytes.id_of(tag): text for tag, text in (tags or {}).items()}
+        self._strip_leading_space = token_bytes.has_prefix_space and not continues_text
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token_id: int) -> str:
         """The characters that this token completes."""
+        if token_id in self._tags:
+            return self.flush() + self._tags[token_id]
         if self._skip_special_tokens and self._token_bytes.is_special(token_id):
             return ""
         text = self._utf8.decode(self._token_bytes.bytes_of(token_id))
@@ -79,3 +96,7 @@ class Detokenizer:
     def flush(self) -> str:
         """What is left when the choice ends."""
         return self._utf8.decode(b"", final=True)
+
+
+def unmarked(text: str) -> str:
+    return text.replace(TOKEN_MARK, "")

@@ -5,6 +5,7 @@ text_workers       runs that work on a thread or in a worker process, and tries 
 builder            adds a rendered request's media, to make a `Prompt`
 chat_template      renders a conversation as text
 tools_as_text      writes out tools and their calls for a template that knows nothing of them
+gemma_template     makes up for the faults of Gemma 4's template, with gemma_tools
 placeholders       finds where the images and videos go
 expansion          replaces each placeholder with its item's units
 tokenizer          tokenizes, so that a client's text never becomes a control token

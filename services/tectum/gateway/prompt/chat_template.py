@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tectum.gateway.prompt import gemma_template
 from tectum.gateway.prompt.adaptations import ADAPTATIONS, Adaptation, Draft, adapted
 from tectum.gateway.prompt.dry_run import PROBE, DryRun, probe_tool
+from tectum.gateway.prompt.gemma_tools import fully_shown
 from tectum.gateway.prompt.template_input import ContentFormat, TemplateInput, text_part
 from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.gateway.prompt.tools_as_text import with_tools_as_text
@@ -39,6 +41,9 @@ class ChatTemplate:
             or checkpoint.read_json("chat_template.json").get("chat_template")
             or tokenizer.hf.chat_template
         )
+        self._is_gemma4 = isinstance(self._source, str) and gemma_template.is_gemma4(self._source)
+        if self._is_gemma4:
+            self._source = gemma_template.in_linear_time(self._source)
         self._reserved_kwargs = {
             "messages",
             *inspect.signature(tokenizer.hf.apply_chat_template).parameters,
@@ -137,15 +142,19 @@ class ChatTemplate:
 
     def _render(self, draft: Draft, tools: Sequence[Tool], conversation: Conversation) -> str:
         """Of the conversation, only its settings are used."""
+        if self._is_gemma4:
+            draft = replace(draft, messages=gemma_template.prepared(draft.messages))
+            tools = [fully_shown(tool, self._tokenizer.disguise) for tool in tools]
         offered = [self._input.tool(tool) for tool in tools] if self.tool_instructions else []
         kwargs = {**self._default_kwargs, **(conversation.chat_template_kwargs or {})}
-        return self._apply(
+        rendered = self._apply(
             self._input.messages(draft),
             tools=offered or None,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
             **{name: self._input.escaped(value) for name, value in kwargs.items()},
         )
+        return gemma_template.mended(rendered) if self._is_gemma4 else rendered
 
     def _apply(self, messages: list[Json], /, **kwargs: Any) -> str:
         # Several named templates come as a dict, from which transformers picks one itself.

@@ -5,16 +5,19 @@ any other. So they hold in every choice and after a failover, on decode pods of 
 """
 
 import json
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 from llguidance import regex_to_lark
 from tokenizers import Tokenizer
 
 from tectum.gateway.output.reasoning import Phase, Thinking
-from tectum.gateway.output.tools.formats import QWEN_XML, ToolFormat
+from tectum.gateway.output.tools.formats import GEMMA4, QWEN_XML, ToolFormat
+from tectum.gateway.output.tools.gemma_calls import QUOTE
+from tectum.gateway.prompt.gemma_grammar import gemma_call_rules
 from tectum.gateway.prompt.grammar_rules import (
     ANY_TEXT,
     Rules,
+    arguments_schema,
     check_grammar_length,
     json_rule,
     literal,
@@ -24,8 +27,6 @@ from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.gateway.prompt.xml_grammar import xml_call_rules
 from tectum.gateway.request import StructuredOutputs, ToolUse
 from tectum.runtime.errors import InvalidRequest
-
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 def constrains_answer(structured: StructuredOutputs | None, tool_use: ToolUse) -> bool:
@@ -45,9 +46,9 @@ def build_grammar(
     thinking_budget: int | None = None,
 ) -> str:
     """The grammar that the output must follow, or an empty string if it is unconstrained."""
-    if thinking and thinking.phase is Phase.ANSWERING:
-        thinking = None
+    is_answering = thinking is None or thinking.phase is Phase.ANSWERING
     if constrains_answer(structured, tool_use):
+        thinking = None if is_answering else thinking
         rules = _answer_rules(structured, tool_use, format, tokenizer.backend, thinking)
         if thinking:
             rules |= _thinking_rules(thinking, thinking_budget, tokenizer.stop_token_ids)
@@ -56,15 +57,27 @@ def build_grammar(
         else:
             rules["start"] = "answer"
     elif thinking and thinking_budget is not None:
-        rules = _thinking_rules(thinking, thinking_budget, tokenizer.stop_token_ids)
-        rules["start"] = "thinking <[*]>*"
-        if thinking.phase is Phase.UNDECIDED:
-            rules["start"] += f" | (<[^{thinking.start_token_id}]> <[*]>*)?"
+        if is_answering and not thinking.format.may_reopen:
+            return ""
+        rules = _budget_rules(thinking, thinking_budget, tokenizer.stop_token_ids)
     else:
         return ""
     grammar = "\n".join(f"{name}: {body}" for name, body in rules.items())
     check_grammar_length(len(grammar))
     return grammar
+
+
+def _budget_rules(thinking: Thinking, budget: int, eos_token_ids: Set[int]) -> Rules:
+    """The answer is free, except that it cannot open the thinking again."""
+    rules = _thinking_rules(thinking, budget, eos_token_ids)
+    not_start = f"<[^{thinking.start_token_id}]>"
+    answer = f"{not_start}*" if thinking.format.may_reopen else "<[*]>*"
+    starts = {
+        Phase.UNDECIDED: f"thinking {answer} | ({not_start} {answer})?",
+        Phase.THINKING: f"thinking {answer}",
+        Phase.ANSWERING: answer,
+    }
+    return rules | {"start": starts[thinking.phase]}
 
 
 def _thinking_rules(thinking: Thinking, budget: int | None, eos_token_ids: Set[int]) -> Rules:
@@ -73,6 +86,8 @@ def _thinking_rules(thinking: Thinking, budget: int | None, eos_token_ids: Set[i
     opening = ""
     if thinking.phase is Phase.UNDECIDED:
         opening = tag_rule(format.start_tag, thinking.start_token_id)
+        if format.label:
+            opening += f" {literal(format.label)}"
     if budget is not None and None in (thinking.start_token_id, thinking.end_token_id):
         raise InvalidRequest(
             f"thinking_token_budget needs a token for each of {format.start_tag} and "
@@ -128,6 +143,8 @@ def _tool_call_rules(tool_use: ToolUse, format: ToolFormat, tokenizer: Tokenizer
     """Defines `calls`, and for a format with tags `rest`: all that follows the first start tag."""
     if format is QWEN_XML:
         rules = xml_call_rules(tool_use.callable_tools)
+    elif format is GEMMA4:
+        rules = gemma_call_rules(tool_use.callable_tools, tokenizer.token_to_id(QUOTE))
     else:
         rules = _json_call_rules(tool_use, format)
     if not format.start_tag:
@@ -135,9 +152,10 @@ def _tool_call_rules(tool_use: ToolUse, format: ToolFormat, tokenizer: Tokenizer
     start_tag = tag_rule(format.start_tag, tokenizer.token_to_id(format.start_tag))
     end_tag = tag_rule(format.end_tag, tokenizer.token_to_id(format.end_tag))
     allows_several = tool_use.parallel and not tool_use.named
+    layout = literal(format.layout) if format.layout else ""
     return rules | {
-        "opened": f'"\\n" call "\\n" {end_tag}',
-        "rest": f'opened ("\\n" {start_tag} opened)*' if allows_several else "opened",
+        "opened": f"{layout} call {layout} {end_tag}",
+        "rest": f"opened ({layout} {start_tag} opened)*" if allows_several else "opened",
         "calls": f"{start_tag} rest",
     }
 
@@ -146,9 +164,8 @@ def _json_call_rules(tool_use: ToolUse, format: ToolFormat) -> Rules:
     rules = {}
     objects = []
     for index, tool in enumerate(tool_use.callable_tools):
-        schema = {"type": "object"} | (tool.parameters or _NO_PARAMETERS)
         # Only a strict tool is refused for a keyword that llguidance cannot enforce.
-        rules[f"arguments_{index}"] = json_rule(schema, lenient=not tool.strict)
+        rules[f"arguments_{index}"] = json_rule(arguments_schema(tool), lenient=not tool.strict)
         name = json.dumps(tool.name, ensure_ascii=False)
         head = f'{{"name": {name}, "{format.arguments_key}": '
         objects.append(f'{literal(head)} arguments_{index} "}}"')
@@ -167,9 +184,17 @@ def _free_text_rules(format: ToolFormat, tokenizer: Tokenizer, thinking: Thinkin
         reserved.append(thinking.format.start_tag)
     # Other tags are tokens too. No pattern matches those, so each is allowed by its id.
     other_tags = [
-        f"<[{token_id}]>"
+        token_id
         for token_id, token in tokenizer.get_added_tokens_decoder().items()
         if not token.special and token.content not in reserved
     ]
-    text = " | ".join(["TEXT", *other_tags])
+    text = f"TEXT | <[{_as_ranges(other_tags)}]>" if other_tags else "TEXT"
     return {"answer": f"({text})* calls?", "TEXT": "/(?s:.+)/"}
+
+
+def _as_ranges(token_ids: Iterable[int]) -> str:
+    """A vocabulary may have thousands of added tokens, too many to be alternatives of a rule."""
+    ids = set(token_ids)
+    firsts = sorted(token_id for token_id in ids if token_id - 1 not in ids)
+    lasts = sorted(token_id for token_id in ids if token_id + 1 not in ids)
+    return ",".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))

@@ -37,6 +37,7 @@ from tectum.gateway.request import (
 from tectum.models.registry import RegisteredModel
 from tectum.protocol.grammar import grammar_tokenizer
 from tectum.protocol.limits import check_prompt_length
+from tectum.runtime.audio import AUDIO_IS_NOT_SERVED
 from tectum.runtime.errors import InvalidRequest, StartupError
 from tectum.runtime.settings import Settings
 
@@ -68,6 +69,7 @@ class RenderedRequest:
     callable_tools: Mapping[str, ParameterTypes] = field(default_factory=dict)  # By name.
     grammar: str = ""
     constrains_answer: bool = False  # Otherwise a grammar only limits the thinking.
+    end_of_calls_id: int | None = None  # It ends the turn, whatever the generation config says.
 
 
 class PromptRenderer:
@@ -88,6 +90,8 @@ class PromptRenderer:
             settings.reasoning_parser, self._template.source, self.tokenizer, self.spec.decoder
         )
         self.tool_format = pick_format(settings.tool_call_parser, self._template.tool_instructions)
+        self._end_of_calls_id = self.tokenizer.backend.token_to_id(self.tool_format.result_tag)
+        self._audio_token_id = self.tokenizer.backend.token_to_id(self.tokenizer.audio_token)
         if planner:
             for token in planner.unit_tokens.values():
                 if not self.tokenizer.is_control(token):
@@ -126,6 +130,7 @@ class PromptRenderer:
             callable_tools=self._parameter_types(tool_use.callable_tools),
             grammar=grammar,
             constrains_answer=constrains_answer(structured, tool_use),
+            end_of_calls_id=self._end_of_calls_id if tool_use.tools else None,
         )
         return [with_output_rules(request) for request in rendered]
 
@@ -179,7 +184,13 @@ class PromptRenderer:
 
     def checked_ids(self, token_ids: Sequence[int]) -> NDArray[np.int32]:
         check_token_ids(token_ids, self.spec.decoder.input_vocab_size, "the prompt")
-        return np.array(token_ids, dtype=np.int32)
+        ids = np.array(token_ids, dtype=np.int32)
+        if self._audio_token_id is not None and self._audio_token_id in ids:
+            raise InvalidRequest(
+                f"the prompt has the placeholder {self.tokenizer.audio_token} (token "
+                f"{self._audio_token_id}), but {AUDIO_IS_NOT_SERVED}"
+            )
+        return ids
 
     def _check_media(self, request: GenerationRequest) -> None:
         if self.media_options:
@@ -199,6 +210,7 @@ class PromptRenderer:
         least_tokens = characters // self.tokenizer.max_token_length
         check_prompt_length(least_tokens, max_model_len, counted_all=False)
         rendered = self._template.render(conversation)
+        rendered = self._thinking.with_begun_thinking(conversation, rendered)
         text = self.tokenizer.unescape(rendered)
         self.tokenizer.check_length(text, max_model_len)
         # In transformers, a multimodal model's processor adds a BOS that the template lacks, and a

@@ -84,6 +84,8 @@ class SamplingDefaults:
         # A complete answer can be followed only by the end of the sequence, so that must stop it.
         if request.constrains_answer or not options.ignore_eos:
             stop_token_ids |= self._eos_token_ids
+            if request.end_of_calls_id is not None:
+                stop_token_ids |= {request.end_of_calls_id}
         return Sampling(
             max_tokens=max(1, max_tokens),  # With 0, one token is sampled and never shown.
             min_tokens=options.min_tokens,

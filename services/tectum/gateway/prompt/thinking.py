@@ -1,6 +1,6 @@
 """Whether a request's reasoning is separated from its answer, and where its prompt leaves off."""
 
-from tectum.gateway.output.reasoning import Thinking, phase_after, pick_reasoning_format
+from tectum.gateway.output.reasoning import QWEN3, Thinking, phase_after, pick_reasoning_format
 from tectum.gateway.prompt.tokenizer import ChatTokenizer
 from tectum.gateway.request import Conversation, GenerationOptions, GenerationRequest
 from tectum.models.spec import DecoderSpec
@@ -12,10 +12,12 @@ class ThinkingPolicy:
         self, parser_name: str | None, template: str, tokenizer: ChatTokenizer, spec: DecoderSpec
     ) -> None:
         self._format = pick_reasoning_format(parser_name, template)
-        self._tokenizer = tokenizer.backend
+        self._tokenizer = tokenizer
         # A gRPC client that was built before there was a field for reasoning would lose it without
-        # a sign. Such a client can only have used a dense attention model, and never with the flag.
-        self._may_have_old_clients = not (parser_name or spec.recurrent or spec.experts)
+        # a sign. Such a client can only have used a dense attention model with Qwen's tags, and
+        # never with the flag.
+        is_old_model = self._format is QWEN3 and not (spec.recurrent or spec.experts)
+        self._may_have_old_clients = is_old_model and not parser_name
 
     def check(self, request: GenerationRequest) -> None:
         """Refuse the options that cannot be honoured, because no thinking is told apart."""
@@ -33,6 +35,22 @@ class ThinkingPolicy:
                 f"{option} needs a format of thinking, and none is known (--reasoning-parser)"
             )
 
+    def with_begun_thinking(self, conversation: Conversation, rendered: str) -> str:
+        """Lets a message that is continued begin with thinking, even if its tags are special.
+
+        Those two tags are the only text of a chat that becomes control tokens.
+        """
+        begun = _begun_answer(conversation).lstrip()
+        format = self._format
+        is_models = conversation.messages[-1].role == "assistant"
+        if not (format and is_models and begun.startswith(format.start_tag)):
+            return rendered
+        start, end = map(self._tokenizer.escape, (format.start_tag, format.end_tag))
+        before, *pieces = rendered.rsplit(start, begun.count(format.start_tag))
+        if not pieces:
+            return rendered
+        return before + format.start_tag + start.join(pieces).replace(end, format.end_tag, 1)
+
     def after(self, conversation: Conversation, prompt: str) -> Thinking | None:
         """None if all that the model writes is to be the answer."""
         separates = conversation.separate_reasoning
@@ -41,16 +59,18 @@ class ThinkingPolicy:
         format = self._format
         if format is None or not separates:
             return None
-        begun_answer = ""
-        if conversation.continue_final_message:
-            parts = conversation.messages[-1].parts
-            begun_answer = "\n".join(part for part in parts if isinstance(part, str))
         return Thinking(
             format,
-            phase_after(format, prompt, begun_answer),
-            start_token_id=self._tokenizer.token_to_id(format.start_tag),
-            end_token_id=self._tokenizer.token_to_id(format.end_tag),
+            phase_after(format, prompt, _begun_answer(conversation)),
+            start_token_id=self._tokenizer.backend.token_to_id(format.start_tag),
+            end_token_id=self._tokenizer.backend.token_to_id(format.end_tag),
         )
+
+
+def _begun_answer(conversation: Conversation) -> str:
+    if not conversation.continue_final_message:
+        return ""
+    return "\n".join(part for part in conversation.messages[-1].parts if isinstance(part, str))
 
 
 def thinking_budget(options: GenerationOptions, max_model_len: int) -> int | None:

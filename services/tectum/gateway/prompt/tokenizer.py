@@ -33,6 +33,7 @@ class ChatTokenizer:
         self.backend: Tokenizer = self.hf.backend_tokenizer
         self.max_token_length = max(len(token) for token in self.backend.get_vocab())
         self.stop_token_ids = stop_token_ids(checkpoint, self.hf)
+        self.audio_token: str = self.hf.special_tokens_map.get("audio_token", "")
 
         control_tokens = {
             token_id: token
@@ -72,6 +73,10 @@ class ChatTokenizer:
             if text[start:end] in self._reserved_prefixes:
                 return text[:end] + self._marker + text[end:]
         return text
+
+    def disguise(self, word: str) -> str:
+        """For a template it is another word, and for the model the same."""
+        return word + self._marker
 
     def unescape(self, text: str) -> str:
         return text.replace(self._marker, "")

@@ -20,6 +20,7 @@ from tectum.gateway.prompt.grammar_rules import (
     check_grammar_length,
     json_rule,
     literal,
+    standalone_schema,
 )
 from tectum.gateway.request import Json, Tool
 from tectum.runtime.errors import InvalidRequest, quoted
@@ -103,7 +104,7 @@ def _value(name: str, tool: Tool, schema: ToolSchema, property_schema: Any) -> t
     if is_unquoted:
         strings = [text for branch in branches for text in _unquoted_strings(schema, branch)]
         return name, {f"{name}[lazy]": f"({' | '.join([*strings, *words])}) {_VALUE_END}"}
-    as_json = json_rule(_standalone(schema, property_schema), lenient=not tool.strict)
+    as_json = json_rule(standalone_schema(schema, property_schema), lenient=not tool.strict)
     either = " | ".join([f"{name}_json", *words])
     return name, {f"{name}_json": as_json, name: f"({either}) {_VALUE_END}"}
 
@@ -135,34 +136,3 @@ def _unquoted_strings(schema: ToolSchema, branch: Json) -> list[str]:
             f"minLength and maxLength are {quoted(least)} and {quoted(most)}, but must be integers"
         )
     return [f"(UNQUOTED & /(?s:.{{{least:d},{most}}})/)"]
-
-
-def _standalone(schema: ToolSchema, property_schema: Json) -> Json:
-    """A property's schema, with the parts of the tool's that it refers to as its own $defs."""
-    names: dict[str, str] = {}  # By reference.
-    pending: list[str] = []
-
-    def relinked(node: Any) -> Any:
-        if isinstance(node, list):
-            return [relinked(item) for item in node]
-        if not isinstance(node, dict):
-            return node
-        copy = {key: relinked(value) for key, value in node.items()}
-        # A reference that leads nowhere is left for llguidance to report.
-        if schema.target(reference := node.get("$ref")) is not None:
-            assert isinstance(reference, str)
-            if reference not in names:
-                names[reference] = f"part_{len(names)}"
-                pending.append(reference)
-            copy["$ref"] = f"#/$defs/{names[reference]}"
-        return copy
-
-    standalone: Json = relinked(property_schema)
-    definitions = {}
-    characters = 0
-    while pending:
-        reference = pending.pop()
-        definitions[names[reference]] = definition = relinked(schema.target(reference))
-        characters += len(str(definition))
-        check_grammar_length(characters)
-    return standalone | {"$defs": definitions} if definitions else standalone

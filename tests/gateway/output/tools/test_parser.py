@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 import pytest
 
+from tectum.gateway.output.detokenizer import TOKEN_MARK
 from tectum.gateway.output.text_reader import TextReader
 from tectum.gateway.output.tools.calls import merged
-from tectum.gateway.output.tools.formats import LLAMA, QWEN, QWEN_XML
+from tectum.gateway.output.tools.formats import GEMMA4, LLAMA, QWEN, QWEN_XML
 from tectum.gateway.output.tools.parameter_types import ToolSchema
 from tectum.gateway.output.tools.parser import ToolParser
-from tests.support.texts import NOW, OSLO, WEATHER_SCHEMA, every_cutting, llama, qwen, xml
+from tectum.gateway.request import MAX_JSON_DEPTH
+from tests.support.texts import NOW, OSLO, WEATHER_SCHEMA, every_cutting, gemma, llama, qwen, xml
 
-FORMATS = [(QWEN, qwen), (LLAMA, llama), (QWEN_XML, xml)]
+FORMATS = [(QWEN, qwen), (LLAMA, llama), (QWEN_XML, xml), (GEMMA4, gemma)]
 each_format = pytest.mark.parametrize(("format", "write"), FORMATS)
 STRING, NULL, INTEGER = {"type": "string"}, {"type": "null"}, {"type": "integer"}
 
@@ -86,6 +88,13 @@ def hermes(body):
         (QWEN_XML, xml("time", {"zone": 2}), "", [("time", {"zone": 2})]),
         (QWEN_XML, "So " + xml("unknown", {"a": 1}), None, []),
         (QWEN_XML, "<tool_call>\n<function=wea", None, []),
+        (GEMMA4, f"Let me see.\n{gemma(*OSLO)}{gemma(*NOW)}", "Let me see.", [OSLO, NOW]),
+        (GEMMA4, f"{gemma(*OSLO)}Done.", "Done.", [OSLO]),
+        (GEMMA4, gemma(*OSLO).removesuffix("<tool_call|>"), "", [OSLO]),
+        (GEMMA4, f"<|tool_call> opens one: {gemma(*NOW)}", "<|tool_call> opens one:", [NOW]),
+        (GEMMA4, "So " + gemma("unknown", {"a": "b"}), None, []),
+        (GEMMA4, "<|tool_call>call:time()<tool_call|>", None, []),
+        (GEMMA4, "<|tool_call>call:wea", None, []),
     ],
 )
 def test_calls_are_read_alike_however_the_text_is_cut(format, text, content, calls):
@@ -101,6 +110,7 @@ def test_calls_are_read_alike_however_the_text_is_cut(format, text, content, cal
     [
         *("", "\n", " two\n\n  lines \n", 'a "b" \\ \\" \t 你好', "12", "None", "null", '{"a": 1}'),
         *("</tool_call>", "<parameter=x>", "a\n</parameter>\nb", "</parameter>", "</function>"),
+        *("}<tool_call|>", "<|tool_call>call:time{}", "a,b:[{", '<|"'),
     ],
 )
 def test_a_string_is_kept_as_it_is(format, write, city):
@@ -181,6 +191,64 @@ def test_arguments_are_sent_before_they_end(format, write, schema, value):
     assert (delta.name, delta.arguments) == ("weather", json.dumps({"x": value}).split(" then")[0])
 
 
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("{a:-12,b:0.5,c:1e-05,d:0}", {"a": -12, "b": 0.5, "c": 1e-05, "d": 0}),
+        ("{a:[true,false,null,True,None]}", {"a": [True, False, None, True, None]}),
+        (
+            '{a:{b:[{c:<|"|>1<|"|>},[],{}]},d:[[1],[2]]}',
+            {"a": {"b": [{"c": "1"}, [], {}]}, "d": [[1], [2]]},
+        ),
+        ('{ a : [ 1 , 2 , ] ,\n b : <|"|> c <|"|> , }', {"a": [1, 2], "b": " c "}),
+        (
+            '{my key:1,$f[é].x,y:2,it"s:3,7:4,:5}',
+            {"my key": 1, "$f[é].x,y": 2, 'it"s': 3, "7": 4, "": 5},
+        ),
+        (
+            '{xml:lang:<|"|>no<|"|>,a:b:c:{},dc:year:2020}',
+            {"xml:lang": "no", "a:b:c": {}, "dc:year": 2020},
+        ),
+        ('{<|"|>a:{}<|"|>:1}', {"a:{}": 1}),
+        ('{"a\\n": "b\\"}", "c": {"d": ["e"]}}', {"a\n": 'b"}', "c": {"d": ["e"]}}),
+        (
+            "{a:New York,b:12:30,c:007,d:NaN,e:'x'}",
+            {"a": "New York", "b": "12:30", "c": "007", "d": "NaN", "e": "x"},
+        ),
+    ],
+)
+def test_gemmas_arguments_become_json(written, arguments):
+    text = f"<|tool_call>call:weather{written}<tool_call|>"
+    result = read(GEMMA4, text, schema={"properties": {"dc:year": INTEGER}})
+    assert (result.text, result.streamed) == (
+        "",
+        [("weather", json.dumps(arguments, ensure_ascii=False))],
+    )
+
+
+def test_a_string_that_gemmas_quote_token_opens_may_spell_that_token():
+    start, quote = f"<|tool_call>{TOKEN_MARK}", f'<|"|>{TOKEN_MARK}'
+    text = f'{start}call:weather{{city:{quote}a<|"|>,b:{start}{quote}}}<tool_call|>{quote}'
+    result = read(GEMMA4, text)
+    assert result.well_formed == [("weather", {"city": 'a<|"|>,b:<|tool_call>'})]
+    assert result.text == '<|"|>'
+
+
+def test_under_a_grammar_only_gemmas_own_token_begins_a_call():
+    bound = gemma(*NOW).replace(">", f">{TOKEN_MARK}", 1)
+    result = read(GEMMA4, gemma(*OSLO) + bound, needs_start_token=True)
+    assert (result.text, result.well_formed) == (gemma(*OSLO), [NOW])
+
+
+def test_gemmas_nesting_is_bounded_and_the_rest_is_text():
+    def nested(depth):
+        return f"<|tool_call>call:weather{{a:{'[' * (depth - 1)}{']' * (depth - 1)}}}"
+
+    assert read_pieces(GEMMA4, [nested(MAX_JSON_DEPTH)]).well_formed
+    assert not read_pieces(GEMMA4, [nested(MAX_JSON_DEPTH + 1)]).well_formed
+    assert read_pieces(GEMMA4, [nested(10**5)], broken_calls_as_text=True).text == nested(10**5)
+
+
 def test_parameters_that_refer_to_one_enum_share_its_values():
     properties = {f"p{index}": {"$ref": "#/$defs/Big"} for index in range(1000)}
     schema = {"properties": properties, "$defs": {"Big": {"enum": [*map(str, range(1000))]}}}
@@ -207,10 +275,16 @@ def test_a_call_that_is_cut_off_is_never_completed(format, write):
         (QWEN, hermes('{"name": "weather", "arguments": {"a": [1}'), '{"a": [1}\n', ""),
         (QWEN_XML, xml("weather", {"a": "[1"}), '{"a": [1}', ""),
         (QWEN_XML, "<tool_call>\n<function=weather>\nOslo", "{", "Oslo"),
+        (GEMMA4, "<|tool_call>call:weather{a:[1}<tool_call|>", '{"a": [1', "}<tool_call|>"),
+        (GEMMA4, "<|tool_call>call:weather{a:1<tool_call|>", "{", "a:1<tool_call|>"),
+        (GEMMA4, "<|tool_call>call:weather{a:1,b}<tool_call|>", '{"a": 1', ",b}<tool_call|>"),
+        (GEMMA4, '<|tool_call>call:weather{a:b<|"|>}', "{", 'a:b<|"|>}'),
+        (GEMMA4, "<|tool_call>call:weather{a:[1,,2]}", '{"a": [1', ",,2]}"),
+        (GEMMA4, "<|tool_call>call:weather{a:[[][]]}", '{"a": [[]', "[]]}"),
     ],
 )
 def test_a_malformed_call_spoils_no_later_one(format, broken, arguments, text):
-    both = broken + (qwen if format is QWEN else xml)(*NOW)
+    both = broken + next(write(*NOW) for known, write in FORMATS if known is format)
     schema = {"properties": {"a": {"type": "array"}}}
     streamed = [("weather", arguments), ("time", "{}")]
     assert read(format, both, schema=schema) == Read(text, streamed, [NOW])

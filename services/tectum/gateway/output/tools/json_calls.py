@@ -77,14 +77,14 @@ def _read_value(reader: TextReader, sink: Sink) -> Reading[None]:
         yield from reader.accept(mark)
         sink(mark)
         if mark == '"':
-            yield from _read_rest_of_string(reader, sink)
+            yield from read_rest_of_string(reader, sink)
         else:
             depth += 1 if mark in "{[" else -1
         if depth == 0:
             return
 
 
-def _read_rest_of_string(reader: TextReader, sink: Sink) -> Reading[None]:
+def read_rest_of_string(reader: TextReader, sink: Sink) -> Reading[None]:
     mark = None
     while mark not in ('"', ""):
         mark = yield from reader.through(('"', '\\"', "\\\\"), sink)

@@ -7,6 +7,7 @@ that then breaks off, or turns out malformed, remains a call, with arguments tha
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tectum.gateway.output.detokenizer import TOKEN_MARK, unmarked
 from tectum.gateway.output.text_reader import (
     WHITESPACE,
     Reading,
@@ -39,10 +40,17 @@ class ToolParser:
         *,
         parallel: bool = True,
         broken_calls_as_text: bool = False,
+        needs_start_token: bool = False,
     ) -> None:
+        """A grammar binds only a call that begins with the start tag's own token. So under one,
+        `needs_start_token` keeps other tokens that spell a special start tag from beginning a call.
+        """
         self.takes_one_call = not parallel
         self.has_well_formed_call = False
-        self._format = format
+        self.format = format
+        self._start_mark = format.start_tag
+        if needs_start_token:
+            self._start_mark = format.special_tokens.get(format.start_tag, format.start_tag)
         self._tools = tools
         self._broken_calls_as_text = broken_calls_as_text
         self._num_calls = 0
@@ -63,13 +71,14 @@ class ToolParser:
         """The text and the pieces of calls that are now certain."""
         self._reader.add(text, last=last)
         next(self._parsing, None)
-        parsed = ParsedText(take_joined(self._new_text), merged(self._new_deltas), self._new_calls)
+        certain_text = unmarked(take_joined(self._new_text))
+        parsed = ParsedText(certain_text, merged(self._new_deltas), self._new_calls)
         self._new_deltas.clear()
         self._new_calls = []
         return parsed
 
     def _parse(self) -> Reading[None]:
-        if self._format.start_tag:
+        if self.format.start_tag:
             yield from self._parse_with_tags()
         else:
             yield from self._parse_without_tags()
@@ -77,7 +86,7 @@ class ToolParser:
             self._text.flush()
 
     def _parse_with_tags(self) -> Reading[None]:
-        marks = (self._format.start_tag,)
+        marks = (self._start_mark,)
         while not self.has_its_one_call and (yield from self._reader.until(marks, self._text.add)):
             yield from self._read_call()
 
@@ -95,11 +104,12 @@ class ToolParser:
         """Returns whether it was one. If not, the separator before it is text too."""
         reader = self._reader
         call = CallInProgress(self._num_calls, self._tools, reader, self._new_deltas.append)
-        yield from reader.accept(self._format.start_tag)
-        ends_in_order = yield from self._format.read_call(reader, call)
-        if ends_in_order and self._format.end_tag:
+        yield from reader.accept(self.format.start_tag)
+        yield from reader.accept(TOKEN_MARK)
+        ends_in_order = yield from self.format.read_call(reader, call)
+        if ends_in_order and self.format.end_tag:
             yield from reader.skip()
-            yield from reader.accept(self._format.end_tag, may_be_cut=True)
+            yield from reader.accept(self.format.end_tag, may_be_cut=True)
         unused = reader.stop_recording()
 
         if not call.has_begun or (self._broken_calls_as_text and not call.well_formed):
