@@ -11,7 +11,7 @@ SOURCE = ROOT / "services/tectum"
 # The two tables that say what serves an architecture, and what serves a text_config.
 TABLES = {SOURCE / "models/registry.py", SOURCE / "models/backbones.py"}
 # vLLM names its parsers of tool calls and of reasoning after models. Those names are of formats.
-PARSER_NAMES = {"llama", "mistral", "qwen3"}
+PARSER_NAMES = {"gemma4", "llama", "mistral", "qwen3"}
 
 
 def names_in(code):
@@ -38,7 +38,7 @@ def test_no_code_outside_a_family_has_its_name():
     for file in set(SOURCE.rglob("*.py")) - TABLES:
         if file.is_relative_to(SOURCE / "models/families"):
             continue
-        names = names_in(file.read_text())
+        names = names_in(file.read_text()) - {"gemm"}  # AWQ's layout, and no part of "gemma".
         if not file.is_relative_to(SOURCE / "models"):
             names -= PARSER_NAMES
         if names:

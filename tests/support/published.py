@@ -392,6 +392,69 @@ QWEN3_5_35B = PublishedModel(
     },
 )
 
+
+def _block_fp8(config, patterns):
+    """No FP8 index was at hand. Experts are taken to be modules, each with its own scales."""
+    stored = {}
+    for name, shape in patterns.items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            experts, _, stack = name.rpartition(".")
+            count, outputs, inputs = shape
+            module, fused = ("down_proj", 1) if stack == "down_proj" else ("{gate,up}_proj", 2)
+            name, shape = (
+                f"{experts}.{{0..{count - 1}}}.{module}.weight",
+                (outputs // fused, inputs),
+            )
+        stored[name] = shape
+        if re.fullmatch(r"model\.(language_model\.)?layers\..*_proj(_qkv|_z)?\.weight", name):
+            stored[f"{name}_scale_inv"] = tuple(side // 128 for side in shape)
+    method = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    return PublishedModel(config | {"quantization_config": method}, stored)
+
+
+_QWEN3_5_122B_TEXT = _QWEN3_5_MOE_TEXT | {
+    "hidden_size": 3072,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "linear_num_value_heads": 64,
+    "moe_intermediate_size": 1024,
+    "shared_expert_intermediate_size": 1024,
+}
+QWEN3_5_122B_FP8 = _block_fp8(
+    QWEN3_5_35B.config
+    | {
+        "text_config": _QWEN3_5_122B_TEXT,
+        "vision_config": _LARGE_TOWER | {"out_hidden_size": 3072},
+    },
+    {
+        "lm_head.weight": (248320, 3072),
+        **qwen3_5_text(_QWEN3_5_122B_TEXT),
+        **_qwen3_tower(27, 1152, 4304, 3072, deepstack=False),
+    },
+)
+QWEN3_32B_FP8 = _block_fp8(
+    {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "hidden_size": 5120,
+        "intermediate_size": 25600,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+    },
+    {
+        "{lm_head,model.embed_tokens}.weight": (151936, 5120),
+        "model.norm.weight": (5120,),
+        **_under("model.layers.{0..63}", _norms_and_mlp(5120, 25600)),
+        **_attention("model.layers.{0..63}.self_attn", 5120, 8192, 1024),
+        "model.layers.{0..63}.self_attn.{q,k}_norm.weight": (128,),
+    },
+)
+
 _CROSS_LAYERS = [3, 8, 13, 18, 23, 28, 33, 38]
 _CROSS = ",".join(str(n) for n in _CROSS_LAYERS)
 _NOT_CROSS = ",".join(str(n) for n in range(40) if n not in _CROSS_LAYERS)
@@ -513,6 +576,173 @@ LLAVA_NEXT_VIDEO_7B = PublishedModel(
     },
 )
 
+
+def _gemma_layer(hidden, intermediate):
+    norms = {"{pre,post}_feedforward_layernorm.weight": (hidden,)}
+    return _norms_and_mlp(hidden, intermediate) | norms
+
+
+def _gemma_attention(hidden, heads, kv_heads, head_size):
+    attention = _attention("self_attn", hidden, heads * head_size, kv_heads * head_size)
+    return attention | {"self_attn.{q,k}_norm.weight": (head_size,)}
+
+
+_SIGLIP_TOWER = {
+    **_with_bias("embeddings.patch_embedding", 1152, 3, 14, 14),
+    "embeddings.position_embedding.weight": (4096, 1152),
+    **_with_bias("post_layernorm", 1152),
+    **_with_bias("encoder.layers.{0..26}.layer_norm{1,2}", 1152),
+    **_with_bias("encoder.layers.{0..26}.self_attn.{q,k,v,out}_proj", 1152, 1152),
+    **_with_bias("encoder.layers.{0..26}.mlp.fc1", 4304, 1152),
+    **_with_bias("encoder.layers.{0..26}.mlp.fc2", 1152, 4304),
+}
+_SO400M = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 27,
+}
+GEMMA_3_4B = PublishedModel(
+    config={
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        # The heads, the vocabulary and the context are left to transformers' defaults.
+        "text_config": {
+            "model_type": "gemma3_text",
+            "hidden_size": 2560,
+            "intermediate_size": 10240,
+            "num_hidden_layers": 34,
+            "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+            "sliding_window": 1024,
+        },
+        "vision_config": _SO400M | {"image_size": 896, "patch_size": 14, "vision_use_head": False},
+    },
+    patterns={
+        "language_model.model.embed_tokens.weight": (262208, 2560),
+        "language_model.model.norm.weight": (2560,),
+        **_under(
+            "language_model.model.layers.{0..33}",
+            _gemma_layer(2560, 10240) | _gemma_attention(2560, 8, 4, 256),
+        ),
+        **_under("vision_tower.vision_model", _SIGLIP_TOWER),
+        "multi_modal_projector.mm_input_projection_weight": (1152, 2560),
+        "multi_modal_projector.mm_soft_emb_norm.weight": (1152,),
+    },
+)
+
+
+def _gemma4(text, vision, period, layer_of, more_patterns):
+    """No index was at hand, so its tensors are named as in transformers' own model."""
+    hidden, size = text["hidden_size"], vision["hidden_size"]
+    is_full = [index % period == period - 1 for index in range(text["num_hidden_layers"])]
+    kinds = ["full_attention" if full else "sliding_attention" for full in is_full]
+    block = _gemma_layer(size, vision["intermediate_size"])
+    block |= _gemma_attention(size, *[vision["num_attention_heads"]] * 2, vision["head_dim"])
+    block = {name.replace("_proj.", "_proj.linear."): shape for name, shape in block.items()}
+    if vision.get("use_clipped_linears"):
+        bounds = "_proj.{input,output}_{min,max}"
+        block |= {"self_attn.{q,k,v,o}" + bounds: (), "mlp.{gate,up,down}" + bounds: ()}
+    patterns = {
+        "language_model.embed_tokens.weight": (262144, hidden),
+        "language_model.norm.weight": (hidden,),
+        "vision_tower.patch_embedder.input_proj.weight": (size, 768),
+        "vision_tower.patch_embedder.position_embedding_table": (2, 10240, size),
+        **_under(f"vision_tower.encoder.layers.{{0..{vision['num_hidden_layers'] - 1}}}", block),
+        "embed_vision.embedding_projection.weight": (hidden, size),
+    }
+    for index, full in enumerate(is_full):
+        layer = layer_of(index, full) | {"layer_scalar": (1,)}
+        patterns |= _under(f"language_model.layers.{index}", layer)
+    config = {
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "model_type": "gemma4",
+        "text_config": text | {"layer_types": kinds, "final_logit_softcapping": 30.0},
+        "vision_config": vision | {"rope_parameters": {"rope_theta": 100, "rope_type": "default"}},
+    }
+    return PublishedModel(config, _under("model", patterns | more_patterns))
+
+
+def _e2b_layer(index, is_full):
+    head_size = 512 if is_full else 256
+    layer = _gemma_layer(1536, 6144) | _gemma_attention(1536, 8, 1, head_size)
+    if index >= 15:
+        layer = _gemma_layer(1536, 12288) | {
+            "self_attn.q_proj.weight": (8 * head_size, 1536),
+            "self_attn.q_norm.weight": (head_size,),
+            "self_attn.o_proj.weight": (1536, 8 * head_size),
+        }
+    return layer | {
+        "per_layer_input_gate.weight": (256, 1536),
+        "per_layer_projection.weight": (1536, 256),
+        "post_per_layer_input_norm.weight": (1536,),
+    }
+
+
+def _a4b_layer(index, is_full):
+    attention = _gemma_attention(2816, 16, *((2, 512) if is_full else (8, 256)))
+    if is_full:
+        attention["self_attn.k_proj.weight"] = attention.pop("self_attn.{k,v}_proj.weight")
+    return {
+        **_gemma_layer(2816, 2112),
+        **attention,
+        "router.proj.weight": (128, 2816),
+        "router.scale": (2816,),
+        "router.per_expert_scale": (128,),
+        "experts.gate_up_proj": (128, 1408, 2816),
+        "experts.down_proj": (128, 2816, 704),
+        "pre_feedforward_layernorm_2.weight": (2816,),
+        "post_feedforward_layernorm_{1,2}.weight": (2816,),
+    }
+
+
+GEMMA_4_E2B = _gemma4(
+    {
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 35,
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+    },
+    {
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_attention_heads": 12,
+        "num_hidden_layers": 16,
+        "head_dim": 64,
+        "use_clipped_linears": True,
+    },
+    5,
+    _e2b_layer,
+    {
+        "language_model.embed_tokens_per_layer.weight": (262144, 8960),
+        "language_model.per_layer_model_projection.weight": (8960, 1536),
+        "language_model.per_layer_projection_norm.weight": (256,),
+    },
+)
+GEMMA_4_26B_A4B = _gemma4(
+    {
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "use_bidirectional_attention": "vision",
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    _SO400M | {"num_key_value_heads": 16, "head_dim": 72, "standardize": True},
+    6,
+    _a4b_layer,
+    {"vision_tower.std_{bias,scale}": (1152,)},
+)
+
 # The AWQ checkpoints leave most of the tower's config to transformers' defaults.
 PUBLISHED = {
     "LLaVA-NeXT-Video-7B-hf": LLAVA_NEXT_VIDEO_7B,
@@ -525,4 +755,9 @@ PUBLISHED = {
     "Qwen3-VL-30B-A3B-Instruct": QWEN3_VL_30B,
     "Qwen3.5-0.8B": QWEN3_5_0_8B,
     "Qwen3.5-35B-A3B": QWEN3_5_35B,
+    "Qwen3.5-122B-A10B-FP8": QWEN3_5_122B_FP8,
+    "Qwen3-32B-FP8": QWEN3_32B_FP8,
+    "gemma-3-4b-it": GEMMA_3_4B,
+    "gemma-4-26B-A4B-it": GEMMA_4_26B_A4B,
+    "gemma-4-E2B-it": GEMMA_4_E2B,
 }

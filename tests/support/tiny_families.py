@@ -150,6 +150,34 @@ def qwen_token_ids(tokenizer):
     }
 
 
+def glm_ocr(folder):
+    """As in the published one, the heads together are wider than the residual stream."""
+    tokenizer = tiny_tokenizers.glm(folder)
+    rope = {"rope_type": "default", "rope_theta": 100, "mrope_section": [4, 6, 6]}
+    text = _TEXT | {
+        "vocab_size": tokenizer.get_vocab_size() + 5,
+        "head_dim": 32,
+        "rope_parameters": rope | {"partial_rotary_factor": 1.0},
+    }
+    vision = {
+        "depth": 2,
+        "hidden_size": 48,
+        "intermediate_size": 72,
+        "num_heads": 2,
+        "out_hidden_size": text["hidden_size"],
+        "rms_norm_eps": 0.01,  # Large enough that a norm with any other would show.
+    }
+    images = {
+        "image_processor_type": "Glm46VImageProcessor",
+        "processor_class": "Glm46VProcessor",
+        "size": {"shortest_edge": 112**2, "longest_edge": 2 * 24 * 28**2},
+    }
+    write_json(folder / "preprocessor_config.json", images | _COLOURS)
+    config = {"text_config": text, "vision_config": vision}
+    config["image_token_id"] = tokenizer.token_to_id("<|image|>")
+    return build(folder, "GlmOcrForConditionalGeneration", "glm_ocr", config, {})
+
+
 def mllama(folder):
     image_token = tiny_tokenizers.llama(folder).token_to_id("<|image|>")
     rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -281,6 +309,7 @@ WITH_MEDIA = {
         qwen3_vl_moe,
         qwen3_5,
         qwen3_5_moe,
+        glm_ocr,
         mllama,
         llava_next_video,
         tiny_gemmas.gemma3,

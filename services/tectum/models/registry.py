@@ -31,6 +31,7 @@ FAMILIES = {
     "Gemma3ForConditionalGeneration": Family("gemma3", takes_media=True),
     "Gemma4ForCausalLM": Family("gemma4", takes_media=False),
     "Gemma4ForConditionalGeneration": Family("gemma4", takes_media=True),
+    "GlmOcrForConditionalGeneration": Family("glm_ocr", takes_media=True),
     "Idefics3ForConditionalGeneration": Family("smolvlm", takes_media=True),
     "LlamaForCausalLM": Family("llama", takes_media=False),
     "LlavaNextVideoForConditionalGeneration": Family("llava_next_video", takes_media=True),

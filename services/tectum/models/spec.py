@@ -83,6 +83,8 @@ class DecoderSpec:
     mlp_bias: bool
     tied_embeddings: bool
     rotary: RotarySpec | None
+    # The rotary embedding pairs a head's two halves. Otherwise it pairs neighbours, as in GPT-J.
+    neox_style: bool = True
     qk_norms: bool = False  # Each head of the queries and keys has an RMSNorm.
     norm_offset: float = 0  # The RMSNorms multiply by this plus their weight.
     gated_attention: bool = False  # q_proj also gives a gate for each head's output.

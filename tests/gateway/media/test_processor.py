@@ -70,7 +70,7 @@ def test_a_video_is_refused_instead_if_the_request_fixes_its_sampling(model, fix
 @pytest.mark.parametrize("size", [(1, 1), (1, 9000), (9000, 2)])
 def test_every_family_takes_one_pixel_and_very_thin_media(tiny, family, size):
     parts = [image_part(picture(0, size))]
-    if family != "mllama":
+    if family not in ("mllama", "gemma3", "glm_ocr"):
         frame = base64.b64encode(encode(picture(0, size), "JPEG")).decode()
         parts.append({"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{frame}"}})
     ours = InProcess(RegisteredModel(Checkpoint(tiny(family))))

@@ -61,6 +61,9 @@ class SelfAttention:
         self._is_partial = bool(spec.rotary and 2 * len(spec.rotary.frequencies) < spec.head_size)
         own_queries, own_keys = (shard.stop - shard.start for shard in (query_shard, kv_shard))
         q_outputs: OutputShard = query_shard
+        k_outputs: OutputShard = kv_shard
+        if not spec.neox_style:
+            q_outputs, k_outputs = (_evens_then_odds(spec, s) for s in (query_shard, kv_shard))
         q_parts = 1
         if spec.gated_attention:
             q_outputs, q_parts = _queries_then_gates(spec, query_shard), 2
@@ -77,7 +80,7 @@ class SelfAttention:
             {f"{name}.q_proj": q_parts * q_size} | kv_projections,
             spec.hidden_size,
             bias=spec.qkv_bias,
-            output_shards=[q_outputs, *[kv_shard] * len(kv_projections)],
+            output_shards=[q_outputs, k_outputs, kv_shard][: 1 + len(kv_projections)],
         )
         self._q_norm = self._k_norm = self._v_norm_weight = None
         if spec.qk_norms and shares_kv:
@@ -136,6 +139,14 @@ class SelfAttention:
             self._backend.partial_rotary(x, *cos_sin, self._spec.head_size)
         elif cos_sin:
             self._backend.rotary(x, *cos_sin)
+
+
+def _evens_then_odds(spec: DecoderSpec, shard: slice) -> Tensor:
+    """An order of each head's features in which the kernels' rotation pairs former neighbours.
+
+    Queries and keys are reordered alike, so their products stay the same.
+    """
+    return torch.arange(shard.start, shard.stop).view(-1, spec.head_size // 2, 2).mT.flatten()
 
 
 def _queries_then_gates(spec: DecoderSpec, query_shard: slice) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tectum.models.layers.linear import AdapterRows
-from tectum.models.loading.loader import Loader
+from tectum.models.loading.loader import Loader, OutputShard
 from tectum.models.spec import DecoderSpec
 from tectum_kernels import Activation
 
@@ -28,12 +28,13 @@ class Mlp:
         *up, down = [f"{prefix}.{name}" for name in names]
         inputs, intermediate, outputs = sizes
         shard = loader.ranks.shard(intermediate, loader.alignment)
+        up_outputs = dict.fromkeys(up, intermediate)
+        up_shards: list[OutputShard] = [shard] * len(up)
+        if activation.is_gated and len(up) == 1:  # The checkpoint has fused the gate and the rest.
+            up_outputs = dict.fromkeys(up, 2 * intermediate)
+            up_shards = [torch.arange(2 * intermediate).view(2, -1)[:, shard].flatten()]
         self._up_proj = loader.linear(
-            dict.fromkeys(up, intermediate),
-            inputs,
-            bias=bias,
-            activation=activation,
-            output_shards=[shard] * len(up),
+            up_outputs, inputs, bias=bias, activation=activation, output_shards=up_shards
         )
         self._down_proj = loader.linear({down: outputs}, intermediate, bias=bias, input_shard=shard)
 

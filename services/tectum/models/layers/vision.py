@@ -57,6 +57,7 @@ class BlockLayout:
     output: str = "self_attn.out_proj"
     mlp: tuple[str, ...] = ("fc1", "fc2")
     gates: tuple[str, ...] = ()  # Scalars whose tanh weighs the attention and the MLP.
+    qk_norms: tuple[str, ...] = ()  # An RMSNorm for each head of the queries, and of the keys.
     attention_bias: bool = True
     layer_norms: bool = True  # Otherwise they are RMSNorms.
 
@@ -137,6 +138,10 @@ class VisionBlock(TowerBlock):
         )
         projections = {f"{name}.{part}": 3 * size // len(layout.qkv) for part in layout.qkv}
         self._qkv_proj = loader.linear(projections, size, bias=bias)
+        self._qk_norms = [
+            Norm(loader, f"{name}.{norm}", self._head_size, spec.norm_epsilon)
+            for norm in layout.qk_norms
+        ]
         self._o_proj = loader.linear({f"{name}.{layout.output}": size}, size, bias=bias)
         sizes = (size, spec.intermediate_size, size)
         self._mlp = Mlp(loader, f"{name}.mlp", layout.mlp, sizes, Activation[spec.activation])
@@ -144,6 +149,8 @@ class VisionBlock(TowerBlock):
 
     def _project(self, residual: Tensor, cos_sin: CosSin | None) -> tuple[Tensor, Tensor, Tensor]:
         queries, keys, values = self._qkv_proj(self._attention_norm(residual)).chunk(3, 1)
+        for norm, heads in zip(self._qk_norms, (queries, keys), strict=False):
+            norm.per_head(heads)
         if cos_sin:
             self._backend.rotary(queries, *cos_sin)
             self._backend.rotary(keys, *cos_sin)

@@ -31,6 +31,7 @@ class TowerTraits:
     merger_norm: str = "norm"
     merger_mlp: tuple[str, ...] = ("linear_fc1", "linear_fc2")
     layer_norms: bool = True  # Otherwise they are RMSNorms.
+    qk_norms: bool = False
     patch_bias: bool = True
     timestamps: bool = True  # A frame's time is given as text, and not by its position.
     clip_budget: bool = True  # All frames of a clip share the video's range of pixels.
@@ -86,7 +87,7 @@ def with_tower(
     tower = tower_spec(
         vision,
         images,
-        layer_norm_eps=1e-6,
+        layer_norm_eps=vision.get("rms_norm_eps", 1e-6),
         num_hidden_layers=vision["depth"],
         num_attention_heads=vision["num_heads"],
     )

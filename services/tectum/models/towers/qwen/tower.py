@@ -47,8 +47,18 @@ class PatchMerger:
         return self._mlp(self._norm(patches.view(-1, self._norm_width)).view(-1, self._width))
 
 
+# Given the tower's name, it loads what makes tokens of the last block's patches.
+LoadMerger = Callable[[Loader, str, QwenVlSpec], Callable[[Tensor], Tensor]]
+
+
+def _load_merger(loader: Loader, tower: str, spec: QwenVlSpec) -> PatchMerger:
+    return PatchMerger(loader, f"{tower}.merger", spec)
+
+
 class QwenVlTower:
-    def __init__(self, loader: Loader, spec: QwenVlSpec) -> None:
+    def __init__(
+        self, loader: Loader, spec: QwenVlSpec, load_merger: LoadMerger = _load_merger
+    ) -> None:
         self.largest_unit_rows = MAX_FRAME_PIXELS // spec.token_size**2
         self._backend = loader.backend
         self._spec = spec
@@ -73,11 +83,12 @@ class QwenVlTower:
             qkv=("attn.qkv",),
             output="attn.proj",
             mlp=spec.traits.mlp,
+            qk_norms=("attn.q_norm", "attn.k_norm") if spec.traits.qk_norms else (),
             layer_norms=spec.traits.layer_norms,
         )
         blocks = loader.layers(f"{name}.blocks", tower.layers)
         self._blocks = [VisionBlock(loader, block, tower, layout) for block in blocks]
-        self._merger = PatchMerger(loader, f"{name}.merger", spec)
+        self._merger = load_merger(loader, name, spec)
         self._deepstack = {
             block: PatchMerger(
                 loader, f"{name}.deepstack_merger_list.{number}", spec, norm_after_merge=True

@@ -1,0 +1,1 @@
+"""GLM-OCR: a variant of Qwen's tower, on a decoder with sandwich norms."""
