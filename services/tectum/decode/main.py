@@ -50,6 +50,10 @@ async def serve(service: Service) -> None:
     await service.set_ready(True)
     tokens = limits.num_blocks * limits.block_size
     logger.info("ready: a context of %d tokens, and a KV cache of %d", limits.max_model_len, tokens)
+    if limits.sliding_window:
+        longest = limits.max_model_len
+        held = limits.blocks_for_windows(longest, longest, n=1, chunk=1) * limits.block_size
+        logger.info("a sequence's sliding windows take the room of up to %d more tokens", held)
 
     event_loop = asyncio.get_running_loop()
 
