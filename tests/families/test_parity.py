@@ -29,10 +29,16 @@ TOKENS = 48
 WIDE, TALL = picture(0, (150, 90)), picture(1, (50, 100))
 SCENES = [picture(seed, (112, 84)) for seed in range(2, 7)]  # An odd number.
 # Mllama has pages of both kinds, so it is preempted in both ways.
-SWAPPING = {"qwen2_vl", "qwen3_vl", "qwen3_5", "mllama", "qwen2", "qwen3_moe", "opt"}
-RUNS = [(name, "swap" if name in SWAPPING else "recompute") for name in FAMILIES] + [
-    ("mllama", "recompute")
-]
+SWAPPING = {"qwen2_vl", "qwen3_vl", "qwen3_5", "mllama", "gemma4", "qwen2", "qwen3_moe", "opt"}
+# Their prompts are long. test_gemma.py makes the same comparisons without the services.
+SLOW = {"gemma4", "gemma4_e2b", "gemma4_moe"}
+RUNS = [
+    pytest.param(
+        (name, "swap" if name in SWAPPING else "recompute"),
+        marks=pytest.mark.slow if name in SLOW else (),
+    )
+    for name in FAMILIES
+] + [("mllama", "recompute")]
 
 
 class ServedFamily:
@@ -80,8 +86,12 @@ def test_each_case_matches_alone_and_then_from_the_prefix_cache(family):
         first, again = ask(), ask()
         family.expected[name].assert_matches(first)
         assert first.cached_tokens == 0 < again.cached_tokens
-        if not family.reference.ours.spec.decoder.recurrent:  # There, a hit ends at a snapshot.
-            assert again.cached_tokens == (len(first.prompt_token_ids) - 1) // 16 * 16
+        spec = family.reference.ours.spec.decoder
+        in_full_blocks = (len(first.prompt_token_ids) - 1) // 16 * 16
+        if spec.has_bidirectional_spans and name != "text":  # A hit may go on to an image's end.
+            assert again.cached_tokens >= in_full_blocks
+        elif not spec.recurrent:  # There, a hit ends at a snapshot.
+            assert again.cached_tokens == in_full_blocks
         assert again.choices == first.choices
 
 

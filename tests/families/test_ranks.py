@@ -5,12 +5,13 @@ from functools import partial
 import psutil
 import pytest
 
-from tests.support import fine_tunes, tiny_families
+from tests.support import fine_tunes, tiny_families, tiny_gemmas
 from tests.support.media import image_part, picture, user
+from tests.support.reference import Reference
 from tests.support.server import eventually, serving
 
 QUESTIONS = [user("Why is the sky blue?"), user(image_part(picture(0, (150, 90))), "What is it?")]
-FLAGS = ["--dtype=float32", "--max-num-batched-tokens=16", "--max-model-len=96"]
+FLAGS = ["--dtype=float32", "--max-num-batched-tokens=16", "--max-model-len=128"]
 
 
 @pytest.mark.parametrize(
@@ -23,6 +24,10 @@ FLAGS = ["--dtype=float32", "--max-num-batched-tokens=16", "--max-model-len=96"]
         pytest.param("qwen3_vl_moe", 2, marks=pytest.mark.slow),
         pytest.param("qwen3_5", 2, marks=pytest.mark.slow),
         pytest.param("awq experts", 2, marks=pytest.mark.slow),
+        pytest.param("gemma3", 2, marks=pytest.mark.slow),
+        # Two ranks split the sliding layers' KV heads, and each has the full layers' only one.
+        pytest.param("gemma4_moe", 2, marks=pytest.mark.slow),
+        pytest.param("gemma4_e2b", 4, marks=pytest.mark.slow),
     ],
 )
 def test_several_ranks_match_one_and_a_dead_rank_fails_health(tiny, tmp_path, name, ranks):
@@ -30,7 +35,11 @@ def test_several_ranks_match_one_and_a_dead_rank_fails_health(tiny, tmp_path, na
         folder = tiny_families.qwen3_5_moe(tmp_path / "source", "modules", moe_intermediate_size=96)
     else:
         folder = tiny(name)
-    adapter = fine_tunes.plain_adapter(folder, tmp_path / "adapter")
+    adapter = tmp_path / "adapter"
+    if name.startswith("gemma"):
+        fine_tunes.adapter(Reference(folder).model(), adapter, **tiny_gemmas.lora_targets(name))
+    else:
+        fine_tunes.plain_adapter(folder, adapter)
     if name in ("qwen2_5_vl", "awq experts"):
         folder, _ = fine_tunes.awq(folder, tmp_path)
     flags = [*FLAGS, "--served-model-name=base", f"--lora-modules=tuned={adapter}"]

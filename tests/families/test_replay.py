@@ -8,7 +8,10 @@ from tectum_kernels.cpu import CpuBackend
 from tests.support.offline import Job, Offline
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "qwen3_vl_moe", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3_5", "qwen3_5_moe", "qwen3_vl_moe", "qwen3_moe", "gemma3", "gemma4_e2b", "gemma4_moe"],
+)
 def test_decode_steps_are_replayed_without_python_and_give_the_same_bits(tiny, monkeypatch, name):
     offline = Offline(RegisteredModel(Checkpoint(tiny(name))), CpuBackend(torch.bfloat16))
     run_layers, rows_run = offline.decoder.run_layers, []

@@ -10,7 +10,15 @@ from tests.support.reference import Reference, error_ratios, prefilled_logits, s
 ANSWERS, TOKENS = 20, 64
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_vl_moe", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_5_moe",
+        "qwen3_vl_moe",
+        "qwen3_moe",
+        pytest.param("gemma4_moe", marks=pytest.mark.slow),
+    ],
+)
 def test_bfloat16_errs_at_most_1_5_times_as_much_as_transformers_over_many_tokens(tiny, name):
     reference = Reference(tiny(name))
     exact, theirs = reference.model(), reference.model(torch.bfloat16)

@@ -15,7 +15,7 @@ EVERY_TEXT_LAYER = (
     r".*(?<!transformer\.)layers\.\d+\."
     r"((self_attn|cross_attn|mlp|mlp\.shared_expert)\.\w+_proj|linear_attn\.(in_proj_\w+|out_proj))"
 )
-_ROUTERS_AND_EXPERTS = r".*\.mlp\.(gate|shared_expert_gate|experts\.\d+\.\w+)"
+_ROUTERS_AND_EXPERTS = r".*\.(mlp\.gate|shared_expert_gate|router\.proj|experts\.\d+\.\w+)"
 # As in published checkpoints, the routers and DeltaNet's narrow in_proj_a and _b stay floats.
 _QUANTIZED = r"(model\.(language_model\.)?layers\..*(_proj|in_proj_qkv|in_proj_z))\.weight"
 _OUTPUT_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
@@ -47,7 +47,8 @@ def plain_adapter(source, folder):
     shapes = {name.removesuffix(".weight"): weight.shape for name, weight in files.items()}
     for name in [name for name in shapes if name.endswith(".experts.down_proj")]:
         experts = name.removesuffix(".down_proj")
-        count, hidden = shapes[f"{experts.removesuffix('.experts')}.gate"]
+        mlp = experts.removesuffix(".experts")
+        count, hidden = shapes.get(f"{mlp}.gate") or shapes[f"{mlp}.router.proj"]
         size = shapes.pop(name).numel() // (count * hidden)
         for n in range(count):
             shapes |= {f"{experts}.{n}.{half}_proj": (size, hidden) for half in ("gate", "up")}
@@ -55,7 +56,7 @@ def plain_adapter(source, folder):
     tensors = {}
     for layer, shape in shapes.items():
         is_adapted = re.fullmatch(f"{EVERY_TEXT_LAYER}|{_ROUTERS_AND_EXPERTS}", layer)
-        if is_adapted and "vision" not in layer:
+        if is_adapted and not re.search("vision|audio", layer):
             tensors[f"base_model.model.{layer}.lora_A.weight"] = torch.randn(4, shape[1]) / 8
             tensors[f"base_model.model.{layer}.lora_B.weight"] = torch.randn(shape[0], 4) / 8
     folder.mkdir(exist_ok=True)

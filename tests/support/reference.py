@@ -30,6 +30,7 @@ MODALITIES = {
     "gemma3_text": Modalities(),
     "gemma4": Modalities(images=True, video_fps=1),
     "gemma4_text": Modalities(),
+    "glm_ocr": Modalities(images=True),
     "idefics3": Modalities(images=True),
     "llama": Modalities(),
     "llava_next_video": Modalities(images=True, video_fps=1),
@@ -159,7 +160,10 @@ class Reference:
 
 
 def _resize_with_pillow(images, size, interpolation, antialias):
-    resample = Image.Resampling[interpolation.name]
+    is_pillows = isinstance(interpolation, int)
+    resample = (
+        Image.Resampling(interpolation) if is_pillows else Image.Resampling[interpolation.name]
+    )
     planes = images.reshape(-1, *images.shape[-2:]).numpy()
     resized = [
         Image.fromarray(plane).resize(tuple(map(int, size))[::-1], resample) for plane in planes
@@ -220,7 +224,12 @@ def greedy(model, inputs, tokens, forced=None, **options):
 def prefilled_logits(model, inputs, answer):
     """The logits before each token of `answer`, from one pass over all of it."""
     fed = torch.tensor([answer[:-1]])
-    filler = {"input_ids": fed * 0, "attention_mask": fed * 0 + 1, "mm_token_type_ids": fed * 0}
+    config = model.config
+    is_media = torch.zeros_like(fed, dtype=torch.bool)
+    for kind in ("image", "video"):
+        is_media |= fed == getattr(config, f"{kind}_token_id", -1)
+    filler = {"input_ids": fed * ~is_media, "attention_mask": fed * 0 + 1}
+    filler |= dict.fromkeys(["mm_token_type_ids", "token_type_ids"], fed * 0)
     inputs = {
         name: torch.cat([value, filler[name]], 1) if name in filler else value
         for name, value in inputs.items()
@@ -228,7 +237,8 @@ def prefilled_logits(model, inputs, answer):
 
     # A random model may answer with the image token, which in input_ids would call for an image.
     def embed_answer(table, _, embeddings):
-        embeddings[:, -fed.shape[1] :] = table.weight[fed]
+        if config.model_type != "gemma4":  # It embeds such a token as its pad token, 0, anyway.
+            embeddings[:, -fed.shape[1] :] = table.forward(fed)
 
     with torch.no_grad(), model.get_input_embeddings().register_forward_hook(embed_answer):
         return model(**inputs).logits[0, -len(answer) :].float()

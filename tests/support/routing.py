@@ -16,8 +16,11 @@ def routed_alike(leader, follower, backend):
         for_follower.append(output[2])
         for_backend.append(output[2])
 
-    def follow(_module, _inputs, output):
+    def follow(module, _inputs, output):
         logits, expert_ids = output[0], for_follower.pop(0)
+        if hasattr(module, "per_expert_scale"):  # Gemma's router gives probabilities.
+            weights = _weights(logits.log(), expert_ids) * module.per_expert_scale[expert_ids]
+            return logits, weights, expert_ids
         return logits, _weights(logits, expert_ids).to(logits.dtype), expert_ids
 
     def route(logits, top_k, *, renormalize):
@@ -28,7 +31,7 @@ def routed_alike(leader, follower, backend):
     with contextlib.ExitStack() as stack:
         for model, hook in [(leader, note), (follower, follow)]:
             for name, module in model.named_modules():
-                if name.endswith(".mlp.gate"):
+                if name.endswith((".mlp.gate", ".router")):
                     stack.enter_context(module.register_forward_hook(hook))
         stack.enter_context(mock.patch.object(backend, "route", route))
         yield

@@ -136,6 +136,15 @@ def gemma4_text(folder, **text):
     return build(folder, "Gemma4ForCausalLM", "gemma4_text", config, {}, values=_gemma4_values)
 
 
+def lora_targets(name):
+    """For PEFT: every linear layer in the language model's blocks."""
+    modules = r"(self_attn|mlp)\.\w+_proj|router\.proj|per_layer_(input_gate|projection)"
+    targets = {"target_modules": rf".*language_model\.layers\.\d+\.({modules})"}
+    if name == "gemma4_moe":
+        targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+    return targets
+
+
 def _gemma4(folder, tokenizer, text, vision=None, audio=None, experts="stacked"):
     sizes = {"patch_size": 4, "pooling_kernel_size": 3, "max_soft_tokens": 70}
     processors = {
