@@ -1,23 +1,24 @@
 """The real models would load: their configs and tensor shapes, with no weights behind them."""
 
+import json
 import math
 import re
 from collections import UserDict
 
 import pytest
 import torch
+import transformers
 
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.loading.loader import Loader
-from tectum.models.quantization.awq import awq_group_size
-from tectum.models.registry import RegisteredModel
-from tectum.runtime.errors import StartupError
+from tectum.models.quantization.methods import method_of
+from tectum.models.registry import FAMILIES, RegisteredModel
 from tectum_kernels.cpu import CpuBackend
 from tests.support.published import PUBLISHED, SHARED_CHECKPOINTS
 
 WITH_AN_INDEX = [name for name, model in PUBLISHED.items() if model.total_bytes]
-# Experts are packed one at a time, and the models with "-A3B" in their name have thousands.
-NAMES = [pytest.param(name, marks=pytest.mark.slow if "-A3B" in name else ()) for name in PUBLISHED]
+# Experts are packed one at a time, and the models with "B-A" in their name have thousands.
+NAMES = [pytest.param(name, marks=pytest.mark.slow if "B-A" in name else ()) for name in PUBLISHED]
 # LLaVA takes its features from the last layer but one.
 NEVER_RUN = re.compile(r"vision_tower\.vision_model\.(post_layernorm|encoder\.layers\.23)\..*")
 
@@ -37,7 +38,11 @@ class MetaTensors(UserDict):
     def __getitem__(self, name):
         self.read.add(name)
         dtype = torch.int32 if name.endswith((".qweight", ".qzeros")) else torch.bfloat16
-        return torch.empty(self.data[name], dtype=dtype, device="meta")
+        if f"{name}_scale_inv" in self.data:
+            dtype = torch.float8_e4m3fn
+        # A model may read a lone number as it loads, which it cannot do on the meta device.
+        device = "cpu" if self.data[name] in ((), (1,)) else "meta"
+        return torch.ones(self.data[name], dtype=dtype, device=device)
 
 
 def assert_loads(folder, shapes):
@@ -46,10 +51,12 @@ def assert_loads(folder, shapes):
     tensors = MetaTensors(shapes)
     backend = CpuBackend(torch.bfloat16)
     backend.device = torch.device("meta")
-    loader = Loader(tensors, backend, awq_group_size(model.checkpoint, None))
-    model.load_tower(loader)
+    loader = Loader(tensors, backend, method_of(model.checkpoint))
+    if model.family.takes_media:
+        model.load_tower(loader)
     model.load_decoder(loader)
-    assert tensors.read == {name for name in shapes if not NEVER_RUN.fullmatch(name)}
+    unused = filter(NEVER_RUN.fullmatch, shapes) if "llava" in model.family.folder else ()
+    assert tensors.read == shapes.keys() - unused
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -86,7 +93,29 @@ def test_the_names_for_qwen3_5_are_those_of_a_real_save():
 
 
 @needs_shared
-def test_a_published_fp8_checkpoint_is_refused_before_any_weight_is_read():
-    model = RegisteredModel(Checkpoint(SHARED_CHECKPOINTS / "Qwen3.5-122B-A10B-FP8"))
-    with pytest.raises(StartupError, match="quant_method is 'fp8'; supported: 'awq'"):
-        awq_group_size(model.checkpoint, None)
+def test_the_names_for_gemma_3_are_those_of_a_real_save():
+    saved = (SHARED_CHECKPOINTS / "gemma-3-4b-it/tensor-names.txt").read_text().split()
+    ours = {re.sub(r"\.\d+\.", ".N.", name) for name in PUBLISHED["gemma-3-4b-it"].shapes()}
+    assert ours == set(saved)
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["gemma-4-26B-A4B-it", "gemma-4-E2B-it"])
+def test_the_tensors_for_gemma_4_are_those_of_transformers_but_for_audio(name):
+    config = transformers.AutoConfig.from_pretrained(SHARED_CHECKPOINTS / name)
+    with torch.device("meta"):
+        theirs = transformers.Gemma4ForConditionalGeneration(config).state_dict()
+    del theirs["lm_head.weight"]  # It is tied.
+    shapes = {key: tuple(tensor.shape) for key, tensor in theirs.items() if "audio" not in key}
+    assert PUBLISHED[name].shapes() == shapes
+
+
+@needs_shared
+def test_every_shared_config_of_a_family_that_we_serve_is_among_these():
+    configs = {file.parent.name: file for file in SHARED_CHECKPOINTS.glob("*/config.json")}
+    architectures = {
+        name: json.loads(f.read_text())["architectures"] for name, f in configs.items()
+    }
+    assert {name for name, (first, *_) in architectures.items() if first in FAMILIES} == {
+        *PUBLISHED
+    }
