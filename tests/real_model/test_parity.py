@@ -134,17 +134,20 @@ def test_a_llama_text_model_matches():
 
 
 @pytest.mark.slow
-def test_int8_picks_the_top_token_of_float32_at_95_percent_of_2000_positions(server, reference):
+@pytest.mark.parametrize("rounded", ["int8", "an FP8 cache"])
+def test_the_top_token_is_float32s_at_95_percent_of_2000_positions(server, reference, rounded):
+    is_int8 = rounded == "int8"
+    model = InProcess(reference.ours, quantization="int8" if is_int8 else None)
     sides = (
-        InProcess(reference.ours, quantization="int8"),
-        InProcess(reference.ours, dtype="float32"),
+        functools.partial(model.logits, fp8=not is_int8),
+        InProcess(reference.ours, dtype="float32").logits,
     )
     agreed = 0
     for seed, name in enumerate(["photo", "panorama", "two images", "clip", "text"] * 2):
         case = CASES[name]
         # Sampled text is harder to predict than greedy text, which soon repeats itself.
         answer = case.ask(server, max_tokens=200, temperature=1, seed=seed, cache_salt="int8")
-        ours, exact = (side.logits(case, answer.token_ids).argmax(1) for side in sides)
+        ours, exact = (side(case, answer.token_ids).argmax(1) for side in sides)
         agreed += int((ours == exact).sum())
-    print(f"int8 agrees with float32 at {agreed} of 2000 positions")
+    print(f"{rounded} agrees with float32 at {agreed} of 2000 positions")
     assert agreed >= 1900
