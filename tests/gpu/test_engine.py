@@ -13,16 +13,22 @@ from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.protocol.sampling import Sampling
 from tectum_kernels.reference import ReferenceBackend
-from tests.support import fine_tunes, tiny_families
+from tests.support import fine_tunes, quantized, tiny_families
 from tests.support.offline import TINY_UNITS, Forced, Job, Offline
 
 FAMILIES = tiny_families.FAMILIES | {"smolvlm": tiny_families.smolvlm}
 # These are quantized, and have an adapter.
-AWQ_SOURCES = {
-    "awq": tiny_families.qwen2,
-    "awq_moe": functools.partial(
-        tiny_families.qwen3_5_moe, experts="modules", moe_intermediate_size=64
-    ),
+WITH_EXPERTS = functools.partial(
+    tiny_families.qwen3_5_moe, experts="modules", moe_intermediate_size=64
+)
+IN_ACTIVATION_ORDER = functools.partial(quantized.gptq, desc_act=True)
+QUANTIZED = {
+    "awq": (tiny_families.qwen2, fine_tunes.awq),
+    "awq_moe": (WITH_EXPERTS, fine_tunes.awq),
+    "fp8": (tiny_families.qwen2, quantized.block_fp8),
+    "fp8_moe": (WITH_EXPERTS, quantized.block_fp8),
+    "gptq": (tiny_families.qwen2, IN_ACTIVATION_ORDER),
+    "gptq_moe": (WITH_EXPERTS, IN_ACTIVATION_ORDER),
 }
 # The interpreter is slow, so it takes each kind of layer once.
 INTERPRETED = {
@@ -38,11 +44,12 @@ def checkpoint(tmp_path_factory):
     def checkpoint(name):
         """The model, and an adapter for it."""
         folder = tmp_path_factory.mktemp(name)
-        source = (FAMILIES | AWQ_SOURCES)[name](tmp_path_factory.mktemp(name))
         if name in FAMILIES:
-            return RegisteredModel(Checkpoint(source)), {}
+            return RegisteredModel(Checkpoint(FAMILIES[name](folder))), {}
+        build, quantize = QUANTIZED[name]
+        source = build(folder / "source")
         adapters = {"mine": fine_tunes.plain_adapter(source, folder / "adapter")}
-        return RegisteredModel(Checkpoint(fine_tunes.awq(source, folder)[0])), adapters
+        return RegisteredModel(Checkpoint(quantize(source, folder)[0])), adapters
 
     return checkpoint
 
@@ -55,7 +62,7 @@ def token_ids(tokens):
     return [chosen.token.id for chosen in tokens]
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *AWQ_SOURCES])
+@pytest.mark.parametrize("name", [*FAMILIES, *QUANTIZED])
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
 def test_a_mixed_batch_matches(backend, checkpoint, name, eager):
     if backend.device.type != "cuda" and (name, backend.dtype, eager) not in INTERPRETED:
@@ -66,10 +73,33 @@ def test_a_mixed_batch_matches(backend, checkpoint, name, eager):
 @pytest.mark.slow  # For the interpreter. On a GPU the test above has these cases.
 @pytest.mark.parametrize(
     ("name", "dtype", "eager"),
-    [("qwen3_5_moe", torch.float32, False), ("awq_moe", torch.float16, True)],
+    [
+        ("qwen3_5_moe", torch.float32, False),
+        ("awq_moe", torch.float16, True),
+        ("fp8_moe", torch.float32, False),
+        ("gptq", torch.float32, False),
+        ("gemma4_moe", torch.float32, False),
+        ("gemma4_e2b", torch.float32, False),
+    ],
 )
-def test_a_hybrid_model_with_experts_matches(backend, checkpoint, name, eager):
+def test_the_other_kinds_of_layer_match(backend, checkpoint, name, eager):
     compare_a_mixed_batch(backend, checkpoint, name, eager)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32])
+@pytest.mark.parametrize("name", ["qwen2", pytest.param("gemma3", marks=pytest.mark.slow)])
+def test_an_fp8_cache_errs_no_more_than_the_references(backend, checkpoint, name):
+    """A last bit may round a key to another code, so the two sides need not agree closely."""
+    model, _ = checkpoint(name)
+    sampling = Sampling(4, temperature=0, top_logprobs=0, grammar="forced")
+
+    def run(side, fp8):
+        job = Job(sampling, 30, matcher=Forced(range(40, 45), model.spec.decoder.vocab_size))
+        return logprobs(Offline(model, side).start(fp8=fp8).run([job]))
+
+    reference = ReferenceBackend(torch.float32)
+    exact = run(reference, False)
+    assert 0 < (run(backend, True) - exact).norm() < 2 * (run(reference, True) - exact).norm()
 
 
 def compare_a_mixed_batch(backend, checkpoint, name, eager):
