@@ -16,7 +16,8 @@ RELEASED := 014fd86
 
 .PHONY: help run install tools test test-quick test-slow test-gpu bench-gpu parity chaos soak stress lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
-	bench-kernels bench-scheduler bench-idle bench-footprint bench-release bench-scaling bench-qwen3-5 race record-release
+	bench-kernels bench-scheduler bench-idle bench-footprint bench-release bench-scaling bench-qwen3-5 \
+	bench-quantization race record-release
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -172,6 +173,9 @@ bench-footprint: install ## Measure start-up, memory over 2,500 requests, and th
 
 bench-qwen3-5: install ## Measure Qwen3.5 and experts at their real shapes; ARGS="--only PART" picks parts
 	$(BIN)/python -m benchmarks.bench_qwen3_5 $(ARGS)
+
+bench-quantization: install ## Measure FP8 and 4-bit weights against bfloat16; ARGS="--kernels NAME" picks a build
+	$(BIN)/python -m benchmarks.bench_quantization $(ARGS)
 
 bench-release: install ## Time decoding against the last release, in one run
 	$(BIN)/python -m benchmarks.versus_release

@@ -1,6 +1,6 @@
 """Time the GPU path, in one run: attention against the fused kernels that are at hand, a recurrent
-layer and experts on Qwen3.5-35B-A3B's shapes, and Qwen2.5-VL-7B's shapes with random weights
-against transformers."""
+layer and experts on Qwen3.5-35B-A3B's shapes, quantized layers, and Qwen2.5-VL-7B's shapes with
+random weights against transformers."""
 
 import argparse
 import os
@@ -23,7 +23,17 @@ from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.protocol.sampling import Sampling
 from tectum.runtime.arithmetic import ceil_div
-from tectum_kernels import Activation, DeltaRuleWeights, KvPages, PagedBatch, StateBatch, StatePages
+from tectum_kernels import (
+    Activation,
+    DeltaRuleWeights,
+    Fp8Weight,
+    Int4Weight,
+    KvPages,
+    PagedBatch,
+    StateBatch,
+    StatePages,
+    Weight,
+)
 from tectum_kernels.gpu import GpuBackend
 from tectum_kernels.gpu.flash import installed_flash
 from tectum_kernels.gpu.flash_linear import installed_flash_linear
@@ -56,6 +66,8 @@ class BenchSizes:
     delta_net: tuple[int, int, int] = (16, 32, 128)
     # Experts, top k, hidden size and intermediate size.
     experts: tuple[int, int, int, int] = (256, 8, 2048, 512)
+    # Outputs and inputs. Even in 4 bits, it is larger than an H100's L2 cache.
+    quantized_layer: tuple[int, int] = (37888, 3584)
 
 
 SMOKE_SIZES = BenchSizes(
@@ -69,6 +81,7 @@ SMOKE_SIZES = BenchSizes(
     steps=((1, 2),),
     delta_net=(1, 2, 16),
     experts=(2, 1, 16, 16),
+    quantized_layer=(16, 128),
 )
 
 
@@ -192,6 +205,24 @@ def experts(backend: GpuBackend, sizes: BenchSizes, rows: int) -> None:
         f"{used * weights * backend.dtype.itemsize / time_taken / 1e9:.0f} GB/s of {used} experts, "
         f"{2 * rows * top_k * weights / time_taken / 1e12:.1f} TFLOP/s"
     )
+
+
+def quantized_layer(backend: GpuBackend, sizes: BenchSizes, rows: int) -> None:
+    outputs, inputs = sizes.quantized_layer
+    levels = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+    scales = torch.rand(outputs, inputs // 128)
+    weights: dict[str, Weight] = {
+        "FP8": Fp8Weight(levels.view(torch.float8_e4m3fn), scales, 128),
+        "4 bits": Int4Weight(levels, levels[:, ::128], scales),
+    }
+    x = torch.randn(rows, inputs, dtype=backend.dtype, device=backend.device)
+
+    def time_of(weight: Weight) -> float:
+        return kernel_seconds(backend, sizes, partial(backend.linear, x, backend.pack(weight)))
+
+    plain = time_of(levels.to(backend.dtype))
+    for name, weight in weights.items():
+        print(f"{name}, {rows} rows: {plain / time_of(weight):.2f} times the speed of 16 bits")
 
 
 def kernel_seconds(backend: GpuBackend, sizes: BenchSizes, call: Callable[[], object]) -> float:

@@ -16,7 +16,7 @@ from tectum.decode.runner.kv_layout import KvLayout
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.models.loading.loader import Loader
 from tectum.models.loading.tensor_files import TensorFiles
-from tectum.models.quantization.awq import awq_group_size
+from tectum.models.quantization.methods import method_of
 from tectum.protocol.limits import DecodeLimits, blocks_for_states
 from tectum.protocol.place import Place
 from tectum.protocol.plan import OPEN_END, CrossSpan, Pixels, Plan, Span, Unit
@@ -31,8 +31,13 @@ TINY_UNITS = {
     "qwen3_vl_moe": (2, 64, 96),
     "qwen3_5": (2, 64, 96),
     "qwen3_5_moe": (2, 64, 96),
+    "glm_ocr": (1, 56, 84),
     "mllama": (1, 56, 112),
     "llava_next_video": (1, 56, 56),
+    "gemma3": (1, 32, 32),
+    "gemma4": (1, 36, 60),
+    "gemma4_e2b": (1, 36, 60),
+    "gemma4_moe": (1, 36, 60),
 }
 
 
@@ -66,11 +71,11 @@ class Forced:
 
 
 class Offline:
-    def __init__(self, model, backend, tensors=None, adapters=None):
+    def __init__(self, model, backend, tensors=None, adapters=None, tower=True):
         tensors = tensors or TensorFiles(model.checkpoint.weight_files())
-        loader = Loader(tensors, backend, awq_group_size(model.checkpoint, None))
+        loader = Loader(tensors, backend, method_of(model.checkpoint))
         self.spec, self.backend = model.spec, backend
-        self.tower = model.load_tower(loader) if model.family.takes_media else None
+        self.tower = model.load_tower(loader) if tower and model.family.takes_media else None
         with loader.adapting(adapters or {}, None):
             self.decoder = model.load_decoder(loader)
         self._ids, self._pixels, self._events = itertools.count(), {}, []
