@@ -294,6 +294,7 @@ def run(backend: GpuBackend, model: RegisteredModel, sizes: BenchSizes) -> None:
         recurrent_layer(backend, sizes, sequences, rows)
         # A back end keeps its graphs' memory, and the model below needs the room.
         experts(GpuBackend(backend.dtype, backend.device), sizes, sequences * rows)
+        quantized_layer(GpuBackend(backend.dtype, backend.device), sizes, sequences * rows)
 
     config = transformers.AutoConfig.from_pretrained(model.checkpoint.folder)
     with backend.device:
