@@ -25,9 +25,13 @@ inline Ints to_top_byte(Words bytes, int byte) {
 inline Float16s load_signed_bytes(const void* from) {
   return (Float16s)_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(from)));
 }
+// The upper half goes through memory, because extracting it would occupy the port that converts.
 inline void widen_float16(Float16s bits, Vec* to) {
+  alignas(32) __m128i halves[2];
+  _mm256_store_si256(reinterpret_cast<__m256i*>(halves), (__m256i)bits);
+  asm("" : "+m"(halves));
   to[0] = _mm256_cvtph_ps(_mm256_castsi256_si128((__m256i)bits));
-  to[1] = _mm256_cvtph_ps(_mm256_extracti128_si256((__m256i)bits, 1));
+  to[1] = _mm256_cvtph_ps(halves[1]);
 }
 
 constexpr int kInt8Offset = 0;
