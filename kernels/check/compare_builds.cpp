@@ -65,6 +65,7 @@ Floats linear(const Build& build, const Kernels<T>& kernels, Index first, Weight
   const Index bits = format == WeightFormat::kInt4 ? 4 : 8, group = kInt8Group;
   const Index group_words = 1 + group * bits / 32,
               words_per_output = kInputs / kInt8Group * group_words;
+  const bool looks_up = build.has_table_lookup && kDepth == 2;
   auto x = random<T>(kRows, kInputs, 1);
   Owned<T> panels(count, kInputs * width);
   Owned<std::int32_t> words(count, words_per_output * width);
@@ -87,9 +88,13 @@ Floats linear(const Build& build, const Kernels<T>& kernels, Index first, Weight
         auto* codes = reinterpret_cast<std::uint8_t*>(line);
         for (Index byte = 0; byte < 4; ++byte) {
           const Index paired = column / 4 * 16 + byte / 2 * 8 + column % 4 * 2 + byte % 2;
-          const bool is_paired = build.has_table_lookup && kDepth == 2;
           // The mask keeps the values small, and leaves out NaN.
-          codes[is_paired ? paired : byte * width + column] = word >> 8 * byte & 0xBF;
+          codes[looks_up ? paired : byte * width + column] = word >> 8 * byte & 0xBF;
+        }
+      } else if (format == WeightFormat::kInt4 && i % group_words && looks_up) {
+        line[column] = 0;
+        for (Index feature = 0; feature < kLineFeatures; ++feature) {
+          line[column] |= (word >> 4 * feature & 15) << (feature % 2 * 16 + feature / 2 * 4);
         }
       } else {
         line[column] = word;

@@ -3,8 +3,6 @@
 
 constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4;
 #include "vector_types.h"
-// It needs the types above.
-#include "emulated_bytes.h"
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec maximum(Vec a, Vec b) { return _mm512_max_ps(a, b); }

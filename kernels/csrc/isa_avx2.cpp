@@ -16,12 +16,6 @@ inline void finish_streaming() { _mm_sfence(); }
 #include "emulated.h"
 #include "emulated_dot_bfloat16.h"
 
-// Moves one byte of each lane to the top of the lane, and clears the others.
-inline Ints to_top_byte(Words bytes, int byte) {
-  const Words picks = (Words{0, 4, 8, 12, 0, 4, 8, 12} + byte) << 24 | 0x808080;
-  return (Ints)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)picks);
-}
-
 inline Float16s load_signed_bytes(const void* from) {
   return (Float16s)_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(from)));
 }

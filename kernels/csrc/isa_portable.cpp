@@ -9,7 +9,6 @@ constexpr int kLanes = 4, kTileRows = 4, kTileVectors = 2;
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 #include "emulated.h"
-#include "emulated_bytes.h"
 #include "emulated_dot_bfloat16.h"
 #include "emulated_streaming.h"
 

@@ -2,8 +2,6 @@
 #pragma once
 
 #include "vector_types.h"
-// It needs the types above.
-#include "emulated_bytes.h"
 
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 

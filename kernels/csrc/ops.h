@@ -57,8 +57,9 @@ struct LinearArgs {
   // Or quantized weights, a row per panel, group after group. A group starts with a header of a
   // float scale for each column. Then come its codes:
   //   kInt8  [group_size / 4][panel width][4] bytes. The last group is padded.
-  //   kInt4  [lines][panel width] words, with features 0, 2, 4, 6, 1, 3, 5, 7 from the lowest bits
-  //          up. The zero point is in the low four bits of the scale.
+  //   kInt4  [lines][panel width] words, with the features in order from the lowest bits up. The
+  //          zero point is in the low four bits of the scale. In bfloat16, a build with table
+  //          lookups takes the features in the order 0, 2, 4, 6, 1, 3, 5, 7 instead.
   //   kFp8   [lines * kLineFeatures][panel width] bytes. A group with a NaN has NaN for its scale.
   //          In bfloat16, a build with table lookups takes each four features of four columns as
   //          16 bytes instead: [2 pairs of features][4 columns][2 features].

@@ -13,9 +13,10 @@ constexpr int kFusedTileRows = 4;
 // Up to this many rows, decoding again for each tile is quicker than decoding into the cache.
 // Lookups cost least, because they run beside the dot products.
 template <class X>
-constexpr Index kFusedRows = (kHasTableLookup && kDepth<X> == 2 ? 4 : 1) * kFusedTileRows;
-// How many independent sums keep the multipliers busy.
-constexpr int kChains = 8;
+constexpr Index kFusedRows = (kLooksUp<X> ? 4 : 2) * kFusedTileRows;
+// How many independent sums keep the multipliers busy. Builds with a narrow tile have only sixteen
+// registers, and would spill more.
+constexpr int kChains = 2 * kTileVectors;
 
 template <class Codes>
 constexpr Index kLineWords = kLineFeatures * Codes::kBits / 32 * kPanelWidth;
@@ -57,12 +58,13 @@ template <class Codes, int Rows, int Groups, class X>
   }
   const std::int32_t* line = words + kPanelWidth;
   for (Index start = 0; start < group_size; start += kLineFeatures, line += kLineWords<Codes>) {
-#pragma GCC unroll 8
-    for (int g = 0; g < Groups; ++g) {
-      prefetch(kLineWords<Codes>);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLineParts<X> * Groups; ++i) {
+      const int part = i / Groups, g = i % Groups;
+      if (part == 0) prefetch(kLineWords<Codes>);
       const X* features = x + g * group_size + start;
       codes[g].template decode<X>(
-          line + g * group_words,
+          line + g * group_words, part,
           [&](int step, int v, Words operand) __attribute__((always_inline)) {
 #pragma GCC unroll 8
             for (int r = 0; r < Rows; ++r) {
@@ -85,10 +87,13 @@ void decode_slice(const std::int32_t* words, Index group_size, Index features, X
     words += kPanelWidth;
     const Index end = min(features, start + group_size);
     for (Index at = start; at < end; at += kLineFeatures, words += kLineWords<Codes>) {
-      codes.template decode<X>(words, [&](int step, int v, Words operand) {
-        X* to = slice + at * kPanelWidth + (step * kPanelWidth + v * kLanes) * kDepth<X>;
-        std::memcpy(to, &operand, sizeof operand);
-      });
+#pragma GCC unroll 8
+      for (int part = 0; part < kLineParts<X>; ++part) {
+        codes.template decode<X>(words, part, [&](int step, int v, Words operand) {
+          X* to = slice + at * kPanelWidth + (step * kPanelWidth + v * kLanes) * kDepth<X>;
+          std::memcpy(to, &operand, sizeof operand);
+        });
+      }
     }
   }
 }

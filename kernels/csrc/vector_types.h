@@ -15,7 +15,3 @@ using Float16s = std::uint16_t __attribute__((vector_size(2 * kFloat16Lanes)));
 inline Vec widen_half(Words pairs, int half) {
   return (Vec)(half ? pairs & 0xFFFF0000u : pairs << 16);
 }
-
-// A signed byte at the top of its lane converts to a float with no sign extension, but this much
-// too large.
-constexpr float kTopByteFactor = 0x1p24f;

@@ -7,13 +7,14 @@
 namespace tectum {
 namespace {
 
-// The bits of a float that is one signed byte of each lane, times kTopByteFactor.
-inline Words byte_as_float(Words bytes, int byte) {
-  return (Words) __builtin_convertvector(to_top_byte(bytes, byte), Vec);
-}
+template <class X>
+constexpr bool kLooksUp = kHasTableLookup && kDepth<X> == 2;
+// Lookups decode a whole line at once, and arithmetic a step at a time.
+template <class X>
+constexpr int kLineParts = kLooksUp<X> ? 1 : kLineFeatures / kDepth<X>;
 
 // Two floats that are exact in bfloat16, as a pair of them.
-inline Words as_pair(Words first, Words second) { return first >> 16 | second; }
+inline Words as_pair(Vec first, Vec second) { return (Words)first >> 16 | (Words)second; }
 
 // For builds with lookups: the bfloat16 values that the arithmetic of the others gives.
 struct CodeTables {
@@ -22,7 +23,7 @@ struct CodeTables {
 
   constexpr CodeTables() {
     const auto bits = [](float value) { return __builtin_bit_cast(std::uint32_t, value) >> 16; };
-    for (int level = -16; level < 16; ++level) levels[level & 31] = bits(level * kTopByteFactor);
+    for (int level = -16; level < 16; ++level) levels[level & 31] = bits(level);
     for (int code = 0; code < 128; ++code) {
       const int exponent = code >> 3, steps = exponent ? (8 + code % 8) << (exponent - 1) : code;
       const std::uint32_t value = bits(steps * 0x1p-9f / kFp8Factor);
@@ -34,8 +35,8 @@ struct CodeTables {
 alignas(64) constexpr CodeTables kCodeTables;
 
 // Both classes read a group of a panel, from its header on. `decode` calls use(step, v, operand)
-// for one line, where an operand is vector v of the panel at kDepth<X> features. Steps ascend for
-// each v. An operand times `scale` is a weight.
+// for one part of a line, where an operand is vector v of the panel at kDepth<X> features. Steps
+// ascend for each v. An operand times `scale` is a weight.
 
 class Int4Codes {
  public:
@@ -43,43 +44,80 @@ class Int4Codes {
 
   Int4Codes() = default;
   explicit Int4Codes(const std::int32_t* header) {
+    // If GCC knew this constant, it would set the exponent after each mask, instead of once.
+    std::uint32_t high_half = 0xFFFF0000;
+    asm("" : "+r"(high_half));
+    high_half_ = Words{} + high_half;
     for (int v = 0; v < kTileVectors; ++v) {
-      zero_points_[v] = (Int8s)((read_lanes<Words>(header + v * kLanes, kLanes) & 15) * 0x01010101);
-    }
-  }
-
-  static Vec scale(const std::int32_t* header, int v) {
-    return (Vec)(read_lanes<Words>(header + v * kLanes, kLanes) & ~15u) * (1 / kTopByteFactor);
-  }
-
-  template <class X, class Use>
-  [[gnu::always_inline]] void decode(const std::int32_t* line, const Use& use) const {
-    Words centred[2][kTileVectors];  // Bytes of level - zero, from the low nibbles and the high.
-#pragma GCC unroll 8
-    for (int v = 0; v < kTileVectors; ++v) {
-      const Words levels = read_lanes<Words>(line + v * kLanes, kLanes);
-      centred[0][v] = (Words)((Int8s)(levels & 0x0F0F0F0F) - zero_points_[v]);
-      centred[1][v] = (Words)((Int8s)(levels >> 4 & 0x0F0F0F0F) - zero_points_[v]);
-    }
-#pragma GCC unroll 8
-    for (int step = 0; step < kLineFeatures / kDepth<X>; ++step) {
-      const int pair = step * kDepth<X> / 2;
-#pragma GCC unroll 8
-      for (int v = 0; v < kTileVectors; ++v) {
-        const Words bytes = centred[pair % 2][v];
-        if constexpr (std::is_same_v<X, float>) {
-          use(step, v, byte_as_float(bytes, pair / 2 + step % 2 * 2));
-        } else if constexpr (kHasTableLookup) {
-          use(step, v, look_up_halves(bytes >> 8 * (pair / 2), kCodeTables.levels));
-        } else {
-          use(step, v, as_pair(byte_as_float(bytes, pair / 2), byte_as_float(bytes, pair / 2 + 2)));
-        }
+      const Words zero = read_lanes<Words>(header + v * kLanes, kLanes) & 15;
+      zero_bytes_[v] = (Int8s)(zero * 0x01010101);
+      for (int at = 0; at < kHalfNibbles; ++at) {
+        biased_zeros_[at][v] = (Vec)(zero << 4 * at | unit_exponent(at));
       }
     }
   }
 
+  static Vec scale(const std::int32_t* header, int v) {
+    return (Vec)(read_lanes<Words>(header + v * kLanes, kLanes) & ~15u);
+  }
+
+  template <class X, class Use>
+  [[gnu::always_inline]] void decode(const std::int32_t* line, int part, const Use& use) const {
+    if constexpr (kLooksUp<X>) {
+      look_up(line, use);
+    } else {
+      subtract<X>(line, part, use);
+    }
+  }
+
  private:
-  Int8s zero_points_[kTileVectors];
+  static constexpr int kHalfNibbles = 4;
+
+  // A float with this exponent counts in ones at this nibble of its fraction.
+  static constexpr std::uint32_t unit_exponent(int nibble) { return (127 + 23 - 4 * nibble) << 23; }
+
+  template <class Use>
+  [[gnu::always_inline]] void look_up(const std::int32_t* line, const Use& use) const {
+    Words bytes[2][kTileVectors];  // Each level - zero, from the low nibbles and the high.
+#pragma GCC unroll 8
+    for (int v = 0; v < kTileVectors; ++v) {
+      const Words levels = read_lanes<Words>(line + v * kLanes, kLanes);
+      bytes[0][v] = (Words)((Int8s)(levels & 0x0F0F0F0F) - zero_bytes_[v]);
+      bytes[1][v] = (Words)((Int8s)(levels >> 4 & 0x0F0F0F0F) - zero_bytes_[v]);
+    }
+#pragma GCC unroll 8
+    for (int pair = 0; pair < kLineFeatures / 2; ++pair) {
+#pragma GCC unroll 8
+      for (int v = 0; v < kTileVectors; ++v) {
+        use(pair, v, look_up_halves(bytes[pair % 2][v] >> 8 * (pair / 2), kCodeTables.levels));
+      }
+    }
+  }
+
+  // Once the exponent's bits are all set, one mask picks both a nibble and its unit exponent. That
+  // is a float of some power of two plus the level. The zero point is biased by the same power.
+  [[gnu::always_inline]] Vec centred(const std::int32_t* line, int feature, int v) const {
+    const Words levels = read_lanes<Words>(line + v * kLanes, kLanes);
+    const Words half = (feature < kHalfNibbles ? levels : levels >> 16) | high_half_;
+    const int at = feature % kHalfNibbles;
+    return (Vec)(half & (unit_exponent(at) | 15 << 4 * at)) - biased_zeros_[at][v];
+  }
+
+  template <class X, class Use>
+  [[gnu::always_inline]] void subtract(const std::int32_t* line, int step, const Use& use) const {
+#pragma GCC unroll 8
+    for (int v = 0; v < kTileVectors; ++v) {
+      if constexpr (std::is_same_v<X, float>) {
+        use(step, v, (Words)centred(line, step, v));
+      } else {
+        use(step, v, as_pair(centred(line, 2 * step, v), centred(line, 2 * step + 1, v)));
+      }
+    }
+  }
+
+  Words high_half_;
+  Int8s zero_bytes_[kTileVectors];
+  Vec biased_zeros_[kHalfNibbles][kTileVectors];
 };
 
 class Fp8Codes {
@@ -94,11 +132,11 @@ class Fp8Codes {
   }
 
   template <class X, class Use>
-  [[gnu::always_inline]] void decode(const std::int32_t* line, const Use& use) const {
-    if constexpr (kHasTableLookup && kDepth<X> == 2) {
+  [[gnu::always_inline]] void decode(const std::int32_t* line, int part, const Use& use) const {
+    if constexpr (kLooksUp<X>) {
       look_up(line, use);
     } else {
-      widen<X>(line, use);
+      widen<X>(line, part, use);
     }
   }
 
@@ -117,22 +155,19 @@ class Fp8Codes {
   }
 
   template <class X, class Use>
-  [[gnu::always_inline]] static void widen(const std::int32_t* line, const Use& use) {
+  [[gnu::always_inline]] static void widen(const std::int32_t* line, int step, const Use& use) {
     const Fp8* codes = reinterpret_cast<const Fp8*>(line);
 #pragma GCC unroll 8
-    for (int step = 0; step < kLineFeatures / kDepth<X>; ++step) {
-#pragma GCC unroll 8
-      for (int v = 0; v < kTileVectors; v += kFp8Vectors) {
-        Vec values[kDepth<X>][kFp8Vectors];
-        for (int i = 0; i < kDepth<X>; ++i) {
-          widen_fp8<false>(codes + (step * kDepth<X> + i) * kPanelWidth + v * kLanes, values[i]);
-        }
-        for (int i = 0; i < kFp8Vectors; ++i) {
-          if constexpr (std::is_same_v<X, float>) {
-            use(step, v + i, (Words)values[0][i]);
-          } else {
-            use(step, v + i, as_pair((Words)values[0][i], (Words)values[1][i]));
-          }
+    for (int v = 0; v < kTileVectors; v += kFp8Vectors) {
+      Vec values[kDepth<X>][kFp8Vectors];
+      for (int i = 0; i < kDepth<X>; ++i) {
+        widen_fp8<false>(codes + (step * kDepth<X> + i) * kPanelWidth + v * kLanes, values[i]);
+      }
+      for (int i = 0; i < kFp8Vectors; ++i) {
+        if constexpr (std::is_same_v<X, float>) {
+          use(step, v + i, (Words)values[0][i]);
+        } else {
+          use(step, v + i, as_pair(values[0][i], values[1][i]));
         }
       }
     }

@@ -26,6 +26,11 @@ class PanelPacker:
     def panel_width(self) -> int:
         return self.build.panel_width
 
+    @property
+    def _looks_up(self) -> bool:
+        """Whether the kernels decode quantized weights with tables, which has its own layouts."""
+        return self.build.has_table_lookup and self.dtype is torch.bfloat16
+
     def plan(self, weight: Weight, activation: Activation) -> LinearWeights:
         """The packed layer, with a meta tensor of [panels, elements] for its weight."""
         halves = 2 if activation.is_gated else 1
@@ -81,12 +86,13 @@ class PanelPacker:
             )
         groups = _stored_groups(weight)
         levels = _in_whole_groups(weight.levels.index_select(0, rows), _group_size(weight))
-        # Even inputs go in the low half of a word and odd ones in its high half, like bfloat16's.
-        pairs = levels.view(torch.int16).view(len(rows), -1, _LINE // 2)
-        halves = [pairs.byte().view(torch.int32), (pairs >> 8).byte().view(torch.int32)]
-        reordered = torch.cat(halves, dim=2).view(torch.uint8).flatten(1)
+        if self._looks_up:
+            # Even inputs go in a word's low half and odd ones in its high half, like bfloat16's.
+            pairs = levels.view(torch.int16).view(len(rows), -1, _LINE // 2)
+            halves = [pairs.byte().view(torch.int32), (pairs >> 8).byte().view(torch.int32)]
+            levels = torch.cat(halves, dim=2).view(torch.uint8).flatten(1)
         zeros, scales = weight.zeros[rows][:, groups], weight.scales[rows][:, groups]
-        return Int4Weight(reordered, zeros, scales).words()
+        return Int4Weight(levels, zeros, scales).words()
 
     def _fill_with_fp8(self, panels: Tensor, weight: Fp8Weight, rows: Tensor) -> None:
         size, (count, width) = _group_size(weight), rows.shape
@@ -96,7 +102,7 @@ class PanelPacker:
         has_nan = (codes & 0x7F).amax(3) == 0x7F
         scales = weight.scales[rows][:, :, _stored_groups(weight)].masked_fill(has_nan, math.nan)
         headers = scales.float().transpose(1, 2).flatten().view(torch.uint8)
-        if self.build.has_table_lookup and self.dtype is torch.bfloat16:
+        if self._looks_up:
             pairs = codes.view(torch.int16).view(count, width // 4, 4, -1, 2)
             lines = pairs.permute(0, 3, 1, 4, 2).flatten().view(torch.uint8)
         else:
