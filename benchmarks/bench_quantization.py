@@ -26,7 +26,7 @@ from tests.support import published
 from tests.support.offline import Job, Offline
 
 Tensors = dict[str, torch.Tensor]
-PROMPT_TOKENS = 512
+PROMPT_TOKENS = 256
 ANSWER_TOKENS = 16
 STREAMS = 8
 
