@@ -5,10 +5,14 @@ from functools import partial
 import pytest
 import torch
 
+from tectum.models.layers.experts import SharedExpert
+from tectum.models.layers.mlp import GATED_NAMES, Mlp
+from tectum.models.layers.ranks import ALONE, Ranks
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.loading.loader import Loader
 from tectum.models.quantization.methods import method_of
 from tectum.models.registry import RegisteredModel
+from tectum_kernels import Activation
 from tectum_kernels.cpu import CpuBackend
 from tests.support import fine_tunes, tiny_families, tiny_gemmas
 from tests.support.gptqmodel_writer import gptqmodel
@@ -34,8 +38,28 @@ def compressed(scheme, pattern=TEXT_LAYERS, **options):
     return partial(compressed_tensors, schemes={pattern: scheme}, **options)
 
 
+def fp8_by_layer(source, folder):
+    """The method "fp8" stores such a layer just as compressed-tensors does."""
+    written, plain = compressed_tensors(source, folder, {TEXT_LAYERS: fp8("tensor")})
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    return write_copy(written, folder / "fp8", stored(written), quantization_config=config), plain
+
+
+def with_g_idx(source, folder):
+    """The package no longer writes a weight_g_idx, so this one only reverses the groups."""
+    written, plain = compressed_tensors(source, folder, {TEXT_LAYERS: int4()})
+    tensors = stored(written)
+    for name in [name for name in tensors if name.endswith(".weight_scale")]:
+        tensors[name] = tensors[name].flip(1)
+        g_idx = torch.arange(tensors[name].shape[1]).flip(0).repeat_interleave(32)
+        tensors[name.replace("_scale", "_g_idx")] = g_idx.int()
+    return write_copy(written, folder / "reversed", tensors), plain
+
+
 FORMATS = {
     "block FP8": block_fp8,
+    "the method fp8, by layer": fp8_by_layer,
+    "4 bits with a g_idx": with_g_idx,
     "4 bits": compressed(int4(), scale_dtype=torch.bfloat16),
     "4 bits with zero points": compressed(int4(symmetric=False)),
     "4 bits by output": compressed(int4(None, symmetric=False)),
@@ -148,8 +172,22 @@ def test_what_gptqmodel_writes(tmp_path, settings):
     assert_same_logits(*gptqmodel(source, tmp_path, **settings))
 
 
-def loader_of(folder, dtype=torch.float32):
-    return Loader(stored(folder), CpuBackend(dtype), method_of(Checkpoint(folder)))
+def loader_of(folder, dtype=torch.float32, ranks=ALONE):
+    return Loader(stored(folder), CpuBackend(dtype), method_of(Checkpoint(folder)), ranks)
+
+
+def test_more_ranks_than_groups_split_an_mlp_and_a_shared_expert(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(Ranks, "all_reduce", lambda _, part: part)
+    quantized, plain = block_fp8(tiny("qwen2"), tmp_path)  # Its MLP has three groups.
+    name, x = "model.layers.0.mlp", torch.randn(3, 64)
+
+    def share(loader):
+        total = Mlp(loader, name, GATED_NAMES, (64, 96, 64), Activation.GATED_SILU, bias=False)(x)
+        SharedExpert(loader, name, 64, 96).add_to(total, x, torch.ones(3, 1), ())
+        return total
+
+    shares = [share(loader_of(quantized, ranks=Ranks(rank, 4))) for rank in range(4)]
+    torch.testing.assert_close(sum(shares), share(loader_of(plain)), rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if "fused" not in name])

@@ -17,7 +17,7 @@ class SharedExpert:
 
     def __init__(self, loader: Loader, name: str, hidden_size: int, size: int) -> None:
         self._backend = loader.backend
-        shard = loader.ranks.shard(size, loader.alignment)
+        shard = loader.shard(size)
         self._gate_up_proj = loader.linear(
             {f"{name}.gate_proj": size, f"{name}.up_proj": size},
             hidden_size,

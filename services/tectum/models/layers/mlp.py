@@ -27,7 +27,7 @@ class Mlp:
         """`names` ends with the output layer. `sizes` are those of input, intermediate, output."""
         *up, down = [f"{prefix}.{name}" for name in names]
         inputs, intermediate, outputs = sizes
-        shard = loader.ranks.shard(intermediate, loader.alignment)
+        shard = loader.shard(intermediate)
         up_outputs = dict.fromkeys(up, intermediate)
         up_shards: list[OutputShard] = [shard] * len(up)
         if activation.is_gated and len(up) == 1:  # The checkpoint has fused the gate and the rest.

@@ -45,15 +45,15 @@ class Loader:
         self._int8 = int8
         self._least_alignment = Int8Weight.group_size if int8 else LEAST_ALIGNMENT
         group_sizes = [inputs for _, inputs in method.blocks] if method else []
-        self.alignment = max([self._least_alignment, *group_sizes])
+        self._alignment = max([self._least_alignment, *group_sizes])
 
     def shard(self, features: int) -> slice:
         """This rank's part of an MLP's intermediate features.
 
         It is whole quantized groups if there are enough, because a cut group needs more scales.
         """
-        has_enough = ceil_div(features, self.alignment) >= self.ranks.count
-        return self.ranks.shard(features, self.alignment if has_enough else self._least_alignment)
+        has_enough = ceil_div(features, self._alignment) >= self.ranks.count
+        return self.ranks.shard(features, self._alignment if has_enough else self._least_alignment)
 
     def has(self, name: str) -> bool:
         return name in self.tensors
