@@ -66,7 +66,7 @@ FORMATS = {
 class CountingBackend(cpu.CpuBackend):
     layer_bytes = 0
 
-    def pack(self, *arguments: Any) -> LinearWeights:  # type: ignore[override]
+    def pack(self, *arguments: Any) -> LinearWeights:
         packed = super().pack(*arguments)
         if packed.out_features != published.QWEN2_VL_2B.config["vocab_size"]:
             self.layer_bytes += packed.weight.nbytes
@@ -79,7 +79,7 @@ def load(
     stored_as: Callable[[int, int], Tensors] | None = None,
 ) -> Offline:
     source = published.QWEN2_VL_2B
-    tensors = {}
+    tensors: Tensors = {}
     for name, tensor in random_tensors(source).items():
         if stored_as and name.startswith("model.layers.") and name.endswith("_proj.weight"):
             layer = name.removesuffix(".weight")
@@ -99,7 +99,7 @@ _seeds = itertools.count()  # Every prompt is new, so the prefix cache serves no
 def step_seconds(offline: Offline, streams: int) -> float:
     jobs = [Job(Sampling(ANSWER_TOKENS), 8, seed=next(_seeds)) for _ in range(streams)]
     offline.run(jobs)
-    return statistics.median(b - a for a, b in itertools.pairwise(jobs[0].times[1:]))
+    return float(statistics.median(b - a for a, b in itertools.pairwise(jobs[0].times[1:])))
 
 
 def prefill_seconds(offline: Offline) -> float:
@@ -120,11 +120,12 @@ def main() -> None:
     for name, other in others.items():
         share = other.backend.layer_bytes / plain.backend.layer_bytes
         print(f"{name}: the layers take {share:.1%} of their size in bfloat16")
-    for what, measure in {
+    measures: dict[str, Callable[[Offline], float]] = {
         "a step of one stream": partial(step_seconds, streams=1),
         f"a step of {STREAMS} streams": partial(step_seconds, streams=STREAMS),
         f"a prefill of {PROMPT_TOKENS} tokens": prefill_seconds,
-    }.items():
+    }
+    for what, measure in measures.items():
         base, *rest = in_turn(*(partial(measure, side) for side in (plain, *others.values())))
         print(f"{what} takes {statistics.median(base) * 1e3:.0f} ms in bfloat16")
         for name, times in zip(others, rest, strict=True):

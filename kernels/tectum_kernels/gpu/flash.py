@@ -48,9 +48,9 @@ class Flash(ABC):
 
     def causal(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch) -> Tensor:
         """It reads no key ranges, so it is only for a batch that `is_causal`."""
-        assert batch.key_counts is not None
         if batch.window:
             batch = replace(batch, page_table=_without_passed_pages(batch, keys.shape[1]))
+        assert batch.key_counts is not None
         return self._paged(queries, keys, values, batch, batch.key_counts)
 
     @abstractmethod

@@ -58,7 +58,7 @@ def _items(schema: Json, disguise: Disguise) -> Json:
 
 
 def _is_printable(items: Json) -> bool:
-    kinds = {"properties": dict, "required": list, "type": (str, list)}
+    kinds = {"properties": (dict,), "required": (list,), "type": (str, list)}
     return all(isinstance(items[key], kind) for key, kind in kinds.items() if key in items)
 
 

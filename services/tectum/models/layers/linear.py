@@ -98,7 +98,7 @@ class GroupedLinear:
         if self.features is None:
             return x
         tokens, top_k = expert_ids.shape
-        by_pair = x.unflatten(0, (tokens, -1)).expand(-1, top_k, -1)
+        by_pair: Tensor = x.unflatten(0, (tokens, -1)).expand(-1, top_k, -1)
         return by_pair.gather(2, self.features[expert_ids]).flatten(0, 1)
 
     def _addend(self, x: Tensor, routing: Routing, adapters: AdapterRows) -> Tensor | None:
