@@ -17,8 +17,8 @@ from tectum_kernels.cpu import CpuBackend
 from tests.support.published import PUBLISHED, SHARED_CHECKPOINTS
 
 WITH_AN_INDEX = [name for name, model in PUBLISHED.items() if model.total_bytes]
-# Experts are packed one at a time, and the models with "B-A" in their name have thousands.
-NAMES = [pytest.param(name, marks=pytest.mark.slow if "B-A" in name else ()) for name in PUBLISHED]
+# Its 12,288 experts are stored one by one, and take 20 s to pack.
+NAMES = [pytest.param(name, marks=pytest.mark.slow if "122B" in name else ()) for name in PUBLISHED]
 # LLaVA takes its features from the last layer but one.
 NEVER_RUN = re.compile(r"vision_tower\.vision_model\.(post_layernorm|encoder\.layers\.23)\..*")
 
