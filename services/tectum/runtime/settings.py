@@ -351,7 +351,7 @@ class Settings:
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = _flag(
         "auto",
         _DECODE,
-        "`auto` is `--dtype`; `fp8`, or `fp8_e4m3`, holds keys and values in 8 bits",
+        "`fp8`, or `fp8_e4m3`, holds keys and values in 8 bits; `auto`, in the model's dtype",
     )
     kv_cache_memory_bytes: Bytes | None = _flag(
         None,
