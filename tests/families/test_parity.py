@@ -65,7 +65,8 @@ class ServedFamily:
         for_windows = groups.blocks_for_windows(
             0, 16 * blocks, 1, groups.longest_chunk(longest_span)
         )
-        for_windows += groups.sliding_blocks
+        # One window more, or a request's own answer would push its prompt's out of the cache.
+        for_windows += groups.blocks_for_windows(0, 16 * blocks, 1, chunk=1)
         pool = (blocks + 1 + cross_blocks + for_states + for_windows) * layout.block_bytes
         limits = [f"--max-model-len={16 * blocks}", f"--kv-cache-memory-bytes={pool}"]
         swap = f"--swap-space={int(self.preemption == 'swap')}"
