@@ -104,6 +104,9 @@ class Planner(ABC, Generic[OptionsT]):
     token_limits = TokenLimits()
     # What a chat template writes between the placeholders of two images in a row.
     between_images = ""
+    # Newlines that the family writes around an item share a token with those beside them, even
+    # in a prompt that came as token ids.
+    merges_newlines = False
 
     def limited_to(self, limits: TokenLimits) -> Self:
         planner = copy.copy(self)

@@ -5,10 +5,12 @@ import random
 import numpy as np
 import pytest
 
+from tectum.gateway.prompt.placeholders import split_raw
+from tectum.gateway.request import RawPrompt
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.settings import Settings
 from tests.support.media import image_part, picture, user, video_part
-from tests.support.prompts import pixels_of, prompt_for
+from tests.support.prompts import Prompts, pixels_of, prompt_for
 from tests.support.reference import Case, Reference
 
 PAN_AND_SCAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}
@@ -57,6 +59,19 @@ def test_the_operators_limit_leaves_fewer_crops_and_says_so(gemma3, limit, units
     settings = Settings(max_image_tokens=limit)
     prompt = prompt_for(gemma3.ours, STRIP, settings=settings, mm_processor_kwargs=PAN_AND_SCAN)
     assert (rows_of(prompt), list(prompt.scaled_media)) == ([16] * units, [0] * (units < 5))
+
+
+@pytest.mark.parametrize("text", ["a#b", "a\n#\n\nb", "##", "#\n#", "\n#\n", "a\n\nb #"])
+def test_newlines_around_an_image_merge_in_token_ids_as_in_text(gemma3, text):
+    renderer = Prompts(gemma3.ours).renderer
+    tokenizer, planner = renderer.tokenizer, renderer.planner
+    image = "\n\n<start_of_image><image_soft_token><end_of_image>\n\n"
+    prompt = RawPrompt(tuple(tokenizer.encode_raw(text.replace("#", "<start_of_image>"))))
+    split = split_raw(
+        prompt, planner.placeholders, tokenizer, merges_newlines=planner.merges_newlines
+    )
+    expected = gemma3.processor.tokenizer(text.replace("#", image)).input_ids
+    assert split.tokenize(tokenizer, [image] * text.count("#")) == expected
 
 
 def test_a_row_token_in_a_users_text_stays_text(gemma3):

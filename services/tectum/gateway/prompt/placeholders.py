@@ -3,8 +3,9 @@
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from tectum.gateway.prompt.tokenizer import ChatTokenizer, any_of
 from tectum.gateway.request import MediaPart, RawPrompt
@@ -46,11 +47,11 @@ class SplitPrompt(ABC):
         }
         return [next(unplaced[kind]) for kind in self.kinds]
 
-    def _joined(self, replacements: Sequence[str]) -> str:
+    def _pieces(self, replacements: Sequence[str]) -> list[str]:
         pieces = [self.segments[0]]
         for replacement, segment in zip(replacements, self.segments[1:], strict=True):
             pieces += [replacement, segment]
-        return "".join(pieces)
+        return pieces
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class _SplitChat(SplitPrompt):
     add_special_tokens: bool
 
     def tokenize(self, tokenizer: ChatTokenizer, replacements: Sequence[str] = ()) -> list[int]:
-        text = self._joined(replacements)
+        text = "".join(self._pieces(replacements))
         return tokenizer.encode_rendered(text, add_special_tokens=self.add_special_tokens)
 
 
@@ -67,7 +68,7 @@ class _SplitText(SplitPrompt):
     add_special_tokens: bool
 
     def tokenize(self, tokenizer: ChatTokenizer, replacements: Sequence[str] = ()) -> list[int]:
-        text = self._joined(replacements)
+        text = "".join(self._pieces(replacements))
         return tokenizer.encode_raw(text, add_special_tokens=self.add_special_tokens)
 
 
@@ -75,9 +76,14 @@ class _SplitText(SplitPrompt):
 class _SplitTokenIds(SplitPrompt):
     """Its segments hold token ids as characters: see `_ids_as_characters`."""
 
+    merges_newlines: bool
+
     def tokenize(self, tokenizer: ChatTokenizer, replacements: Sequence[str] = ()) -> list[int]:
         encoded = [_encode_as_characters(text, tokenizer) for text in replacements]
-        return [ord(character) for character in self._joined(encoded)]
+        pieces = ([ord(character) for character in piece] for piece in self._pieces(encoded))
+        if self.merges_newlines:
+            return _join_newlines(pieces, tokenizer)
+        return [token_id for piece in pieces for token_id in piece]
 
 
 def split_chat(
@@ -88,7 +94,11 @@ def split_chat(
 
 
 def split_raw(
-    prompt: RawPrompt, placeholders: Placeholders, tokenizer: ChatTokenizer
+    prompt: RawPrompt,
+    placeholders: Placeholders,
+    tokenizer: ChatTokenizer,
+    *,
+    merges_newlines: bool,
 ) -> SplitPrompt:
     # Some placeholders, such as SmolVLM's <video>, are not control tokens. Those count as plain
     # text unless the request has an item of their kind.
@@ -103,13 +113,31 @@ def split_raw(
         return _SplitText(segments, kinds, prompt.add_special_tokens)
     encoded = {_encode_as_characters(text, tokenizer): kind for text, kind in in_use.items()}
     segments, kinds = _split(_ids_as_characters(prompt.content), encoded)
-    return _SplitTokenIds(segments, kinds)
+    return _SplitTokenIds(segments, kinds, merges_newlines)
 
 
 def _split(text: str, placeholders: Placeholders) -> tuple[list[str], list[MediaKind]]:
     # With a group in the pattern, the matches are returned too, at the odd indices.
     pieces = re.split(f"({any_of(placeholders)})", text)
     return pieces[::2], [placeholders[placeholder] for placeholder in pieces[1::2]]
+
+
+def _join_newlines(pieces: Iterable[list[int]], tokenizer: ChatTokenizer) -> list[int]:
+    """Where one piece ends with newlines and the next begins with more, they are encoded as one."""
+
+    def newline_tokens(token_ids: Iterable[int]) -> int:
+        texts = (tokenizer.backend.decode([token_id]) for token_id in token_ids)
+        return len([*takewhile(lambda text: set(text) == {"\n"}, texts)])
+
+    joined: list[int] = []
+    for piece in pieces:
+        before, after = newline_tokens(reversed(joined)), newline_tokens(piece)
+        if before and after:
+            run = tokenizer.backend.decode(joined[-before:] + piece[:after])
+            joined[-before:] = tokenizer.encode_raw(run, add_special_tokens=False) + piece[after:]
+        else:
+            joined += piece
+    return joined
 
 
 def _ids_as_characters(token_ids: Sequence[int]) -> str:

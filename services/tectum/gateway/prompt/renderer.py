@@ -225,7 +225,8 @@ class PromptRenderer:
         else:
             check_prompt_length(len(prompt.content), max_model_len, counted_all=not prompt.media)
             check_token_ids(prompt.content, self.spec.decoder.input_vocab_size, "the prompt")
-        return split_raw(prompt, self._placeholders, self.tokenizer)
+        merges = self.planner is not None and self.planner.merges_newlines
+        return split_raw(prompt, self._placeholders, self.tokenizer, merges_newlines=merges)
 
 
 def _bounded(options: GenerationOptions) -> GenerationOptions:

@@ -26,6 +26,8 @@ class Gemma3Options(ProcessorKwargs, frozen=True, allow_inf_nan=False):
 
 
 class Gemma3Planner(Planner[Gemma3Options]):
+    merges_newlines = True
+
     def __init__(self, spec: Gemma3Spec) -> None:
         # Templates write only the first. Were the second not a placeholder too, a raw prompt
         # could hold one, and it would be taken for the place of the next image.
