@@ -4,9 +4,9 @@ import subprocess
 import pytest
 
 from tectum.runtime.addresses import free_ports
+from tectum.runtime.settings import DEFAULT_MODEL
 from tests.support.media import user
 from tests.support.server import TECTUM, Server
-from tests.support.tiny_models import TEXT_MODEL
 
 IDLE = """--skip-mm-profiling --trust-remote-code --enable-chunked-prefill --enable-prefix-caching
     --enforce-eager --enable-lora --enable-auto-tool-choice"""
@@ -21,7 +21,7 @@ def test_a_vllm_command_line_starts_as_it_is(tmp_path):
         --uvicorn-log-level warning --limit-mm-per-prompt.video 0
         --gpu-memory-utilization 0.9 --served-model-name a b {IDLE}"""
     environment = os.environ | {"VLLM_CPU_KVCACHE_SPACE": "4"}
-    with Server("serve", f"--model={TEXT_MODEL}", *flags.split(), env=environment) as server:
+    with Server("serve", f"--model={DEFAULT_MODEL}", *flags.split(), env=environment) as server:
         server.wait_until_ready()
         answer = server.chat(user("there"), model="b", chat_template_kwargs={"greeting": "Hi"})
         assert (
@@ -59,7 +59,7 @@ def test_a_vllm_command_line_starts_as_it_is(tmp_path):
 )
 def test_what_is_not_supported_is_named_with_what_to_do(arguments, variables, message):
     ports = map("{}={}".format, ("--port", "--grpc-port"), free_ports(2))
-    command = [TECTUM, "serve", TEXT_MODEL, *ports, *arguments.split()]
+    command = [TECTUM, "serve", DEFAULT_MODEL, *ports, *arguments.split()]
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert (result.returncode, message in result.stderr) == (1, True), result.stderr
 

@@ -1,9 +1,11 @@
 """The real models, through the real services, against transformers."""
 
+import copy
 import functools
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 from skimage import data
 
@@ -12,7 +14,6 @@ from tests.support.in_process import InProcess
 from tests.support.media import user, video_part
 from tests.support.reference import Case, Reference, error_ratios, greedy
 from tests.support.server import serving
-from tests.support.tiny_models import TEXT_MODEL
 
 TOKENS = 32
 COFFEE, ASTRONAUT, CAT, ROCKET = (
@@ -126,11 +127,29 @@ def test_the_first_smolvlm_matches_too_and_refuses_video():
     assert "does not take video" in refusal.text
 
 
-def test_a_llama_text_model_matches():
-    reference = Reference(TEXT_MODEL)
-    with serving(TEXT_MODEL, "--dtype=float32") as server:
+def assert_text_model_matches(model):
+    reference = Reference(model)
+    with serving(model, "--dtype=float32") as server:
         answer = CASES["text"].ask(server, max_tokens=TOKENS)
     greedy(reference.model(), reference.inputs(CASES["text"]), TOKENS).assert_matches(answer)
+
+
+def test_the_language_model_matches_as_a_llama_of_its_own(reference, float32_model, tmp_path):
+    """Real weights for the text-only path, with no second model to download."""
+    text_model = float32_model.model.text_model
+    with torch.device("meta"):
+        llama = transformers.LlamaForCausalLM(copy.deepcopy(text_model.config))
+    llama.model, llama.lm_head = text_model, float32_model.lm_head
+    llama.save_pretrained(tmp_path)
+    tokenizer = copy.deepcopy(reference.processor.tokenizer)
+    tokenizer.chat_template = "User: {{ messages[0].content }}<end_of_utterance>\nAssistant:"
+    tokenizer.save_pretrained(tmp_path)
+    assert_text_model_matches(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_published_llama_matches():
+    assert_text_model_matches("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ import transformers
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.runtime.settings import DEFAULT_MODEL
 
-TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TILE = 32
 TOKENS_PER_TILE = 4
 
