@@ -16,6 +16,7 @@ from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.v1.inference_pb2 import GenerateRequest
 from tectum.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.observability.conftest import attributes
+from tests.support.faulty import set_fault
 from tests.support.media import encode, picture, user
 from tests.support.server import TECTUM, eventually, suspended
 
@@ -97,12 +98,14 @@ def fault(pod, name):
 @contextlib.contextmanager
 def hog(stack, requests, slowness, *, until_decoding=True):
     """Requests that hold what they have for half a minute, while they keep advancing."""
-    with fault(stack.decode, f"slow {0.02 if until_decoding else slowness}"):
+    with fault(stack.decode, "slow 0.02" if until_decoding else "wedge"):
         calls = [stack.gateway.stub.Generate(request) for request in requests]
         if until_decoding:
             for call in calls:
                 next(call)
-        stack.decode.fault.write_text(f"slow {slowness}")
+        # A long prefill leaves room for another only while most of it is still to do.
+        eventually(lambda: stack.gateway.status()[-1].load == len(calls))
+        set_fault(stack.decode.fault, f"slow {slowness}")
         eventually(lambda: stack.gateway.status()[-1].running == len(calls))
         yield
         for call in calls:
@@ -220,7 +223,7 @@ def test_a_request_waits_for_a_prefix_that_another_is_computing(stack):
             eventually(lambda: stack.gateway.status()[-1].running)
             twins = [Traced(stack, request), Traced(stack, request)]
             eventually(lambda: stack.gateway.status()[-1].load == 3)
-            stack.decode.fault.write_text("slow 0.7")
+            set_fault(stack.decode.fault, "wedge the next")
             waiter = eventually(
                 lambda: next((t for t in twins if (e := t.listed()) and e.reason != "step"), None)
             )

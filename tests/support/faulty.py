@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -24,10 +25,19 @@ def fault():
     return Path(os.environ["FAULT"]).read_text()
 
 
+def set_fault(file, name):
+    """In one move, so that a reader never finds the file empty."""
+    with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as new:
+        new.write(name)
+    Path(new.name).replace(file)
+
+
 def with_faults(method):
     def wrapped(self, work):
         while fault() == "wedge":
             time.sleep(0.01)
+        if fault() == "wedge the next":
+            set_fault(Path(os.environ["FAULT"]), "wedge")
         if fault() == "raise":
             raise RuntimeError("a broken step")
         if (slow := fault()).startswith("slow"):  # Read once: the test may clear it meanwhile.
