@@ -116,7 +116,8 @@ def mixed_requests(count, **options):
 
 def answers(server, requests, *, at_once):
     calls = [partial(server.chat, message, **options) for message, options in requests]
-    return [answer.choices for answer in (together(calls) if at_once else [c() for c in calls])]
+    results = server.at_once(calls) if at_once else [call() for call in calls]
+    return [answer.choices for answer in results]
 
 
 @pytest.mark.parametrize("count", [8, slow(16)])
