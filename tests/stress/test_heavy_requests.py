@@ -168,7 +168,7 @@ def test_a_request_with_every_sequence_does_not_hold_up_a_short_one(wordy):
 
 
 def test_each_prompt_of_a_call_counts_and_some_of_the_queue_is_left_for_others(server):
-    batch = inputs.many_prompts(2000)
+    batch = inputs.many_prompts(6000)  # The first must not finish before the last has come.
     with clients.connections(server, 2, clients.whole_request(batch, COMPLETIONS)):
         eventually(lambda: server.metrics()["tectum_decode_requests"] == 512)
         assert "513 requests are live" in refusal(post(server, batch, COMPLETIONS), 429)
