@@ -223,6 +223,7 @@ def test_scaling_up_while_the_api_server_has_been_away_brings_new_pods_into_use(
     eventually(lambda: ask() and all(map(work_done, pods)))
 
 
+@pytest.mark.slow
 def test_rolling_two_replicas_with_no_surge_fails_no_request(cluster):
     no_surge = [
         f"{name}.rollingUpdate.{setting}"

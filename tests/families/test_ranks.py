@@ -17,9 +17,9 @@ FLAGS = ["--dtype=float32", "--max-num-batched-tokens=16", "--max-model-len=128"
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
-        ("qwen2_5_vl", 2),
         ("mllama", 2),
         ("qwen3_5_moe", 2),
+        pytest.param("qwen2_5_vl", 2, marks=pytest.mark.slow),
         pytest.param("qwen3_vl", 4, marks=pytest.mark.slow),
         pytest.param("qwen3_vl_moe", 2, marks=pytest.mark.slow),
         pytest.param("qwen3_5", 2, marks=pytest.mark.slow),

@@ -29,6 +29,15 @@ else:
     raise pytest.UsageError("torch finds no GPU")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """The interpreter takes minutes over attention, so `make test` has its files in float32."""
+    for item in items:
+        has_attention = item.path.name in ("test_kernels.py", "test_windows.py")
+        if IS_INTERPRETED and has_attention and "float16" in item.name:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(params=DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 def dtype(request):
     return request.param

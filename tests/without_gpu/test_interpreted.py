@@ -14,6 +14,7 @@ from tests.support.server import ROOT, Server, serving
 INTERPRETING = os.environ | {"TRITON_INTERPRET": "1"}
 
 
+@pytest.mark.timeout(3000)  # It is a whole suite.
 @pytest.mark.parametrize(
     ("marks", "fewest"), [("not slow", 120), pytest.param("slow", 2, marks=pytest.mark.slow)]
 )
