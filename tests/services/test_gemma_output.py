@@ -19,10 +19,9 @@ OPEN, CLOSE = "<|channel>thought\n", "<channel|>"
 
 @pytest.fixture(scope="module")
 def model(tiny, tmp_path_factory):
-    # The template that stands in for the published one knows nothing of tools.
     with contextlib.ExitStack() as stack:
         scripts = tmp_path_factory.mktemp("scripts")
-        yield ScriptedModel(tiny("gemma4"), scripts, stack, "--tool-call-parser=gemma4")
+        yield ScriptedModel(tiny("gemma4"), scripts, stack)
 
 
 def test_reasoning_text_and_calls_end_where_the_model_asks_for_results(model):

@@ -54,6 +54,8 @@ GEMMA3_TEMPLATE = "{{ bos_token }}" + _GEMMA_TURNS.replace("START", "<start_of_t
 # Like the 26B's own, it asks for thinking in a system turn, or else closes an empty thought.
 GEMMA4_TEMPLATE = (
     "{{ bos_token }}{% if enable_thinking %}<|turn>system\n<|think|>\n<turn|>\n{% endif %}"
+    "{% for tool in tools or [] %}<|tool>declaration:{{ tool.function | tojson }}<tool|>"
+    "{% endfor %}"
     + _GEMMA_TURNS.replace("START", "<|turn>")
     .replace("END", "<turn|>")
     .replace("MEDIA", "<|{{ p.type }}|>")
