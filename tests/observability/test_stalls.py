@@ -88,11 +88,11 @@ def status(stack, *flags):
 
 @contextlib.contextmanager
 def fault(pod, name):
-    pod.fault.write_text(name)
+    set_fault(pod.fault, name)
     try:
         yield
     finally:
-        pod.fault.write_text("")
+        set_fault(pod.fault, "")
 
 
 @contextlib.contextmanager
