@@ -21,6 +21,8 @@ from tests.support.media import encode, picture, user
 from tests.support.server import TECTUM, eventually, suspended
 
 SECRET = "my private words"
+# On a busy machine a step, or reading the request, may outlast --stall-after in any test.
+BUSY_MACHINE = ("step", "media")
 
 
 def text(tokens=8, model="", **sampling):
@@ -72,6 +74,16 @@ class Traced:
             if span.name.startswith("wait")
         }
 
+    def stalls_traced(self):
+        events = [event for span in self.spans() for event in span.events]
+        facts = [attributes(event) for event in events if event.name == "stalled"]
+        stalls = [(fact["tectum.wait.reason"], fact["tectum.wait.remedy"]) for fact in facts]
+        return [(reason, remedy) for reason, remedy in stalls if reason not in BUSY_MACHINE]
+
+    def stalls_logged(self):
+        lines = [line for line in self.stack.decode.log.splitlines() if self.trace_id in line]
+        return [json.loads(line) for line in lines if "on step: " not in line]
+
 
 def by_reason(metrics, name):
     return {
@@ -84,6 +96,11 @@ def by_reason(metrics, name):
 def status(stack, *flags):
     command = [TECTUM, "status", f"--grpc-port={stack.gateway.grpc_port}", *flags]
     return subprocess.check_output(command, text=True)
+
+
+def stalled_outside_a_step(stack):
+    waiting = json.loads(status(stack, "--json"))["pods"][-1]["waiting"]
+    return [entry for entry in waiting if entry["stalled"] and entry["reason"] != "step"]
 
 
 @contextlib.contextmanager
@@ -166,16 +183,11 @@ def test_a_stall_shows_its_reason_and_no_other(stack, reason):
     decode = stack.decode
     with decode.counting() as rise, block(stack):
         victim = Traced(stack, request)
-        eventually(lambda: by_reason(decode.metrics(), "tectum_stalled_requests"))
-        assert by_reason(decode.metrics(), "tectum_stalled_requests") == {reason}
-        (entry,) = json.loads(status(stack, "--json"))["pods"][-1]["waiting"]
-        assert (entry["reason"], entry["stalled"], entry["trace_id"]) == (
-            reason,
-            True,
-            victim.trace_id,
-        )
+        eventually(lambda: by_reason(decode.metrics(), "tectum_stalled_requests") == {reason})
+        (entry,) = eventually(lambda: stalled_outside_a_step(stack))
+        assert (entry["reason"], entry["trace_id"]) == (reason, victim.trace_id)
         assert re.search(explanation, entry["detail"])
-        eventually(lambda: victim.trace_id in decode.log)
+        eventually(victim.stalls_logged)
         assert decode.status_of("/healthz") == 200
 
     assert list(victim.call)[-1].usage.completion_tokens
@@ -183,13 +195,13 @@ def test_a_stall_shows_its_reason_and_no_other(stack, reason):
         by_reason(rise, "tectum_request_wait_seconds_total") == victim.reasons_traced() == {reason}
     )
     assert not by_reason(decode.metrics(), "tectum_stalled_requests")
-    # On a busy machine a step, or reading the request, may also outlast --stall-after.
-    events = [event for span in victim.spans() for event in span.events]
-    (event,) = [e for e in events if attributes(e)["tectum.wait.reason"] not in ("step", "media")]
-    assert (event.name, attributes(event)["tectum.wait.remedy"]) == ("stalled", entry["remedy"])
-    lines = [json.loads(line) for line in decode.log.splitlines() if victim.trace_id in line]
-    (line,) = [line for line in lines if "on step: " not in line["message"]]
-    assert (line["request_id"], f"on {reason}: " in line["message"]) == (entry["request_id"], True)
+    # There may be more than one: if this process pauses while it reads, the request stalls again.
+    # tests/runtime/test_stalls.py checks that each stall is reported only once.
+    lines = victim.stalls_logged()
+    for line in lines:
+        assert line["request_id"] == entry["request_id"]
+        assert f"on {reason}: " in line["message"]
+    assert victim.stalls_traced() == [(reason, entry["remedy"])] * len(lines)
 
 
 def test_with_the_encoder_suspended_text_is_served_and_a_second_image_waits_for_the_window(stack):
