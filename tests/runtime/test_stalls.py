@@ -42,6 +42,14 @@ STORIES = {
         [("client", 10.5), (ADVANCES, 0), ("client", 10)],
         [(4, "client"), (15, "client")],
     ),
+    "a slow step does not hide what holds the request after it": (
+        [("step", 5.5), ("kv_blocks", 10)],
+        [(4, "step"), (6, "kv_blocks")],
+    ),
+    "reasons that take turns are each reported once": (
+        [("step", 5.5), ("kv_blocks", 5), ("step", 5), ("kv_blocks", 5)],
+        [(4, "step"), (6, "kv_blocks")],
+    ),
 }
 
 

@@ -54,14 +54,17 @@ class StallWatch:
         metrics.gauges(name, help, "reason", by_reason)
 
     async def run(self) -> None:
-        reported: set[Watched] = set()
+        # The reasons given since each call last advanced. One stall can have several: a slow step
+        # may end, and leave the call waiting for room.
+        reported: dict[Watched, set[str]] = {}
         while True:
             await asyncio.sleep(min(2, self._stall_after / 4))
             stalled = self._stalled()
+            reported = {w.watched: reported.get(w.watched, set()) for w in stalled}
             for waiting in stalled:
-                if waiting.watched not in reported:
+                if waiting.reason not in reported[waiting.watched]:
+                    reported[waiting.watched].add(waiting.reason)
                     waiting.watched.context.run(self._report, waiting)
-            reported = {waiting.watched for waiting in stalled}
 
     def listing(self) -> list[WaitingRequest]:
         """The waiting requests that have gone longest without advancing."""
