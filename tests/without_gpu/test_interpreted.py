@@ -53,9 +53,8 @@ def test_a_tiny_model_is_served_through_the_gpu_back_end(tiny_vlm):
 @pytest.mark.parametrize("target", ["test-gpu", "bench-gpu"])
 def test_the_gpu_targets_fail_when_there_is_no_gpu(target):
     environment = INTERPRETING | {"CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(
-        ["make", target], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
+    command = ["make", target, "ARGS="]  # make would pass on the ARGS that `make test` was given.
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode != 0
     assert "torch finds no GPU" in result.stderr
 
