@@ -154,12 +154,12 @@ def test_a_stream_that_has_begun_moves_off_a_silent_pod_with_no_token_lost_or_re
         ]
 
     expected = by_choice(cluster.client.stream_chat(*request))
-    cluster.fault.write_text("slow 0.05")
+    faulty.set_fault(cluster.fault, "slow 0.05")
     stream = cluster.client.stream_chat(*request)
     begun = [next(stream) for _ in range(12)]
     (pod,) = cluster.busy("decode")
     with suspended(psutil.Process(pod.process.pid)):
-        cluster.fault.write_text("")
+        faulty.set_fault(cluster.fault, "")
         assert by_choice([*begun, *stream]) == expected
     cluster.heal()
 
@@ -167,19 +167,19 @@ def test_a_stream_that_has_begun_moves_off_a_silent_pod_with_no_token_lost_or_re
 @pytest.mark.parametrize("fault", ["pixels wedge", "pixels kill"])
 def test_an_image_that_stops_encoders_cannot_stop_them_all(cluster, fault):
     cluster.heal()
-    cluster.fault.write_text(fault)
+    faulty.set_fault(cluster.fault, fault)
     with pytest.raises(Unavailable, match=r"lost 2 encoders, over the limit of 1 \(--max-fail"):
         cluster.client.chat([user(image_part(picture(0)))], cache_salt=fault)
     cluster.wait_until_healthy("encoder", 1)
-    cluster.fault.write_text("")
+    faulty.set_fault(cluster.fault, "")
 
 
 def test_a_request_that_kills_pods_cannot_kill_them_all(cluster):
-    cluster.fault.write_text("poison")
+    faulty.set_fault(cluster.fault, "poison")
     with pytest.raises(
         Unavailable, match=r"lost 2 pods .* over the limit of 1 \(--max-failovers\)"
     ):
         cluster.client.generate([faulty.POISON])
-    cluster.fault.write_text("")
+    faulty.set_fault(cluster.fault, "")
     cluster.wait_until_healthy("decode", 1)
     assert cluster.client.generate([70]).outputs[0].token_ids
