@@ -99,10 +99,14 @@ def test_the_phases_add_up_to_the_time_to_first_token(stack):
 
 
 def test_every_query_of_every_panel_returns_data_from_a_loaded_server(stack, query):
+    def has_data(expression):
+        values = query(expression.replace("$job", ".+").replace("$__rate_interval", "5m"))
+        return values and not any(map(math.isnan, values))
+
+    # Each query is asked until it holds. A scrape times out whenever the machine pauses, and
+    # Prometheus then hides that service's series until the next one.
     eventually(lambda: query("up") == [1, 1, 1])
     together([partial(stack.gateway.chat, QUESTION, cache_salt="panels")] * 8)
-    scraped = query("count_over_time(up[1h])")
-    eventually(lambda: min(query("count_over_time(up[1h])")) > max(scraped) + 1)
     assert len(DASHBOARDS) == 3
     for board in DASHBOARDS.values():
         assert [variable["type"] for variable in board["templating"]["list"]] == [
@@ -115,11 +119,8 @@ def test_every_query_of_every_panel_returns_data_from_a_loaded_server(stack, que
                 True,
             )
             for target in panel["targets"]:
-                values = query(
-                    target["expr"].replace("$job", ".+").replace("$__rate_interval", "5m")
-                )
-                assert values and not any(map(math.isnan, values)), target["expr"]  # noqa: PT018
-    assert len(query("{__name__=~'vllm:.+'}")) == 6
+                eventually(partial(has_data, target["expr"]))
+    eventually(lambda: len(query("{__name__=~'vllm:.+'}")) == 6)
 
 
 def test_promtool_passes_the_metrics(stack):
