@@ -5,6 +5,7 @@ import torchvision  # noqa: F401
 
 # isort: split
 import functools
+import gc
 
 import pytest
 
@@ -16,6 +17,11 @@ from tests.support.tiny_families import FAMILIES
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker is left to finish alone."""
     items.sort(key=lambda item: item.path.parent.name != "without_gpu")
+
+
+def pytest_collection_finish():
+    """A full collection would walk all that the tests import, and pause a test for a second."""
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):
