@@ -28,6 +28,12 @@ needs_shared = pytest.mark.skipif(
 )
 
 
+@pytest.fixture(autouse=True)
+def whole_layers_at_once(monkeypatch):
+    """Chunks save no memory here, and each operation on the meta device is slow."""
+    monkeypatch.setattr("tectum.models.loading.unpacking._LEVELS_AT_ONCE", 2**40)
+
+
 class MetaTensors(UserDict):
     """From names and shapes, tensors that take no memory. It notes which ones are read."""
 
