@@ -34,18 +34,17 @@ def serve(settings: Settings) -> int:
     # A format that cannot be served is refused before its weights are downloaded.
     method_of(Checkpoint.of(settings, with_weights=False), settings.quantization)
     checkpoint = Checkpoint.of(settings, with_weights=True)
-    services = _services(settings, checkpoint)
+    services = service_settings(settings, checkpoint)
 
     endings: Endings = queue.SimpleQueue()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: endings.put(received))
     children: Children = {}
     try:
-        for role, service_settings in services.items():
+        for role, own in services.items():
             name = str(role.name).lower()
-            children[name] = _start(
-                name, command_line(service_settings, role), secret_variables(settings), endings
-            )
+            arguments = command_line(own, role)
+            children[name] = _start(name, arguments, secret_variables(settings), endings)
         while endings.empty() and not _is_ready(services):
             time.sleep(0.1)
         if endings.empty():
@@ -69,7 +68,7 @@ def _announce(settings: Settings, seconds: float) -> None:
     logger.info("ready in %.1f s: OpenAI's API at %s, gRPC at %s", seconds, url, grpc_address)
 
 
-def _services(settings: Settings, checkpoint: Checkpoint) -> dict[Role, Settings]:
+def service_settings(settings: Settings, checkpoint: Checkpoint) -> dict[Role, Settings]:
     # The children get the folder, so they agree on a revision and need no network.
     names = settings.model_names
     settings = replace(settings, model=str(checkpoint.folder), served_model_name=names)
