@@ -14,8 +14,9 @@ import pytest
 
 from tectum import Client, SamplingParams, StructuredOutputsParams, Unavailable, Video
 from tests.support import faulty
+from tests.support.forked import ForkedServer
 from tests.support.media import image_part, picture, user
-from tests.support.server import Server, eventually, suspended
+from tests.support.server import eventually, suspended
 
 REQUESTS, FAULTS = int(os.environ.get("REQUESTS", "48")), int(os.environ.get("FAULTS", "6"))
 POD_TIMEOUT = 2
@@ -29,13 +30,15 @@ class Cluster(contextlib.ExitStack):
         self.pods = [self._start(role) for role in ("encoder", "decode") * replicas]
         links = [f"--{pod.role}={pod.address}" for pod in self.pods]
         flags = [*links, f"--pod-timeout={POD_TIMEOUT}", *gateway_flags]
-        self.gateway = self.enter_context(Server("gateway", model, *flags, **options))
+        self.gateway = self.enter_context(ForkedServer("gateway", model, *flags, **options))
         self.client = self.enter_context(Client(self.gateway.address, timeout=300))
 
     def _start(self, role, ports=None):
         # With no time to drain, SIGTERM hands the running streams over.
         flags = ["--drain-seconds=0.1", *self._flags[role]]
-        pod = self.enter_context(Server(role, self._model, *flags, ports=ports, **self._options))
+        pod = self.enter_context(
+            ForkedServer(role, self._model, *flags, ports=ports, **self._options)
+        )
         pod.role = role
         return pod
 
@@ -132,7 +135,7 @@ def cluster(tiny, tmp_path_factory):
         replicas=3,
         gateway_flags=["--max-failovers=1"],
         encoder_flags=["--step-timeout=1"],
-        program=faulty.PROGRAM,
+        patch=faulty.patch,
         env=os.environ | {"FAULT": str(fault)},
     ) as cluster:
         cluster.fault = fault

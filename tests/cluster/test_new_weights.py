@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from tests.support import tiny_families
+from tests.support.forked import ForkedServer
 from tests.support.media import image_part, picture, user
-from tests.support.server import Server, eventually, suspended
+from tests.support.server import eventually, suspended
 
 QUESTION = user(image_part(picture(0)), "What is this?")
 
@@ -21,8 +22,8 @@ def new_pods(tiny, tmp_path_factory):
     tiny_families.retrain(folder)
     # The gateway prefers the longer context, so it keys each request for the old weights.
     with (
-        Server("encoder", folder) as encoder,
-        Server("decode", folder, "--max-model-len=512") as decode,
+        ForkedServer("encoder", folder) as encoder,
+        ForkedServer("decode", folder, "--max-model-len=512") as decode,
     ):
         yield {"encoder": encoder, "decode": decode}
 
@@ -31,9 +32,9 @@ def new_pods(tiny, tmp_path_factory):
 def fleet(tiny, new_pods):
     model = tiny("qwen2_vl")
     with contextlib.ExitStack() as stack:
-        old = {name: stack.enter_context(Server(name, model)) for name in new_pods}
+        old = {name: stack.enter_context(ForkedServer(name, model)) for name in new_pods}
         flags = [f"--{name}={pod.address}" for name, pod in [*old.items(), *new_pods.items()]]
-        gateway = stack.enter_context(Server("gateway", model, *flags)).wait_until_ready()
+        gateway = stack.enter_context(ForkedServer("gateway", model, *flags)).wait_until_ready()
         eventually(lambda: {pod.state for pod in gateway.status()} == {"ready"})
         yield SimpleNamespace(gateway=gateway, old=old)
 

@@ -3,10 +3,10 @@
 import pytest
 
 from tests.support.fine_tunes import adapter
+from tests.support.forked import serving_forked
 from tests.support.media import picture
 from tests.support.prompts import pixels_of, prompt_for
 from tests.support.reference import Case, Reference, greedy
-from tests.support.server import serving
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +29,6 @@ def test_an_adapter_on_two_ranks_equals_peft(reference, tmp_path):
     layers = r".*language_model.*_proj"
     tuned = adapter(reference.model(), tmp_path, target_modules=layers)
     flags = ["--dtype=float32", "--tensor-parallel-size=2", f"--lora-modules=tuned={tmp_path}"]
-    with serving(reference.folder, *flags) as server:
+    with serving_forked(reference.folder, *flags) as server:
         answer = case.ask(server, model="tuned", max_tokens=24)
     greedy(tuned, reference.inputs(case), 24).assert_matches(answer)

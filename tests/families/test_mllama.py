@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 
 from tectum import LLM, Client, InvalidRequest, SamplingParams
+from tests.support.forked import serving_forked
 from tests.support.media import picture
 from tests.support.reference import Case, Reference, greedy
-from tests.support.server import serving
 
 FOUR_TILES, ONE_TILE, THREE_TILES = (
     picture(0, (112, 112)),
@@ -27,7 +27,7 @@ def reference(tiny):
 def server(reference):
     # An image has 68 cross keys.
     flags = ["--dtype=float32", "--max-model-len=64", "--max-num-batched-tokens=32"]
-    with serving(reference.folder, *flags) as server:
+    with serving_forked(reference.folder, *flags) as server:
         yield server
 
 

@@ -11,6 +11,7 @@ from tectum import Client, SamplingParams, Video
 from tectum.decode.runner.kv_layout import KvLayout
 from tectum.protocol.limits import DecodeLimits, blocks_for_states
 from tectum_kernels.cpu import CpuBackend
+from tests.support.forked import serving_forked
 from tests.support.in_process import InProcess
 from tests.support.media import image_part, picture, user, video_part
 from tests.support.reference import (
@@ -22,7 +23,6 @@ from tests.support.reference import (
     standard_cases,
 )
 from tests.support.routing import routed_alike
-from tests.support.server import serving
 from tests.support.tiny_families import FAMILIES
 
 TOKENS = 48
@@ -77,7 +77,7 @@ class ServedFamily:
 def family(request, tiny):
     name, preemption = request.param
     family = ServedFamily(tiny(name), preemption)
-    with serving(tiny(name), *family.flags()) as family.server:
+    with serving_forked(tiny(name), *family.flags()) as family.server:
         yield family
 
 

@@ -10,10 +10,11 @@ from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.settings import Settings
 from tests.support.fine_tunes import awq
+from tests.support.forked import serving_forked
 from tests.support.media import clip, image_part, picture, user, video_part
 from tests.support.prompts import prompt_for
 from tests.support.reference import Case, Reference, greedy
-from tests.support.server import eventually, serving
+from tests.support.server import eventually
 
 WINDOW_BYTES = 256 * 2**10
 SCENES = [picture(seed, (112, 84)) for seed in range(8)]
@@ -34,7 +35,9 @@ def server(checkpoints):
         '{"video": 1}',
     ]
     bounds = [f"--embedding-window-bytes={WINDOW_BYTES}", "--encoder-cache-bytes=1MiB"]
-    with serving(checkpoints[0], "--quantization", "awq", *limits, *media, *bounds) as server:
+    with serving_forked(
+        checkpoints[0], "--quantization", "awq", *limits, *media, *bounds
+    ) as server:
         yield server
 
 

@@ -6,9 +6,10 @@ import psutil
 import pytest
 
 from tests.support import fine_tunes, tiny_families, tiny_gemmas
+from tests.support.forked import serving_forked
 from tests.support.media import image_part, picture, user
 from tests.support.reference import Reference
-from tests.support.server import eventually, serving
+from tests.support.server import eventually
 
 QUESTIONS = [user("Why is the sky blue?"), user(image_part(picture(0, (150, 90))), "What is it?")]
 FLAGS = ["--dtype=float32", "--max-num-batched-tokens=16", "--max-model-len=128"]
@@ -51,9 +52,9 @@ def test_several_ranks_match_one_and_a_dead_rank_fails_health(tiny, tmp_path, na
             for model in ("base", "tuned")
         ]
 
-    with serving(folder, *flags) as server:
+    with serving_forked(folder, *flags) as server:
         expected = [ask() for ask in asks(server)]
-    with serving(folder, *flags, f"--tensor-parallel-size={ranks}") as server:
+    with serving_forked(folder, *flags, f"--tensor-parallel-size={ranks}") as server:
         answers = server.at_once(asks(server))
         for ours, theirs in zip(answers, expected, strict=True):
             assert ours.token_ids == theirs.token_ids

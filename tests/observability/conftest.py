@@ -15,8 +15,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 from tectum.runtime.addresses import free_ports
 from tests.support import faulty
 from tests.support.fine_tunes import adapter
+from tests.support.forked import ForkedServer
 from tests.support.reference import Reference
-from tests.support.server import Server
 from tests.support.tools import tool
 
 UNIT_BYTES = 6 * 64 * 2  # The tests' usual picture.
@@ -69,14 +69,14 @@ def stack(tiny, tmp_path_factory):
         pods = {}
         for role, flags in {"encoder": [], "decode": limits}.items():
             (fault := folder / role).write_text("")
-            options = {"program": faulty.PROGRAM, "env": environment | {"FAULT": str(fault)}}
+            options = {"patch": faulty.patch, "env": environment | {"FAULT": str(fault)}}
             pods[role] = running.enter_context(
-                Server(role, model, *shared, "--step-timeout=3", *flags, **options)
+                ForkedServer(role, model, *shared, "--step-timeout=3", *flags, **options)
             )
             pods[role].fault = fault
         links = [f"--{role}={pod.address}" for role, pod in pods.items()]
         pods["gateway"] = running.enter_context(
-            Server("gateway", model, *shared, *links, env=environment)
+            ForkedServer("gateway", model, *shared, *links, env=environment)
         )
         for pod in pods.values():
             pod.wait_until_ready()

@@ -10,10 +10,10 @@ from PIL import Image
 from skimage import data
 
 from tectum.runtime.settings import DEFAULT_MODEL
+from tests.support.forked import serving_forked
 from tests.support.in_process import InProcess
 from tests.support.media import user, video_part
 from tests.support.reference import Case, Reference, error_ratios, greedy
-from tests.support.server import serving
 
 TOKENS = 32
 COFFEE, ASTRONAUT, CAT, ROCKET = (
@@ -55,7 +55,7 @@ def expected(reference, float32_model):
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(DEFAULT_MODEL, "--dtype=float32") as server:
+    with serving_forked(DEFAULT_MODEL, "--dtype=float32") as server:
         yield server
 
 
@@ -117,7 +117,7 @@ def test_the_first_smolvlm_matches_too_and_refuses_video():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     reference = Reference(name)
     case = Case((CAT.crop((0, 50, 451, 250)), "What is this?"), {"size": {"longest_edge": 1024}})
-    with serving(name, "--dtype=float") as server:
+    with serving_forked(name, "--dtype=float") as server:
         answer, refusal = (
             case.ask(server, max_tokens=TOKENS),
             server.post(user(video_part(PANNING))),
@@ -129,7 +129,7 @@ def test_the_first_smolvlm_matches_too_and_refuses_video():
 
 def assert_text_model_matches(model):
     reference = Reference(model)
-    with serving(model, "--dtype=float32") as server:
+    with serving_forked(model, "--dtype=float32") as server:
         answer = CASES["text"].ask(server, max_tokens=TOKENS)
     greedy(reference.model(), reference.inputs(CASES["text"]), TOKENS).assert_matches(answer)
 

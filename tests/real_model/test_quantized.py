@@ -8,10 +8,10 @@ from skimage import data
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.settings import DEFAULT_MODEL
+from tests.support.forked import serving_forked
 from tests.support.in_process import InProcess
 from tests.support.quantized import TEXT_LAYERS, compressed_tensors, fp8, int4
 from tests.support.reference import TOLERANCE, Case
-from tests.support.server import serving
 
 TOWER_LAYERS = r".*vision_model\.encoder\..*(_proj|fc1|fc2)"
 CAT = Case((Image.fromarray(data.chelsea()), "What animal is this?"), {"do_image_splitting": False})
@@ -31,7 +31,7 @@ CAT = Case((Image.fromarray(data.chelsea()), "What animal is this?"), {"do_image
 def test_it_names_the_cat_and_equals_its_dequantized_weights(tmp_path, schemes):
     source = Checkpoint.find(DEFAULT_MODEL, with_weights=True).folder
     folders = compressed_tensors(source, tmp_path, schemes, torch.bfloat16)
-    with serving(folders[0], "--max-model-len=512") as server:
+    with serving_forked(folders[0], "--max-model-len=512") as server:
         answer = CAT.ask(server, max_tokens=16, ignore_eos=False)
     assert "cat" in answer.text.lower().replace(".", " ").split(), answer.text
     ours, expected = (

@@ -10,8 +10,9 @@ from PIL import Image
 from skimage import data
 
 from tectum.runtime.settings import DEFAULT_MODEL
+from tests.support.forked import serving_forked
 from tests.support.media import image_part, picture, user, video_part
-from tests.support.server import serving, together
+from tests.support.server import together
 
 HITS, MISSES = "tectum_encoder_units_total:hit", "tectum_encoder_units_total:miss"
 THREE_TILES = {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}
@@ -92,7 +93,7 @@ def test_a_clip_streams_through_tight_limits_to_the_same_logprobs(
     question = user(video_part(scenes(200, seconds)), "What happens?")
     expected = server.chat(question)
     flags = ["--max-num-batched-tokens=256", f"--embedding-window-bytes={window}"]
-    with serving(DEFAULT_MODEL, *flags, f"--encoder-cache-bytes={cache_bytes}") as tight:
+    with serving_forked(DEFAULT_MODEL, *flags, f"--encoder-cache-bytes={cache_bytes}") as tight:
         assert tight.chat(question).choices == expected.choices
         tight.chat(user("A long text fills a step. " * 50))
         tight.wait_until_nothing_is_held()
@@ -143,7 +144,7 @@ def sampled(request, server):
 def test_preempted_requests_give_the_same_logprobs_as_alone(sampled, mode, swap_space):
     requests, alone = sampled
     flags = ["--max-model-len=384", "--kv-cache-memory-bytes=9MiB", f"--swap-space={swap_space}"]
-    with serving(DEFAULT_MODEL, *flags) as small:
+    with serving_forked(DEFAULT_MODEL, *flags) as small:
         assert answers(small, requests, at_once=True) == alone
         small.wait_until_nothing_is_held()
         metrics = small.metrics()

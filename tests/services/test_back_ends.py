@@ -5,10 +5,10 @@ import re
 import pytest
 
 from tectum_kernels.cpu import instruction_sets
+from tests.support.forked import serving_forked
 from tests.support.in_process import InProcess
 from tests.support.media import picture
 from tests.support.reference import Case, Reference, greedy
-from tests.support.server import serving
 
 CASES = [
     Case(("Before", picture(0), "after.")),
@@ -25,7 +25,7 @@ def expected(tiny_vlm):
 @pytest.mark.parametrize("kernels", ["reference", *instruction_sets()])
 def test_a_tiny_model_matches_in_small_chunks_on_larger_blocks(tiny_vlm, expected, kernels):
     flags = ["--dtype=float32", "--block-size=32", "--max-num-batched-tokens=7"]
-    with serving(tiny_vlm, f"--kernels={kernels}", *flags) as server:
+    with serving_forked(tiny_vlm, f"--kernels={kernels}", *flags) as server:
         assert kernels in server.log
         for case, theirs in zip(CASES, expected, strict=True):
             theirs.assert_matches(case.ask(server))
@@ -36,7 +36,7 @@ def test_an_fp8_cache_holds_twice_the_tokens(tiny_llama):
     tokens = []
     for dtype in ("auto", "fp8"):
         flags = [f"--kv-cache-dtype={dtype}", "--kv-cache-memory-bytes=3MiB", "--max-model-len=256"]
-        with serving(tiny_llama, *flags) as server:
+        with serving_forked(tiny_llama, *flags) as server:
             tokens.append(int(re.search(r"a KV cache of (\d+)", server.log)[1]))
             answer = case.ask(server, max_tokens=8)
         logits = in_process.logits(case, answer.token_ids, fp8=dtype == "fp8")

@@ -9,8 +9,9 @@ import grpc
 import pytest
 
 from tectum.v1.inference_pb2 import GenerateRequest
+from tests.support.forked import serving_forked
 from tests.support.media import image_part, picture, user
-from tests.support.server import eventually, serving, suspended
+from tests.support.server import eventually, suspended
 
 QUESTION = user(image_part(picture(0)))
 
@@ -23,7 +24,7 @@ def server(tiny_vlm):
         "--max-queued-bytes=1MiB",
         "--max-wait=8",
     ]
-    with serving(tiny_vlm, *flags) as server:
+    with serving_forked(tiny_vlm, *flags) as server:
         yield server
 
 

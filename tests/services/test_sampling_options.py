@@ -8,8 +8,8 @@ import openai
 import pytest
 import torch
 
+from tests.support.forked import serving_forked
 from tests.support.reference import TOLERANCE, Case, Reference, greedy
-from tests.support.server import serving
 from tests.support.tiny_families import write_json
 
 CASE = Case(("Why is the sky blue?",))
@@ -28,7 +28,7 @@ def reference(tiny_llama, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(reference):
-    with serving(
+    with serving_forked(
         reference.folder, "--dtype=float32", "--max-num-batched-tokens=100", "--served-model-name=m"
     ) as server:
         yield server

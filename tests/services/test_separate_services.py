@@ -18,8 +18,9 @@ from tectum.v1.encoder_pb2_grpc import EncoderCacheServiceStub, EncoderServiceSt
 from tectum.v1.inference_pb2 import GenerateRequest
 from tests.decode.engine.harness import plan_of, text, unit
 from tests.support import tiny_models
+from tests.support.forked import ForkedServer
 from tests.support.media import encode, image_part, picture, user, video_part
-from tests.support.server import Server, eventually, suspended
+from tests.support.server import eventually, suspended
 
 MISSES = "tectum_encoder_units_total:miss"
 QUESTION = user(video_part([picture(seed) for seed in range(40)]), "What happens?")
@@ -34,12 +35,12 @@ def stack():
 @pytest.fixture(scope="module")
 def pods(stack, tiny_vlm):
     commands = [("encoder", tiny_vlm), ("encoder", tiny_vlm), ("decode", tiny_vlm, "--max-wait=8")]
-    return [stack.enter_context(Server(*command)) for command in commands]
+    return [stack.enter_context(ForkedServer(*command)) for command in commands]
 
 
 def gateway_for(model, encoders, decode, *more):
     flags = [*more, *(f"--encoder={pod.address}" for pod in encoders), f"--decode={decode.address}"]
-    return Server("gateway", model, *flags)
+    return ForkedServer("gateway", model, *flags)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +61,7 @@ def test_units_spread_over_the_encoders_and_are_computed_once(gateway, pods, tin
 
 def test_an_encoder_with_other_weights_is_never_used(gateway, pods, tiny_vlm, tmp_path):
     with (
-        Server("encoder", tiny_models.smolvlm(tmp_path, seed=1)) as stranger,
+        ForkedServer("encoder", tiny_models.smolvlm(tmp_path, seed=1)) as stranger,
         gateway_for(tiny_vlm, [stranger], pods[2], "--empty-tier-wait=1") as mismatched,
     ):
         eventually(lambda: f"encoder {stranger.address} is ready" in mismatched.log)
@@ -113,7 +114,7 @@ def test_the_internal_services_refuse_malformed_calls(gateway, pods):
 def test_the_units_of_a_lost_encoder_are_computed_elsewhere(gateway, pods, tiny_vlm):
     expected = gateway.chat(QUESTION).choices
     with (
-        Server("encoder", tiny_vlm) as doomed,
+        ForkedServer("encoder", tiny_vlm) as doomed,
         gateway_for(tiny_vlm, [doomed.wait_until_ready(), pods[0]], pods[2]) as front,
         ThreadPoolExecutor(1) as thread,
     ):
@@ -129,7 +130,7 @@ def test_the_units_of_a_lost_encoder_are_computed_elsewhere(gateway, pods, tiny_
 
 def test_a_decode_pods_refusal_and_its_death_both_reach_the_client(tiny_llama):
     with (
-        Server("decode", tiny_llama, "--max-num-seqs=1", "--max-queued-requests=0") as decode,
+        ForkedServer("decode", tiny_llama, "--max-num-seqs=1", "--max-queued-requests=0") as decode,
         gateway_for(tiny_llama, [], decode, "--empty-tier-wait=1") as front,
     ):
         endless = GenerateRequest(prompt="Hello", sampling={"ignore_eos": True})
@@ -146,7 +147,7 @@ def test_a_decode_pods_refusal_and_its_death_both_reach_the_client(tiny_llama):
 
 def test_a_gateway_without_its_pods_is_alive_but_not_ready(tiny_vlm):
     (nobody,) = free_ports(1)
-    with Server(
+    with ForkedServer(
         "gateway", tiny_vlm, f"--decode=127.0.0.1:{nobody}", "--empty-tier-wait=1"
     ) as lonely:
         eventually(lambda: lonely.status_of("/v1/models") == 200)
@@ -159,7 +160,7 @@ def test_a_gateway_without_its_pods_is_alive_but_not_ready(tiny_vlm):
 def test_an_upload_works_through_another_gateway_until_it_expires(pods, tiny_vlm):
     data, store = encode(picture(0)), ["--upload-seconds=5", "--upload-store-bytes=20KiB"]
     with (
-        Server("encoder", tiny_vlm, *store) as encoder,
+        ForkedServer("encoder", tiny_vlm, *store) as encoder,
         gateway_for(tiny_vlm, [encoder], pods[2]) as first,
         gateway_for(tiny_vlm, [pods[0], encoder], pods[2]) as second,
         Client(first.wait_until_ready().address) as client,

@@ -1,22 +1,17 @@
-"""`tectum`, with faults that a test turns on and off by writing a word to the file in FAULT."""
+"""Faults for a service, which a test turns on and off by writing a word to the file in FAULT."""
 
 import asyncio
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-import torch  # noqa: F401
-
-from tectum.cli.main import main
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.gateway.generation.decode_stream import DecodeStream
 from tectum.models.towers.qwen.tower import QwenVlTower
 from tectum.protocol import wire
 
-PROGRAM = [sys.executable, "-P", __file__]
 # A prompt with this token kills decode as soon as it is read.
 POISON = 7
 
@@ -83,10 +78,9 @@ async def run_while_busy(self, receive, run=DecodeStream.run):
         load.cancel()
 
 
-if __name__ == "__main__":
+def patch():
     ModelRunner.execute_model = with_faults(ModelRunner.execute_model)
     QwenVlTower.encode = with_faults(encode_fatally)
     GrammarCompiler._compile = compile_slowly
     wire.plan_from_wire = read_or_die
     DecodeStream.run = run_while_busy
-    main()

@@ -1,4 +1,4 @@
-"""`tectum decode` with a model that writes what a test tells it to, as far as a grammar allows.
+"""Makes decode's model write what a test tells it to, as far as a grammar allows.
 
 A request's seed names a file in the folder SCRIPTS, which has a list of token ids for each choice.
 A request with any other seed, or with none, gets default.json.
@@ -7,14 +7,14 @@ The real sampler still chooses, from logits that favour the script's token for t
 
 import json
 import os
-import sys
 import time
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-PROGRAM = [sys.executable, "-P", __file__]
+from tectum.decode.sampling import host
+
 # At this entry the pod that has FRAGILE set dies. Any other writes the entry after it instead.
 CRASH = -1
 
@@ -36,14 +36,10 @@ def _scripted_token(state):
     return script[min(position, len(script) - 1)]
 
 
-if __name__ == "__main__":
-    from tectum.cli.main import main
-    from tectum.decode.sampling import host
-
+def patch():
     def sample_from_script(logits, state, sample=host.sample):
         logits = np.zeros_like(logits)
         logits[_scripted_token(state)] = 100
         return sample(logits, state)
 
     host.sample = sample_from_script
-    main()

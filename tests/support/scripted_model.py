@@ -8,8 +8,8 @@ import secrets
 import openai
 
 from tests.support import scripted
+from tests.support.forked import ForkedServer
 from tests.support.grammars import Vocabulary
-from tests.support.server import Server
 
 QUESTION = [{"role": "user", "content": "Is it wet? Do not <think>"}]
 
@@ -35,13 +35,15 @@ class ScriptedModel:
     def start_decode(self, **variables):
         env = os.environ | {"SCRIPTS": str(self._scripts), **variables}
         flags = ["--max-model-len=4096", "--threads=1", "--stream-delay=0"]
-        server = Server("decode", self._folder, *flags, program=scripted.PROGRAM, env=env)
+        server = ForkedServer("decode", self._folder, *flags, patch=scripted.patch, env=env)
         return self._stack.enter_context(server)
 
     def start_gateway(self, pods, *flags):
         flags += self._gateway_flags
         flags += tuple(f"--decode={pod.address}" for pod in pods)
-        return self._stack.enter_context(Server("gateway", self._folder, *flags)).wait_until_ready()
+        return self._stack.enter_context(
+            ForkedServer("gateway", self._folder, *flags)
+        ).wait_until_ready()
 
     def bytes_of(self, text):
         """A token for each byte, so that tags and characters all arrive in pieces."""

@@ -39,7 +39,7 @@ def eventually(condition, seconds=120):
     """Wait for a condition. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
+        assert time.monotonic() < deadline, f"{condition} never held"
         time.sleep(0.05)
     return result
 
@@ -80,27 +80,21 @@ class Answer:
 
 
 class Server:
-    def __init__(self, command, model, *flags, ports=None, program=TECTUM, **popen_options):
+    def __init__(self, command, model, *flags, ports=None, **options):
         self.port, self.grpc_port = ports or free_ports(2)
         self.address = f"127.0.0.1:{self.grpc_port}"
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=500, trust_env=False)
         self.channel = grpc.insecure_channel(self.address)
         self.stub = InferenceServiceStub(self.channel)
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self._log = tempfile.NamedTemporaryFile("a+b")  # noqa: SIM115
         ports = [f"--port={self.port}", f"--grpc-port={self.grpc_port}"]
-        self.process = subprocess.Popen(
-            [
-                *([program] if isinstance(program, Path) else program),
-                command,
-                model,
-                *ports,
-                *flags,
-            ],
-            stdout=self._log,
-            stderr=self._log,
-            **popen_options,
-        )
+        self.process = self._start([command, *map(str, [model, *ports, *flags])], **options)
+
+    def _start(self, words, program=TECTUM, **popen_options):
+        program = [program] if isinstance(program, Path) else program
+        command = [*program, *words]
+        return subprocess.Popen(command, stdout=self._log, stderr=self._log, **popen_options)
 
     def __enter__(self):
         return self
@@ -197,4 +191,5 @@ def suspended(process):
     try:
         yield
     finally:
-        process.resume()
+        with contextlib.suppress(psutil.NoSuchProcess):  # A test may kill what it has suspended.
+            process.resume()

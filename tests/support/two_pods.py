@@ -4,17 +4,18 @@ import secrets
 from contextlib import ExitStack, contextmanager
 
 from tectum import Client, SamplingParams
+from tests.support.forked import ForkedServer
 from tests.support.media import picture
-from tests.support.server import Server, eventually
+from tests.support.server import eventually
 
 
 @contextmanager
 def serving_two_pods(folder):
     with ExitStack() as stack:
         roles = ("encoder", "decode", "decode")
-        pods = [stack.enter_context(Server(role, folder)) for role in roles]
+        pods = [stack.enter_context(ForkedServer(role, folder)) for role in roles]
         links = [f"--{role}={pod.address}" for role, pod in zip(roles, pods, strict=True)]
-        gateway = stack.enter_context(Server("gateway", folder, *links)).wait_until_ready()
+        gateway = stack.enter_context(ForkedServer("gateway", folder, *links)).wait_until_ready()
         eventually(lambda: {pod.state for pod in gateway.status()} == {"ready"})
         gateway.encoder = pods[0]
         gateway.decoders = {pod.address: pod for pod in pods[1:]}
