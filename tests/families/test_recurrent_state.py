@@ -12,8 +12,10 @@ from tests.support.two_pods import (
 
 
 @pytest.fixture(scope="module")
-def gateway(tiny):
-    with serving_two_pods(tiny("qwen3_5_moe")) as gateway:
+def gateway(tiny, tmp_path_factory):
+    with serving_two_pods(
+        tiny("qwen3_5_moe"), tmp_path_factory.mktemp("fault") / "fault"
+    ) as gateway:
         yield gateway
 
 

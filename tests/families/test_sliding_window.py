@@ -60,8 +60,8 @@ def test_a_window_that_moves_past_the_start_of_its_table_changes_no_bit(offline,
 
 
 @pytest.fixture(scope="module")
-def gateway(tiny):
-    with serving_two_pods(tiny("gemma4")) as gateway:
+def gateway(tiny, tmp_path_factory):
+    with serving_two_pods(tiny("gemma4"), tmp_path_factory.mktemp("fault") / "fault") as gateway:
         yield gateway
 
 
