@@ -40,6 +40,15 @@ def test_a_signal_to_serve_takes_all_three_down_even_while_they_load(tiny_vlm, n
         assert "Traceback" not in server.log
 
 
+def test_serve_ends_on_a_signal_that_another_of_its_threads_receives(tiny_llama):
+    """Any thread may get a signal that comes while the process is stopped, as after Ctrl-Z."""
+    with serving(tiny_llama) as server:
+        eventually(lambda: " ready in " in server.log)
+        threads = {thread.id for thread in psutil.Process(server.process.pid).threads()}
+        os.kill(max(threads - {server.process.pid}), signal.SIGTERM)
+        assert server.process.wait(60) == 0
+
+
 def test_a_childs_death_takes_the_rest_down(tiny_vlm):
     with serving(tiny_vlm, "--dtype=half", "--embedding-window-bytes=100") as server:
         assert "--dtype half runs as bfloat16" in server.log
@@ -94,7 +103,7 @@ def test_a_port_that_is_taken_fails_with_the_flag(tiny_llama, taken):
 
 
 def test_sigterm_makes_it_unready_at_once_and_lets_a_running_stream_finish(tiny_llama):
-    with serving(tiny_llama, "--drain-delay=2", "--drain-seconds=200") as server:
+    with serving(tiny_llama, "--drain-delay=5", "--drain-seconds=200") as server:
         call = server.stub.Generate(
             GenerateRequest(prompt="Hi", sampling={"max_tokens": 4000, "ignore_eos": True})
         )

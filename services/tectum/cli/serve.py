@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import queue
 import signal
@@ -22,6 +23,7 @@ from tectum.runtime.settings import Role, Settings
 logger = logging.getLogger(__name__)
 
 _STOP_SECONDS = 5
+_WAKE_SECONDS = 0.5
 
 Children = dict[str, subprocess.Popen[bytes]]
 # Each item is the name of a child that has exited, or the number of a signal that has arrived.
@@ -49,7 +51,7 @@ def serve(settings: Settings) -> int:
             time.sleep(0.1)
         if endings.empty():
             _announce(settings, time.monotonic() - started)
-        ended = endings.get()
+        ended = _next_ending(endings)
         if ended == signal.SIGTERM:
             _drain(children, endings, settings.drain_seconds)
         if isinstance(ended, int):
@@ -129,9 +131,21 @@ def _start(
 def _drain(children: Children, endings: Endings, seconds: float) -> None:
     """The gateway goes first, because its running requests need the other two."""
     children["gateway"].terminate()
-    with contextlib.suppress(queue.Empty):
-        while endings.get(timeout=seconds + _STOP_SECONDS) == signal.SIGTERM:
+    deadline = time.monotonic() + seconds + _STOP_SECONDS
+    with contextlib.suppress(TimeoutError):
+        while _next_ending(endings, deadline) == signal.SIGTERM:
             pass
+
+
+def _next_ending(endings: Endings, deadline: float = math.inf) -> str | int:
+    """Waits in short turns, because the system may give a signal to any thread.
+
+    Python runs the handler only in the main thread, and does not wake it for that.
+    """
+    while time.monotonic() < deadline:
+        with contextlib.suppress(queue.Empty):
+            return endings.get(timeout=_WAKE_SECONDS)
+    raise TimeoutError
 
 
 def _stop(children: Children) -> None:
