@@ -1,4 +1,4 @@
-"""Tensor parallelism on the CPU, through `tectum serve`."""
+"""Tensor parallelism on the CPU, through the running services."""
 
 from functools import partial
 
