@@ -29,6 +29,9 @@ class InlinePool:
     def require_memory(self, nbytes):
         pass
 
+    def limit_time_between_messages(self, limit):
+        pass
+
 
 def new_context(settings):
     ledger = Ledger(settings, settings.max_queued_bytes, seq_slots=lambda: 1)

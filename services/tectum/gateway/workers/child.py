@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from tectum.gateway.workers.job import MemoryLimit, NeedsMemory, Outcome, Question
+from tectum.gateway.workers.job import CpuLimit, MemoryLimit, NeedsMemory, Outcome, Question
 from tectum.runtime.errors import as_request_error
 from tectum.runtime.host import release_freed_memory, settle_memory
 
@@ -57,6 +57,9 @@ class _WorkerLink:
         # An estimate errs high, so the job is still tried if there is no more to be had.
         if nbytes > self._limit.nbytes and self._limit.can_grow:
             raise NeedsMemory(nbytes)
+
+    def limit_time_between_messages(self, limit: CpuLimit) -> None:
+        self.ask(limit)
 
 
 def run_zygote(descriptor: int) -> NoReturn:

@@ -17,6 +17,12 @@ class NeedsMemory(MemoryError):
         self.nbytes = nbytes
 
 
+@dataclass(frozen=True)
+class CpuLimit:
+    seconds: float
+    flag: str
+
+
 class Link(Protocol):
     """A running job's way to the gateway."""
 
@@ -30,11 +36,8 @@ class Link(Protocol):
     def require_memory(self, nbytes: int) -> None:
         """Call it once a file's header has told what decoding will take. See `NeedsMemory`."""
 
-
-@dataclass(frozen=True)
-class CpuLimit:
-    seconds: float
-    flag: str
+    def limit_time_between_messages(self, limit: CpuLimit) -> None:
+        """From now on, the job is refused if it computes for this long without a message."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class _JobClock:
 
     def __init__(self, worker: Worker) -> None:
         self.cpu_seconds = 0.0
+        self.cpu_since_message = 0.0
         # Since its last message: the time in which it computed, or else was blocked altogether.
         self.fruitless_seconds = 0.0
         self._worker = worker
@@ -64,10 +65,11 @@ class _JobClock:
         """Call it every `_WATCH_SECONDS`, and when the job has ended."""
         spent = self._worker.cpu_seconds - self._cpu_at_start - self.cpu_seconds
         self.cpu_seconds += spent
+        self.cpu_since_message += spent
         self.fruitless_seconds += spent if spent > 0 else _WATCH_SECONDS
         if self._worker.messages != self._messages:
             self._messages = self._worker.messages
-            self.fruitless_seconds = 0.0
+            self.cpu_since_message = self.fruitless_seconds = 0.0
 
 
 class WorkerPool:
@@ -213,6 +215,11 @@ class WorkerPool:
     def _check_time(self, queued: _QueuedJob, worker: Worker, clock: _JobClock) -> None:
         job = queued.job
         _check_cpu_limit(job, clock)
+        if (limit := worker.limit_between_messages) and clock.cpu_since_message > limit.seconds:
+            raise InvalidRequest(
+                f"{job.doing} takes over {limit.seconds:g} s of processor time for one of its "
+                f"parts ({limit.flag})"
+            )
         if clock.fruitless_seconds > self._max_wait:
             raise Unavailable(
                 f"the request made no progress for {self._max_wait:g} s (--max-wait), waiting on "

@@ -14,7 +14,7 @@ import psutil
 
 from tectum.gateway.workers import child
 from tectum.gateway.workers.child import PickleChannel
-from tectum.gateway.workers.job import Job, MemoryLimit, Outcome, Question
+from tectum.gateway.workers.job import CpuLimit, Job, MemoryLimit, Outcome, Question
 from tectum.runtime.errors import Unavailable
 
 _ENVIRONMENT = {
@@ -41,6 +41,7 @@ class Worker:
     def __init__(self, channel: PickleChannel) -> None:
         self.messages = 0
         self.is_demoted = False
+        self.limit_between_messages: CpuLimit | None = None  # Set by the job that it runs.
         self._channel = channel
         self._process = psutil.Process(channel.receive())
 
@@ -64,9 +65,15 @@ class Worker:
             while isinstance(message := self._channel.receive(), Question):
                 self.messages += 1
                 on_message()
-                self._channel.send(job.answer(message.message))
+                if isinstance(message.message, CpuLimit):
+                    self.limit_between_messages = message.message
+                    self._channel.send(None)
+                else:
+                    self._channel.send(job.answer(message.message))
         except _PEER_DIED:
             raise WorkerDied from None
+        finally:
+            self.limit_between_messages = None
         assert isinstance(message, Outcome)
         return message
 
