@@ -9,18 +9,21 @@ import pytest
 
 from tectum.runtime.settings import DEFAULT_MODEL
 from tests.support.media import clip, picture
+from tests.support.pdfs import numbered_pdf
 from tests.support.server import ROOT, TECTUM
 from tests.support.tools import tool
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+WITH_EXAMPLES = ["api.md", "documents.md"]
 
 
 def api_examples():
     """An example that a release shares with today's page is run once."""
     examples = {}
-    for page in [ROOT / "docs/api.md", *sorted(ROOT.glob("tests/released/*/api.md"))]:
+    pages = [ROOT / "docs" / name for name in WITH_EXAMPLES]
+    for page in [*pages, *sorted(ROOT.glob("tests/released/*/api.md"))]:
         for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
-            name = f"{page.parent.name}-{language}"
+            name = f"{page.parent.name}-{page.stem}-{language}"
             examples.setdefault(code, pytest.param(language, code, id=name))
     return list(examples.values())
 
@@ -29,6 +32,7 @@ def api_examples():
 def test_each_example_of_the_api_prints_an_answer(language, code, tiny_server, tiny_vlm, tmp_path):
     picture(0).save(tmp_path / "photo.jpg")
     (tmp_path / "clip.mp4").write_bytes(clip([picture(1), picture(2)]))
+    (tmp_path / "invoice.pdf").write_bytes(numbered_pdf(3))
     ports = {"PORT": str(tiny_server.port), "GRPC_PORT": str(tiny_server.grpc_port)}
     code = code.replace(":8000", f":{ports['PORT']}").replace(":50051", f":{ports['GRPC_PORT']}")
     path = [TECTUM.parent, *([tool("grpcurl").parent] if "grpcurl" in code else [])]

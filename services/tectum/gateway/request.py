@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
 from tectum.models.planner import MediaKind
+from tectum.protocol.page_ranges import ALL_PAGES, PageRanges
 from tectum.runtime.errors import InvalidRequest, quoted
 
 MAX_TOP_LOGPROBS = 20
@@ -136,6 +137,11 @@ class MediaPart:
     low_detail: bool = False
     # The part's own min_pixels, max_pixels and fps, which win over `mm_processor_kwargs`.
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    pages: PageRanges = ALL_PAGES  # An image's file may be a document, whose pages are images.
+
+    def __post_init__(self) -> None:
+        if self.kind is MediaKind.VIDEO and self.pages != ALL_PAGES:
+            raise InvalidRequest(f"pages is {quoted(str(self.pages))}, but a video has no pages")
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,11 @@ from pydantic import BaseModel, Field
 from tectum.protocol.plan import Pixels, Plan, Span, consecutive_positions
 
 _LOW_DETAIL_EDGE = 512
+# About an A4 page at 144 dots an inch, where small print is still legible. A page's own size says
+# little, because scanners often declare one point for each pixel.
+PAGE_PIXELS = 2_000_000
+
+PageSize = tuple[float, float]  # The width and height of a PDF's page, in points, as displayed.
 
 
 class MediaKind(enum.StrEnum):
@@ -85,6 +91,10 @@ class VideoOptions(ProcessorKwargs, frozen=True, allow_inf_nan=False):
     do_sample_frames: bool = True
 
 
+def scale_to_pixels(size: PageSize, pixels: int) -> float:
+    return math.sqrt(pixels / math.prod(size))
+
+
 OptionsT = TypeVar("OptionsT", bound=BaseModel)
 VideoOptionsT = TypeVar("VideoOptionsT", bound=VideoOptions)
 
@@ -127,6 +137,10 @@ class Planner(ABC, Generic[OptionsT]):
         """For OpenAI's `"detail": "low"`."""
         image.thumbnail((_LOW_DETAIL_EDGE, _LOW_DETAIL_EDGE))
         return self.cut_image(image, options)
+
+    def page_scale(self, size: PageSize, options: OptionsT) -> float:
+        """The pixels to a point at which to draw a PDF's page, before it is cut as an image."""
+        return scale_to_pixels(size, PAGE_PIXELS)
 
     def plan(self, token_ids: NDArray[np.int32], units: Sequence[tuple[Span, UnitShape]]) -> Plan:
         """Override this for M-RoPE positions, or for cross-attention."""

@@ -1,5 +1,7 @@
 """Names a file's format from its bytes, so that a refusal can say what was sent."""
 
+import re
+
 import puremagic
 
 # The library also knows hundreds of rare formats by so few bytes that it sees them in noise, so
@@ -57,7 +59,11 @@ _NAME_BY_EXTENSION = {
     ".xml": "XML",
     ".json": "JSON",
 }
+VIDEO_FORMATS = frozenset(
+    {"QuickTime", "MP4", "WebM", "Matroska", "AVI", "Flash Video", "Windows Media", "MPEG", "Ogg"}
+)
 _LEAST_SIGNATURE_BYTES = 2
+_PDF_START = re.compile(rb"(\xef\xbb\xbf)?[\t-\r -~]{0,1024}?%PDF-")
 
 
 def format_name(data: bytes) -> str | None:
@@ -72,3 +78,8 @@ def format_name(data: bytes) -> str | None:
             confidence.setdefault(match.extension, match.confidence)  # The surest comes first.
     known = [extension for extension in _NAME_BY_EXTENSION if extension in confidence]
     return _NAME_BY_EXTENSION[max(known, key=confidence.__getitem__)] if known else None
+
+
+def is_pdf(data: bytes) -> bool:
+    """As in viewers, some text may come first. A picture that only quotes the signature is none."""
+    return bool(_PDF_START.match(data))

@@ -234,6 +234,9 @@ class Settings:
     media_fetch_timeout: Seconds = _flag(30.0, _GATEWAY, "the longest that one download may take")
     max_video_seconds: ManySeconds = _flag(6 * 3600.0, _GATEWAY, "the longest video")
     max_media_pixels: PositiveCount = _flag(2**28, _GATEWAY, "the most pixels in an image or frame")
+    max_page_seconds: Seconds = _flag(
+        30.0, _GATEWAY, "refuse a PDF with a page that takes more processor time to draw"
+    )
     max_image_tokens: PositiveCount | None = _flag(
         None, _GATEWAY, "scale an image or frame down to this, whatever a request asks for"
     )

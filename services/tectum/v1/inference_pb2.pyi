@@ -354,23 +354,31 @@ class Part(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     VIDEO_FIELD_NUMBER: _builtins.int
+    DOCUMENT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     @_builtins.property
     def image(self) -> Global___Media: ...
     @_builtins.property
     def video(self) -> Global___Media: ...
+    @_builtins.property
+    def document(self) -> Global___Media:
+        """A PDF or a TIFF, each page of which is an image. Any other image or video whose bytes are in
+        the message is told by its format.
+        """
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         image: Global___Media | None = ...,
         video: Global___Media | None = ...,
+        document: Global___Media | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "image", b"image", "text", b"text", "video", b"video"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "document", b"document", "image", b"image", "text", b"text", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "image", b"image", "text", b"text", "video", b"video"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "document", b"document", "image", b"image", "text", b"text", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["text", "image", "video"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["text", "image", "video", "document"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
@@ -388,6 +396,7 @@ class Media(_message.Message):
     MIN_PIXELS_FIELD_NUMBER: _builtins.int
     MAX_PIXELS_FIELD_NUMBER: _builtins.int
     FPS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     url: _builtins.str
     """A data:, http(s):// or file:// URL, or one that Upload returned."""
     data: _builtins.bytes
@@ -399,6 +408,8 @@ class Media(_message.Message):
     max_pixels: _builtins.int
     fps: _builtins.float
     """The rate at which to sample a video."""
+    pages: _builtins.str
+    """The pages to use of a document, counted from 1, such as "1-3,7,10-". By default, all."""
     @_builtins.property
     def pixels(self) -> Global___RgbImage: ...
     @_builtins.property
@@ -416,10 +427,11 @@ class Media(_message.Message):
         min_pixels: _builtins.int | None = ...,
         max_pixels: _builtins.int | None = ...,
         fps: _builtins.float | None = ...,
+        pages: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "data", b"data", "fps", b"fps", "frames", b"frames", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "pixels", b"pixels", "source", b"source", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "data", b"data", "fps", b"fps", "frames", b"frames", "low_detail", b"low_detail", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "pixels", b"pixels", "source", b"source", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "data", b"data", "fps", b"fps", "frames", b"frames", "low_detail", b"low_detail", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "pages", b"pages", "pixels", b"pixels", "source", b"source", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__fps: _TypeAlias = _typing.Literal["fps"]  # noqa: Y015
     _WhichOneofArgType__fps: _TypeAlias = _typing.Literal["_fps", b"_fps"]  # noqa: Y015

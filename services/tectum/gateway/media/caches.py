@@ -26,6 +26,7 @@ from tectum.gateway.workers.job import Job, Link
 from tectum.gateway.workers.pool import WorkerPool
 from tectum.gateway.workers.zygote import Zygote
 from tectum.models.planner import Planner
+from tectum.protocol.page_ranges import PageRanges
 from tectum.protocol.place import Place
 from tectum.protocol.plan import Pixels
 from tectum.runtime.settings import Settings
@@ -75,9 +76,11 @@ class ProcessorCache:
         self._pixels = PixelStore(settings.pixel_cache_bytes, settings.pixel_spill_bytes)
         self._pixel_room = max(settings.pixel_cache_bytes, settings.pixel_spill_bytes)
 
-    async def image_file(self, item: ImageItem, limits: PageLimits, place: Place) -> ImageFile:
-        key = item.media.cache_key("image", item.low_detail, item.planner.token_limits)
-        cut = partial(pages.cut_pages, item, limits)
+    async def image_file(
+        self, item: ImageItem, chosen: PageRanges, limits: PageLimits, place: Place
+    ) -> ImageFile:
+        key = item.media.cache_key("image", item.low_detail, item.planner.token_limits, chosen)
+        cut = partial(pages.cut_pages, item, chosen, limits)
         return await self._get_or_compute(self._image_files, key, cut, item, place)
 
     async def video_metadata(

@@ -1,14 +1,17 @@
-"""Decodes an image, and has the model's family cut it into units."""
+"""Decodes an image or draws a PDF's page, and has the model's family cut it into units."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from PIL import Image
 
+from tectum.gateway.media import pdf
 from tectum.gateway.media.items import ImageItem
 from tectum.gateway.media.sources.data_urls import file_bytes
 from tectum.gateway.request import File, Frames, RawImage
 from tectum.models.planner import Cut
 from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.file_formats import is_pdf
 from tectum.runtime.images import check_pixels, decode_image, image_pages
 
 # No family uses more of one image, so a far larger one is shrunk while it is decoded.
@@ -22,7 +25,12 @@ def cut_image(item: ImageItem, require_memory: RequireMemory) -> Iterator[str | 
     media = item.media
     if isinstance(media.source, Frames):
         raise InvalidRequest("an image cannot be given as frames")
-    image = read_image(media.source, media.max_pixels, require_memory, item.page)
+    file = media.source if isinstance(media.source, RawImage) else file_bytes(media.source)
+    if isinstance(file, bytes) and is_pdf(file):
+        scale_for = partial(item.planner.page_scale, options=media.processor_kwargs)
+        image = pdf.render_page(file, item.page, scale_for, media.max_pixels, require_memory)
+    else:
+        image = read_image(file, media.max_pixels, require_memory, item.page)
     if item.low_detail:
         return item.planner.cut_image_coarsely(image, media.processor_kwargs)
     return item.planner.cut_image(image, media.processor_kwargs)

@@ -37,7 +37,7 @@ class ImageItem:
     planner: Planner[Any]
     media: FetchedMedia
     low_detail: bool
-    page: int = 0  # Which of a TIFF's images it is.
+    page: int = 0  # Which of a PDF's pages or a TIFF's images it is, from 0.
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,21 @@
-"""A worker's job for an image file. Each page of a TIFF is an image of its own."""
+"""A worker's job for an image file. Each page of a PDF or a TIFF is an image of its own."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tectum.gateway.media import pdf
 from tectum.gateway.media.images import RequireMemory, cut_image
 from tectum.gateway.media.items import ImageItem, ItemUnits, hash_pixels, unit_shapes
 from tectum.gateway.media.jobs import NewPixels
 from tectum.gateway.media.options import errors_name
 from tectum.gateway.media.sources.data_urls import file_bytes
-from tectum.gateway.workers.job import Link
+from tectum.gateway.workers.job import CpuLimit, Link
 from tectum.models.planner import Cut, UnitShape
 from tectum.protocol.limits import check_prompt_length
+from tectum.protocol.page_ranges import PageRanges
 from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.file_formats import is_pdf
 from tectum.runtime.image_formats import is_animation
 from tectum.runtime.images import image_pages
 
@@ -27,34 +31,63 @@ class PageLimits:
 
     images_per_prompt: int
     max_model_len: int
+    time_for_a_page: CpuLimit  # A PDF is a program that draws, and a small one can run for hours.
 
 
-def cut_pages(item: ImageItem, limits: PageLimits, link: Link) -> ImageFile:
+def cut_pages(item: ImageItem, chosen: PageRanges, limits: PageLimits, link: Link) -> ImageFile:
     if not isinstance(item.media.source, str | bytes):
+        chosen.numbers(page_count=1)  # Refuses any other page.
         return ImageFile({0: _cut_page(item, link, link.require_memory)})
     data = file_bytes(item.media.source)
     item = replace(item, media=replace(item.media, source=data))
-    pages = image_pages(data)
-    if len(pages) == 1:
-        only = replace(item, page=pages[0])
+    if is_pdf(data):
+        link.limit_time_between_messages(limits.time_for_a_page)
+        numbers = _chosen_numbers(chosen, pdf.count_pages(data), limits)
+        sizes = pdf.page_sizes(data, [number - 1 for number in numbers])
+        pages = [_Page(n, n - 1, size) for n, size in zip(numbers, sizes, strict=True)]
+        return _cut_document(item, pages, limits, link)
+    indices = image_pages(data)
+    numbers = _chosen_numbers(chosen, len(indices), limits)
+    if len(indices) == 1:
+        only = replace(item, page=indices[0])
         cut = _cut_page(only, link, link.require_memory)
         return ImageFile({only.page: replace(cut, is_animated=is_animation(data))})
-    if len(pages) > limits.images_per_prompt:
-        raise InvalidRequest(
-            f"it has {len(pages)} pages, over the limit of {limits.images_per_prompt} images "
-            "(--limit-mm-per-prompt)"
-        )
+    return _cut_document(item, [_Page(n, indices[n - 1], n) for n in numbers], limits, link)
 
+
+@dataclass(frozen=True, slots=True)
+class _Page:
+    number: int  # As a viewer counts it.
+    index: int  # See `ImageItem.page`.
+    likeness: Hashable  # Pages that are equal in this take equally many tokens.
+
+
+def _chosen_numbers(chosen: PageRanges, page_count: int, limits: PageLimits) -> list[int]:
+    numbers = chosen.numbers(page_count)
+    if len(numbers) > limits.images_per_prompt:
+        subject = "it has" if len(numbers) == page_count else "the request chooses"
+        raise InvalidRequest(
+            f"{subject} {len(numbers)} pages, over the limit of {limits.images_per_prompt} images "
+            "(--limit-mm-per-prompt); choose fewer with `pages`"
+        )
+    return numbers
+
+
+def _cut_document(
+    item: ImageItem, pages: Sequence[_Page], limits: PageLimits, link: Link
+) -> ImageFile:
     def require_memory(nbytes: int) -> None:
         """More memory means starting again, so it is asked for in steps that double."""
         link.require_memory(1 << nbytes.bit_length())
 
     units = {}
     tokens = 0
-    for number, page in enumerate(pages, start=1):
-        with errors_name(f"page {number}"):
-            units[page] = _cut_page(replace(item, page=page), link, require_memory)
-        tokens += count_image_tokens(item, units[page])
+    uncounted = Counter(page.likeness for page in pages)
+    for page in pages:
+        with errors_name(f"page {page.number}"):
+            units[page.index] = _cut_page(replace(item, page=page.index), link, require_memory)
+        # So a long document of one paper size is refused after its first page.
+        tokens += uncounted.pop(page.likeness, 0) * count_image_tokens(item, units[page.index])
         check_prompt_length(tokens, limits.max_model_len, counted_all=False)
     return ImageFile(units)
 

@@ -24,6 +24,7 @@ from tectum.gateway.media.pages import PageLimits, count_image_tokens
 from tectum.gateway.media.sources.fetcher import SourceFetcher
 from tectum.gateway.media.video.sampling import as_rate, sample_frames
 from tectum.gateway.request import Frames, GenerationOptions, MediaPart, VideoIo
+from tectum.gateway.workers.job import CpuLimit
 from tectum.gateway.workers.pool import WorkerPool
 from tectum.models.planner import MediaKind, Planner, TokenLimits, UnitShape, VideoPlanner
 from tectum.protocol.limits import check_prompt_length
@@ -118,7 +119,11 @@ class MultiModalProcessor:
         context: RequestContext,
     ) -> list[ProcessedItem | UnfittedVideo]:
         """One item at a time, so that the work stops as soon as the prompt is surely too long."""
-        page_limits = PageLimits(self._options.limit_per_prompt(MediaKind.IMAGE), max_model_len)
+        page_limits = PageLimits(
+            self._options.limit_per_prompt(MediaKind.IMAGE),
+            max_model_len,
+            CpuLimit(self._settings.max_page_seconds, "--max-page-seconds"),
+        )
         images = sum(part.kind is MediaKind.IMAGE for part in parts)
         opened: list[ProcessedItem | UnfittedVideo] = []
         min_tokens = 0
@@ -135,7 +140,9 @@ class MultiModalProcessor:
                 )
                 if part.kind is MediaKind.IMAGE:
                     image = ImageItem(planner, media, low_detail=part.low_detail)
-                    file = await self.cache.image_file(image, page_limits, context.place)
+                    file = await self.cache.image_file(
+                        image, part.pages, page_limits, context.place
+                    )
                     images += len(file.pages) - 1
                     self._options.check_count(part.kind, images, ", with each page counted as one")
                     pages = [(replace(image, page=p), units) for p, units in file.pages.items()]

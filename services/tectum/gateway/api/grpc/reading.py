@@ -51,7 +51,7 @@ def is_short(data: bytes, message_type: type[Message]) -> bool:
         return False
     text_bytes = len(data)
     for part in _parts(request):
-        for media in (part.image, part.video):
+        for media in (part.image, part.video, part.document):
             if len(media.frames.images) <= _FEW_PARTS and media.url.count(",") <= _FEW_PARTS:
                 text_bytes -= media.ByteSize()
     return text_bytes <= SHORT_TEXT_BYTES

@@ -6,6 +6,7 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
 from pydantic import TypeAdapter
 
+from tectum.gateway.media.sources.files import by_its_format
 from tectum.gateway.request import (
     ROLES,
     Conversation,
@@ -29,6 +30,7 @@ from tectum.gateway.request import (
     variables_for_effort,
 )
 from tectum.models.planner import MediaKind
+from tectum.protocol.page_ranges import ALL_PAGES, PageRanges
 from tectum.runtime.errors import InvalidRequest, quoted
 from tectum.v1 import inference_pb2 as api
 
@@ -109,7 +111,7 @@ def _raw_prompt(request: api.GenerateRequest) -> RawPrompt:
     parts = [_part(part) for part in request.media]
     media = tuple(part for part in parts if isinstance(part, MediaPart))
     if len(media) < len(parts):
-        raise InvalidRequest("media can hold only images and videos")
+        raise InvalidRequest("media can hold only images, videos and documents")
     return RawPrompt(
         content=request.prompt or tuple(request.prompt_token_ids),
         media=media,
@@ -188,15 +190,18 @@ def _part(part: api.Part) -> str | MediaPart:
             return _media_part(MediaKind.IMAGE, part.image)
         case "video":
             return _media_part(MediaKind.VIDEO, part.video)
-    raise InvalidRequest("a part must have a text, an image or a video")
+        case "document":
+            return by_its_format(_media_part(MediaKind.IMAGE, part.document))
+    raise InvalidRequest("a part must have a text, an image, a video or a document")
 
 
 def _media_part(kind: MediaKind, media: api.Media) -> MediaPart:
     kwargs = _fields_beside_source(media)
     kwargs.pop("low_detail", None)
+    pages = PageRanges.parse(kwargs.pop("pages")) if media.pages else ALL_PAGES
     with validating(kind):
         PartKwargs.model_validate(kwargs)
-    return MediaPart(kind, _source(media), low_detail=media.low_detail, processor_kwargs=kwargs)
+    return MediaPart(kind, _source(media), media.low_detail, processor_kwargs=kwargs, pages=pages)
 
 
 def _fields_beside_source(media: api.Media) -> Json:
@@ -208,6 +213,8 @@ def _fields_beside_source(media: api.Media) -> Json:
         fields["max_pixels"] = media.max_pixels
     if media.HasField("fps"):
         fields["fps"] = media.fps
+    if media.pages:
+        fields["pages"] = media.pages
     return fields
 
 

@@ -1,11 +1,15 @@
 """What all objects of a body share: how a null, and a field that we do not know, are read."""
 
+from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, model_validator
 
 from tectum.protocol.nested_fields import is_harmless
+from tectum.runtime.errors import quoted
+
+T = TypeVar("T")
 
 
 class OpenAIBaseModel(BaseModel):
@@ -33,6 +37,14 @@ class NestedObject(BaseModel, extra="forbid"):
             for name, value in given.items()
             if value is not None and (name in declared or not is_harmless(name, value))
         }
+
+
+def model_of(given: object, models: Mapping[str, T], default_type: str | None = None) -> T:
+    """The one that the object's `type` names."""
+    kind = (given.get("type") or default_type) if isinstance(given, dict) else None
+    if not isinstance(kind, str) or kind not in models:
+        raise ValueError(f"its type is {quoted(kind)}, and must be one of {', '.join(models)}")
+    return models[kind]
 
 
 @cache

@@ -1,40 +1,62 @@
 """The parts of a message's content."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Union
 
-from pydantic import PlainValidator, model_validator
+from pydantic import PlainValidator, StrictInt, model_validator
 
-from tectum.gateway.api.openai.objects import NestedObject
+from tectum.gateway.api.openai.objects import NestedObject, model_of
+from tectum.gateway.media.sources.data_urls import scheme_of
+from tectum.gateway.media.sources.files import as_data_url, by_its_format
 from tectum.gateway.request import Json, MediaPart, PartKwargs
 from tectum.models.planner import MediaKind
+from tectum.protocol.page_ranges import ALL_PAGES, PageRanges
 from tectum.runtime.audio import audio_refusal
-from tectum.runtime.errors import quoted
+from tectum.runtime.errors import InvalidRequest, quoted
 
 
-class TextPart(NestedObject):
+class ContentPart(NestedObject):
+    def part(self) -> str | MediaPart:
+        raise NotImplementedError
+
+
+class TextPart(ContentPart):
     text: str
 
     def part(self) -> str:
         return self.text
 
 
-class RefusalPart(NestedObject):
+class RefusalPart(ContentPart):
     refusal: str
 
     def part(self) -> str:
         return self.refusal
 
 
-class _WithMediaFields(NestedObject, PartKwargs):
-    """Clients write these either on a part or inside its URL object."""
+class WithMediaFields(ContentPart, PartKwargs):
+    """Clients write these either on a part or inside the object that has its URL."""
 
     detail: Literal["auto", "low", "high", "original"] | None = None
+    pages: str | StrictInt | list[StrictInt] | None = None
 
-    def media_fields(self) -> Json:
-        return self.model_dump(include=set(_WithMediaFields.model_fields), exclude_none=True)
+    def media_part(
+        self, kind: MediaKind, url: str, inner: "WithMediaFields | None" = None, path: str = ""
+    ) -> MediaPart:
+        """`path` is the name of the field that holds `inner`."""
+        fields = self._media_fields()
+        for name, value in (inner._media_fields() if inner else {}).items():
+            if fields.setdefault(name, value) != value:
+                raise ValueError(f"{name} is {fields[name]}, but {path}.{name} is {value}")
+        low_detail = fields.pop("detail", None) == "low"
+        pages = PageRanges.parse(fields.pop("pages")) if "pages" in fields else ALL_PAGES
+        return MediaPart(kind, url, low_detail, processor_kwargs=fields, pages=pages)
+
+    def _media_fields(self) -> Json:
+        return self.model_dump(include=set(WithMediaFields.model_fields), exclude_none=True)
 
 
-class Url(_WithMediaFields):
+class Url(WithMediaFields):
     url: str
 
     @model_validator(mode="before")
@@ -43,49 +65,76 @@ class Url(_WithMediaFields):
         return {"url": given} if isinstance(given, str) else given
 
 
-class ImagePart(_WithMediaFields):
+class ImagePart(WithMediaFields):
     image_url: Url
 
     def part(self) -> MediaPart:
-        return _media_part(MediaKind.IMAGE, self, self.image_url)
+        return self.media_part(MediaKind.IMAGE, self.image_url.url, self.image_url, "image_url")
 
 
-class VideoPart(_WithMediaFields):
+class VideoPart(WithMediaFields):
     video_url: Url
 
     def part(self) -> MediaPart:
-        return _media_part(MediaKind.VIDEO, self, self.video_url)
+        return self.media_part(MediaKind.VIDEO, self.video_url.url, self.video_url, "video_url")
 
 
-def _media_part(kind: MediaKind, part: _WithMediaFields, url: Url) -> MediaPart:
-    outer = part.media_fields()
-    inner = url.media_fields()
-    for name in outer.keys() & inner.keys():
-        if outer[name] != inner[name]:
-            raise ValueError(f"{name} is {outer[name]}, but {kind}_url.{name} is {inner[name]}")
-    fields = outer | inner
-    low_detail = fields.pop("detail", None) == "low"
-    return MediaPart(kind, url.url, low_detail=low_detail, processor_kwargs=fields)
+class AttachedFile(WithMediaFields):
+    """The Responses API has this as a part of its own."""
+
+    file_data: str = ""
+    file_url: str = ""
+    file_id: str = ""
+    filename: str = ""
+
+    def part(self) -> str | MediaPart:
+        return by_its_format(self.media_part(MediaKind.IMAGE, self.url()))
+
+    def url(self) -> str:
+        if sum(map(bool, (self.file_data, self.file_url, self.file_id))) != 1:
+            raise ValueError("set exactly one of file_data, file_url and file_id")
+        if self.file_data:
+            return as_data_url(self.file_data, self.filename)
+        return self.file_url or upload_url(self.file_id)
 
 
-_MODELS: dict[str, type[TextPart | RefusalPart | ImagePart | VideoPart]] = {
+class FilePart(WithMediaFields):
+    file: AttachedFile
+
+    def part(self) -> str | MediaPart:
+        return by_its_format(self.media_part(MediaKind.IMAGE, self.file.url(), self.file, "file"))
+
+
+def upload_url(file_id: str) -> str:
+    if scheme_of(file_id) != "upload":
+        raise ValueError(
+            f"file_id is {quoted(file_id)}, but there is no route for files here; send the file "
+            "itself, or the URL that gRPC's Upload gave for it"
+        )
+    return file_id
+
+
+def read_by_type(models: Mapping[str, type[ContentPart]]) -> PlainValidator:
+    """A tagged union would do the same, but would put its tag in the path of each error."""
+
+    def read_part(given: Any) -> str | MediaPart:
+        if isinstance(given, str):
+            return given
+        if refusal := audio_refusal(given):
+            raise ValueError(refusal)
+        try:
+            return model_of(given, models).model_validate(given).part()
+        except InvalidRequest as error:
+            raise ValueError(str(error)) from None  # pydantic then adds the part's path.
+
+    return PlainValidator(read_part, json_schema_input_type=Union[(str, *models.values())])
+
+
+CHAT_PARTS: Mapping[str, type[ContentPart]] = {
     "text": TextPart,
     "refusal": RefusalPart,
     "image_url": ImagePart,
     "video_url": VideoPart,
+    "file": FilePart,
 }
-
-
-def _read_part(given: Any) -> str | MediaPart:
-    """A tagged union would do the same, but would put its tag in the path of each error."""
-    if isinstance(given, str):
-        return given
-    if refusal := audio_refusal(given):
-        raise ValueError(refusal)
-    kind = given.get("type") if isinstance(given, dict) else None
-    if not isinstance(kind, str) or kind not in _MODELS:
-        raise ValueError(f"its type is {quoted(kind)}, and must be one of {', '.join(_MODELS)}")
-    return _MODELS[kind].model_validate(given).part()
-
-
-Part = Annotated[str | MediaPart, PlainValidator(_read_part)]
+Part = Annotated[str | MediaPart, read_by_type(CHAT_PARTS)]

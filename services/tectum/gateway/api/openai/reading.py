@@ -24,7 +24,7 @@ from tectum.gateway.request import MAX_MODEL_NAME_LENGTH, validating
 
 Body = TypeVar("Body", bound=BaseModel)
 
-_DATA_URL = re.compile(rb'"(?:url|image_url|video_url)"\s{0,8}:\s{0,8}"data:')
+_DATA_URL = re.compile(rb'"(?:url|image_url|video_url|file_data)"\s{0,8}:\s{0,8}"data:(?!text/)')
 _FEW_COMMAS = 2**15  # A list of frames is one URL, with a comma between each two.
 # The template's work grows with the messages and parts, however short they are. These are enough
 # for 512 messages.

@@ -12,6 +12,7 @@ from tectum.runtime.errors import InvalidRequest, quoted
 
 # vLLM's way to send a video as frames: this prefix, and then JPEG files separated by commas.
 _FRAME_LIST_PREFIX = "data:video/jpeg;base64,"
+_START_BYTES = 2048
 MAX_FRAMES = 2**17  # In one list. Six hours at two frames a second are a third of this.
 
 
@@ -54,6 +55,17 @@ def file_bytes(file: str | bytes) -> bytes:
     if not data:
         raise InvalidRequest("the file is empty")
     return data
+
+
+def file_start(file: str | bytes) -> bytes:
+    """Enough of it to tell its format by, without decoding the rest."""
+    if isinstance(file, bytes):
+        return file[:_START_BYTES]
+    header, comma, payload = file[: 2 * _START_BYTES].partition(",")
+    if len(file) > 2 * _START_BYTES:  # The cut may fall inside an escape, or a group of four.
+        payload = "".join(unquote(payload).split())[:-4]
+        payload = payload[: len(payload) // 4 * 4]
+    return _read_data_url(header + comma + payload)
 
 
 def _read_data_url(url: str) -> bytes:

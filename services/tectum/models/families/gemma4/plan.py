@@ -8,7 +8,16 @@ import numpy as np
 from PIL.Image import Image, Resampling
 
 from tectum.models.families.gemma4.spec import TOKEN_BUDGETS, Gemma4Spec
-from tectum.models.planner import Clip, Cut, MediaKind, UnitShape, VideoOptions, VideoPlanner
+from tectum.models.planner import (
+    Clip,
+    Cut,
+    MediaKind,
+    PageSize,
+    UnitShape,
+    VideoOptions,
+    VideoPlanner,
+    scale_to_pixels,
+)
 from tectum.protocol.plan import Pixels
 
 _START, _END = "<|image>", "<image|>"
@@ -37,6 +46,10 @@ class Gemma4Planner(VideoPlanner[Gemma4Options]):
     def cut_image_coarsely(self, image: Image, options: Gemma4Options) -> Iterator[str | Cut]:
         fewest = {"max_soft_tokens": min(TOKEN_BUDGETS)}
         return self.cut_image(image, options.model_copy(update=fewest))
+
+    def page_scale(self, size: PageSize, options: Gemma4Options) -> float:
+        tokens = options.max_soft_tokens or self._images["max_soft_tokens"]
+        return scale_to_pixels(size, tokens * self._spec.token_size**2)
 
     def lay_out_video(self, clip: Clip, options: Gemma4Options) -> Iterator[str | UnitShape]:
         shape = self._frame_shape(clip, options)

@@ -16,6 +16,7 @@ from tectum.models.planner import (
     Clip,
     Cut,
     MediaKind,
+    PageSize,
     ProcessorKwargs,
     UnitShape,
     VideoOptions,
@@ -82,6 +83,9 @@ class SmolVlmPlanner(VideoPlanner[SmolVlmOptions]):
 
     def cut_image_coarsely(self, image: Image, options: SmolVlmOptions) -> Iterator[str | Cut]:
         return self.cut_image(image, options.model_copy(update={"do_image_splitting": False}))
+
+    def page_scale(self, size: PageSize, options: SmolVlmOptions) -> float:
+        return options.size.longest_edge / max(size)
 
     def lay_out_video(self, clip: Clip, options: SmolVlmOptions) -> Iterator[str | UnitShape]:
         # The model was trained on exactly this wording.

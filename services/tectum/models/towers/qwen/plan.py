@@ -10,13 +10,16 @@ from PIL.Image import Image, Resampling
 from pydantic import Field
 
 from tectum.models.planner import (
+    PAGE_PIXELS,
     Clip,
     Cut,
     MediaKind,
+    PageSize,
     ProcessorKwargs,
     UnitShape,
     VideoOptions,
     VideoPlanner,
+    scale_to_pixels,
 )
 from tectum.models.towers.qwen.spec import MAX_FRAME_PIXELS, PixelRange, QwenVlSpec
 from tectum.protocol.plan import Pixels, Plan, Span
@@ -62,6 +65,10 @@ class QwenVlPlanner(VideoPlanner[QwenVlOptions]):
     def cut_image(self, image: Image, options: QwenVlOptions) -> Iterator[str | Cut]:
         shape = self._shape(image.size, _pixel_range(self._spec.image_pixels, options, 1), 1)
         yield Cut(self._resize([image], shape), shape)
+
+    def page_scale(self, size: PageSize, options: QwenVlOptions) -> float:
+        allowed = _pixel_range(self._spec.image_pixels, options, 1)
+        return scale_to_pixels(size, min(allowed.most, max(allowed.least, PAGE_PIXELS)))
 
     def lay_out_video(self, clip: Clip, options: QwenVlOptions) -> Iterator[str | UnitShape]:
         shape = self._video_shape(clip, options)
