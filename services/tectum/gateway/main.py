@@ -11,7 +11,7 @@ from tectum.gateway.api.admission import Admission
 from tectum.gateway.api.grpc import reading as grpc_reading
 from tectum.gateway.api.grpc.servicer import SERVICE_NAME, InferenceServicer
 from tectum.gateway.api.openai import reading as openai_reading
-from tectum.gateway.api.openai.routes import add_routes
+from tectum.gateway.api.routes import add_routes
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.tier import Tier
 from tectum.gateway.gateway import Gateway

@@ -1,6 +1,6 @@
 import json
 
-from tectum.gateway.api.openai.lazy_json import LazyArray, array_of, encode_in_pieces
+from tectum.gateway.api.http.lazy_json import LazyArray, array_of, encode_in_pieces
 
 
 def test_the_pieces_are_the_json_of_the_whole_and_are_built_only_as_they_are_taken():

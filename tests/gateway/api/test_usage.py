@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from tectum.client.outputs import collect
-from tectum.gateway.api.openai.responses import ChatResponseBuilder
-from tectum.gateway.api.openai.routes import media_headers
+from tectum.gateway.api.http.usage import media_headers
+from tectum.gateway.api.openai.completions import ChatResponseBuilder
 from tectum.gateway.generation.generation import Usage
 from tectum.v1 import inference_pb2 as api
 

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from tectum.gateway.api.openai.objects import NestedObject, OpenAIBaseModel
+from tectum.gateway.api.http.objects import NestedObject, OpenAIBaseModel
 from tectum.gateway.api.openai.parts import Part
 from tectum.gateway.api.openai.tools import ChoiceOfTool, OfferedTool, tool_use
 from tectum.gateway.request import (

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Union
 
 from pydantic import PlainValidator, StrictInt, model_validator
 
-from tectum.gateway.api.openai.objects import NestedObject, model_of
+from tectum.gateway.api.http.objects import NestedObject, model_of
 from tectum.gateway.media.sources.data_urls import scheme_of
 from tectum.gateway.media.sources.files import as_data_url, by_its_format
 from tectum.gateway.request import Json, MediaPart, PartKwargs

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field, StrictInt, field_validator
 
+from tectum.gateway.api.http.objects import NestedObject, OpenAIBaseModel
 from tectum.gateway.api.openai.messages import Chat, ChatMessage
-from tectum.gateway.api.openai.objects import NestedObject, OpenAIBaseModel
 from tectum.gateway.request import (
     MAX_TOP_LOGPROBS,
     GenerationOptions,

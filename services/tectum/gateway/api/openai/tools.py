@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, model_validator
 
-from tectum.gateway.api.openai.objects import NestedObject
+from tectum.gateway.api.http.objects import NestedObject
 from tectum.gateway.request import MAX_TOOLS, Tool, ToolMode, ToolUse
 
 

@@ -9,7 +9,7 @@ from json import JSONEncoder
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from tectum.gateway.api.openai.lazy_json import encode_in_pieces
+from tectum.gateway.api.http.lazy_json import encode_in_pieces
 from tectum.gateway.api.timeouts import UploadDeadline, wait_for_client
 from tectum.gateway.context import CountBytes
 from tectum.gateway.request import Json

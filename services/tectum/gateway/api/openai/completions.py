@@ -12,7 +12,8 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tectum.gateway.api.openai.lazy_json import LazyArray, array_of
+from tectum.gateway.api.http.lazy_json import LazyArray, array_of
+from tectum.gateway.api.http.usage import prompt_details
 from tectum.gateway.generation.generation import Generation, Usage
 from tectum.gateway.output.choices import Delta
 from tectum.gateway.output.detokenizer import Detokenizer, TokenBytes
@@ -222,20 +223,11 @@ def _tokens_of(deltas: Sequence[Delta]) -> list[Token]:
 def _total_usage(usages: Sequence[Usage]) -> Json:
     prompt_tokens = sum(usage.prompt_tokens for usage in usages)
     completion_tokens = sum(usage.completion_tokens for usage in usages)
-    details: Json = {"cached_tokens": sum(usage.cached_tokens for usage in usages)}
-    if frames := [count for usage in usages for count in usage.video_frames]:
-        details["video_frames"] = frames
-    if unreadable := [count for usage in usages for count in usage.unreadable_video_frames]:
-        details["unreadable_video_frames"] = unreadable
-    if scaled := [index for usage in usages for index in usage.scaled_media]:
-        details["scaled_media"] = scaled
-    if animated := [index for usage in usages for index in usage.animated_images]:
-        details["animated_images"] = animated
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": details,
+        "prompt_tokens_details": prompt_details(usages),
         "completion_tokens_details": {
             "reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)
         },

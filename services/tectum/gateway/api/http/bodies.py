@@ -1,0 +1,45 @@
+"""Parses a request's body, and tells whether that is too much work for the gateway itself."""
+
+import re
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from tectum.gateway.prompt.renderer import MAX_BASE64_BYTES, SHORT_TEXT_BYTES
+from tectum.gateway.request import validating
+
+Body = TypeVar("Body", bound=BaseModel)
+
+_DATA_URL = re.compile(rb'"(?:url|image_url|video_url|file_data)"\s{0,8}:\s{0,8}"data:(?!text/)')
+_FEW_COMMAS = 2**15  # A list of frames is one URL, with a comma between each two.
+# The template's work grows with the messages and parts, however short they are. These are enough
+# for 512 messages.
+_FEW_QUOTES = 2**12
+
+
+def is_short(body: bytearray) -> bool:
+    """Whether it has little besides its data: URLs, which cost nothing to parse."""
+    if len(body) <= SHORT_TEXT_BYTES:
+        return body.count(b'"') <= _FEW_QUOTES
+    if len(body) > MAX_BASE64_BYTES:
+        return False
+    text_left = SHORT_TEXT_BYTES
+    quotes = 0  # Counted between the URLs, because scanning a photo holds up the event loop.
+    position = 0
+    while url := _DATA_URL.search(body, position, position + text_left):
+        text_left -= url.end() - position
+        quotes += body.count(b'"', position, url.end())
+        position = body.find(b'"', url.end())
+        if position < 0:
+            return False
+    if len(body) - position > text_left:
+        return False
+    quotes += body.count(b'"', position)
+    return quotes <= _FEW_QUOTES and body.count(b",") <= _FEW_COMMAS
+
+
+def parse_body(body_type: type[Body], body: bytearray, max_model_len: int) -> Body:
+    with validating():
+        parsed = body_type.model_validate_json(body, context={"max_model_len": max_model_len})
+    body.clear()  # It may be most of this process's memory.
+    return parsed
