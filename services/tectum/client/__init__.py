@@ -2,7 +2,7 @@
 
 from tectum.client.clients import AsyncClient, Client
 from tectum.client.llm import LLM
-from tectum.client.media import Image, Video, fetch_image
+from tectum.client.media import Document, Image, Video, fetch_image
 from tectum.client.outputs import CompletionOutput, Logprob, RequestOutput
 from tectum.client.sampling_params import SamplingParams, StructuredOutputsParams
 from tectum.runtime.errors import (
@@ -22,6 +22,7 @@ __all__ = [
     "Client",
     "CompletionOutput",
     "ContextLengthExceeded",
+    "Document",
     "Image",
     "InvalidRequest",
     "Logprob",

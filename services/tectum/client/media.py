@@ -14,6 +14,7 @@ import PIL.Image
 from numpy.typing import NDArray
 from PIL.TiffImagePlugin import TiffImageFile
 
+from tectum.protocol.page_ranges import PageRanges
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.images import as_displayed, decode_image, image_pages
 from tectum.runtime.settings import Settings
@@ -52,6 +53,20 @@ class Video:
             return api.Part(video=_media(self.source))
         frames = api.Frames(images=[_media(frame) for frame in self.source], fps=self.fps)
         return api.Part(video=api.Media(frames=frames))
+
+
+@dataclass(frozen=True)
+class Document:
+    """A PDF or a TIFF, each page of which is an image. `pages` is such as "1-3,7", or [1, 2]."""
+
+    source: File
+    pages: str | int | Sequence[int] | None = None
+
+    def part(self) -> api.Part:
+        media = _media(self.source)
+        if self.pages is not None:
+            media.pages = str(PageRanges.parse(self.pages))
+        return api.Part(document=media)
 
 
 def fetch_image(url: str, *, page: int | None = None) -> PIL.Image.Image:

@@ -6,8 +6,10 @@ from typing import Any
 
 import PIL.Image
 
-from tectum.client.media import Image, Video
+from tectum.client.media import Document, Image, Video
+from tectum.protocol.file_data import as_data_url
 from tectum.protocol.nested_fields import is_harmless
+from tectum.protocol.page_ranges import PageRanges
 from tectum.runtime.audio import audio_refusal
 from tectum.runtime.errors import InvalidRequest, quoted
 from tectum.v1 import inference_pb2 as api
@@ -26,10 +28,20 @@ _MESSAGE_FIELDS = (
 )
 _FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
 # These may be on a part, or inside its URL object.
-_MEDIA_FIELDS = ("detail", "min_pixels", "max_pixels", "fps")
+_MEDIA_FIELDS = ("detail", "min_pixels", "max_pixels", "fps", "pages")
 _DETAILS = ("auto", "low", "high", "original")
 # A part has one of these.
-_CONTENT_FIELDS = ("text", "refusal", "image_url", "video_url", "image_pil", "image", "video")
+_CONTENT_FIELDS = (
+    "text",
+    "refusal",
+    "image_url",
+    "video_url",
+    "image_pil",
+    "image",
+    "video",
+    "file",
+)
+_FILE_SOURCES = ("file_data", "file_url", "file_id")
 
 
 def to_message(given: Json, path: str) -> api.Message:
@@ -102,7 +114,7 @@ def _part(given: Any, path: str) -> api.Part:
     match given:
         case str():
             return api.Part(text=given)
-        case Image() | Video():
+        case Image() | Video() | Document():
             return given.part()
         case PIL.Image.Image():
             return Image(given).part()
@@ -110,7 +122,9 @@ def _part(given: Any, path: str) -> api.Part:
             if name in ("text", "refusal"):
                 return api.Part(text=_fields(given, path, (name,), required=name)[name])
             return _media_part(given, name, path)
-    raise InvalidRequest(f"{path} is {quoted(given)}, which is not text, an image or a video")
+    raise InvalidRequest(
+        f"{path} is {quoted(given)}, which is not text, an image, a video or a file"
+    )
 
 
 def _content_field(part: Json) -> str | None:
@@ -128,12 +142,12 @@ def _media_part(given: Json, name: str, path: str) -> api.Part:
         url = {"url": source} if isinstance(source, str) else source
         inner = _fields(url, f"{path}.{name}", ("url", *_MEDIA_FIELDS), required="url")
         media = api.Media(url=inner.pop("url"))
-        for key, value in inner.items():
-            if options.setdefault(key, value) != value:
-                raise InvalidRequest(
-                    f"{path}: {key} is {options[key]}, but {name}.{key} is {value}"
-                )
+        _merge_options(options, inner, path, name)
         part = api.Part(image=media) if name == "image_url" else api.Part(video=media)
+    elif name == "file":
+        inner = _fields(source, f"{path}.file", (*_FILE_SOURCES, "filename", *_MEDIA_FIELDS))
+        part = api.Part(document=api.Media(url=_take_file_url(inner, f"{path}.file")))
+        _merge_options(options, inner, path, name)
     elif name == "video":
         part = Video(source).part()
         # As in Qwen's own tools, the fps beside a list of frames is the rate that they have.
@@ -141,8 +155,25 @@ def _media_part(given: Json, name: str, path: str) -> api.Part:
             part.video.frames.fps = options.pop("fps")
     else:
         part = Image(source).part()
-    _set_options(part.image if part.HasField("image") else part.video, options, path)
+    ((_, own_media),) = part.ListFields()
+    _set_options(own_media, options, path)
     return part
+
+
+def _take_file_url(file: dict[str, Any], path: str) -> str:
+    """Takes the fields that name the file out of `file`."""
+    given = {name: url for name in _FILE_SOURCES if (url := file.pop(name, ""))}
+    filename = file.pop("filename", "")
+    if len(given) != 1:
+        raise InvalidRequest(f"{path}: set exactly one of file_data, file_url and file_id")
+    ((name, url),) = given.items()
+    return as_data_url(url, filename) if name == "file_data" else str(url)
+
+
+def _merge_options(options: dict[str, Any], inner: Json, path: str, name: str) -> None:
+    for key, value in inner.items():
+        if options.setdefault(key, value) != value:
+            raise InvalidRequest(f"{path}: {key} is {options[key]}, but {name}.{key} is {value}")
 
 
 def _set_options(media: api.Media, options: dict[str, Any], path: str) -> None:
@@ -151,19 +182,21 @@ def _set_options(media: api.Media, options: dict[str, Any], path: str) -> None:
         raise InvalidRequest(
             f"{path}: detail is {quoted(detail)}, and must be one of {', '.join(_DETAILS)}"
         )
+    if "pages" in options:
+        options["pages"] = str(PageRanges.parse(options["pages"]))
     try:
         media.MergeFrom(api.Media(low_detail=detail == "low", **options))
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"{path}: {quoted(options)} cannot be sent: {error}") from None
 
 
-def _fields(given: Any, path: str, known: Collection[str], *, required: str) -> dict[str, Any]:
+def _fields(given: Any, path: str, known: Collection[str], *, required: str = "") -> dict[str, Any]:
     """The known fields that are not None. Any other is refused, unless it is harmless."""
     if not isinstance(given, Mapping):
         raise InvalidRequest(f"{path} is {quoted(given)}, which is not a mapping")
     for name, value in given.items():
         if name not in known and not is_harmless(name, value):
             raise InvalidRequest(f"{path}.{name} is not supported")
-    if given.get(required) is None:
+    if required and given.get(required) is None:
         raise InvalidRequest(f"{path}.{required} is required")
     return {name: given[name] for name in known if given.get(name) is not None}

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 import numpy as np
 import PIL.Image
 
-from tectum.client.media import Image, Video
+from tectum.client.media import Document, Image, Video
 from tectum.client.messages import Json, refuse_audio, to_message, to_tool, to_tool_choice
 from tectum.client.sampling_params import SamplingParams
 from tectum.runtime.errors import InvalidRequest, quoted
@@ -15,7 +15,7 @@ from tectum.v1 import inference_pb2 as api
 
 # Text, token ids, or vLLM's {"prompt": ..., "multi_modal_data": {"image": ..., "video": ...}}.
 Prompt = str | Sequence[int] | Json
-# OpenAI's messages, whose parts may also be strings, `Image`s and `Video`s.
+# OpenAI's messages, whose parts may also be strings, `Image`s, `Video`s and `Document`s.
 Messages = Sequence[Json]
 
 _PROMPT_KEYS = {
@@ -59,7 +59,10 @@ def prompt_request(
         raise InvalidRequest(f"the prompt's {quoted(min(unknown))} is not supported")
     if fields.get("prompt_token_ids") is not None:  # As in vLLM, the text is then only a label.
         fields.pop("prompt", None)
-    items: list[Image | Video] = [*_images(media.get("image")), *_videos(media.get("video"))]
+    items: list[Image | Video | Document] = [
+        *_images(media.get("image")),
+        *_videos(media.get("video")),
+    ]
     return _request(sampling, media=[item.part() for item in items], **fields)
 
 
@@ -86,12 +89,12 @@ def _request(sampling: SamplingParams | None, **fields: Any) -> api.GenerateRequ
         raise InvalidRequest(f"the request cannot be sent: {error}") from None
 
 
-def _images(given: Any) -> list[Image]:
+def _images(given: Any) -> list[Image | Document]:
     if given is None:
         return []
     several = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 4)
     sources = given if several else [given]
-    return [source if isinstance(source, Image) else Image(source) for source in sources]
+    return [item if isinstance(item, Image | Document) else Image(item) for item in sources]
 
 
 def _videos(given: Any) -> list[Video]:

@@ -7,9 +7,10 @@ from pydantic import PlainValidator, StrictInt, model_validator
 
 from tectum.gateway.api.http.objects import NestedObject, model_of
 from tectum.gateway.media.sources.data_urls import scheme_of
-from tectum.gateway.media.sources.files import as_data_url, by_its_format
+from tectum.gateway.media.sources.files import by_its_format
 from tectum.gateway.request import Json, MediaPart, PartKwargs
 from tectum.models.planner import MediaKind
+from tectum.protocol.file_data import as_data_url
 from tectum.protocol.page_ranges import ALL_PAGES, PageRanges
 from tectum.runtime.audio import audio_refusal
 from tectum.runtime.errors import InvalidRequest, quoted

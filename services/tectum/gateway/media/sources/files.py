@@ -1,6 +1,5 @@
 """A file that a client attaches without saying what it is: a document, a video, or plain text."""
 
-import mimetypes
 from dataclasses import replace
 
 from tectum.gateway.media.sources.data_urls import file_bytes, file_start, scheme_of
@@ -13,14 +12,6 @@ from tectum.runtime.file_formats import VIDEO_FORMATS, format_name, is_pdf
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 _TEXT_FORMATS = (None, "HTML", "XML", "JSON")
 _LONGEST_TYPE = 256
-
-
-def as_data_url(file_data: str, filename: str) -> str:
-    """Clients send either a data: URL or bare base64, whose type only the file's name tells."""
-    if scheme_of(file_data) == "data":
-        return file_data
-    media_type, _ = mimetypes.guess_type(filename[-_LONGEST_TYPE:])
-    return f"data:{media_type or ''};base64,{file_data}"
 
 
 def by_its_format(part: MediaPart) -> str | MediaPart:
