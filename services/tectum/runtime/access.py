@@ -7,30 +7,41 @@ from typing import Any
 
 import grpc
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tectum.runtime import rpc, tracing
-from tectum.runtime.errors import Unauthenticated, error_body
+from tectum.runtime.errors import Unauthenticated
+from tectum.runtime.http_errors import error_response
 from tectum.runtime.root_path import route_path
 
 # These need no key, because the kubelet and Prometheus have none.
 OPEN_PATHS = ("/health", "/healthz", "/readyz", "/metrics")
 _OPEN_SERVICE = "/grpc.health.v1.Health/"
-_REFUSAL = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' (--api-key)"
+_REFUSAL = (
+    "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY' "
+    "(--api-key)"
+)
 
 
-def _is_allowed(authorization: str, keys: Sequence[str]) -> bool:
-    scheme, _, token = authorization.partition(" ")
+def _matching_key(headers: Mapping[str, str], keys: Sequence[str]) -> str:
+    """Empty if there is none. Anthropic's clients use x-api-key, and some send both headers."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
     # Every key is compared, so that the time taken does not tell which one matched.
-    matches = [hmac.compare_digest(token.strip().encode(), key.encode()) for key in keys]
-    return scheme.lower() == "bearer" and any(matches)
+    matches = [
+        key
+        for text in offered
+        for key in keys
+        if hmac.compare_digest(text.strip().encode(), key.encode())
+    ]
+    return matches[0] if matches else ""
 
 
-def tenant_of(headers: Mapping[str, str]) -> str:
-    """A name for the call's key, which other services may see."""
-    _, _, key = headers.get("authorization", "").partition(" ")
-    return hashlib.sha256(key.strip().encode()).hexdigest()[:16]
+def tenant_of(headers: Mapping[str, str], keys: Sequence[str]) -> str:
+    """A name for the call's key, which other services may see. Without keys it is empty."""
+    if not keys:
+        return ""
+    return hashlib.sha256(_matching_key(headers, keys).encode()).hexdigest()[:16]
 
 
 class HttpAccess:
@@ -39,12 +50,11 @@ class HttpAccess:
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        authorization = Headers(scope=scope).get("authorization", "")
-        if route_path(scope) in OPEN_PATHS or _is_allowed(authorization, self._keys):
+        if route_path(scope) in OPEN_PATHS or _matching_key(Headers(scope=scope), self._keys):
             await self._app(scope, receive, send)
             return
         status = Unauthenticated.http_status
-        refusal = JSONResponse(error_body(status, _REFUSAL), status, {"www-authenticate": "Bearer"})
+        refusal = error_response(scope, status, _REFUSAL, {"www-authenticate": "Bearer"})
         await refusal(scope, receive, send)
 
 
@@ -60,7 +70,7 @@ class GrpcAccess(grpc.aio.ServerInterceptor):
         async def refuse(requests: object, context: rpc.Context) -> None:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, _REFUSAL)
 
-        authorization = tracing.headers_of(details.invocation_metadata).get("authorization", "")
-        if details.method.startswith(_OPEN_SERVICE) or _is_allowed(authorization, self._keys):
+        headers = tracing.headers_of(details.invocation_metadata)
+        if details.method.startswith(_OPEN_SERVICE) or _matching_key(headers, self._keys):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(refuse)

@@ -11,14 +11,14 @@ from functools import partial
 
 import uvicorn
 from cachetools import LRUCache
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tectum.runtime.acceptor import Acceptor
 from tectum.runtime.access import OPEN_PATHS
 from tectum.runtime.addresses import join_address
 from tectum.runtime.connections import KEEP_ALIVE_SECONDS, BoundedProtocol, ConnectionTable
-from tectum.runtime.errors import StartupError, error_body
+from tectum.runtime.errors import StartupError
+from tectum.runtime.http_errors import error_response
 from tectum.runtime.root_path import mounted, route_path
 from tectum.runtime.settings import Settings
 
@@ -84,7 +84,7 @@ class HttpServer(uvicorn.Server):
         scope = mounted(scope, self._root_path)
         if self._connections.is_crowded and route_path(scope) not in OPEN_PATHS:
             headers = {"retry-after": "1", "connection": "close"}
-            refusal = JSONResponse(error_body(429, self._connections.refusal), 429, headers)
+            refusal = error_response(scope, 429, self._connections.refusal, headers)
             await refusal(scope, receive, send)
         else:
             await self._app(scope, receive, send_or_close)

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import grpc
 import uvloop
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from starlette.exceptions import HTTPException
@@ -20,8 +19,9 @@ from starlette.exceptions import HTTPException
 from tectum.runtime import rpc, tls, tracing
 from tectum.runtime.access import GrpcAccess, HttpAccess
 from tectum.runtime.addresses import join_address
-from tectum.runtime.errors import StartupError, error_body, quoted
+from tectum.runtime.errors import StartupError, quoted
 from tectum.runtime.host import raise_descriptor_limit, settle_memory
+from tectum.runtime.http_errors import error_response
 from tectum.runtime.http_server import HttpServer, listen
 from tectum.runtime.metrics import Metrics
 from tectum.runtime.probes import probe_routes
@@ -196,9 +196,9 @@ class Service:
 
     async def _no_route(self, request: Request, error: HTTPException) -> Response:
         if not self._names:
-            return JSONResponse(error_body(503, rpc.STILL_LOADING), 503, error.headers)
-        body = error_body(error.status_code, f"{error.detail}: {quoted(request.url.path)}")
-        return JSONResponse(body, error.status_code, error.headers)
+            return error_response(request.scope, 503, rpc.STILL_LOADING, error.headers)
+        message = f"{error.detail}: {quoted(request.url.path)}"
+        return error_response(request.scope, error.status_code, message, error.headers)
 
 
 class _WhileLoading(grpc.GenericRpcHandler):

@@ -121,7 +121,11 @@ class Settings:
 
     # Access
     api_key: tuple[ApiKey, ...] = _flag(
-        (), _GATEWAY, "clients must send one as a bearer token", takes_several=True, secret=True
+        (),
+        _GATEWAY,
+        "clients must send one, as a bearer token or in x-api-key",
+        takes_several=True,
+        secret=True,
     )
     ssl_certfile: FileName | None = _flag(None, _GATEWAY, "a certificate, for TLS on both APIs")
     ssl_keyfile: FileName | None = _flag(None, _GATEWAY, "the certificate's private key")

@@ -54,8 +54,7 @@ class Admission:
         """Whatever the call takes is freed when the block ends. A refusal is counted too."""
         code = "OK"
         began = time.monotonic()
-        has_keys = bool(self.ledger.settings.api_key)
-        account = Account(self.ledger, tenant_of(headers) if has_keys else "")
+        account = Account(self.ledger, tenant_of(headers, self.ledger.settings.api_key))
         try:
             with tracing.serving(name, headers):
                 context = RequestContext(account, self._metrics)
