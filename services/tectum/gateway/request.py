@@ -13,6 +13,7 @@ from tectum.runtime.errors import InvalidRequest, quoted
 
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
+TOOL_NAME = r"^[\w.:-]{1,128}$"
 MAX_MODEL_NAME_LENGTH = 4096  # A longer name is no model's, so only this much of it is kept.
 MAX_JSON_DEPTH = 200  # The limit of pydantic's JSON parser, repeated here for the error message.
 
@@ -162,7 +163,7 @@ class Message:
 
 
 class Tool(BaseModel, extra="forbid", frozen=True):
-    name: str = Field(pattern=r"^[\w.:-]{1,128}$")
+    name: str = Field(pattern=TOOL_NAME)
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None

@@ -16,6 +16,7 @@ _HARMLESS = frozenset(
         # Labels and bookkeeping.
         "additional_kwargs",
         "agent",
+        "caller",
         "createdAt",
         "created_at",
         "extras",
@@ -38,6 +39,7 @@ _HARMLESS = frozenset(
         "model",
         "parsed",
         "parsed_arguments",
+        "phase",
         "status",
         "usage",
         # Another provider's signed record of its reasoning, which only that provider can use.

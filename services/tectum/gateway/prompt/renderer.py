@@ -89,6 +89,7 @@ class PromptRenderer:
         self._thinking = ThinkingPolicy(
             settings.reasoning_parser, self._template.source, self.tokenizer, self.spec.decoder
         )
+        self.model_thinks = self._thinking.has_format
         self.tool_format = pick_format(settings.tool_call_parser, self._template.tool_instructions)
         self._end_of_calls_id = self.tokenizer.backend.token_to_id(self.tool_format.result_tag)
         self._audio_token_id = self.tokenizer.backend.token_to_id(self.tokenizer.audio_token)

@@ -13,6 +13,7 @@ class ThinkingPolicy:
     ) -> None:
         self._format = pick_reasoning_format(parser_name, template)
         self._tokenizer = tokenizer
+        self.has_format = self._format is not None
         # A gRPC client that was built before there was a field for reasoning would lose it without
         # a sign. Such a client can only have used a dense attention model with Qwen's tags, and
         # never with the flag.

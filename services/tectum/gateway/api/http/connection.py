@@ -3,7 +3,7 @@
 import asyncio
 import codecs
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from json import JSONEncoder
 
 from starlette.datastructures import Headers
@@ -13,7 +13,8 @@ from tectum.gateway.api.http.lazy_json import encode_in_pieces
 from tectum.gateway.api.timeouts import UploadDeadline, wait_for_client
 from tectum.gateway.context import CountBytes
 from tectum.gateway.request import Json
-from tectum.runtime.errors import Overloaded, RequestError, error_body
+from tectum.runtime.errors import Overloaded, RequestError
+from tectum.runtime.http_errors import error_body_for
 from tectum.runtime.settings import Settings
 from tectum.runtime.threads import rest_after
 
@@ -33,6 +34,7 @@ class Connection:
     def __init__(self, scope: Scope, receive: Receive, send: Send, settings: Settings) -> None:
         self.headers = Headers(scope=scope)
         self.response_headers: dict[str, str] = {}
+        self._scope = scope
         self._receive = receive
         self._send = send
         self._settings = settings
@@ -40,6 +42,14 @@ class Connection:
         self._streaming = False
         self._is_in_mid_value = False
         self._sending = asyncio.Lock()  # The prompts of one call share its stream.
+        self._failure_events: Callable[[RequestError], list[Json]] | None = None
+
+    def use_named_events(self, on_failure: Callable[[RequestError], list[Json]]) -> None:
+        """Each event is named by its `type`, and the stream has last events of its own.
+
+        Otherwise events have no names, and the stream ends with [DONE], as a chat's does.
+        """
+        self._failure_events = on_failure
 
     @property
     def declared_length(self) -> int:
@@ -77,14 +87,18 @@ class Connection:
         """Send server-sent events. With `done`, the stream ends after them."""
         async with self._sending:
             self._streaming = True
-            await self._send_text(_event_pieces(events, done=done), 200, _STREAM_HEADERS, done=done)
+            pieces = _event_pieces(events, named=self._failure_events is not None, done=done)
+            await self._send_text(pieces, 200, _STREAM_HEADERS, done=done)
 
     async def send_error(self, error: RequestError) -> None:
-        body = error_body(error.http_status, str(error), error.param, error.openai_code)
+        body = error_body_for(
+            self._scope, error.http_status, str(error), error.param, error.openai_code
+        )
         if self._is_in_mid_value or (self._has_status and not self._streaming):
             return  # Nothing can follow. The server then drops the connection, which clients see.
         if self._streaming:  # The status has been sent, so the error can only be an event.
-            await self.send_events([body], done=True)
+            events = self._failure_events(error) if self._failure_events else [body]
+            await self.send_events(events, done=True)
             return
         if isinstance(error, Overloaded):
             self.response_headers["retry-after"] = str(error.retry_after)
@@ -122,10 +136,10 @@ class Connection:
         await wait_for_client(self._send(message), max_wait)
 
 
-def _event_pieces(events: Iterable[Json], *, done: bool) -> Iterator[str]:
+def _event_pieces(events: Iterable[Json], *, named: bool, done: bool) -> Iterator[str]:
     for event in events:
-        yield "data: "
+        yield f"event: {event['type']}\ndata: " if named else "data: "
         yield from encode_in_pieces(event, _EVENT_JSON)
         yield "\n\n"
-    if done:
+    if done and not named:
         yield "data: [DONE]\n\n"

@@ -8,11 +8,24 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+NUMBERS_STEP = 4096  # So many numbers are encoded in a few milliseconds.
+
 
 @dataclass(frozen=True)
 class LazyArray:
     elements: Iterable[Any]
     step: int  # So many elements are built and encoded at a time.
+
+
+@dataclass(frozen=True)
+class RawJson:
+    """It is sent as it was written. Parsing would round numbers, and merge keys that repeat."""
+
+    text: str
+
+
+def token_id_array(token_ids: Iterable[int]) -> LazyArray:
+    return LazyArray(map(int, token_ids), NUMBERS_STEP)
 
 
 def array_of(convert: Callable[[T], Any], items: Sequence[T], step: int) -> list[Any] | LazyArray:
@@ -22,6 +35,9 @@ def array_of(convert: Callable[[T], Any], items: Sequence[T], step: int) -> list
 
 
 def encode_in_pieces(value: Any, encoder: JSONEncoder) -> Iterator[str]:
+    if isinstance(value, RawJson):
+        yield value.text
+        return
     if isinstance(value, LazyArray):
         elements = iter(value.elements)
         steps = iter(lambda: list(islice(elements, value.step)), [])
@@ -29,7 +45,7 @@ def encode_in_pieces(value: Any, encoder: JSONEncoder) -> Iterator[str]:
         return
     try:
         yield encoder.encode(value)
-    except TypeError:  # There is a lazy array somewhere inside it.
+    except TypeError:  # There is a lazy array, or raw JSON, somewhere inside it.
         if isinstance(value, list):
             yield from _joined("[", [_elements(value, encoder)], "]")
         else:

@@ -47,6 +47,11 @@ def model_of(given: object, models: Mapping[str, T], default_type: str | None = 
     return models[kind]
 
 
+def in_a_list(content: Any) -> Any:
+    """Content may be a string, instead of a list of parts."""
+    return [content] if isinstance(content, str) else content
+
+
 @cache
 def _declared_names(model: type[BaseModel]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in model.model_fields.items())

@@ -6,13 +6,11 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import ClassVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tectum.gateway.api.http.lazy_json import LazyArray, array_of
+from tectum.gateway.api.http.lazy_json import NUMBERS_STEP, LazyArray, array_of, token_id_array
 from tectum.gateway.api.http.usage import prompt_details
 from tectum.gateway.generation.generation import Generation, Usage
 from tectum.gateway.output.choices import Delta
@@ -22,9 +20,7 @@ from tectum.gateway.request import Json
 from tectum.protocol.sampling import Token
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends in its place.
-# So many of each are built and encoded at a time, which takes a few milliseconds.
-_LOGPROBS_STEP = 32
-_NUMBERS_STEP = 4096
+LOGPROBS_STEP = 32  # So many are built and encoded at a time, which takes a few milliseconds.
 
 
 @dataclass
@@ -167,15 +163,8 @@ class ChatResponseBuilder(ResponseBuilder):
         return {"index": call.index, **entry} if self._stream else entry
 
     def _logprobs(self, deltas: Sequence[Delta], offset: int, *, is_echoed: bool) -> Json:
-        return {"content": array_of(self._with_alternatives, _tokens_of(deltas), _LOGPROBS_STEP)}
-
-    def _with_alternatives(self, token: Token) -> Json:
-        top = [self._logprob_entry(*alternative) for alternative in token.alternatives]
-        return self._logprob_entry(token.id, token.logprob) | {"top_logprobs": top}
-
-    def _logprob_entry(self, token_id: int, logprob: float) -> Json:
-        text, exact = self._token_bytes.text_and_bytes(token_id)
-        return {"token": text, "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(exact)}
+        entry = partial(logprob_with_alternatives, self._token_bytes)
+        return {"content": array_of(entry, _tokens_of(deltas), LOGPROBS_STEP)}
 
 
 class CompletionResponseBuilder(ResponseBuilder):
@@ -201,10 +190,10 @@ class CompletionResponseBuilder(ResponseBuilder):
             return {self._text_of(token_id): max(value, _MIN_LOGPROB) for token_id, value in pairs}
 
         return {
-            "tokens": array_of(lambda token: self._text_of(token.id), tokens, _NUMBERS_STEP),
-            "token_logprobs": array_of(logprob, tokens, _NUMBERS_STEP),
-            "top_logprobs": array_of(top_logprobs, tokens, _LOGPROBS_STEP),
-            "text_offset": array_of(int, list(offsets)[: len(tokens)], _NUMBERS_STEP),
+            "tokens": array_of(lambda token: self._text_of(token.id), tokens, NUMBERS_STEP),
+            "token_logprobs": array_of(logprob, tokens, NUMBERS_STEP),
+            "top_logprobs": array_of(top_logprobs, tokens, LOGPROBS_STEP),
+            "text_offset": array_of(int, list(offsets)[: len(tokens)], NUMBERS_STEP),
         }
 
     def _text_of(self, token_id: int) -> str:
@@ -212,8 +201,14 @@ class CompletionResponseBuilder(ResponseBuilder):
         return text
 
 
-def token_id_array(token_ids: NDArray[np.int32]) -> LazyArray:
-    return LazyArray(map(int, token_ids), _NUMBERS_STEP)
+def logprob_with_alternatives(token_bytes: TokenBytes, token: Token) -> Json:
+    top = [_logprob_entry(token_bytes, *alternative) for alternative in token.alternatives]
+    return _logprob_entry(token_bytes, token.id, token.logprob) | {"top_logprobs": top}
+
+
+def _logprob_entry(token_bytes: TokenBytes, token_id: int, logprob: float) -> Json:
+    text, exact = token_bytes.text_and_bytes(token_id)
+    return {"token": text, "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(exact)}
 
 
 def _tokens_of(deltas: Sequence[Delta]) -> list[Token]:

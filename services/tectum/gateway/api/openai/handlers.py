@@ -3,13 +3,12 @@
 from collections import defaultdict
 
 from tectum.gateway.api.http.connection import Connection
-from tectum.gateway.api.http.lazy_json import LazyArray
+from tectum.gateway.api.http.lazy_json import LazyArray, token_id_array
 from tectum.gateway.api.http.usage import media_headers
 from tectum.gateway.api.openai import reading
 from tectum.gateway.api.openai.completions import (
     ChatResponseBuilder,
     CompletionResponseBuilder,
-    token_id_array,
 )
 from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway

@@ -1,10 +1,12 @@
 """The messages of a chat body, and the conversation that they make."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from tectum.gateway.api.http.objects import NestedObject, OpenAIBaseModel
+from tectum.gateway.api.http.bodies import check_message_count
+from tectum.gateway.api.http.objects import NestedObject, OpenAIBaseModel, in_a_list
 from tectum.gateway.api.openai.parts import Part
 from tectum.gateway.api.openai.tools import ChoiceOfTool, OfferedTool, tool_use
 from tectum.gateway.request import (
@@ -14,9 +16,9 @@ from tectum.gateway.request import (
     MessageRole,
     ReasoningEffort,
     ToolCall,
+    ToolUse,
     variables_for_effort,
 )
-from tectum.protocol.limits import check_prompt_length
 from tectum.runtime.audio import audio_refusal
 
 
@@ -47,10 +49,10 @@ class ChatMessage(NestedObject):
             raise ValueError(refusal)
         return given
 
-    @field_validator("content", mode="before")
+    @field_validator("content", mode="before", json_schema_input_type=str | list[Part] | None)
     @classmethod
     def _as_parts(cls, content: Any) -> Any:
-        return [content] if isinstance(content, str) else content
+        return in_a_list(content)
 
     @model_validator(mode="after")
     def _one_reasoning(self) -> Self:
@@ -75,43 +77,59 @@ class ChatMessage(NestedObject):
         )
 
 
-class Chat(OpenAIBaseModel):
+class TemplateOptions(OpenAIBaseModel):
+    """vLLM's fields for how a conversation is rendered, which every API with messages takes."""
+
+    chat_template_kwargs: Json = Field(default={})
+    enable_thinking: bool | None = None  # Where Qwen's own API has it.
+    separate_reasoning: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def conversation_of(
+        self,
+        messages: Iterable[Message],
+        tool_use: ToolUse,
+        variables: Json,
+        *,
+        continues: bool = False,
+    ) -> Conversation:
+        """The template's `variables`, and `continues`, count where these fields say nothing."""
+        if self.continue_final_message is not None:
+            continues = self.continue_final_message
+        add_generation_prompt = self.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not continues
+        if self.enable_thinking is not None:
+            variables = variables | {"enable_thinking": self.enable_thinking}
+        return Conversation(
+            messages=tuple(messages),
+            tool_use=tool_use,
+            chat_template_kwargs=variables | self.chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continues,
+            separate_reasoning=self.separate_reasoning,
+        )
+
+
+class Chat(TemplateOptions):
     """The fields that make a conversation, for chat and for /tokenize."""
 
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     tools: list[OfferedTool] = Field(default=[], fail_fast=True)
     tool_choice: ChoiceOfTool = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: Json = Field(default={})
     reasoning_effort: ReasoningEffort | None = None
-    enable_thinking: bool | None = None  # Where Qwen's own API has it.
-    separate_reasoning: bool = True
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
 
     @field_validator("messages", mode="before")
     @classmethod
     def _not_too_many(cls, messages: Any, info: ValidationInfo) -> Any:
-        """Every message takes a token at least, and counting them costs less than validating."""
-        if isinstance(messages, list) and info.context:
-            check_prompt_length(len(messages), info.context["max_model_len"], counted_all=False)
-        return messages
+        return check_message_count(messages, info)
 
     def conversation(self) -> Conversation:
-        add_generation_prompt = self.add_generation_prompt
-        if add_generation_prompt is None:
-            add_generation_prompt = not self.continue_final_message
-        return Conversation(
-            messages=tuple(message.message() for message in self.messages),
-            tool_use=tool_use(self.tools, self.tool_choice, parallel=self.parallel_tool_calls),
-            chat_template_kwargs=self._template_kwargs(),
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=self.continue_final_message,
-            separate_reasoning=self.separate_reasoning,
+        tools = [tool.tool() for tool in self.tools]
+        return self.conversation_of(
+            (message.message() for message in self.messages),
+            tool_use(tools, self.tool_choice, parallel=self.parallel_tool_calls),
+            variables_for_effort(self.reasoning_effort),
         )
-
-    def _template_kwargs(self) -> Json:
-        variables = variables_for_effort(self.reasoning_effort)
-        if self.enable_thinking is not None:
-            variables["enable_thinking"] = self.enable_thinking
-        return variables | self.chat_template_kwargs

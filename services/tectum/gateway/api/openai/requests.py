@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, StrictInt, field_validator
 
 from tectum.gateway.api.http.objects import NestedObject, OpenAIBaseModel
-from tectum.gateway.api.openai.messages import Chat, ChatMessage
+from tectum.gateway.api.openai.messages import Chat, ChatMessage, TemplateOptions
 from tectum.gateway.request import (
     MAX_TOP_LOGPROBS,
     GenerationOptions,
@@ -83,15 +83,17 @@ class WithOptions(OpenAIBaseModel, extra="allow"):
 
     response_format: ResponseFormat = ResponseFormat(type="text")
 
-    def options(self, defaults: Json | None = None, **overrides: Any) -> GenerationOptions:
-        """An override of None is left out, as a null in the body is."""
+    def options(
+        self, defaults: Json | None = None, structure: Json | None = None, **overrides: Any
+    ) -> GenerationOptions:
+        """`structure` is the API's own field for a schema. An override of None is left out."""
         extra = self.model_extra or {}
         if refusal := audio_refusal(extra):
             raise InvalidRequest(f"the body: {refusal}")
         if isinstance(modalities := extra.get("modalities"), list) and "audio" in modalities:
             raise InvalidRequest(f"modalities is {quoted(modalities)}, but {AUDIO_IS_NOT_SERVED}")
         fields = dict(defaults or {})
-        constraints = [self.response_format.structured_outputs()]
+        constraints = [structure, self.response_format.structured_outputs()]
         for name, value in extra.items():
             if name in _IGNORED or (name == "best_of" and value == extra.get("n")):
                 continue
@@ -109,7 +111,9 @@ class WithOptions(OpenAIBaseModel, extra="allow"):
 
         given = [constraint for constraint in constraints if constraint is not None]
         if len(given) > 1:
-            raise InvalidRequest("set only one of response_format, structured_outputs and guided_*")
+            raise InvalidRequest(
+                "set only one of response_format, structured_outputs, guided_* and the like"
+            )
         if given:
             fields["structured_outputs"] = given[0]
         stop = fields.get("stop")
@@ -117,6 +121,19 @@ class WithOptions(OpenAIBaseModel, extra="allow"):
             fields["stop"] = [stop] if stop else []
         fields |= {name: value for name, value in overrides.items() if value is not None}
         return GenerationOptions.model_validate(fields)
+
+
+class OneAnswerBody(WithOptions, TemplateOptions):
+    """For an API whose response has no room for several choices."""
+
+    stream: bool = False
+    return_token_ids: bool = False
+
+    def options_for_one_answer(self, **own_fields: Any) -> GenerationOptions:
+        options = self.options(**own_fields)
+        if options.n != 1:
+            raise InvalidRequest(f"n is {options.n}, but only 1 is supported on this route")
+        return options
 
 
 class GenerationBody(WithOptions):

@@ -5,11 +5,18 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator, model_validator
 
 from tectum.gateway.api.http.objects import NestedObject
-from tectum.gateway.request import MAX_TOOLS, Tool, ToolMode, ToolUse
+from tectum.gateway.request import MAX_TOOLS, Json, Tool, ToolMode, ToolUse
 
 
 class OfferedFunction(NestedObject, Tool):  # type: ignore[misc]  # Only Tool is frozen.
-    pass
+    def tool(self, strict: bool | None = None) -> Tool:
+        """`strict` counts if the function does not say."""
+        return Tool(
+            name=self.name,
+            description=self.description,
+            parameters=self.parameters,
+            strict=strict if self.strict is None else self.strict,
+        )
 
 
 class OfferedTool(NestedObject):
@@ -18,14 +25,7 @@ class OfferedTool(NestedObject):
     strict: bool | None = None  # It belongs in the function, but some clients put it here.
 
     def tool(self) -> Tool:
-        strict = self.strict if self.function.strict is None else self.function.strict
-        function = self.function
-        return Tool(
-            name=function.name,
-            description=function.description,
-            parameters=function.parameters,
-            strict=strict,
-        )
+        return self.function.tool(self.strict)
 
 
 class NamedTool(NestedObject):
@@ -66,11 +66,14 @@ def _read_choice(given: Any) -> ToolMode | NamedTool | AllowedTools:
     raise ValueError("it must be 'auto', 'none', 'required' or an object")
 
 
-ChoiceOfTool = Annotated[ToolMode | NamedTool | AllowedTools, PlainValidator(_read_choice)]
+ChoiceOfTool = Annotated[
+    ToolMode | NamedTool | AllowedTools,
+    PlainValidator(_read_choice, json_schema_input_type=ToolMode | Json),
+]
 
 
-def tool_use(offered: list[OfferedTool], choice: ChoiceOfTool, *, parallel: bool) -> ToolUse:
-    tools = tuple(tool.tool() for tool in offered)
+def tool_use(offered: list[Tool], choice: ChoiceOfTool, *, parallel: bool) -> ToolUse:
+    tools = tuple(offered)
     match choice:
         case NamedTool():
             return ToolUse(tools, "required", named=choice.function.name, parallel=parallel)
