@@ -38,6 +38,9 @@ class ScriptedModel:
         server = ForkedServer("decode", self._folder, *flags, patch=scripted.patch, env=env)
         return self._stack.enter_context(server)
 
+    def start_encoder(self):
+        return self._stack.enter_context(ForkedServer("encoder", self._folder)).wait_until_ready()
+
     def start_gateway(self, pods, *flags):
         flags += self._gateway_flags
         flags += tuple(f"--decode={pod.address}" for pod in pods)

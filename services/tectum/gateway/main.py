@@ -8,9 +8,11 @@ from typing import Any
 
 from tectum.gateway.accounts import Ledger
 from tectum.gateway.api.admission import Admission
+from tectum.gateway.api.anthropic import body as anthropic_body
 from tectum.gateway.api.grpc import reading as grpc_reading
 from tectum.gateway.api.grpc.servicer import SERVICE_NAME, InferenceServicer
 from tectum.gateway.api.openai import reading as openai_reading
+from tectum.gateway.api.openai.responses import body as responses_body
 from tectum.gateway.api.routes import add_routes
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.tier import Tier
@@ -82,7 +84,8 @@ async def _load_gateway(
     model: RegisteredModel, fleet: Fleet, pool: WorkerPool, settings: Settings
 ) -> Gateway:
     uploads = Uploads(fleet.encoders)
-    job_modules = [module.__name__ for module in (grpc_reading, openai_reading, expansion)]
+    readers = (grpc_reading, openai_reading, responses_body, anthropic_body)
+    job_modules = [module.__name__ for module in (*readers, expansion)]
     text = await in_daemon_thread(lambda: TextWorkers(model, settings, pool, job_modules), "load")
     processor = None
     if media_options := text.renderer.media_options:

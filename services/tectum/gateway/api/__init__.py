@@ -4,6 +4,7 @@ admission  opens an account for each call, and says when a refused one should co
 routes     the HTTP routes
 http/      what the HTTP APIs share
 openai/    OpenAI's HTTP API
+anthropic/ Anthropic's HTTP API
 grpc/      the public gRPC API
 timeouts   the limits on how long a client may keep the gateway waiting
 status     what `tectum status` shows

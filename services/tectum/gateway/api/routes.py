@@ -14,9 +14,14 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tectum.gateway.api.admission import Admission
+from tectum.gateway.api.anthropic.answer import MessagesAnswer, count_tokens
+from tectum.gateway.api.anthropic.body import read_count, read_message
 from tectum.gateway.api.http.bodies import is_short
 from tectum.gateway.api.http.connection import Connection, Disconnected
+from tectum.gateway.api.http.one_answer import send_answer
 from tectum.gateway.api.openai import handlers, reading
+from tectum.gateway.api.openai.responses.answer import ResponsesAnswer
+from tectum.gateway.api.openai.responses.body import read_response
 from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway, ServedModel
 from tectum.gateway.request import Json
@@ -54,6 +59,9 @@ def add_routes(app: FastAPI, gateway: Gateway, admission: Admission, settings: S
     posts: list[tuple[str, Callable[..., Any], Handler]] = [
         ("/v1/chat/completions", reading.read_chat, handlers.generate),
         ("/v1/completions", reading.read_completion, handlers.generate),
+        ("/v1/responses", read_response, partial(send_answer, ResponsesAnswer)),
+        ("/v1/messages", read_message, partial(send_answer, MessagesAnswer)),
+        ("/v1/messages/count_tokens", read_count, count_tokens),
         ("/tokenize", reading.read_tokenize, handlers.tokenize),
         ("/detokenize", reading.read_detokenize, handlers.detokenize),
     ]
