@@ -206,6 +206,9 @@ class FakeRunner:
             rows = enumerate(wanted.next_token_ids, start=wanted.start)
             logprobs = tuple(Token(token_id, logprob=-row) for row, token_id in rows)
             output = replace(output, prompt_logprobs=logprobs)
+        if pooling := item.pooling:
+            rows = [[self._attend(item, row + 1) % 1000, row] for row in pooling.rows]
+            output = replace(output, pooling_rows=np.array(rows, np.float32))
         return output
 
     def _attend(self, sequence, end):

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import threading
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tectum.decode.engine.config import EngineConfig
 from tectum.decode.engine.events import Event
-from tectum.decode.engine.runner_api import Runner
 from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.decode.service.engine_thread import EngineThread
 from tectum.decode.service.servicer import DecodeServicer
@@ -19,6 +19,9 @@ from tectum.runtime.service import Service
 from tectum.runtime.threads import in_daemon_thread
 from tectum.v1 import decode_pb2_grpc
 from tectum.v1.common_pb2 import ModelIdentity
+
+if TYPE_CHECKING:
+    from tectum.decode.runner.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +36,15 @@ async def serve(service: Service) -> None:
     engine = engine_thread.engine
     limits = config.limits
     grammars = GrammarCompiler(model.checkpoint, model.spec.decoder.vocab_size)
-    servicer = DecodeServicer(service, engine_thread, model.spec, identity, variants, grammars)
+    servicer = DecodeServicer(
+        service,
+        engine_thread,
+        model.spec,
+        identity,
+        variants,
+        grammars,
+        has_lm_head=runner.has_lm_head,
+    )
     servicer.stalls.export(
         service.metrics,
         "tectum_stalled_requests",
@@ -65,7 +76,7 @@ async def serve(service: Service) -> None:
     )
 
 
-def _load(service: Service) -> tuple[RegisteredModel, ModelIdentity, EngineConfig, Runner]:
+def _load(service: Service) -> tuple[RegisteredModel, ModelIdentity, EngineConfig, "ModelRunner"]:
     logger.info("loading the language model")
     settings = service.settings
     model = RegisteredModel(Checkpoint.of(settings, with_weights=True))

@@ -5,10 +5,11 @@ Each is imported only by the service that needs it, which keeps torch out of the
 """
 
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.loading.pooling_config import PoolingConfig
 from tectum.models.loading.torchless import torch_hidden
 from tectum.models.spec import ModelSpec
 from tectum.runtime.errors import StartupError
@@ -69,6 +70,10 @@ class RegisteredModel:
         self.family = family_of(checkpoint)
         with torch_hidden():
             self.spec = cast(ModelSpec, self._module("spec").read_spec(checkpoint))
+        self.pooling_config = PoolingConfig.of(checkpoint)
+        if self.pooling_config.is_for_embeddings:
+            decoder = replace(self.spec.decoder, may_lack_lm_head=True)
+            self.spec = replace(self.spec, decoder=decoder)
 
     def load_planner(self) -> "Planner[Any]":
         return cast("Planner[Any]", self._module("plan").load_planner(self.spec))

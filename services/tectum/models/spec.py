@@ -104,6 +104,7 @@ class DecoderSpec:
     keys_as_values: bool = False
     embedding_scale: float = 1  # Multiplies the embeddings of tokens, but not those of media.
     logit_soft_cap: float | None = None  # The logits become cap * tanh(logits / cap).
+    may_lack_lm_head: bool = False  # A checkpoint for embeddings is often saved without one.
 
     def of_layer(self, index: int) -> "DecoderSpec":
         """With the heads and the rotary embedding that this layer has."""

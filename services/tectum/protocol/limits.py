@@ -28,6 +28,7 @@ class DecodeLimits:
     sliding_blocks: int = 0  # The blocks that those layers take for each `block_size` tokens.
     # A unit's tokens attend to each other both ways, so they must all be computed in one step.
     bidirectional_spans: bool = False
+    can_pool: bool = True  # False for a pod of a release that served no embeddings.
 
     @property
     def seq_slots(self) -> int:
@@ -72,6 +73,8 @@ class DecodeLimits:
 
     def check(self, plan: Plan, sampling: Sampling) -> None:
         prompt = len(plan.token_ids)
+        if sampling.pooling and not self.can_pool:
+            raise InvalidRequest("the decode pod is of a release that does not pool")
         if prompt == 0:
             raise InvalidRequest("the prompt has no tokens")
         check_prompt_length(prompt, self.max_model_len)

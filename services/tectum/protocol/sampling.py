@@ -4,6 +4,8 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tectum.protocol.pooling import Pooling
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -27,6 +29,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     grammar: str = ""
     prompt_logprobs: int | None = None  # Like top_logprobs, for the prompt's tokens.
+    pooling: Pooling | None = None  # If set, the prompt gives a vector, and no token.
 
     @property
     def has_penalties(self) -> bool:

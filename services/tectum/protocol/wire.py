@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.place import Place
 from tectum.protocol.plan import MAX_BRANCH_POINTS, CrossSpan, Pixels, Plan, Span, Unit
+from tectum.protocol.pooling import Pooling, PoolingMode
 from tectum.protocol.sampling import ChoiceToken, Finish, Sampling, Token
-from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.errors import InvalidRequest, quoted
 from tectum.v1 import common_pb2, decode_pb2, encoder_pb2
 
 CHUNK_BYTES = 2**20
@@ -19,6 +21,7 @@ CHUNK_BYTES = 2**20
 TOKENS_PER_SLICE = 128
 
 _INT32 = np.dtype("<i4")
+_FLOAT32 = np.dtype("<f4")
 _FINISH_TO_WIRE = {
     None: decode_pb2.EngineToken.FINISH_UNSPECIFIED,
     Finish.STOP: decode_pb2.EngineToken.FINISH_STOP,
@@ -124,7 +127,26 @@ def sampling_from_wire(message: decode_pb2.EngineSampling) -> Sampling:
         "stop_token_ids": frozenset(message.stop_token_ids),
         "logit_bias": dict(message.logit_bias),
     }
+    if message.HasField("pooling"):
+        fields["pooling"] = _pooling_from_wire(message)
     return Sampling(**fields)
+
+
+def _pooling_from_wire(message: decode_pb2.EngineSampling) -> Pooling:
+    pooling = message.pooling
+    if pooling.mode not in set(PoolingMode):
+        raise InvalidRequest(f"the pooling mode {quoted(pooling.mode)} is unknown")
+    if message.n != 1 or message.use_beam_search or message.HasField("prompt_logprobs"):
+        raise InvalidRequest("a request that pools has one sequence, and no logprobs")
+    return Pooling(PoolingMode(pooling.mode), tuple(pooling.logit_token_ids))
+
+
+def vector_to_wire(vector: NDArray[np.float32]) -> bytes:
+    return vector.astype(_FLOAT32).tobytes()
+
+
+def vector_from_wire(data: bytes) -> NDArray[np.float32]:
+    return np.frombuffer(data, _FLOAT32)
 
 
 def token_to_wire(chosen: ChoiceToken) -> decode_pb2.EngineToken:
@@ -161,4 +183,5 @@ def limits_from_wire(message: decode_pb2.DecodeLimits) -> DecodeLimits:
         sliding_window=message.sliding_window,
         sliding_blocks=message.sliding_blocks,
         bidirectional_spans=message.bidirectional_spans,
+        can_pool=message.can_pool,
     )

@@ -159,6 +159,7 @@ class DecodeLimits(_message.Message):
     SLIDING_WINDOW_FIELD_NUMBER: _builtins.int
     SLIDING_BLOCKS_FIELD_NUMBER: _builtins.int
     BIDIRECTIONAL_SPANS_FIELD_NUMBER: _builtins.int
+    CAN_POOL_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     max_num_seqs: _builtins.int
     max_num_batched_tokens: _builtins.int
@@ -177,6 +178,8 @@ class DecodeLimits(_message.Message):
     sliding_blocks: _builtins.int
     bidirectional_spans: _builtins.bool
     """A unit's tokens attend to each other both ways, so they are all computed in one step."""
+    can_pool: _builtins.bool
+    """The pod reads EngineSampling.pooling. An older one would generate a token instead."""
     def __init__(
         self,
         *,
@@ -191,10 +194,11 @@ class DecodeLimits(_message.Message):
         sliding_window: _builtins.int = ...,
         sliding_blocks: _builtins.int = ...,
         bidirectional_spans: _builtins.bool = ...,
+        can_pool: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bidirectional_spans", b"bidirectional_spans", "block_size", b"block_size", "cross_packing", b"cross_packing", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "sliding_blocks", b"sliding_blocks", "sliding_window", b"sliding_window", "state_blocks", b"state_blocks", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bidirectional_spans", b"bidirectional_spans", "block_size", b"block_size", "can_pool", b"can_pool", "cross_packing", b"cross_packing", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "sliding_blocks", b"sliding_blocks", "sliding_window", b"sliding_window", "state_blocks", b"state_blocks", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -479,6 +483,7 @@ class EngineSampling(_message.Message):
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     n: _builtins.int
     temperature: _builtins.float
@@ -500,6 +505,10 @@ class EngineSampling(_message.Message):
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    @_builtins.property
+    def pooling(self) -> Global___Pooling:
+        """If set, no token is generated. The stream ends with the prompt's vector."""
+
     def __init__(
         self,
         *,
@@ -521,10 +530,11 @@ class EngineSampling(_message.Message):
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         grammar: _builtins.str = ...,
         prompt_logprobs: _builtins.int | None = ...,
+        pooling: Global___Pooling | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "prompt_logprobs", b"prompt_logprobs", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "pooling", b"pooling", "prompt_logprobs", b"prompt_logprobs", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "use_beam_search", b"use_beam_search"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "pooling", b"pooling", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "use_beam_search", b"use_beam_search"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
@@ -536,6 +546,32 @@ class EngineSampling(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
 Global___EngineSampling: _TypeAlias = EngineSampling  # noqa: Y015
+
+@_typing.final
+class Pooling(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: _builtins.int
+    LOGIT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    mode: _builtins.str
+    """As sentence-transformers names it, such as "lasttoken" or "mean"."""
+    @_builtins.property
+    def logit_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If there are any, a row is these tokens' logits, and not its hidden state after the last norm."""
+
+    def __init__(
+        self,
+        *,
+        mode: _builtins.str = ...,
+        logit_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logit_token_ids", b"logit_token_ids", "mode", b"mode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pooling: _TypeAlias = Pooling  # noqa: Y015
 
 @_typing.final
 class DecodeServiceGenerateResponse(_message.Message):
@@ -592,10 +628,32 @@ class DecodeServiceGenerateResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Pooled(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        VALUES_FIELD_NUMBER: _builtins.int
+        CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+        values: _builtins.bytes
+        """Little-endian float32."""
+        cached_tokens: _builtins.int
+        def __init__(
+            self,
+            *,
+            values: _builtins.bytes = ...,
+            cached_tokens: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "values", b"values"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NEED_FIELD_NUMBER: _builtins.int
     SETTLED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     settled: _builtins.int
     """This ticket's unit arrived, or its room was revoked."""
     @_builtins.property
@@ -606,6 +664,8 @@ class DecodeServiceGenerateResponse(_message.Message):
     def prompt_scores(self) -> Global___DecodeServiceGenerateResponse.Tokens:
         """The next part of the prompt logprobs, which begin with the prompt's second token."""
 
+    @_builtins.property
+    def pooled(self) -> Global___DecodeServiceGenerateResponse.Pooled: ...
     def __init__(
         self,
         *,
@@ -613,12 +673,13 @@ class DecodeServiceGenerateResponse(_message.Message):
         settled: _builtins.int = ...,
         tokens: Global___DecodeServiceGenerateResponse.Tokens | None = ...,
         prompt_scores: Global___DecodeServiceGenerateResponse.Tokens | None = ...,
+        pooled: Global___DecodeServiceGenerateResponse.Pooled | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["need", b"need", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["need", b"need", "pooled", b"pooled", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["need", b"need", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["need", b"need", "pooled", b"pooled", "prompt_scores", b"prompt_scores", "settled", b"settled", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["need", "settled", "tokens", "prompt_scores"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["need", "settled", "tokens", "prompt_scores", "pooled"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

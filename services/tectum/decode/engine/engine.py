@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.config import EngineConfig
 from tectum.decode.engine.embedding_window import EmbeddingWindow
-from tectum.decode.engine.events import Ended, Event, PromptLogprobs, Tokens
+from tectum.decode.engine.events import Ended, Event, Pooled, PromptLogprobs, Tokens
 from tectum.decode.engine.output_processor import OutputProcessor
 from tectum.decode.engine.progress import ProgressTracker
 from tectum.decode.engine.request import GrammarMatcher, Request
@@ -226,14 +226,21 @@ class Engine:
         self._progress.note_work(request, self._clock())
         self.scheduler.commit(request, chunks)
         if logprobs := outputs[0].prompt_logprobs:
-            request.prompt_logprob_rows = request.prompt_logprob_rows[len(logprobs) :]
+            request.wanted_rows = request.wanted_rows[len(logprobs) :]
             self._emit(PromptLogprobs(request.id, logprobs))
+        if request.pooler and (rows := outputs[0].pooling_rows) is not None:
+            request.wanted_rows = request.wanted_rows[len(rows) :]
+            request.pooler.add(rows)
         if not chunks[0].samples:
             return
         are_first = not request.sequences[0].output_token_ids
         if are_first:
             self.prompt_tokens["hit"] += request.cached_tokens
             self.prompt_tokens["miss"] += request.prompt_length - request.cached_tokens
+        if request.pooler:
+            self._emit(Pooled(request.id, request.pooler.vector(), request.cached_tokens))
+            self._end(request, None)
+            return
         for output in outputs:
             if output.error:
                 raise output.error

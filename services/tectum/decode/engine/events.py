@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.sampling import ChoiceToken, Token
 from tectum.runtime.errors import RequestError
@@ -40,6 +43,15 @@ class PromptLogprobs:
     tokens: tuple[Token, ...]
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Pooled:
+    """The whole answer of a request that generates nothing."""
+
+    request_id: int
+    vector: NDArray[np.float32]
+    cached_tokens: int
+
+
 @dataclass(frozen=True, slots=True)
 class Waits:
     """The request has begun to wait for this reason, or to run if there is none."""
@@ -57,4 +69,4 @@ class Ended:
     error: RequestError | None
 
 
-Event = Need | Settled | PromptLogprobs | Tokens | Waits | Ended
+Event = Need | Settled | PromptLogprobs | Tokens | Pooled | Waits | Ended

@@ -47,5 +47,6 @@ def _check_resumed(resumed: Resumed, sampling: Sampling) -> None:
         choice < sampling.n and 0 < len(token_ids) < sampling.max_tokens
         for choice, token_ids in resumed.items()
     )
-    if sampling.use_beam_search or sampling.prompt_logprobs is not None or not are_unfinished:
+    reads_prompt = sampling.pooling or sampling.prompt_logprobs is not None
+    if reads_prompt or sampling.use_beam_search or not are_unfinished:
         raise InvalidRequest("only choices that were begun and not finished can be resumed")

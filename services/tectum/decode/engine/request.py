@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tectum.decode.engine.beam_search import BeamSearch
 from tectum.decode.engine.block_pool import block_hash, cross_hash, root_hash
+from tectum.decode.engine.pooler import Pooler
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.place import Place
@@ -130,10 +131,14 @@ class Request:
         self.paused = False  # Its client has too many tokens unread.
         self.awaits_grammar = bool(sampling.grammar)
         self.wait: WaitReason | None = None
-        # The rows whose logprob for the prompt's next token is still to be sent.
-        self.prompt_logprob_rows = range(0)
-        if sampling.prompt_logprobs is not None:
-            self.prompt_logprob_rows = range(self.prompt_length - 1)
+        # The prompt's rows whose outputs are still to be read, for their logprobs or for pooling.
+        self.wanted_rows = range(0)
+        self.pooler: Pooler | None = None
+        if sampling.pooling:
+            self.wanted_rows = sampling.pooling.rows(self.prompt_length)
+            self.pooler = Pooler(sampling.pooling.mode)
+        elif sampling.prompt_logprobs is not None:
+            self.wanted_rows = range(self.prompt_length - 1)
         self.cached_tokens = 0
         # The most of the prompt that it has ever had. Finding its own blocks again after a
         # preemption does not count as a cache hit.
@@ -181,6 +186,14 @@ class Request:
             if sequence.num_computed_tokens < sequence.length - 1:
                 return sequence, sequence.length - 1
         return None
+
+    def reusable_rows(self, goal: int) -> int:
+        """How many rows of a prefill may come from the prefix cache.
+
+        Rows whose outputs are wanted must be computed, and so must the last row, which gives the
+        logits, or the block that forks will copy.
+        """
+        return self.wanted_rows.start if self.wanted_rows else goal - 1
 
     def next_decodes(self, limit: int) -> list[Sequence]:
         """At most `limit` of the sequences that can decode: those that are furthest behind."""

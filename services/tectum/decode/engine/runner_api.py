@@ -63,6 +63,14 @@ class PromptLogprobsInput:
 
 
 @dataclass(frozen=True, slots=True)
+class PoolingInput:
+    """Asks for these rows' hidden states after the final norm, or for some of their logits."""
+
+    rows: range
+    logit_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class CrossKeys:
     """A unit that a sequence reads through cross-attention, and the blocks that hold its keys."""
 
@@ -104,6 +112,7 @@ class SequenceInput:
     state: StateTables | None = None  # Given if the model has recurrent layers.
     window: WindowTable | None = None  # Given if the model has a sliding window.
     prompt_logprobs: PromptLogprobsInput | None = None
+    pooling: PoolingInput | None = None
     sample: SamplingState | None = None  # None until a chunk reaches the end of its sequence.
 
     @property
@@ -131,6 +140,7 @@ class RunnerOutput:
     tokens: tuple[Token, ...] = ()  # What the sequence goes on with, in order.
     branches: tuple[Token, ...] = ()  # Instead, rivals for its next token: see `num_branches`.
     prompt_logprobs: tuple[Token, ...] = ()
+    pooling_rows: NDArray[np.float32] | None = None
     error: Exception | None = None  # Its logits were unusable. The other inputs are unharmed.
 
 

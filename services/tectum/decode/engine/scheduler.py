@@ -260,7 +260,7 @@ class Scheduler:
     def _schedule_prefill(self, request: Request, budget: SchedulingBudget) -> Work | WaitReason:
         sequence, goal = self._skip_cached_rows(request)
         cached_at, content_hash = self._kv.next_to_cache(request, sequence) or (goal, b"")
-        may_reuse_it = cached_at < goal and not request.prompt_logprob_rows
+        may_reuse_it = cached_at <= request.reusable_rows(goal)
         if may_reuse_it and content_hash in budget.being_cached:
             return self._wait_for_shared(request, budget)
 
@@ -317,10 +317,7 @@ class Scheduler:
         prefill = request.next_prefill()
         assert prefill is not None
         sequence, goal = prefill
-        # Rows whose logprobs are wanted must be computed, and so must the last row, which gives
-        # the logits, or the block that forks will copy.
-        wanted = request.prompt_logprob_rows
-        self._kv.reuse_cached(request, sequence, wanted.start if wanted else goal - 1)
+        self._kv.reuse_cached(request, sequence, request.reusable_rows(goal))
         skipped = sequence.num_computed_tokens - request.furthest_row
         if skipped > 0 and not sequence.output_token_ids:
             request.cached_tokens += skipped

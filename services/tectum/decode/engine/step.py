@@ -21,7 +21,7 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
-    samples: bool = False  # It ends with the sequence's last token, so it yields the next.
+    samples: bool = False  # It ends with the sequence's last token, so it yields the answer.
     embeddings: tuple[tuple[Span, Embedding], ...] = ()
     owns_state: bool = False  # See `StateTables.may_overwrite_source`.
 

@@ -4,6 +4,7 @@ from tectum.decode.engine.request import Request, Sequence
 from tectum.decode.engine.runner_api import (
     CrossKeys,
     CrossKeysInput,
+    PoolingInput,
     PromptLogprobsInput,
     RunnerInput,
     SamplingState,
@@ -19,6 +20,8 @@ def runner_input(request: Request, chunk: Chunk | CrossChunk) -> RunnerInput:
         blocks = tuple(chunk.table.blocks)
         return CrossKeysInput(chunk.unit, chunk.embedding, blocks, request.plan.adapter)
     sequence = chunk.sequence
+    pooling = request.sampling.pooling
+    wanted = _wanted_rows(request, chunk) if request.wanted_rows else None
     return SequenceInput(
         request_id=request.id,
         start=chunk.start,
@@ -30,8 +33,11 @@ def runner_input(request: Request, chunk: Chunk | CrossChunk) -> RunnerInput:
         cross_keys=_cross_keys(request) if request.plan.cross_spans else (),
         state=_state_tables(chunk) if sequence.next_state else None,
         window=_window_table(sequence) if sequence.window_table else None,
-        prompt_logprobs=_prompt_logprobs(request, chunk) if request.prompt_logprob_rows else None,
-        sample=_sampling_state(request, sequence) if chunk.samples else None,
+        prompt_logprobs=_prompt_logprobs(request, sequence, wanted)
+        if wanted and not pooling
+        else None,
+        pooling=PoolingInput(wanted, pooling.logit_token_ids) if wanted and pooling else None,
+        sample=_sampling_state(request, sequence) if chunk.samples and not pooling else None,
     )
 
 
@@ -58,12 +64,15 @@ def _sampling_state(request: Request, sequence: Sequence) -> SamplingState:
     )
 
 
-def _prompt_logprobs(request: Request, chunk: Chunk) -> PromptLogprobsInput:
-    start = max(chunk.start, request.prompt_logprob_rows.start)
-    end = min(chunk.end, request.prompt_logprob_rows.stop)
+def _wanted_rows(request: Request, chunk: Chunk) -> range:
+    wanted = request.wanted_rows
+    return range(max(chunk.start, wanted.start), min(chunk.end, wanted.stop))
+
+
+def _prompt_logprobs(request: Request, sequence: Sequence, rows: range) -> PromptLogprobsInput:
     return PromptLogprobsInput(
-        start=start,
-        next_token_ids=request.token_ids(chunk.sequence, start + 1, end + 1),
+        start=rows.start,
+        next_token_ids=request.token_ids(sequence, rows.start + 1, rows.stop + 1),
         top_logprobs=request.sampling.prompt_logprobs or 0,
     )
 

@@ -62,6 +62,10 @@ class Executor:
         """For some rows of the last forward pass."""
         return self.decoder.logits(self.select(self._hidden_states, rows))
 
+    def final_hidden_states(self, rows: list[int]) -> Tensor:
+        """The same rows before the lm_head. Every rank has them whole, so one may ask alone."""
+        return self.decoder.final_hidden_states(self.select(self._hidden_states, rows))
+
     def select(self, tensor: Tensor, rows: list[int]) -> Tensor:
         if rows == list(range(len(tensor))):
             return tensor

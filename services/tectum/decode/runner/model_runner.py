@@ -3,12 +3,15 @@
 import logging
 from dataclasses import replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tectum.decode.engine.runner_api import (
     BlockCopy,
     CrossKeysInput,
+    PoolingInput,
     PromptLogprobsInput,
     RunnerInput,
     RunnerOutput,
@@ -29,6 +32,7 @@ _PROMPT_LOGPROB_ROWS = 64
 
 class ModelRunner:
     def __init__(self, executor: Executor) -> None:
+        self.has_lm_head = executor.decoder.has_lm_head
         self._executor = executor
         self._backend = executor.decoder.backend
         self._run_ahead = RunAhead(executor)
@@ -64,6 +68,9 @@ class ModelRunner:
             if wanted := sequence.prompt_logprobs:
                 logprobs = self._prompt_logprobs(wanted, row + wanted.start - sequence.start)
                 outputs[sequence] = replace(outputs[sequence], prompt_logprobs=logprobs)
+            if pooling := sequence.pooling:
+                rows = self._pooling_rows(pooling, row - sequence.start)
+                outputs[sequence] = RunnerOutput(pooling_rows=rows)
         return list(outputs.values())
 
     def _forward(self, batch: list[SequenceInput]) -> dict[SequenceInput, int]:
@@ -111,6 +118,13 @@ class ModelRunner:
             return pending.wait()
         except Exception as error:
             return [RunnerOutput(error=error)] * len(states)
+
+    def _pooling_rows(self, wanted: PoolingInput, offset: int) -> NDArray[np.float32]:
+        """`offset` leads from a row of the sequence to its row in the batch."""
+        rows = [offset + row for row in wanted.rows]
+        if not wanted.logit_token_ids:
+            return self._executor.final_hidden_states(rows).cpu().float().numpy()
+        return self._executor.compute_logits(rows).cpu().numpy()[:, wanted.logit_token_ids]
 
     def _prompt_logprobs(self, wanted: PromptLogprobsInput, first_row: int) -> tuple[Token, ...]:
         tokens = []

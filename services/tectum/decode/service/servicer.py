@@ -46,6 +46,8 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
         identity: ModelIdentity,
         variant_digests: Mapping[str, bytes],
         grammars: GrammarCompiler,
+        *,
+        has_lm_head: bool = True,
     ) -> None:
         self.stalls = StallWatch(service.settings.stall_after, _REMEDIES, self._waiting)
         self._service = service
@@ -54,6 +56,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
         self._identity = identity
         self._variant_digests = variant_digests
         self._grammars = grammars
+        self._has_lm_head = has_lm_head
         self._fetcher = EmbeddingFetcher(service.settings)
         self._request_ids = itertools.count()
         self._streams: dict[int, GenerateStream] = {}
@@ -112,6 +115,8 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
     ) -> None:
         plan = self._read_plan(start)
         sampling = wire.sampling_from_wire(start.sampling)
+        if not self._has_lm_head and (not sampling.pooling or sampling.pooling.logit_token_ids):
+            raise InvalidRequest("this checkpoint has no lm_head, so it serves only embeddings")
         resumed = {choice.choice: list(choice.token_ids) for choice in start.resumed}
         place = wire.place_from_wire(start.place, time.monotonic())
         place = replace(place, priority=start.priority)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator
 
-from tectum.decode.engine.events import Ended, Event, Need, PromptLogprobs, Settled, Tokens
+from tectum.decode.engine.events import Ended, Event, Need, Pooled, PromptLogprobs, Settled, Tokens
 from tectum.decode.service.embedding_fetcher import EmbeddingFetcher
 from tectum.decode.service.engine_thread import EngineThread
 from tectum.decode.service.timeline import Timeline
@@ -64,6 +64,10 @@ class GenerateStream:
                     is_due = time.monotonic() > self._sent_at + _HOLD_SECONDS
                     if is_due or len(self._held) >= wire.TOKENS_PER_SLICE or not self._holds_tokens:
                         await self._send_tokens(context, cached)
+                case Pooled(_, vector, cached):
+                    values = wire.vector_to_wire(vector)
+                    pooled = FromDecode.Pooled(values=values, cached_tokens=cached)
+                    await context.write(FromDecode(pooled=pooled))
                 case Ended(_, error):
                     if error:
                         raise error

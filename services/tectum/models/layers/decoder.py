@@ -26,6 +26,8 @@ class Decoder(ABC):
         self.spec = spec
         self.backend = loader.backend
         self.ranks = loader.ranks
+        # If false, embed_tokens stands in for it, and the logits mean nothing.
+        self.has_lm_head = spec.tied_embeddings or loader.has_layer(_lm_head_name(loader))
 
     def __call__(self, batch: DecoderBatch, cache: Sequence[LayerCache]) -> Tensor:
         """Write the rows' keys, values and states, and return the residual stream at its end."""
@@ -69,8 +71,16 @@ class Decoder(ABC):
         """This is captured as a CUDA graph and replayed, so it must not read a tensor's values."""
 
     @abstractmethod
+    def final_hidden_states(self, residual: Tensor) -> Tensor:
+        """What the lm_head takes, and transformers calls last_hidden_state, for any rows."""
+
+    @abstractmethod
     def logits(self, residual: Tensor) -> Tensor:
         """The final norm and the lm_head: float32 logits, for any rows of the residual stream."""
+
+
+def _lm_head_name(loader: Loader) -> str:
+    return loader.find("lm_head", "language_model.lm_head")
 
 
 def load_embeddings_and_lm_head(
@@ -81,9 +91,9 @@ def load_embeddings_and_lm_head(
     Load them first: they are the largest tensors, and one is briefly held twice as it is read.
     """
     table = f"{name}.embed_tokens"
-    head = loader.find("lm_head", "language_model.lm_head")
+    head = _lm_head_name(loader)
     # A tied checkpoint usually stores the tensor once, and tools differ in which name they keep.
-    if spec.tied_embeddings and not loader.has_layer(head):
+    if (spec.tied_embeddings or spec.may_lack_lm_head) and not loader.has_layer(head):
         head = table
     elif spec.tied_embeddings and not loader.has(f"{table}.weight"):
         table = head
@@ -110,8 +120,11 @@ class TokenDecoder(Decoder):
             residual[row : row + len(embeddings)] = embeddings[:, : self.spec.hidden_size]
         return residual
 
+    def final_hidden_states(self, residual: Tensor) -> Tensor:
+        return self._norm(residual)
+
     def logits(self, residual: Tensor) -> Tensor:
-        logits = self._lm_head(self._norm(residual), dtype=torch.float32)
+        logits = self._lm_head(self.final_hidden_states(residual), dtype=torch.float32)
         if cap := self.spec.logit_soft_cap:
             # Unlike most of torch's functions, tanh gives a value the same bits wherever it lies.
             logits.div_(cap).tanh_().mul_(cap)

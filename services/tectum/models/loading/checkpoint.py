@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # The settings import pydantic, which `make test-gpu` runs wi
     from tectum.runtime.settings import Settings
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+# Only those of sentence-transformers are wanted, whose names are such as 1_Pooling.
+_OTHER_FOLDERS = ["[!0-9]*/*", "[0-9][!_]*/*"]
 # In order of preference. Older models, such as OPT, were published only in the second format.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -122,7 +124,7 @@ def _download(name: str, patterns: list[str], hub_options: dict[str, Any]) -> Pa
         hooks.append(_add_missing_timeouts)
     try:
         folder = snapshot_download(
-            name, allow_patterns=patterns, ignore_patterns="*/*", **hub_options
+            name, allow_patterns=patterns, ignore_patterns=_OTHER_FOLDERS, **hub_options
         )
     except Exception as error:
         raise StartupError(

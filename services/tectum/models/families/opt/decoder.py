@@ -83,9 +83,12 @@ class OptDecoder(Decoder):
         for layer, pages in zip(self._layers, cache, strict=True):
             layer.add_to(residual, batch, pages)
 
-    def logits(self, residual: Tensor) -> Tensor:
+    def final_hidden_states(self, residual: Tensor) -> Tensor:
         x = self._norm(residual) if self._norm else residual.to(self.backend.dtype)
-        return self._lm_head(self._project_out(x) if self._project_out else x, dtype=torch.float32)
+        return self._project_out(x) if self._project_out else x
+
+    def logits(self, residual: Tensor) -> Tensor:
+        return self._lm_head(self.final_hidden_states(residual), dtype=torch.float32)
 
 
 load_decoder = OptDecoder
