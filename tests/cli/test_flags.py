@@ -50,6 +50,20 @@ def test_a_flag_wins_over_its_variable_which_wins_over_the_default():
     assert settings("gateway", "--port=7", **environment).decode == ("a:1", "b:2")
 
 
+@pytest.mark.parametrize(
+    "text", ['["https://a.io", "http://b:3000"]', "HTTPS://a.io:443/, http://b:3000"]
+)
+def test_origins_become_what_a_browser_sends(text):
+    origins = settings("serve", TECTUM_ALLOWED_ORIGINS=text).allowed_origins
+    assert origins == ["https://a.io", "http://b:3000"]
+
+
+@pytest.mark.parametrize("text", ["a.io", "https://*.a.io", "https://a.io/page", "['*']"])
+def test_an_origin_that_no_browser_sends_is_refused(text):
+    with pytest.raises(StartupError, match="--allowed-origins is"):
+        settings("serve", f"--allowed-origins={text}")
+
+
 def test_only_a_variable_is_split_at_commas():
     assert settings("gateway", "--served-model-name", "a,b", "c").model_names == ("a,b", "c")
     assert settings("gateway", TECTUM_SERVED_MODEL_NAME="a,b").model_names == ("a", "b")

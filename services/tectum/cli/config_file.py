@@ -66,6 +66,8 @@ def _value(entry: _FlagInFile, *, is_switch: bool) -> bool | str | list[str]:
             raise StartupError(f"{entry.place}: {entry.option} must be true or false")
         return entry.truth
     flag = _FLAGS_BY_OPTION.get(entry.option)
+    if entry.option == "--allowed-origins":  # One value on a command line, and a list in YAML.
+        return ",".join(entry.texts)
     return entry.texts if flag and flag.repeatable else entry.text
 
 

@@ -101,4 +101,4 @@ def _texts(settings: Settings, flag: Flag) -> list[str]:
         return []
     if flag.repeatable:
         return list(value)
-    return [json.dumps(value) if isinstance(value, dict) else str(value)]
+    return [json.dumps(value) if isinstance(value, dict | list) else str(value)]

@@ -65,6 +65,8 @@ def _arguments(flags: Mapping[str, object]) -> Iterator[str]:
         flag = "--" + name.replace("_", "-")
         if name == "lora_modules" and isinstance(value, Mapping):
             value = [f"{adapter}={path}" for adapter, path in value.items()]
+        if name == "allowed_origins" and isinstance(value, list | tuple):
+            value = json.dumps(value)
         if value is True:
             yield flag
         elif isinstance(value, Mapping):

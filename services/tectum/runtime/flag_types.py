@@ -63,6 +63,15 @@ def _proxy_url(text: str) -> str:
     return text
 
 
+def _origins(text: str) -> list[str]:
+    """vLLM's JSON list, or the same with only commas. They are written as a browser sends them."""
+    given = json.loads(text) if text.startswith("[") else text.split(",")
+    origins = [str(origin).strip().lower().removesuffix("/") for origin in given]
+    if not all(re.fullmatch(r"\*|null|[a-z][\w+.-]*://[^\s/*?#@]+", o) for o in origins):
+        raise ValueError("""expected a list such as ["https://app.example.com"], or ["*"]""")
+    return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", o) for o in origins]
+
+
 def _named_path(text: str) -> str:
     """NAME=PATH, which vLLM also takes as JSON."""
     if text.startswith("{"):
@@ -104,6 +113,7 @@ UrlPrefix = Annotated[str, AfterValidator(_url_prefix), "PATH"]
 FileName = Annotated[str, "FILE"]
 Folder = Annotated[str, AfterValidator(_existing_folder), "FOLDER"]
 NamedPath = Annotated[str, AfterValidator(_named_path), "NAME=PATH"]
+Origins = Annotated[list[str], BeforeValidator(_origins), "JSON"]
 JsonObject = Annotated[dict[str, Any], Json(), "JSON"]
 _MediaKind = Annotated[str, matching("image|video|audio", "counts of image, video or audio")]
 CountsByKind = Annotated[dict[_MediaKind, Count], BeforeValidator(_counts_by_kind), "JSON"]

@@ -16,7 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from starlette.exceptions import HTTPException
 
-from tectum.runtime import rpc, tls, tracing
+from tectum.runtime import cors, rpc, tls, tracing
 from tectum.runtime.access import GrpcAccess, HttpAccess
 from tectum.runtime.addresses import join_address
 from tectum.runtime.errors import StartupError, quoted
@@ -65,6 +65,7 @@ class Service:
         self.problem: Callable[[], str] = self.watchdog.problem
         # While this holds, a draining service keeps taking calls.
         self.is_needed: Callable[[], bool] = lambda: False
+        self.routes = ["GET /healthz", "GET /readyz", "GET /metrics"]  # What a 404 suggests.
         self._is_public = role is Role.GATEWAY
         self._can_serve = False
         self._awaits_gateway = settings.await_gateway
@@ -95,8 +96,9 @@ class Service:
         self._socket = listen(settings.host, settings.port, "--port")
         # A quarter of the descriptors is left for pods, workers, and the media that is fetched.
         descriptors = raise_descriptor_limit()
+        guarded = HttpAccess(self.http, keys) if keys else self.http
         self._http_server = HttpServer(
-            HttpAccess(self.http, keys) if keys else self.http,
+            cors.allowing(settings.allowed_origins or (), guarded),
             settings,
             max_connections=min(_MAX_CONNECTIONS, descriptors // 2),
         )
@@ -197,7 +199,8 @@ class Service:
     async def _no_route(self, request: Request, error: HTTPException) -> Response:
         if not self._names:
             return error_response(request.scope, 503, rpc.STILL_LOADING, error.headers)
-        message = f"{error.detail}: {quoted(request.url.path)}"
+        message = f"{error.detail}: {request.method} {quoted(request.url.path)}"
+        message += f"; the routes are: {', '.join(self.routes)}"
         return error_response(request.scope, error.status_code, message, error.headers)
 
 

@@ -25,6 +25,7 @@ from tectum.runtime.flag_types import (
     JsonObject,
     ManySeconds,
     NamedPath,
+    Origins,
     Port,
     PositiveCount,
     ProxyUrl,
@@ -126,6 +127,9 @@ class Settings:
         "clients must send one, as a bearer token or in x-api-key",
         takes_several=True,
         secret=True,
+    )
+    allowed_origins: Origins | None = _flag(
+        None, _GATEWAY, 'the web pages that may call the server, such as `["*"]` (default: none)'
     )
     ssl_certfile: FileName | None = _flag(None, _GATEWAY, "a certificate, for TLS on both APIs")
     ssl_keyfile: FileName | None = _flag(None, _GATEWAY, "the certificate's private key")
