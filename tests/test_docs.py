@@ -14,7 +14,7 @@ from tests.support.server import ROOT, TECTUM
 from tests.support.tools import tool
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-WITH_EXAMPLES = ["api.md", "agents.md", "documents.md"]
+WITH_EXAMPLES = ["api.md", "agents.md", "documents.md", "search.md"]
 
 
 def api_examples():

@@ -228,7 +228,7 @@ def test_a_bad_request_gets_a_status_and_its_cause(tiny_server, change, status, 
         ("/v1/completions", '{"prompt": ""}', 400, "no tokens"),
         ("/v1/completions", "[" * 10000, 400, "deeper than the limit of 200"),
         ("/v1/completions", "7", 400, "the body is 7"),
-        ("/v1/embeddings", "{}", 404, "/v1/embeddings"),
+        ("/v1/files", "{}", 404, "'/v1/files'; the routes are: POST /v1/chat/completions, POST"),
     ],
     ids=["vocabulary", "empty", "deep", "number", "route"],
 )

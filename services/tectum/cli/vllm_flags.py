@@ -20,6 +20,7 @@ _SHORT = {
 _BARE = {"--enforce-eager": "--enforce-eager=true", "--no-enforce-eager": "--enforce-eager=false"}
 _ALWAYS_ON = "it is always on"
 _NO_REQUEST_LOGS = "prompts are never logged; see --log-level"
+_EVERY_ROUTE = "generation, embeddings and reranking are all served, and nothing else is"
 _SWITCHES = {
     "--async-scheduling": "scheduling is Tectum's own",
     "--disable-custom-all-reduce": "there is none",
@@ -37,7 +38,10 @@ _SWITCHES = {
 }
 # For each flag: the values that are harmless, or None if all are, and the note that is shown.
 _WITH_VALUES: dict[str, tuple[tuple[str, ...] | None, str]] = {
+    "--allowed-headers": (('["*"]',), "an allowed origin may send any header"),
+    "--allowed-methods": (('["*"]',), "an allowed origin may use every route"),
     "--chat-template-content-format": (None, "the format is found by trying the template"),
+    "--convert": (("auto", "none", "embed"), _EVERY_ROUTE),
     "--cpu-offload-gb": (("0", "0.0"), "weights are never offloaded"),
     "--data-parallel-size": (("1",), "run more decode services, and give each to --decode"),
     "--distributed-executor-backend": (("mp", "uni"), "the ranks are processes on one machine"),
@@ -48,14 +52,15 @@ _WITH_VALUES: dict[str, tuple[tuple[str, ...] | None, str]] = {
     "--mm-processor-cache-gb": (None, "see --pixel-cache-bytes"),
     "--mm-processor-cache-type": (None, "see --pixel-cache-bytes"),
     "--pipeline-parallel-size": (("1",), "a decode service holds all of the layers"),
-    "--runner": (("auto", "generate"), "only generation is served"),
+    "--runner": (("auto", "generate", "pooling"), _EVERY_ROUTE),
     "--scheduling-policy": (None, "requests are ordered by arrival and priority"),
-    "--task": (("auto", "generate"), "only generation is served"),
+    "--task": (("auto", "generate", "embed", "embedding", "score"), _EVERY_ROUTE),
     "--tokenizer-mode": (("auto",), "the checkpoint's tokenizer is used"),
     "--uvicorn-log-level": (None, "see --log-level"),
 }
 _REMEDIES = {
-    "--hf-overrides": "edit config.json in a copy of the model's folder",
+    "--hf-overrides": "edit config.json in a copy of the model's folder; a reranker needs none",
+    "--pooler-config": "the checkpoint's 1_Pooling/config.json is followed",
     "--hf-token": "set HF_TOKEN",
     "--no-enable-chunked-prefill": "leave it out; chunking never changes an answer",
     "--no-enable-prefix-caching": "leave it out, and give each request its own cache_salt",

@@ -81,6 +81,12 @@ class Account:
         self._ledger.requests.change(self.tenant, count - self.num_requests)
         self.num_requests = count
 
+    def hold_some_requests(self, most: int) -> None:
+        """For prompts that can take turns. They leave half of a short queue to other calls."""
+        ledger = self._ledger
+        capacity = ledger.seq_slots() + ledger.settings.max_queued_requests
+        self.hold_requests(min(most, max(1, capacity // 2)))
+
     def count_input(self, nbytes: int) -> None:
         """Bytes of the request, or of the media that it links to, as they arrive."""
         self._check_input(self._input_bytes + nbytes)

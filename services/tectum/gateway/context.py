@@ -36,6 +36,9 @@ class RequestContext:
         self.num_begun = 0  # Its prompts that have had their first token.
         # Each reason and when the wait began, oldest first. Several prompts can wait at once.
         self.waits: list[tuple[GatewayWaitReason, float]] = []
+        # By the identity of a part, which several prompts may share: the part, which keeps that
+        # identity its own; its fetched file; and the file's hash.
+        self.fetched: dict[int, tuple[object, Any, bytes]] = {}
         self._input_tokens = 0
         self._output_tokens = 0
         self._finish_reasons: list[str] = []

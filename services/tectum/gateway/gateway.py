@@ -1,4 +1,4 @@
-"""What both APIs call: turns a validated request into a generation, or refuses it."""
+"""What every API calls: turns a validated request into a generation or vectors, or refuses it."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -15,28 +15,40 @@ from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.generation.generation import Generation, token_bytes_held
 from tectum.gateway.generation.placement import Placement, affinity_key
+from tectum.gateway.generation.pooling import PooledPrompt, pool_all
 from tectum.gateway.media.uploads import Uploads
 from tectum.gateway.output.choices import ChoiceProcessor
 from tectum.gateway.output.detokenizer import TokenBytes
+from tectum.gateway.output.pooling import as_embedding
 from tectum.gateway.output.reasoning import ReasoningParser
 from tectum.gateway.output.tools.parser import ToolParser
 from tectum.gateway.prompt.builder import PromptBuilder
+from tectum.gateway.prompt.pooling import (
+    PoolingPrompts,
+    RenderedEmbedding,
+    check_dimensions,
+    errors_name_prompt,
+)
 from tectum.gateway.prompt.prompt import Prompt
 from tectum.gateway.prompt.renderer import RenderedRequest
 from tectum.gateway.prompt.sampling_defaults import SamplingDefaults
 from tectum.gateway.prompt.text_workers import TextWorkers
 from tectum.protocol.limits import check_unit_fits
 from tectum.protocol.plan import Plan
+from tectum.protocol.pooling import Pooling
 from tectum.protocol.sampling import Sampling
 from tectum.runtime import tracing
-from tectum.runtime.errors import NotFound, quoted
+from tectum.runtime.errors import NotFound, Unavailable, quoted
 from tectum.runtime.settings import Settings
+from tectum.runtime.threads import in_slices
 from tectum.v1.common_pb2 import ModelIdentity
 
 T = TypeVar("T")
 
 _BYTES_PER_CHOICE = 2048  # Its detokenizer and parsers, and its part of the response.
 _BYTES_PER_PARSER = 2048  # A choice may have one for reasoning, and one for tool calls.
+_BYTES_PER_DIMENSION = 16  # A vector as it came, as it is scaled, and twice in a gRPC response.
+_POOLED_AT_ONCE = 256  # Of one call's prompts. These fill a GPU's step even if they are short.
 
 
 @dataclass(frozen=True)
@@ -108,11 +120,7 @@ class Gateway:
         The requests are those of one call, and differ only in their prompts.
         """
         first = requests[0]
-        options = first.options
-        context.place = replace(context.place, priority=options.priority)
-        adapter = await self._adapter(options.model)
-        operation = "chat" if first.is_chat else "text_completion"
-        context.record_operation(operation, adapter or self.model_names[0])
+        adapter = await self._begin(first, "chat" if first.is_chat else "text_completion", context)
         self._sampling_defaults.check(first)
         context.account.hold_requests(len(requests))
         if first.grammar:
@@ -136,6 +144,42 @@ class Gateway:
                 await asyncio.sleep(0)
         return generations
 
+    async def embed(
+        self, embedding: RenderedEmbedding, context: RequestContext
+    ) -> list[PooledPrompt]:
+        pooled = await self.pool(embedding.prompts, context)
+        check_dimensions(embedding.dimensions, len(pooled[0].vector))  # OPT narrows its last rows.
+        finish = partial(
+            as_embedding, dimensions=embedding.dimensions, normalize=embedding.normalize
+        )
+        embedded = []
+        async for some in in_slices(pooled, _POOLED_AT_ONCE):
+            embedded += [replace(prompt, vector=finish(prompt.vector)) for prompt in some]
+        return embedded
+
+    async def pool(self, prompts: PoolingPrompts, context: RequestContext) -> list[PooledPrompt]:
+        """A vector for each prompt. All are checked before the first of them runs."""
+        requests, pooling = prompts.requests, prompts.pooling
+        adapter = await self._begin(requests[0], prompts.operation, context)
+        context.account.hold_some_requests(min(len(requests), _POOLED_AT_ONCE))
+        width = len(pooling.logit_token_ids) or self._text.renderer.spec.decoder.hidden_size
+        context.account.hold_bytes(len(requests) * width * _BYTES_PER_DIMENSION)
+        placements = []
+        for index, request in enumerate(requests):
+            with errors_name_prompt(prompts.field, index, len(requests)):
+                placement = await self._place(request, adapter, context, pooling)
+            context.account.hold_bytes(placement.prompt.plan.nbytes + _BYTES_PER_CHOICE)
+            placements.append(placement)
+            await asyncio.sleep(0)
+        return await pool_all(placements, context, self.fleet, self._settings)
+
+    async def _begin(self, first: RenderedRequest, operation: str, context: RequestContext) -> str:
+        """Gives the call its place and its trace's name, and returns its adapter."""
+        context.place = replace(context.place, priority=first.options.priority)
+        adapter = await self._adapter(first.options.model)
+        context.record_operation(operation, adapter or self.model_names[0])
+        return adapter
+
     async def tokenize(
         self, request: RenderedRequest, context: RequestContext
     ) -> NDArray[np.int32]:
@@ -146,17 +190,26 @@ class Gateway:
         return prompt.plan.token_ids
 
     async def _place(
-        self, request: RenderedRequest, adapter: str, context: RequestContext
+        self,
+        request: RenderedRequest,
+        adapter: str,
+        context: RequestContext,
+        pooling: Pooling | None = None,
     ) -> Placement:
-        pod = await self._largest_decoder(adapter, context, has_media=bool(request.media))
+        pod = await self._largest_decoder(
+            adapter, context, has_media=bool(request.media), pools=bool(pooling)
+        )
         # These are read once, because a pod that restarts meanwhile can come back with others.
         identity = pod.identity
         limits = pod.limits
         prompt = await self._build_prompt(request, limits.max_model_len, identity, context)
         prompt = replace(prompt, plan=replace(prompt.plan, adapter=adapter))
 
-        sampling = self._sampling_defaults.resolve(request, prompt.plan, limits)
-        context.record_sampling(sampling)
+        if pooling:
+            sampling = Sampling(max_tokens=1, pooling=pooling)
+        else:
+            sampling = self._sampling_defaults.resolve(request, prompt.plan, limits)
+            context.record_sampling(sampling)
         limits.check(prompt.plan, sampling)
         self._check_units_fit_encoders(prompt.plan, identity)
         return Placement(
@@ -221,11 +274,15 @@ class Gateway:
         return model if self.model_named(model).parent else ""
 
     async def _largest_decoder(
-        self, adapter: str, context: RequestContext, *, has_media: bool
+        self, adapter: str, context: RequestContext, *, has_media: bool, pools: bool = False
     ) -> DecodePod:
         """The pod that a request is built for and checked against. It may then run on another."""
         with context.waiting("pod"):
             pods = await self.fleet.rollout.decoders_for_new_request(adapter, has_media=has_media)
+        if pools:
+            pods = [pod for pod in pods if pod.limits.can_pool]
+            if not pods:
+                raise Unavailable("the decode pods are of a release that serves no embeddings")
 
         def rank(pod: DecodePod) -> tuple[int, int, int]:
             # During a change of weights, old and new pods are equally large, so load decides.

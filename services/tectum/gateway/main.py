@@ -11,6 +11,7 @@ from tectum.gateway.api.admission import Admission
 from tectum.gateway.api.anthropic import body as anthropic_body
 from tectum.gateway.api.grpc import reading as grpc_reading
 from tectum.gateway.api.grpc.servicer import SERVICE_NAME, InferenceServicer
+from tectum.gateway.api.openai import pooling_bodies
 from tectum.gateway.api.openai import reading as openai_reading
 from tectum.gateway.api.openai.responses import body as responses_body
 from tectum.gateway.api.routes import add_routes
@@ -67,7 +68,7 @@ async def serve(service: Service) -> None:
     admission = Admission(ledger, GatewayMetrics(service.metrics), lambda: fleet.backlog.seconds)
     _export_gauges(service, admission, fleet, takes_media=model.family.takes_media)
     _export_worker_gauges(service.metrics, pool)
-    add_routes(service.http, gateway, admission, settings)
+    service.routes = add_routes(service.http, gateway, admission, settings)
     InferenceServicer(gateway, admission, memory, settings).add_to(service.grpc)
     if settings.include_metrics:
         # This is `tectum serve`, where only the gateway is probed, and a restart of it restarts all
@@ -84,7 +85,7 @@ async def _load_gateway(
     model: RegisteredModel, fleet: Fleet, pool: WorkerPool, settings: Settings
 ) -> Gateway:
     uploads = Uploads(fleet.encoders)
-    readers = (grpc_reading, openai_reading, responses_body, anthropic_body)
+    readers = (grpc_reading, openai_reading, pooling_bodies, responses_body, anthropic_body)
     job_modules = [module.__name__ for module in (*readers, expansion)]
     text = await in_daemon_thread(lambda: TextWorkers(model, settings, pool, job_modules), "load")
     processor = None

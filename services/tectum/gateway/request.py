@@ -1,6 +1,6 @@
-"""The one validated request that both APIs produce."""
+"""The validated requests that every API produces."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, get_args
@@ -13,6 +13,7 @@ from tectum.runtime.errors import InvalidRequest, quoted
 
 MAX_TOP_LOGPROBS = 20
 MAX_TOOLS = 128
+MAX_POOLED_PROMPTS = 2048  # The inputs or documents of one call. It is OpenAI's limit too.
 TOOL_NAME = r"^[\w.:-]{1,128}$"
 MAX_MODEL_NAME_LENGTH = 4096  # A longer name is no model's, so only this much of it is kept.
 MAX_JSON_DEPTH = 200  # The limit of pydantic's JSON parser, repeated here for the error message.
@@ -102,6 +103,11 @@ class GenerationOptions(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fa
     mm_processor_kwargs: Json = {}
     media_io_kwargs: MediaIo = MediaIo()
 
+    @classmethod
+    def for_pooling(cls, **fields: Any) -> Self:
+        """Nothing is generated, so a video that is fitted to the context need leave no room."""
+        return cls.model_validate({**fields, "max_tokens": 1})
+
 
 @dataclass(frozen=True, slots=True)
 class RawImage:
@@ -145,6 +151,9 @@ class MediaPart:
             raise InvalidRequest(f"pages is {quoted(str(self.pages))}, but a video has no pages")
 
 
+Parts = tuple[str | MediaPart, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class ToolCall:
     id: str
@@ -155,7 +164,7 @@ class ToolCall:
 @dataclass(frozen=True, slots=True)
 class Message:
     role: MessageRole
-    parts: tuple[str | MediaPart, ...]
+    parts: Parts
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
     name: str = ""
@@ -210,6 +219,7 @@ class Conversation:
     continue_final_message: bool = False
     # None if the client may be older than the field for reasoning, and so may not read it.
     separate_reasoning: bool | None = True
+    add_special_tokens: bool | None = None  # By default, as transformers does for this model.
 
     @property
     def media(self) -> list[MediaPart]:
@@ -237,6 +247,30 @@ class RawPrompt:
 class GenerationRequest:
     prompt: Conversation | RawPrompt
     options: GenerationOptions
+
+
+@dataclass(frozen=True, slots=True)
+class EmbeddingRequest:
+    prompts: Sequence[Conversation | RawPrompt]
+    options: GenerationOptions
+    dimensions: int | None = None
+    normalize: bool | None = None  # None leaves it to the checkpoint.
+
+
+@dataclass(frozen=True, slots=True)
+class RerankRequest:
+    query: Parts
+    documents: Sequence[Parts]
+    options: GenerationOptions
+    instruction: str = ""
+    top_n: int | None = None
+
+
+def check_pooled_count(count: int, field: str) -> None:
+    if not 1 <= count <= MAX_POOLED_PROMPTS:
+        raise InvalidRequest(
+            f"{field} has {count} entries, and must have from 1 to {MAX_POOLED_PROMPTS}"
+        )
 
 
 @contextmanager

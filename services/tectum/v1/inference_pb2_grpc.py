@@ -39,6 +39,16 @@ class InferenceServiceStub:
                 request_serializer=tectum_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tectum_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/tectum.v1.InferenceService/Embed',
+                request_serializer=tectum_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/tectum.v1.InferenceService/Rerank',
+                request_serializer=tectum_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/tectum.v1.InferenceService/ListModels',
                 request_serializer=tectum_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
@@ -75,6 +85,21 @@ class InferenceServiceServicer:
         Errors name their cause: INVALID_ARGUMENT for a request that can never be served, NOT_FOUND
         for an unknown model, RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE for a request that
         waited too long or a server that is not ready.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """A vector for each input: by default its last token's hidden state after the final norm, scaled
+        to length 1. A checkpoint's own pooling config wins over that.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores each document for the query, as Qwen's rerankers do.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -119,6 +144,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=tectum_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=tectum_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=tectum_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=tectum_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -173,6 +208,60 @@ class InferenceService:
             '/tectum.v1.InferenceService/Generate',
             tectum_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             tectum_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tectum.v1.InferenceService/Embed',
+            tectum_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            tectum_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tectum.v1.InferenceService/Rerank',
+            tectum_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            tectum_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,12 @@ class InferenceServiceStub:
     for an unknown model, RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE for a request that
     waited too long or a server that is not ready.
     """
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
+    """A vector for each input: by default its last token's hidden state after the final norm, scaled
+    to length 1. A checkpoint's own pooling config wins over that.
+    """
+    Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]
+    """Scores each document for the query, as Qwen's rerankers do."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
@@ -56,6 +62,12 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     for an unknown model, RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE for a request that
     waited too long or a server that is not ready.
     """
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
+    """A vector for each input: by default its last token's hidden state after the final norm, scaled
+    to length 1. A checkpoint's own pooling config wins over that.
+    """
+    Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]  # type: ignore[assignment]
+    """Scores each document for the query, as Qwen's rerankers do."""
     ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -77,6 +89,24 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         for an unknown model, RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE for a request that
         waited too long or a server that is not ready.
         """
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
+        """A vector for each input: by default its last token's hidden state after the final norm, scaled
+        to length 1. A checkpoint's own pooling config wins over that.
+        """
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.RerankResponse, _abc.Awaitable[_inference_pb2.RerankResponse]]:
+        """Scores each document for the query, as Qwen's rerankers do."""
 
     @_abc_1.abstractmethod
     def ListModels(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tectum.client.outputs import collect
 from tectum.gateway.api.http.usage import media_headers
 from tectum.gateway.api.openai.completions import ChatResponseBuilder
-from tectum.gateway.generation.generation import Usage
+from tectum.gateway.generation.usage import Usage
 from tectum.v1 import inference_pb2 as api
 
 SOUND = Usage(9, [4, 4], unreadable_video_frames=[0, 0], scaled_media=[], animated_images=[])

@@ -1,27 +1,30 @@
 """The HTTP routes."""
 
+import asyncio
 import contextlib
+import json
 import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tectum.gateway.api.admission import Admission
 from tectum.gateway.api.anthropic.answer import MessagesAnswer, count_tokens
-from tectum.gateway.api.anthropic.body import read_count, read_message
+from tectum.gateway.api.anthropic.body import MessagesBody, read_count, read_message
 from tectum.gateway.api.http.bodies import is_short
 from tectum.gateway.api.http.connection import Connection, Disconnected
 from tectum.gateway.api.http.one_answer import send_answer
-from tectum.gateway.api.openai import handlers, reading
+from tectum.gateway.api.http.openapi import Operation, openapi_document
+from tectum.gateway.api.openai import handlers, pooling_bodies, pooling_handlers, reading, requests
 from tectum.gateway.api.openai.responses.answer import ResponsesAnswer
-from tectum.gateway.api.openai.responses.body import read_response
+from tectum.gateway.api.openai.responses.body import ResponsesBody, read_response
 from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway, ServedModel
 from tectum.gateway.request import Json
@@ -34,7 +37,79 @@ from tectum.runtime.tasks import run_until_first_ends
 Handler = Callable[[Gateway, Any, Connection, RequestContext], Coroutine[Any, Any, None]]
 
 
-def add_routes(app: FastAPI, gateway: Gateway, admission: Admission, settings: Settings) -> None:
+@dataclass(frozen=True)
+class _PostRoute:
+    operation: Operation
+    read_body: Callable[..., Any]  # It may run in a worker. The handler gets what it returns.
+    handler: Handler
+    is_short: Callable[[bytearray], bool] = is_short
+    other_paths: tuple[str, ...] = ()
+
+
+_POSTS = [
+    _PostRoute(
+        Operation("/v1/chat/completions", "OpenAI's chat", requests.ChatBody),
+        reading.read_chat,
+        handlers.generate,
+    ),
+    _PostRoute(
+        Operation("/v1/completions", "Continue a raw prompt", requests.CompletionBody),
+        reading.read_completion,
+        handlers.generate,
+    ),
+    _PostRoute(
+        Operation("/v1/responses", "OpenAI's Responses, with nothing stored", ResponsesBody),
+        read_response,
+        partial(send_answer, ResponsesAnswer),
+    ),
+    _PostRoute(
+        Operation("/v1/messages", "Anthropic's Messages", MessagesBody),
+        read_message,
+        partial(send_answer, MessagesAnswer),
+    ),
+    _PostRoute(
+        Operation("/v1/messages/count_tokens", "Count a prompt's tokens", MessagesBody),
+        read_count,
+        count_tokens,
+    ),
+    _PostRoute(
+        Operation("/v1/embeddings", "A vector for each input", pooling_bodies.EmbeddingBody),
+        pooling_bodies.read_embedding,
+        pooling_handlers.embed,
+    ),
+    _PostRoute(
+        Operation("/v1/rerank", "Score documents for a query", pooling_bodies.RerankBody),
+        pooling_bodies.read_rerank,
+        pooling_handlers.rerank,
+        is_short=lambda body: False,  # The query is rendered again for each document.
+        other_paths=("/rerank", "/v2/rerank"),  # Where LiteLLM and Cohere's client look.
+    ),
+    _PostRoute(
+        Operation("/tokenize", "A prompt's tokens", requests.TokenizeBody),
+        reading.read_tokenize,
+        handlers.tokenize,
+    ),
+    _PostRoute(
+        Operation("/detokenize", "The text of tokens", requests.DetokenizeBody),
+        reading.read_detokenize,
+        handlers.detokenize,
+    ),
+]
+_OPERATIONS = [
+    *(route.operation for route in _POSTS),
+    Operation("/v1/models", "The model and its adapters"),
+    Operation("/v1/models/{name}", "One of them"),
+    Operation("/version", "Tectum's version"),
+    Operation("/health", "Whether requests can be served"),
+    Operation("/metrics", "Metrics for Prometheus"),
+    Operation("/openapi.json", "This description"),
+]
+
+
+def add_routes(
+    app: FastAPI, gateway: Gateway, admission: Admission, settings: Settings
+) -> list[str]:
+    """Returns each route's method and path."""
     created = int(time.time())
 
     @app.get("/v1/models")
@@ -56,26 +131,34 @@ def add_routes(app: FastAPI, gateway: Gateway, admission: Admission, settings: S
     async def own_version() -> Json:
         return {"version": version("tectum")}
 
-    posts: list[tuple[str, Callable[..., Any], Handler]] = [
-        ("/v1/chat/completions", reading.read_chat, handlers.generate),
-        ("/v1/completions", reading.read_completion, handlers.generate),
-        ("/v1/responses", read_response, partial(send_answer, ResponsesAnswer)),
-        ("/v1/messages", read_message, partial(send_answer, MessagesAnswer)),
-        ("/v1/messages/count_tokens", read_count, count_tokens),
-        ("/tokenize", reading.read_tokenize, handlers.tokenize),
-        ("/detokenize", reading.read_detokenize, handlers.detokenize),
-    ]
-    for path, read_body, handler in posts:
-        endpoint = _PostEndpoint(read_body, handler, gateway, admission, settings)
-        app.router.routes.append(Route(path, endpoint, methods=["POST"]))
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        document = await asyncio.to_thread(
+            _openapi, settings.root_path or "", bool(settings.api_key)
+        )
+        return Response(document, media_type="application/json")
+
+    for route in _POSTS:
+        endpoint = _PostEndpoint(route, gateway, admission, settings)
+        for path in (route.operation.path, *route.other_paths):
+            app.router.routes.append(Route(path, endpoint, methods=["POST"]))
+    return [f"{'POST' if o.body else 'GET'} {o.path}" for o in _OPERATIONS]
+
+
+@cache
+def _openapi(root_path: str, needs_key: bool) -> str:
+    return json.dumps(
+        openapi_document(
+            _OPERATIONS, version=version("tectum"), root_path=root_path, needs_key=needs_key
+        )
+    )
 
 
 @dataclass(frozen=True)
 class _PostEndpoint:
     """Admits a call, reads and parses its body, and runs its handler until the client leaves."""
 
-    read_body: Callable[..., Any]
-    handler: Handler
+    route: _PostRoute
     gateway: Gateway
     admission: Admission
     settings: Settings
@@ -101,13 +184,13 @@ class _PostEndpoint:
         self, body: bytearray, connection: Connection, context: RequestContext
     ) -> None:
         call = await self.gateway.read(
-            partial(self.read_body, body),
+            partial(self.route.read_body, body),
             context,
             nbytes=len(body),
-            is_short=is_short(body),
+            is_short=self.route.is_short(body),
         )
         body.clear()  # Its media are held once more in `call`, and are counted only once.
-        await self.handler(self.gateway, call, connection, context)
+        await self.route.handler(self.gateway, call, connection, context)
 
 
 def _model_card(model: ServedModel, created: int) -> Json:

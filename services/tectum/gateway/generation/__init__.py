@@ -1,6 +1,9 @@
 """A running request: its stream with a decode pod, and the units that the pod asks for.
 
-generation     the answer as a stream of deltas, with failover to another decode pod
+generation     the answer as a stream of deltas
+pooling        a vector for each prompt, for embeddings and reranking
+failover       runs either on a decode pod, and moves it to another
+usage          what a prompt and its answer took
 placement      chooses the decode pod, at first and after each failover
 decode_stream  one gRPC stream with one decode pod
 unit_supplier  has an encoder encode each unit that the decode pod needs

@@ -1,35 +1,27 @@
-"""One request's answer: tokens in and deltas out, with failover if its decode pod is lost."""
+"""One request's answer: tokens in and deltas out."""
 
 import asyncio
-import logging
-import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, replace
 from typing import Self
 
 from tectum.gateway.context import RequestContext
 from tectum.gateway.fleet.membership import Fleet
-from tectum.gateway.fleet.pods import DecodePod
-from tectum.gateway.fleet.rollout import Superseded
-from tectum.gateway.generation.decode_stream import DecodeStream
+from tectum.gateway.generation.failover import RunningRequest
 from tectum.gateway.generation.placement import Placement
+from tectum.gateway.generation.usage import Usage
 from tectum.gateway.output.choices import ChoiceProcessor, Delta
 from tectum.protocol import wire
 from tectum.protocol.sampling import ChoiceToken, Token
-from tectum.runtime.errors import Overloaded, PodLost, RequestError, Unavailable
+from tectum.runtime.errors import RequestError
 from tectum.runtime.settings import Settings
 from tectum.runtime.threads import in_slices
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
 
-logger = logging.getLogger(__name__)
-
 # Decode pauses a request whose client does not read. This is far below the backlog that it allows.
 _ACKNOWLEDGE_EVERY_TOKENS = 128
-_RETRY_FULL_PODS_SECONDS = 1.0
-_RETRY_UNACCEPTED_SECONDS = 0.05
 # The memory that a token takes in the gateway, and each of its alternatives.
 _TOKEN_BYTES = 320
 _ALTERNATIVE_BYTES = 128
@@ -39,19 +31,7 @@ def token_bytes_held(top_logprobs: int | None) -> int:
     return _TOKEN_BYTES + _ALTERNATIVE_BYTES * (top_logprobs or 0)
 
 
-@dataclass
-class Usage:
-    prompt_tokens: int
-    video_frames: Sequence[int]
-    unreadable_video_frames: Sequence[int]
-    scaled_media: Sequence[int]
-    animated_images: Sequence[int]
-    completion_tokens: int = 0
-    cached_tokens: int = 0
-    reasoning_tokens: int = 0  # They are among the completion tokens.
-
-
-class Generation:
+class Generation(RunningRequest):
     """Enter it to start, and iterate for deltas. Leaving it, however early, frees everything.
 
     A task of its own receives tokens from decode and queues them. The API's task takes them from
@@ -68,46 +48,33 @@ class Generation:
         fleet: Fleet,
         settings: Settings,
     ) -> None:
+        was_admitted = context.account.num_requests > 1
+        super().__init__(placement, context, fleet, settings, was_admitted=was_admitted)
         prompt = placement.prompt
         self.prompt_token_ids = prompt.plan.token_ids
         self.prompt_text_start = prompt.text_start
         # If asked for: of every prompt token but the first. Complete before the first delta.
         self.prompt_logprobs: list[Token] = []
-        self.usage = Usage(
-            prompt_tokens=len(self.prompt_token_ids),
-            video_frames=prompt.video_frames,
-            unreadable_video_frames=prompt.unreadable_video_frames,
-            scaled_media=prompt.scaled_media,
-            animated_images=prompt.animated_images,
-        )
-        self._placement = placement
+        self.usage = Usage.of(prompt)
         self._streams = streams  # Otherwise the API holds every delta until the answer is whole.
         self._prompt_seconds = time.monotonic() - context.place.arrival  # Media included.
-        self._context = context
-        self._metrics = context.metrics
-        self._fleet = fleet
-        self._settings = settings
         # The choices whose end the client has not seen, by their index.
         self._open_outputs = dict(enumerate(outputs))
         # The choices that decode has not finished, each with the tokens that a failover resumes at.
         self._unfinished: dict[int, list[int]] = {choice: [] for choice in self._open_outputs}
         # Bounded by decode, which pauses a request whose tokens are not acknowledged.
         self._received: asyncio.Queue[list[ChoiceToken] | Exception] = asyncio.Queue()
-        self._stream: DecodeStream | None = None
-        self._last_token_at: float | None = None
         self._finish_reasons: list[str] = []
         self._may_stop_early = outputs[0].may_stop_early
         self._bytes_per_token = token_bytes_held(placement.sampling.top_logprobs)
-        # Once a pod has had it, or may have had another prompt of its call, it cannot be refused.
-        self._was_admitted = context.account.num_requests > 1
 
     @property
     def finished(self) -> bool:
         return not self._open_outputs
 
     @property
-    def _has_tokens(self) -> bool:
-        return self._last_token_at is not None
+    def _needs_decode(self) -> bool:
+        return bool(self._unfinished)
 
     async def __aenter__(self) -> Self:
         plan = self._placement.prompt.plan
@@ -170,97 +137,19 @@ class Generation:
         except Exception as error:
             self._received.put_nowait(error)
 
-    async def _run_with_failover(self) -> None:
-        refusals: dict[DecodePod, Overloaded] = {}
-        losses = 0  # The pods lost since the last token.
-        failing_since = math.inf  # While no pod has even accepted the request.
-        while self._unfinished:
-            pod = await self._placement.choose(refusals, has_tokens=self._has_tokens)
-            if pod is None:
-                await self._wait_for_room(refusals)
-                continue
-            if not self._unfinished:  # Stop strings have ended every choice during the wait.
-                return
-            self._stream = DecodeStream(
-                pod,
-                self._start_message(),
-                self._placement.prompt,
-                self._context,
-                self._fleet,
-                max_failovers=self._settings.max_failovers,
-            )
-            last_token_before = self._last_token_at
-            try:
-                await self._stream.run(self._receive)
-                return
-            except Overloaded as refusal:
-                refusals[pod] = refusal
-                failing_since = math.inf
-            except Superseded:
-                if self._has_tokens:
-                    raise
-                # It starts again on the new weights. Only another rollout can bring it back here.
-                self._was_admitted = True
-                failing_since = math.inf
-            except PodLost as loss:
-                if self._last_token_at != last_token_before:
-                    losses = 0
-                if self._stream.was_accepted:
-                    self._was_admitted = True
-                    self._metrics.failovers += 1
-                    failing_since = math.inf
-                    if not pod.draining:  # A pod that was leaving anyway is not held against it.
-                        losses += 1
-                else:  # The pod never saw the request.
-                    failing_since = min(failing_since, time.monotonic())
-                    await asyncio.sleep(_RETRY_UNACCEPTED_SECONDS)
-                self._check_may_retry(loss, losses, failing_since)
-                logger.info("%s at %s; moving to another", loss, pod.address)
-
-    async def _wait_for_room(self, refusals: dict[DecodePod, Overloaded]) -> None:
-        """Every pod is full. A full queue always empties, by --max-wait if in no other way."""
-        if not self._was_admitted:
-            raise next(iter(refusals.values()))
-        refusals.clear()
-        with self._context.waiting("pod"):
-            await asyncio.sleep(_RETRY_FULL_PODS_SECONDS)
-
-    def _check_may_retry(self, loss: PodLost, losses: int, failing_since: float) -> None:
-        """A request that kills pods must not be offered to all of them."""
-        settings = self._settings
-        if losses > settings.max_failovers:
-            raise Unavailable(
-                f"{loss}; the request has lost {losses} pods with no new token, over the limit of "
-                f"{settings.max_failovers} (--max-failovers)"
-            )
-        if time.monotonic() > failing_since + settings.max_wait:
-            raise Unavailable(f"{loss}, with no progress for {settings.max_wait:g} s (--max-wait)")
-
     def _start_message(self) -> ToDecode.Start:
         """Sampling depends only on seed, choice and position, so any pod resumes alike."""
-        sampling = self._placement.sampling
-        place = self._context.place
-        resumed = []
+        start = super()._start_message()
+        start.sends_whole_answer = not (self._streams or self._may_stop_early)
         if self._has_tokens:
-            sampling = replace(sampling, prompt_logprobs=None)
-            resumed = [
-                ToDecode.Resumed(choice=choice, token_ids=token_ids)
-                for choice, token_ids in self._unfinished.items()
-            ]
+            start.sampling.ClearField("prompt_logprobs")
+            for choice, token_ids in self._unfinished.items():
+                start.resumed.add(choice=choice, token_ids=token_ids)
         else:
             # The request starts from nothing. So does a beam search at any point, because it sends
             # no token until it ends.
             self.prompt_logprobs.clear()
-        return ToDecode.Start(
-            plan=wire.plan_to_wire(self._placement.prompt.plan),
-            sampling=wire.sampling_to_wire(sampling),
-            priority=place.priority,
-            resumed=resumed,
-            place=wire.place_to_wire(place, time.monotonic()),
-            was_admitted=self._was_admitted,
-            sends_whole_answer=not (self._streams or self._may_stop_early),
-            variant_digest=self._placement.variant_digest,
-        )
+        return start
 
     async def _receive(self, response: FromDecode) -> None:
         async for messages in in_slices(response.prompt_scores.tokens, wire.TOKENS_PER_SLICE):

@@ -23,7 +23,7 @@ from tectum.gateway.media.options import MediaOptions, errors_name_item
 from tectum.gateway.media.pages import PageLimits, count_image_tokens
 from tectum.gateway.media.sources.fetcher import SourceFetcher
 from tectum.gateway.media.video.sampling import as_rate, sample_frames
-from tectum.gateway.request import Frames, GenerationOptions, MediaPart, VideoIo
+from tectum.gateway.request import Frames, GenerationOptions, MediaPart, Source, VideoIo
 from tectum.gateway.workers.job import CpuLimit
 from tectum.gateway.workers.pool import WorkerPool
 from tectum.models.planner import MediaKind, Planner, TokenLimits, UnitShape, VideoPlanner
@@ -130,10 +130,10 @@ class MultiModalProcessor:
         with_options = zip(parts, self._options.for_items(parts, options), strict=True)
         for number, (part, own) in enumerate(with_options, start=1):
             with errors_name_item(number, part.kind):
-                source = await self._fetcher.fetch(part.source, context.account.count_input)
+                source, source_hash = await self._fetch_once(part, context)
                 media = FetchedMedia(
                     source=source,
-                    source_hash=await asyncio.to_thread(hash_source, source),
+                    source_hash=source_hash,
                     processor_kwargs=own.processor_kwargs,
                     cache_salt=options.cache_salt.encode(),
                     max_pixels=self._settings.max_media_pixels,
@@ -156,6 +156,14 @@ class MultiModalProcessor:
                         min_tokens += video.item.clip.count // planner.frames_per_unit
             check_prompt_length(min_tokens, max_model_len, counted_all=False)
         return opened
+
+    async def _fetch_once(self, part: MediaPart, context: RequestContext) -> tuple[Source, bytes]:
+        """The file and its hash. A reranker's query is in the prompt of every document."""
+        if id(part) not in context.fetched:
+            source = await self._fetcher.fetch(part.source, context.account.count_input)
+            context.fetched[id(part)] = part, source, await asyncio.to_thread(hash_source, source)
+        _, source, source_hash = context.fetched[id(part)]
+        return source, source_hash
 
     async def _probe_video(
         self, planner: VideoPlanner[Any], media: FetchedMedia, requested: VideoIo, place: Place

@@ -10,6 +10,7 @@ placeholders       finds where the images and videos go
 expansion          replaces each placeholder with its item's units
 tokenizer          tokenizes, so that a client's text never becomes a control token
 prompt             the result: a plan, and the way from each unit's key to its pixels
+pooling            the prompts of embeddings and of reranking
 grammar            structured outputs and forced tool calls
 sampling_defaults  fills in what the request leaves unset
 """

@@ -75,6 +75,7 @@ class RenderedRequest:
 class PromptRenderer:
     def __init__(self, model: RegisteredModel, settings: Settings, secret: str = "") -> None:
         self.spec = model.spec
+        self.pooling_config = model.pooling_config
         self.planner = planner = model.load_planner() if model.family.takes_media else None
         self.media_options = MediaOptions(planner, settings) if planner else None
         self._placeholders = planner.placeholders if planner else {}
@@ -179,7 +180,7 @@ class PromptRenderer:
             thinking=thinking,
         )
         if prompt.media:
-            return replace(rendered, media=_unpacked(prompt.media), item_indices=item_indices)
+            return replace(rendered, media=unpacked(prompt.media), item_indices=item_indices)
         token_ids = self.checked_ids(split.tokenize(self.tokenizer))
         return replace(rendered, content=token_ids, opening=opening_of(prompt, token_ids))
 
@@ -216,8 +217,10 @@ class PromptRenderer:
         self.tokenizer.check_length(text, max_model_len)
         # In transformers, a multimodal model's processor adds a BOS that the template lacks, and a
         # text model's tokenizer does not.
-        is_multimodal = self.planner is not None
-        split = split_chat(rendered, self._placeholders, add_special_tokens=is_multimodal)
+        add_special_tokens = conversation.add_special_tokens
+        if add_special_tokens is None:
+            add_special_tokens = self.planner is not None
+        split = split_chat(rendered, self._placeholders, add_special_tokens=add_special_tokens)
         return split, self._thinking.after(conversation, text)
 
     def _split_raw(self, prompt: RawPrompt, max_model_len: int) -> SplitPrompt:
@@ -244,11 +247,13 @@ def opening_of(prompt: Conversation | RawPrompt, token_ids: NDArray[np.int32]) -
     return repr(next(from_user, prompt.messages[0]).parts).encode()
 
 
-def _unpacked(parts: Sequence[MediaPart]) -> tuple[MediaPart, ...]:
-    is_large = sum(source_bytes(part.source) for part in parts) > MAX_BASE64_BYTES
-    unpacked = []
+def unpacked(parts: Sequence[MediaPart], *, always: bool = False) -> tuple[MediaPart, ...]:
+    """Lists of frames are split, and large files leave base64. Any other part stays itself."""
+    decodes = always or sum(source_bytes(part.source) for part in parts) > MAX_BASE64_BYTES
+    results = []
     for number, part in enumerate(parts, start=1):
         with errors_name_item(number, part.kind):
             source = split_frame_list(part.source)
-            unpacked.append(replace(part, source=without_base64(source) if is_large else source))
-    return tuple(unpacked)
+            source = without_base64(source) if decodes else source
+            results.append(part if source == part.source else replace(part, source=source))
+    return tuple(results)

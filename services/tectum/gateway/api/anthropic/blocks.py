@@ -3,11 +3,11 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
-from typing import Annotated, Any, Literal, Union
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from tectum.gateway.api.http.objects import NestedObject, in_a_list, model_of
+from tectum.gateway.api.http.objects import NestedObject, any_of_types, in_a_list, model_of
 from tectum.gateway.api.openai.parts import WithMediaFields, upload_url
 from tectum.gateway.request import Json, MediaPart, Message, MessageRole, ToolCall
 from tectum.models.planner import MediaKind
@@ -36,7 +36,7 @@ def _content_of(models: Mapping[str, type[_Block]]) -> Any:
         except InvalidRequest as error:
             raise ValueError(str(error)) from None  # pydantic then adds the block's path.
 
-    any_model = Union[(*models.values(),)]  # type: ignore[valid-type]
+    any_model = any_of_types(models)
     block = Annotated[Any, PlainValidator(read_block, json_schema_input_type=any_model)]
     return Annotated[
         list[block],

@@ -6,7 +6,13 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from tectum.gateway.api.grpc.requests import generation_request
+from tectum.gateway.api.grpc.requests import embedding_request, generation_request, rerank_request
+from tectum.gateway.prompt.pooling import (
+    RenderedEmbedding,
+    RenderedRerank,
+    render_embedding,
+    render_rerank,
+)
 from tectum.gateway.prompt.renderer import (
     MAX_MESSAGES_TO_COUNT,
     SHORT_TEXT_BYTES,
@@ -36,12 +42,19 @@ class GenerateCall:
 
 def is_short(data: bytes, message_type: type[Message]) -> bool:
     """Whether it has little besides its files."""
-    if len(data) > _MAX_INSPECTED_BYTES:
-        return False
+    if len(data) > _MAX_INSPECTED_BYTES or message_type is api.RerankRequest:
+        return False  # A reranker's query is rendered again for each document.
     if message_type is api.GenerateRequest:
         request = parse(api.GenerateRequest, data)
     elif message_type is api.TokenizeRequest:
         request = parse(api.TokenizeRequest, data).request
+    elif message_type is api.EmbedRequest:
+        inputs = parse(api.EmbedRequest, data).inputs
+        if len(inputs) > _FEW_MESSAGES:
+            return False
+        request = api.GenerateRequest()
+        for given in inputs:
+            request.MergeFrom(api.GenerateRequest(messages=given.messages, media=given.media))
     else:
         return len(data) <= SHORT_TEXT_BYTES
     if len(request.messages) > _FEW_MESSAGES:
@@ -62,6 +75,17 @@ def read_generate(data: bytes, renderer: PromptRenderer, max_model_len: int) -> 
     check_prompt_length(len(message.messages), max_model_len, counted_all=False)
     (request,) = renderer.render([generation_request(message)], max_model_len)
     return GenerateCall(request, message.return_prompt_token_ids)
+
+
+def read_embed(data: bytes, renderer: PromptRenderer, max_model_len: int) -> RenderedEmbedding:
+    message = parse(api.EmbedRequest, data)
+    most_messages = max((len(given.messages) for given in message.inputs), default=0)
+    check_prompt_length(most_messages, max_model_len, counted_all=False)
+    return render_embedding(embedding_request(message), renderer, max_model_len)
+
+
+def read_rerank(data: bytes, renderer: PromptRenderer, max_model_len: int) -> RenderedRerank:
+    return render_rerank(rerank_request(parse(api.RerankRequest, data)), renderer, max_model_len)
 
 
 def read_tokenize(data: bytes, renderer: PromptRenderer, max_model_len: int) -> RenderedRequest:

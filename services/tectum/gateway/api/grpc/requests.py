@@ -1,15 +1,18 @@
-"""Public protobuf messages to the one validated request."""
+"""Public protobuf messages to the validated requests."""
 
 import json
+from dataclasses import replace
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
 from pydantic import TypeAdapter
 
 from tectum.gateway.media.sources.files import by_its_format
+from tectum.gateway.prompt.pooling import errors_name_prompt
 from tectum.gateway.request import (
     ROLES,
     Conversation,
+    EmbeddingRequest,
     File,
     Frames,
     GenerationOptions,
@@ -21,11 +24,13 @@ from tectum.gateway.request import (
     RawImage,
     RawPrompt,
     ReasoningEffort,
+    RerankRequest,
     Source,
     Tool,
     ToolCall,
     ToolMode,
     ToolUse,
+    check_pooled_count,
     validating,
     variables_for_effort,
 )
@@ -55,6 +60,51 @@ _EFFORT: TypeAdapter[ReasoningEffort | None] = TypeAdapter(ReasoningEffort | Non
 
 
 def generation_request(request: api.GenerateRequest) -> GenerationRequest:
+    with validating():
+        return GenerationRequest(_prompt(request), _options(request))
+
+
+def embedding_request(request: api.EmbedRequest) -> EmbeddingRequest:
+    check_pooled_count(len(request.inputs), "inputs")
+    prompts = []
+    for index, given in enumerate(request.inputs):
+        with errors_name_prompt("inputs", index, len(request.inputs)), validating():
+            prompts.append(_prompt_to_embed(given))
+    return EmbeddingRequest(
+        prompts,
+        _pooling_options(request),
+        dimensions=request.dimensions if request.HasField("dimensions") else None,
+        normalize=request.normalize if request.HasField("normalize") else None,
+    )
+
+
+def rerank_request(request: api.RerankRequest) -> RerankRequest:
+    check_pooled_count(len(request.documents), "documents")
+    documents = []
+    for index, document in enumerate(request.documents):
+        with errors_name_prompt("documents", index, len(request.documents)):
+            documents.append(tuple(map(_part, document.parts)))
+    query = tuple(map(_part, request.query))
+    options = _pooling_options(request)
+    return RerankRequest(query, documents, options, request.instruction, request.top_n or None)
+
+
+def _pooling_options(request: api.EmbedRequest | api.RerankRequest) -> GenerationOptions:
+    with validating():
+        return GenerationOptions.for_pooling(**_shared_options(request))
+
+
+def _prompt_to_embed(given: api.EmbedInput) -> Conversation | RawPrompt:
+    """An input's fields are GenerateRequest's, but messages may have add_special_tokens too."""
+    fields: Json = {field.name: value for field, value in given.ListFields()}
+    add_special_tokens = fields.pop("add_special_tokens", None) if given.messages else None
+    prompt = _prompt(api.GenerateRequest(**fields))
+    if isinstance(prompt, Conversation):
+        return replace(prompt, add_special_tokens=add_special_tokens)
+    return prompt
+
+
+def _prompt(request: api.GenerateRequest) -> Conversation | RawPrompt:
     prompts = [request.messages, request.prompt, request.prompt_token_ids]
     if sum(1 for prompt in prompts if prompt) != 1:
         raise InvalidRequest("set exactly one of messages, prompt and prompt_token_ids")
@@ -63,9 +113,7 @@ def generation_request(request: api.GenerateRequest) -> GenerationRequest:
         raise InvalidRequest(f"{min(given & _RAW_FIELDS)} cannot be used with messages")
     if not request.messages and given & _CHAT_FIELDS:
         raise InvalidRequest(f"{min(given & _CHAT_FIELDS)} cannot be used without messages")
-    with validating():
-        prompt = _conversation(request) if request.messages else _raw_prompt(request)
-        return GenerationRequest(prompt, _options(request))
+    return _conversation(request) if request.messages else _raw_prompt(request)
 
 
 def _options(request: api.GenerateRequest) -> GenerationOptions:
@@ -78,13 +126,18 @@ def _options(request: api.GenerateRequest) -> GenerationOptions:
         "stop_token_ids": list(sampling.stop_token_ids),
         "logit_bias": dict(sampling.logit_bias),
         "structured_outputs": _structured_outputs(sampling.structured_outputs),
+    }
+    return GenerationOptions.model_validate(fields | _shared_options(request))
+
+
+def _shared_options(request: api.GenerateRequest | api.EmbedRequest | api.RerankRequest) -> Json:
+    return {
         "model": request.model,
         "priority": request.priority,
         "cache_salt": request.cache_salt,
         "mm_processor_kwargs": _struct_as_json(request.mm_processor_kwargs, "mm_processor_kwargs"),
         "media_io_kwargs": _struct_as_json(request.media_io_kwargs, "media_io_kwargs"),
     }
-    return GenerationOptions.model_validate(fields)
 
 
 def _structured_outputs(message: api.StructuredOutputs) -> Json | None:

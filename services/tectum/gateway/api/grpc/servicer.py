@@ -17,6 +17,7 @@ from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway
 from tectum.gateway.memory import ProcessMemory
 from tectum.gateway.output.choices import Delta
+from tectum.gateway.output.pooling import ranking
 from tectum.gateway.prompt.renderer import PromptRenderer
 from tectum.protocol.sampling import Finish, Token
 from tectum.runtime import rpc
@@ -39,6 +40,7 @@ Method = Callable[[AsyncIterator[bytes], rpc.Context, RequestContext], Awaitable
 T = TypeVar("T")
 
 _LOGPROBS_PER_SLICE = 32
+_VECTORS_PER_SLICE = 16
 
 
 class InferenceServicer:
@@ -61,6 +63,8 @@ class InferenceServicer:
         unary = grpc.stream_unary_rpc_method_handler
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Generate": grpc.stream_stream_rpc_method_handler(self._admitted(self._generate)),
+            "Embed": unary(self._admitted(self._embed)),
+            "Rerank": unary(self._admitted(self._rerank)),
             "Tokenize": unary(self._admitted(self._tokenize)),
             "Detokenize": unary(self._admitted(self._detokenize)),
             "Upload": unary(self._admitted(self._upload)),
@@ -123,6 +127,28 @@ class InferenceServicer:
                 for response in responses:
                     writing = call.write(response.SerializeToString())
                     await wait_for_client(writing, self._settings.max_wait)
+
+    async def _embed(
+        self, messages: AsyncIterator[bytes], _: rpc.Context, context: RequestContext
+    ) -> Message:
+        rendered = await self._read(messages, api.EmbedRequest, reading.read_embed, context)
+        embedded = await self._gateway.embed(rendered, context)
+        response = api.EmbedResponse()
+        async for some in in_slices(embedded, _VECTORS_PER_SLICE):
+            for one in some:
+                response.embeddings.add(values=one.vector.tolist(), usage=vars(one.usage))
+        return response
+
+    async def _rerank(
+        self, messages: AsyncIterator[bytes], _: rpc.Context, context: RequestContext
+    ) -> Message:
+        rendered = await self._read(messages, api.RerankRequest, reading.read_rerank, context)
+        scored = await self._gateway.pool(rendered.prompts, context)
+        response = api.RerankResponse()
+        for index, score in ranking([document.vector for document in scored], rendered.top_n):
+            usage = vars(scored[index].usage)
+            response.results.add(index=index, relevance_score=score, usage=usage)
+        return response
 
     async def _tokenize(
         self, messages: AsyncIterator[bytes], _: rpc.Context, context: RequestContext

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, Union
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, create_model, model_validator
 
 from tectum.protocol.nested_fields import is_harmless
 from tectum.runtime.errors import quoted
@@ -23,7 +23,7 @@ class OpenAIBaseModel(BaseModel):
         return {name: value for name, value in body.items() if value is not None}
 
 
-class NestedObject(BaseModel, extra="forbid"):
+class NestedObject(BaseModel, extra="forbid", json_schema_extra={"additionalProperties": True}):
     """Leaves out nulls and harmless fields, and refuses any other that it does not declare."""
 
     @model_validator(mode="before")
@@ -45,6 +45,19 @@ def model_of(given: object, models: Mapping[str, T], default_type: str | None = 
     if not isinstance(kind, str) or kind not in models:
         raise ValueError(f"its type is {quoted(kind)}, and must be one of {', '.join(models)}")
     return models[kind]
+
+
+def any_of_types(models: Mapping[str, type[BaseModel]], default_type: str = "") -> Any:
+    """For /openapi.json: what `model_of` takes, with the field `type` that the models leave out."""
+    typed = [
+        create_model(
+            f"{model.__name__}.{kind}",
+            __base__=model,
+            type=(Literal[kind], kind if kind == default_type else ...),  # type: ignore[arg-type]
+        )
+        for kind, model in models.items()
+    ]
+    return Union[(*typed,)]
 
 
 def in_a_list(content: Any) -> Any:

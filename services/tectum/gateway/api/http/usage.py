@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
-from tectum.gateway.generation.generation import Usage
+from tectum.gateway.generation.usage import Usage
 from tectum.gateway.request import Json
 
 
 def prompt_details(usages: Sequence[Usage]) -> Json:
-    details: Json = {"cached_tokens": sum(usage.cached_tokens for usage in usages)}
+    return {"cached_tokens": sum(usage.cached_tokens for usage in usages), **media_details(usages)}
+
+
+def media_details(usages: Sequence[Usage]) -> Json:
+    details: Json = {}
     if frames := [count for usage in usages for count in usage.video_frames]:
         details["video_frames"] = frames
     if unreadable := [count for usage in usages for count in usage.unreadable_video_frames]:

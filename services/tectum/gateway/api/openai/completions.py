@@ -12,7 +12,8 @@ from typing import ClassVar
 
 from tectum.gateway.api.http.lazy_json import NUMBERS_STEP, LazyArray, array_of, token_id_array
 from tectum.gateway.api.http.usage import prompt_details
-from tectum.gateway.generation.generation import Generation, Usage
+from tectum.gateway.generation.generation import Generation
+from tectum.gateway.generation.usage import Usage
 from tectum.gateway.output.choices import Delta
 from tectum.gateway.output.detokenizer import Detokenizer, TokenBytes
 from tectum.gateway.output.tools.calls import ToolCallDelta, merged

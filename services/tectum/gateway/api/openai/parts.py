@@ -1,11 +1,11 @@
 """The parts of a message's content."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Union
+from typing import Annotated, Any, Literal
 
-from pydantic import PlainValidator, StrictInt, model_validator
+from pydantic import BeforeValidator, PlainValidator, StrictInt
 
-from tectum.gateway.api.http.objects import NestedObject, model_of
+from tectum.gateway.api.http.objects import NestedObject, any_of_types, model_of
 from tectum.gateway.media.sources.data_urls import scheme_of
 from tectum.gateway.media.sources.files import by_its_format
 from tectum.gateway.request import Json, MediaPart, PartKwargs
@@ -60,21 +60,23 @@ class WithMediaFields(ContentPart, PartKwargs):
 class Url(WithMediaFields):
     url: str
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_text(cls, given: Any) -> Any:
-        return {"url": given} if isinstance(given, str) else given
+
+def _as_url_object(given: Any) -> Any:
+    return {"url": given} if isinstance(given, str) else given
+
+
+UrlOrText = Annotated[Url, BeforeValidator(_as_url_object, json_schema_input_type=str | Url)]
 
 
 class ImagePart(WithMediaFields):
-    image_url: Url
+    image_url: UrlOrText
 
     def part(self) -> MediaPart:
         return self.media_part(MediaKind.IMAGE, self.image_url.url, self.image_url, "image_url")
 
 
 class VideoPart(WithMediaFields):
-    video_url: Url
+    video_url: UrlOrText
 
     def part(self) -> MediaPart:
         return self.media_part(MediaKind.VIDEO, self.video_url.url, self.video_url, "video_url")
@@ -128,7 +130,7 @@ def read_by_type(models: Mapping[str, type[ContentPart]]) -> PlainValidator:
         except InvalidRequest as error:
             raise ValueError(str(error)) from None  # pydantic then adds the part's path.
 
-    return PlainValidator(read_part, json_schema_input_type=Union[(str, *models.values())])
+    return PlainValidator(read_part, json_schema_input_type=str | any_of_types(models))
 
 
 CHAT_PARTS: Mapping[str, type[ContentPart]] = {

@@ -166,7 +166,9 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     add_special_tokens: bool = True
 
-    @field_validator("prompt", mode="before")
+    @field_validator(
+        "prompt", mode="before", json_schema_input_type=str | list[str | int | list[int]]
+    )
     @classmethod
     def _as_list_of_prompts(cls, prompt: Any) -> Any:
         is_token_ids = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)

@@ -29,6 +29,7 @@ _Label = Annotated[str, Field(max_length=512)]
 
 
 class FunctionTool(OfferedFunction):  # type: ignore[misc]  # Only Tool is frozen.
+    type: Literal["function"] = "function"
     defer_loading: Literal[False] = False
 
     @model_validator(mode="before")

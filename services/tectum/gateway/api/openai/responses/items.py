@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from tectum.gateway.api.http.objects import NestedObject, in_a_list, model_of
+from tectum.gateway.api.http.objects import NestedObject, any_of_types, in_a_list, model_of
 from tectum.gateway.api.openai.parts import (
     CHAT_PARTS,
     AttachedFile,
     TextPart,
-    Url,
+    UrlOrText,
     VideoPart,
     WithMediaFields,
     read_by_type,
@@ -26,7 +26,7 @@ NOTHING_IS_STORED = (
 
 
 class InputImage(WithMediaFields):
-    image_url: Url | None = None
+    image_url: UrlOrText | None = None
     file_id: str = ""
 
     def part(self) -> MediaPart:
@@ -106,7 +106,9 @@ def _is_reference(item: dict[str, Any]) -> bool:
     return item.get("type") == "item_reference" or item.keys() == {"id"}
 
 
-Item = Annotated[Message, PlainValidator(_read_item, json_schema_input_type=_ItemModel)]
+Item = Annotated[
+    Message, PlainValidator(_read_item, json_schema_input_type=any_of_types(_ITEMS, "message"))
+]
 
 
 def as_turns(items: Sequence[Message]) -> Iterator[Message]:
