@@ -4,6 +4,7 @@ from tectum.client.clients import AsyncClient, Client
 from tectum.client.llm import LLM
 from tectum.client.media import Document, Image, Video, fetch_image
 from tectum.client.outputs import CompletionOutput, Logprob, RequestOutput
+from tectum.client.pooling import EmbeddingOutput, EmbeddingRequestOutput, RankedDocument
 from tectum.client.sampling_params import SamplingParams, StructuredOutputsParams
 from tectum.runtime.errors import (
     ContextLengthExceeded,
@@ -23,11 +24,14 @@ __all__ = [
     "CompletionOutput",
     "ContextLengthExceeded",
     "Document",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "Image",
     "InvalidRequest",
     "Logprob",
     "NotFound",
     "Overloaded",
+    "RankedDocument",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

@@ -13,6 +13,18 @@ import grpc
 from tectum.client.channels import CHANNEL_OPTIONS
 from tectum.client.media import File
 from tectum.client.outputs import RequestOutput, collect
+from tectum.client.pooling import (
+    Content,
+    Embeddable,
+    EmbeddingRequestOutput,
+    EmbedOptions,
+    RankedDocument,
+    RerankOptions,
+    embed_request,
+    embedding_outputs,
+    ranked_documents,
+    rerank_request,
+)
 from tectum.client.requests import (
     ChatOptions,
     Messages,
@@ -100,6 +112,22 @@ class Client(_BaseClient):
         finally:
             call.cancel()
 
+    def embed(
+        self, inputs: Embeddable | Sequence[Embeddable], **options: Unpack[EmbedOptions]
+    ) -> list[EmbeddingRequestOutput]:
+        """Text alone is a raw prompt. Media, or a list of parts, is a user's message."""
+        request = embed_request(inputs, options)
+        with _typed_errors():
+            return embedding_outputs(self._stub.Embed(request, self._timeout, self._metadata))
+
+    def rerank(
+        self, query: Content, documents: Sequence[Content], **options: Unpack[RerankOptions]
+    ) -> list[RankedDocument]:
+        """Best first."""
+        request = rerank_request(query, documents, options)
+        with _typed_errors():
+            return ranked_documents(self._stub.Rerank(request, self._timeout, self._metadata))
+
     def upload(self, file: File) -> str:
         """A URL that stands for the file in later requests, until it expires."""
         with _typed_errors(), _opened(file) as chunks:
@@ -183,6 +211,22 @@ class AsyncClient(_BaseClient):
                     yield response
         finally:
             call.cancel()
+
+    async def embed(
+        self, inputs: Embeddable | Sequence[Embeddable], **options: Unpack[EmbedOptions]
+    ) -> list[EmbeddingRequestOutput]:
+        request = await asyncio.to_thread(embed_request, inputs, options)
+        with _typed_errors():
+            call = self._stub.Embed(request, timeout=self._timeout, metadata=self._metadata)
+            return embedding_outputs(await call)
+
+    async def rerank(
+        self, query: Content, documents: Sequence[Content], **options: Unpack[RerankOptions]
+    ) -> list[RankedDocument]:
+        request = await asyncio.to_thread(rerank_request, query, documents, options)
+        with _typed_errors():
+            call = self._stub.Rerank(request, timeout=self._timeout, metadata=self._metadata)
+            return ranked_documents(await call)
 
     async def upload(self, file: File) -> str:
         with _typed_errors(), _opened(file) as chunks:

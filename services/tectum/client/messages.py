@@ -1,7 +1,7 @@
 """OpenAI's messages and tools to the API's. Each `path` names an object for the errors about it."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import PIL.Image
@@ -47,10 +47,7 @@ _FILE_SOURCES = ("file_data", "file_url", "file_id")
 def to_message(given: Json, path: str) -> api.Message:
     refuse_audio(given, path)
     fields = _fields(given, path, _MESSAGE_FIELDS, required="role")
-    content = fields.get("content") or []
-    if isinstance(content, str | Mapping):
-        content = [content]
-    parts = [_part(part, f"{path}.content.{index}") for index, part in enumerate(content)]
+    parts = to_parts(fields.get("content") or [], f"{path}.content")
     if (refusal := fields.get("refusal")) and api.Part(text=refusal) not in parts:
         parts.append(api.Part(text=refusal))
     reasoning = fields.get("reasoning") or fields.get("reasoning_content")
@@ -65,6 +62,13 @@ def to_message(given: Json, path: str) -> api.Message:
         name=fields.get("name", ""),
         reasoning=reasoning or "",
     )
+
+
+def to_parts(content: Any, path: str) -> list[api.Part]:
+    """Of one part, or of several."""
+    is_one = isinstance(content, str | bytes | Mapping) or not isinstance(content, Iterable)
+    parts = [content] if is_one else content
+    return [_part(part, f"{path}.{index}") for index, part in enumerate(parts)]
 
 
 def to_tool(given: Json, path: str) -> api.Tool:
