@@ -13,6 +13,7 @@ from tectum.runtime.settings import DEFAULT_MODEL
 from tests.support.forked import serving_forked
 from tests.support.in_process import InProcess
 from tests.support.media import user, video_part
+from tests.support.pooling import assert_is_last_hidden_state, embed
 from tests.support.reference import Case, Reference, error_ratios, greedy
 
 TOKENS = 32
@@ -62,6 +63,18 @@ def server():
 @pytest.mark.parametrize("name", names("panorama", "clip", "text"))
 def test_float32_gives_the_ids_tokens_and_logprobs_of_transformers(server, expected, name):
     expected(name).assert_matches(CASES[name].ask(server, max_tokens=TOKENS))
+
+
+@pytest.mark.parametrize("name", names("one tile", "text"))
+def test_float32_gives_the_embeddings_of_transformers(server, reference, float32_model, name):
+    case = CASES[name]
+    fields = {"messages": [case.message], "mm_processor_kwargs": case.processor_kwargs}
+    assert_is_last_hidden_state(server, float32_model, reference.inputs(case), **fields)
+
+
+def test_an_embedding_has_the_same_bits_in_any_batch(server):
+    texts = ["A cat.", "Why is the sky blue? " * 20, "?", "Why is the sky blue? " * 19]
+    assert embed(server, input=texts) == [embed(server, input=text)[0] for text in texts]
 
 
 @pytest.fixture(scope="module")

@@ -151,3 +151,12 @@ def test_a_stream_fails_over_to_a_decode_pod_of_the_other_version(
         assert tokens_by_choice([*begun, *stream]) == expected
     assert gateway.metrics()["tectum_failovers_total"] == 1
     assert rise["tectum_step_tokens_sum"] > 0
+
+
+def test_embeddings_go_only_to_decode_pods_that_can_pool(shared, encoders, decodes):
+    body = {"input": [str(number) for number in range(20)]}
+    only_old = shared.gateway("new", encoders["old"], decodes["old"])
+    refusal = only_old.http.post("/v1/embeddings", json=body)
+    assert (refusal.status_code, "serves no embeddings" in refusal.text) == (503, True)
+    mixed = shared.gateway("new", encoders["old"], *decodes.values())
+    assert len(mixed.http.post("/v1/embeddings", json=body).json()["data"]) == 20
