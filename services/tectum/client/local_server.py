@@ -18,6 +18,7 @@ from typing import IO
 from tectum.runtime.addresses import LOOPBACK, free_ports, join_address, reachable_host
 from tectum.runtime.errors import StartupError
 from tectum.runtime.http_get import http_get
+from tectum.runtime.installation import require_services
 
 _STOP_SECONDS = 15
 _LINES_KEPT = 12
@@ -25,6 +26,7 @@ _LINES_KEPT = 12
 
 class LocalServer:
     def __init__(self, model: str, flags: Mapping[str, object]) -> None:
+        require_services()
         port, grpc_port = free_ports(2)
         chosen = {"host": LOOPBACK, "port": port, "grpc_port": grpc_port, **flags}
         # There is always a key, because other users of this machine can reach a loopback port.

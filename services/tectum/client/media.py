@@ -2,27 +2,24 @@
 
 import os
 import urllib.request
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import httpx
-import numpy as np
-import PIL.Image
-from numpy.typing import NDArray
-from PIL.TiffImagePlugin import TiffImageFile
 
 from tectum.protocol.page_ranges import PageRanges
-from tectum.runtime.errors import InvalidRequest
-from tectum.runtime.images import as_displayed, decode_image, image_pages
-from tectum.runtime.settings import Settings
+from tectum.runtime.installation import needs_extra
 from tectum.v1 import inference_pb2 as api
 
+if TYPE_CHECKING:
+    import PIL.Image
+    from numpy.typing import NDArray
+
 File = str | os.PathLike[str] | bytes
-ImageSource = File | PIL.Image.Image | NDArray[Any]
-VideoSource = File | NDArray[Any] | Sequence[ImageSource]
+ImageSource: TypeAlias = "File | PIL.Image.Image | NDArray[Any]"
+VideoSource: TypeAlias = "File | NDArray[Any] | Sequence[ImageSource]"
 
 _URL_SCHEMES = ("data:", "file:", "http:", "https:", "upload:")
 _FETCH_SECONDS = 30
@@ -69,7 +66,7 @@ class Document:
         return api.Part(document=media)
 
 
-def fetch_image(url: str, *, page: int | None = None) -> PIL.Image.Image:
+def fetch_image(url: str, *, page: int | None = None) -> "PIL.Image.Image":
     """Read an image on this machine, from a URL or a path, upright and in RGB.
 
     A TIFF of several pages needs `page`, which counts from 0.
@@ -82,15 +79,14 @@ def fetch_image(url: str, *, page: int | None = None) -> PIL.Image.Image:
             data = file.read()
     else:
         data = Path(url).expanduser().read_bytes()
-    pages = image_pages(data)
-    if page is None and len(pages) > 1:
-        raise InvalidRequest(
-            f"the TIFF has {len(pages)} pages: choose one with page=, or send the file itself "
-            "to use them all"
-        )
-    if page is not None and not 0 <= page < len(pages):
-        raise InvalidRequest(f"page is {page}, and must be from 0 to {len(pages) - 1}")
-    return decode_image(data, Settings.max_media_pixels, page=pages[page or 0])
+    with needs_extra("images", "fetch_image"):
+        from tectum.client.pixels import decode_page
+    return decode_page(data, page)
+
+
+def has_pixels(given: object) -> bool:
+    """Whether it is a PIL image or a numpy array. Telling needs neither library."""
+    return hasattr(type(given), "__array_interface__")
 
 
 def _media(source: ImageSource) -> api.Media:
@@ -100,27 +96,6 @@ def _media(source: ImageSource) -> api.Media:
         return api.Media(data=Path(source).expanduser().read_bytes())
     if isinstance(source, bytes):
         return api.Media(data=source)
-    image = source if isinstance(source, PIL.Image.Image) else _from_array(np.asarray(source))
-    # A caller who steps through the pages begins at the first as well, so this is no error.
-    if isinstance(image, TiffImageFile) and image.is_animated and image.tell() == 0:
-        warnings.warn(
-            "only the current page of a PIL image is sent; pass the TIFF's path or bytes to send "
-            "every page",
-            stacklevel=2,
-        )
-    image = as_displayed(image)
-    return api.Media(
-        pixels=api.RgbImage(width=image.width, height=image.height, rgb=image.tobytes())
-    )
-
-
-def _from_array(array: NDArray[Any]) -> PIL.Image.Image:
-    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and array.shape[2] not in (1, 3, 4):
-        array = np.moveaxis(array, 0, 2)  # torch puts the channels first.
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[..., 0]
-    if array.dtype != np.uint8 or not (array.ndim == 2 or array.shape[2:] in ((3,), (4,))):
-        raise InvalidRequest(
-            f"an image must be uint8 [height, width, 3], not {array.dtype} {list(array.shape)}"
-        )
-    return PIL.Image.fromarray(array)
+    with needs_extra("images", "a PIL image or an array"):
+        from tectum.client.pixels import as_media
+    return as_media(source)

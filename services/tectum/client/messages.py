@@ -4,9 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import PIL.Image
-
-from tectum.client.media import Document, Image, Video
+from tectum.client.media import Document, Image, Video, has_pixels
 from tectum.protocol.file_data import as_data_url
 from tectum.protocol.nested_fields import is_harmless
 from tectum.protocol.page_ranges import PageRanges
@@ -66,8 +64,8 @@ def to_message(given: Json, path: str) -> api.Message:
 
 def to_parts(content: Any, path: str) -> list[api.Part]:
     """Of one part, or of several."""
-    is_one = isinstance(content, str | bytes | Mapping) or not isinstance(content, Iterable)
-    parts = [content] if is_one else content
+    is_one = isinstance(content, str | bytes | Mapping) or has_pixels(content)
+    parts = content if isinstance(content, Iterable) and not is_one else [content]
     return [_part(part, f"{path}.{index}") for index, part in enumerate(parts)]
 
 
@@ -120,7 +118,7 @@ def _part(given: Any, path: str) -> api.Part:
             return api.Part(text=given)
         case Image() | Video() | Document():
             return given.part()
-        case PIL.Image.Image():
+        case _ if has_pixels(given):
             return Image(given).part()
         case Mapping() if name := _content_field(given):
             if name in ("text", "refusal"):

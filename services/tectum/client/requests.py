@@ -4,9 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-import numpy as np
-import PIL.Image
-
 from tectum.client.media import Document, Image, Video
 from tectum.client.messages import Json, refuse_audio, to_message, to_tool, to_tool_choice
 from tectum.client.sampling_params import SamplingParams
@@ -92,7 +89,7 @@ def _request(sampling: SamplingParams | None, **fields: Any) -> api.GenerateRequ
 def _images(given: Any) -> list[Image | Document]:
     if given is None:
         return []
-    several = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim == 4)
+    several = isinstance(given, list | tuple) or _dimensions(given) == 4
     sources = given if several else [given]
     return [item if isinstance(item, Image | Document) else Image(item) for item in sources]
 
@@ -112,7 +109,12 @@ def _videos(given: Any) -> list[Video]:
 def _is_frame(item: Any) -> bool:
     if isinstance(item, list | tuple | Video | str | os.PathLike | bytes):
         return False
-    return isinstance(item, PIL.Image.Image) or np.ndim(item) < 4
+    return _dimensions(item) < 4
+
+
+def _dimensions(given: object) -> int:
+    """Of an array or a tensor. Anything else has none."""
+    return int(getattr(given, "ndim", 0))
 
 
 def _sampled_rate(metadata: Json) -> float | None:

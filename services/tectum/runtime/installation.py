@@ -1,0 +1,29 @@
+"""Which distribution this is: `tectum`, or `tectum-client`, which lacks the services."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+from tectum.runtime.errors import StartupError
+
+HAS_SERVICES = find_spec("tectum.gateway") is not None
+DISTRIBUTION = "tectum" if HAS_SERVICES else "tectum-client"
+
+
+def require_services() -> None:
+    if not HAS_SERVICES:
+        raise StartupError(
+            "tectum-client only talks to a running server; to serve a model, uninstall it and "
+            "install tectum"
+        )
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the import of libraries that `tectum-client` leaves out to stay small."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise StartupError(
+            f"{purpose} needs the module {error.name}; install tectum-client[{extra}]"
+        ) from error
