@@ -2,12 +2,14 @@ import asyncio
 import gc
 import subprocess
 import sys
+from typing import Annotated, Literal
 from unittest.mock import Mock
 
 import grpc
 import numpy as np
 import PIL.Image
 import psutil
+import pydantic
 import pytest
 
 import tectum
@@ -216,6 +218,33 @@ def test_llms_processes_end_when_the_program_is_killed(tiny_llama):
 def test_llm_says_why_it_could_not_start(tiny_llama):
     with pytest.raises(tectum.StartupError, match="--speculative-config is not supported"):
         LLM(tiny_llama, speculative_config={"method": "ngram"})
+
+
+class Verdict(pydantic.BaseModel):
+    wet: bool
+    colours: set[Literal["red"]] = pydantic.Field(max_length=1)
+
+
+def test_parse_returns_the_class_or_says_that_max_tokens_cut_it(client, tiny_server):
+    async def parse_async():
+        async with AsyncClient(tiny_server.address) as other:
+            return await other.parse(turn("Wet?"), Verdict, greedy)
+
+    greedy = SamplingParams(max_tokens=None, temperature=0)
+    verdict = client.parse(turn("Wet?"), Verdict, greedy)
+    assert (type(verdict), asyncio.run(parse_async())) == (Verdict, verdict)
+    with pytest.raises(tectum.TruncatedAnswer, match="max_tokens cut the JSON after 2") as cut:
+        client.parse(turn("Wet?"), Verdict, SamplingParams(max_tokens=2))
+    assert cut.value.output.text.startswith("{")
+
+
+def test_parse_says_so_when_the_classs_own_check_fails(client):
+    class Never(pydantic.BaseModel):
+        wet: Annotated[bool, pydantic.AfterValidator(lambda _: int("neither"))]
+
+    with pytest.raises(tectum.UnparsedAnswer, match="the answer is not a Never") as failure:
+        client.parse(turn("Wet?"), Never)
+    assert type(failure.value) is tectum.UnparsedAnswer
 
 
 def test_a_client_pings_so_that_it_notices_a_server_that_has_gone(monkeypatch):

@@ -6,6 +6,7 @@ from tectum.client.media import Document, Image, Video, fetch_image
 from tectum.client.outputs import CompletionOutput, Logprob, RequestOutput
 from tectum.client.pooling import EmbeddingOutput, EmbeddingRequestOutput, RankedDocument
 from tectum.client.sampling_params import SamplingParams, StructuredOutputsParams
+from tectum.client.structured import TruncatedAnswer, UnparsedAnswer
 from tectum.runtime.errors import (
     ContextLengthExceeded,
     InvalidRequest,
@@ -37,8 +38,10 @@ __all__ = [
     "SamplingParams",
     "StartupError",
     "StructuredOutputsParams",
+    "TruncatedAnswer",
     "Unauthenticated",
     "Unavailable",
+    "UnparsedAnswer",
     "Video",
     "fetch_image",
 ]

@@ -34,6 +34,7 @@ from tectum.client.requests import (
     prompt_request,
 )
 from tectum.client.sampling_params import SamplingParams
+from tectum.client.structured import Parsed, parsed, with_schema
 from tectum.runtime.errors import error_for_code
 from tectum.v1 import inference_pb2 as api
 from tectum.v1.inference_pb2_grpc import InferenceServiceStub
@@ -94,6 +95,16 @@ class Client(_BaseClient):
     ) -> RequestOutput:
         request = chat_request(messages, sampling, options)
         return collect(request, self.stream(request))
+
+    def parse(
+        self,
+        messages: Messages,
+        schema: type[Parsed],
+        sampling: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Parsed:
+        """The answer as an object of a pydantic class. `TruncatedAnswer` if it was cut off."""
+        return parsed(self.chat(messages, with_schema(sampling, schema), **options), schema)
 
     def stream_chat(
         self,
@@ -194,6 +205,15 @@ class AsyncClient(_BaseClient):
     ) -> RequestOutput:
         request = await asyncio.to_thread(chat_request, messages, sampling, options)
         return collect(request, [response async for response in self.stream(request)])
+
+    async def parse(
+        self,
+        messages: Messages,
+        schema: type[Parsed],
+        sampling: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Parsed:
+        return parsed(await self.chat(messages, with_schema(sampling, schema), **options), schema)
 
     def stream_chat(
         self,

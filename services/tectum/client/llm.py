@@ -24,6 +24,7 @@ from tectum.client.pooling import (
 )
 from tectum.client.requests import ChatOptions, Messages, Prompt, RequestOptions
 from tectum.client.sampling_params import SamplingParams
+from tectum.client.structured import Parsed, parsed, with_schema
 from tectum.runtime.errors import InvalidRequest, Overloaded
 from tectum.runtime.settings import DEFAULT_MODEL
 
@@ -86,6 +87,20 @@ class LLM:
             sampling_params,
             use_tqdm,
         )
+
+    def parse(
+        self,
+        messages: Messages | Sequence[Messages],
+        schema: type[Parsed],
+        sampling_params: SamplingParams | None = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[Parsed]:
+        """See `Client.parse`."""
+        sampling = with_schema(sampling_params, schema)
+        answers = self.chat(messages, sampling, use_tqdm=use_tqdm, **options)
+        return [parsed(answer, schema) for answer in answers]
 
     def embed(
         self,

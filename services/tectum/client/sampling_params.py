@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import BaseModel
+
 from tectum.v1 import inference_pb2 as api
 
 
@@ -12,7 +14,7 @@ from tectum.v1 import inference_pb2 as api
 class StructuredOutputsParams:
     """Set exactly one of json, json_object, regex and choice."""
 
-    json: Mapping[str, Any] | str | None = None
+    json: Mapping[str, Any] | str | type[BaseModel] | None = None
     json_object: bool = False
     regex: str | None = None
     choice: Sequence[str] = ()
@@ -53,6 +55,8 @@ class SamplingParams:
             fields["stop"] = [self.stop]
         if self.structured_outputs:
             structure = dict(vars(self.structured_outputs))
+            if isinstance(schema := structure["json"], type) and issubclass(schema, BaseModel):
+                structure["json"] = schema.model_json_schema()
             if isinstance(structure["json"], Mapping):
                 structure["json"] = json.dumps(structure["json"])
             fields["structured_outputs"] = structure
