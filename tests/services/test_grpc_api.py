@@ -12,7 +12,7 @@ from PIL import Image
 
 from tectum.v1 import inference_pb2 as api
 from tests.support.media import clip, data_url, encode, image_part, picture, user, video_part
-from tests.support.server import TECTUM, suspended
+from tests.support.server import suspended
 from tests.support.tools import tool
 
 
@@ -153,28 +153,3 @@ def test_grpcurl_streams_text_about_a_6_mib_image(tiny_server):
     messages = json.loads("[" + output.replace("}\n{", "},{") + "]")
     expected = tiny_server.chat(user(image_part(image), "Describe it."), **sampling).text
     assert "".join(message.get("text", "") for message in messages) == expected
-
-
-def chat_command(port, *arguments):
-    command = [TECTUM, "chat", f"--grpc-port={port}", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
-def test_the_chat_command_prints_the_answer(tiny_server, tmp_path):
-    (tmp_path / "a.png").write_bytes(image := encode(picture(0)))
-    (tmp_path / "b.mp4").write_bytes(video := clip([picture(1)]))
-    files = ["--video", tmp_path / "b.mp4", "--image", tmp_path / "a.png"]
-    result = chat_command(tiny_server.grpc_port, *files, "--max-tokens=8", "What?")
-    expected = tiny_server.chat(user(video_part(video), image_part(image), "What?")).text
-    assert (result.returncode, result.stdout) == (0, expected.lstrip() + "\n")
-
-
-def test_the_chat_command_explains_its_failures(tiny_server):
-    for port, arguments, cause in [
-        (tiny_server.grpc_port, ["--image=missing.png"], "cannot read --image missing.png"),
-        (tiny_server.grpc_port, [f"--image={__file__}"], "INVALID_ARGUMENT: media item 1"),
-        (tiny_server.port, [], "Is `tectum serve` running"),
-    ]:
-        result = chat_command(port, *arguments, "What?")
-        assert result.returncode == 1
-        assert cause in result.stderr

@@ -10,8 +10,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from tectum.cli import bench_flags, dotted_options, flags, vllm_flags
+from tectum.cli import bench_flags, client_flags, dotted_options, flags, vllm_flags
 from tectum.runtime.errors import StartupError
+from tectum.runtime.installation import DISTRIBUTION, require_services
 from tectum.runtime.logs import configure_logging
 from tectum.runtime.settings import DEFAULT_MODEL, FLAGS, Flag, Role, Settings
 
@@ -20,12 +21,27 @@ _SERVICES = {
     "encoder": (Role.ENCODER, "run a vision encoder and its cache"),
     "decode": (Role.DECODE, "run a decode service: the scheduler and the KV cache"),
 }
+_CLIENTS = {
+    "chat": (
+        client_flags.add_chat_flags,
+        "ask a running server a question, or hold a conversation",
+    ),
+    "status": (
+        client_flags.add_status_flags,
+        "show each pod's load, and why each waiting request waits",
+    ),
+    "batch": (
+        client_flags.add_batch_flags,
+        "answer a file of requests, or make a table of a folder; run it again to resume",
+    ),
+    "bench": (bench_flags.add_flags, "measure a running server under load, or compare saved runs"),
+}
 _EPILOG = "Each flag can also be set in the environment: --max-model-len is TECTUM_MAX_MODEL_LEN."
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tectum", description="Serve vision-language models.")
-    parser.add_argument("--version", action="version", version=f"tectum {version('tectum')}")
+    parser.add_argument("--version", action="version", version=f"tectum {version(DISTRIBUTION)}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add_server(name: str, help: str, declared: list[Flag]) -> None:
@@ -46,57 +62,9 @@ def build_parser() -> argparse.ArgumentParser:
     for name, (role, help) in _SERVICES.items():
         add_server(name, help, flags.flags_of(role))
 
-    chat = commands.add_parser("chat", help="ask a running server a question", allow_abbrev=False)
-    chat.add_argument("question")
-    for kind in ("image", "video"):
-        chat.add_argument(
-            f"--{kind}",
-            dest="media",
-            action="append",
-            default=[],
-            type=lambda path, kind=kind: (kind, Path(path)),  # type: ignore[misc]
-            metavar="FILE",
-            help=f"{kind} to ask about; repeatable",
-        )
-    chat.add_argument("--max-tokens", type=int, metavar="N", help="(default: the context left)")
-    chat.add_argument("--temperature", type=float, default=0.0, metavar="T", help="(default: 0)")
-    chat.add_argument(
-        "--reasoning-effort",
-        metavar="EFFORT",
-        help="`none` turns thinking off, and `low`, `medium` or `high` on (default: the model's)",
-    )
-    chat.add_argument("--thinking-token-budget", type=int, metavar="N", help="(default: no limit)")
-    _add_connection(chat, "grpc_port")
-
-    help = "show each pod's load, and why each waiting request waits"
-    status = commands.add_parser("status", help=help, description=help, allow_abbrev=False)
-    status.add_argument("--watch", action="store_true", help="refresh every second")
-    status.add_argument("--json", action="store_true", help="print one JSON object a line")
-    _add_connection(status, "grpc_port")
-
-    help = "answer a file of requests in OpenAI's batch format; run it again to resume"
-    batch = commands.add_parser("batch", help=help, description=help, allow_abbrev=False)
-    batch.add_argument("input", type=Path, metavar="IN.jsonl")
-    batch.add_argument("output", type=Path, metavar="OUT.jsonl")
-    batch.add_argument(
-        "--model", help="serve this model for the run (default: use a running server)"
-    )
-    batch.add_argument("--concurrency", type=int, default=32, metavar="N", help="(default: 32)")
-    _add_connection(batch, "port")
-
-    help = "measure a running server under load, or compare saved runs"
-    bench_flags.add_flags(
-        commands.add_parser("bench", help=help, description=help, allow_abbrev=False)
-    )
+    for name, (add_flags, help) in _CLIENTS.items():
+        add_flags(commands.add_parser(name, help=help, description=help, allow_abbrev=False))
     return parser
-
-
-def _add_connection(command: argparse.ArgumentParser, port: str) -> None:
-    flags.add_flags(command, [FLAGS["host"], FLAGS[port], FLAGS["api_key"]], lists=False)
-    command.add_argument("--tls", action="store_true", help="connect over TLS")
-    command.add_argument("--ca-cert", metavar="FILE", help="the same, trusting this authority")
-    if port == "grpc_port":
-        command.add_argument("--server-name", metavar="NAME", help="the name in its certificate")
 
 
 def parse_arguments(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
@@ -128,11 +96,12 @@ def main() -> NoReturn:
 
 
 def _run(arguments: argparse.Namespace, settings: Settings) -> int:
-    if arguments.command in ("batch", "bench", "chat", "status"):
+    if arguments.command in _CLIENTS:
         module = importlib.import_module(f"tectum.cli.{arguments.command}")
         run_command = vars(module)[arguments.command]  # The function is named as its module.
         return int(run_command(arguments, settings))
 
+    require_services()
     vllm_flags.report_flags(arguments)
     # A child of `serve` skips the notices about variables, which `serve` has already logged.
     if arguments.command == "serve" or not arguments.exit_with_stdin:
