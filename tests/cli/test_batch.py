@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tectum.cli.batch_files import read_lines
+from tectum.batch.files import read_lines
 from tectum.runtime.addresses import free_ports
 from tests.support.media import image_part, picture, user
 from tests.support.server import TECTUM, eventually
@@ -39,7 +39,7 @@ def test_each_line_gets_an_answer_or_its_own_error(tiny_server, tmp_path, encodi
         line("completion", "/v1/completions", messages=None, prompt="Once"),
         line("refused", top_p=7),
         line("text", max_tokens=4),
-        line("route", "/v1/embeddings"),
+        line("route", "/v1/files"),
         '{"custom_id": "cut',
         "[]",
     ]
@@ -61,6 +61,28 @@ def test_each_line_gets_an_answer_or_its_own_error(tiny_server, tmp_path, encodi
         "top_p is 7",
     ]
     assert all(error.startswith(cause) for error, cause in zip(errors, causes, strict=True))
+
+
+def test_a_line_may_name_any_route_that_answers_in_one_piece(tiny_server, tmp_path):
+    bare = dict.fromkeys(("messages", "max_tokens", "temperature"))
+    lines = [
+        line("output", "/v1/responses", messages=None, input="Hi"),
+        line("content", "/v1/messages"),
+        line("input_tokens", "/v1/messages/count_tokens"),
+        line("data", "/v1/embeddings", **bare, input="Hi"),
+        line("results", "/v1/rerank", **bare, query="Hi", documents=["Ho"]),
+        line("refused", "/v1/messages", top_p=7),
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    assert "top_p is 7" in batch(tmp_path, tiny_server.port).stderr
+    answers = {r["custom_id"]: r["response"]["body"] for r in results(tmp_path) if not r["error"]}
+    assert [field in body for field, body in answers.items()] == [True] * 5
+
+
+@pytest.mark.parametrize("text", ["", line("a", top_p=7)])
+def test_the_exit_status_says_that_nothing_was_answered(tiny_server, tmp_path, text):
+    (tmp_path / "in.jsonl").write_text(text)
+    assert [batch(tmp_path, tiny_server.port).returncode for _ in range(2)] == [1, 1]
 
 
 def test_a_killed_run_resumes_with_no_line_lost_or_doubled(tiny_server, tmp_path):

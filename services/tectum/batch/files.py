@@ -6,42 +6,62 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from tectum.runtime.errors import StartupError, quoted
 
-ROUTES = ("/v1/chat/completions", "/v1/completions")
-_ID_PREFIX = "batch_req_"
-_RESULT_START = f'{{"id": "{_ID_PREFIX}'.encode()
+CHAT_ROUTE, COMPLETION_ROUTE = "/v1/chat/completions", "/v1/completions"
+ROUTES = (
+    CHAT_ROUTE,
+    COMPLETION_ROUTE,
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/embeddings",
+    "/v1/rerank",
+)
+ID_PREFIX = "batch_req_"
+_RESULT_START = f'{{"id": "{ID_PREFIX}'.encode()
 
 Json = dict[str, Any]
+
+
+class StreamedBody(Protocol):
+    def __len__(self) -> int: ...
+
+    def __aiter__(self) -> AsyncIterator[bytes]: ...
 
 
 @dataclass(frozen=True)
 class InputLine:
     id: str  # A hash of the text, so the line is recognized after others are added or edited.
-    number: int
     custom_id: object = None
     url: str = ""
-    body: bytes = b""
+    body: bytes | StreamedBody = b""
     problem: str = ""
 
 
 def read_lines(path: Path) -> Iterator[InputLine]:
     copies: Counter[str] = Counter()
     first_use: dict[str, int] = {}
+    for number, text in text_lines(path):
+        name = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:24]
+        copies[name] += 1
+        yield _parse(f"{ID_PREFIX}{name}_{copies[name]}", number, text, first_use)
+
+
+def text_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, after its number."""
     with path.open("rb") as file:
         # PowerShell saves files as UTF-16.
         utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     with path.open(encoding="utf-16" if utf16 else "utf-8-sig", errors="surrogateescape") as lines:
         for number, line in enumerate(lines, start=1):
             if text := line.strip():
-                name = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:24]
-                copies[name] += 1
-                yield _parse(f"{_ID_PREFIX}{name}_{copies[name]}", number, text, first_use)
+                yield number, text
 
 
 def _parse(id: str, number: int, text: str, first_use: dict[str, int]) -> InputLine:
@@ -61,33 +81,33 @@ def _parse(id: str, number: int, text: str, first_use: dict[str, int]) -> InputL
         if str(method).upper() != "POST":
             raise ValueError(f"its method must be 'POST', not {quoted(method)}")
         if url not in ROUTES:
-            raise ValueError(f"it must POST to {' or '.join(ROUTES)}, not to {quoted(url)}")
+            raise ValueError(f"it must POST to one of {', '.join(ROUTES)}, not to {quoted(url)}")
         if not isinstance(body, dict) or body.get("stream"):
             raise ValueError("its body must be a JSON object that does not ask for a stream")
-        return InputLine(id, number, custom_id, url, json.dumps(body).encode())
+        return InputLine(id, custom_id, url, json.dumps(body).encode())
     except UnicodeError:
         problem = "it is not UTF-8"
     except json.JSONDecodeError as error:
         problem = f"it is not valid JSON: {error.msg} at column {error.colno}"
     except (ValueError, RecursionError) as error:
         problem = str(error)
-    return InputLine(id, number, custom_id, problem=f"line {number}: {problem}")
+    return InputLine(id, custom_id, problem=f"line {number}: {problem}")
 
 
 class ResultFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, on_result: Callable[[Json], None]) -> None:
+        """`on_result` gets each result that the file has, and then each that is written."""
+        self._on_result = on_result
         self._file = path.open("a+b")
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StartupError(f"another `tectum batch` is writing {path}") from None
-        self.failed_by_id: dict[str, bool] = {}
         self._file.seek(0)
         line = b"\n"
         for number, line in enumerate(self._file, start=1):
             try:
-                result = json.loads(line)
-                self.failed_by_id[result["id"]] = result["error"] is not None
+                on_result(json.loads(line))
             except (ValueError, KeyError, TypeError):
                 if _was_cut_off(line):
                     self._file.truncate(self._file.tell() - len(line))
@@ -103,11 +123,15 @@ class ResultFile:
         result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
         self._file.write(json.dumps(result).encode() + b"\n")
         self._file.flush()
-        self.failed_by_id[line.id] = error is not None
+        self._on_result(result)
 
     def close(self) -> None:
         os.fsync(self._file.fileno())
         self._file.close()
+
+
+def error_message(error: object) -> str:
+    return str(error.get("message", error) if isinstance(error, dict) else error)
 
 
 def _was_cut_off(line: bytes) -> bool:
