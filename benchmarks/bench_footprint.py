@@ -14,7 +14,8 @@ from PIL import Image
 
 from benchmarks.race import ChatEndpoint
 from benchmarks.servers import serving_tectum
-from tectum.bench.workloads import Message, clip, picture, prose, user
+from tectum.bench.media_workloads import clip, picture
+from tectum.bench.workloads import Message, prose, user
 from tectum.gateway.media.video.display import FrameConverter
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel

@@ -33,7 +33,8 @@ from safetensors.torch import save_file
 
 from benchmarks.race import ChatEndpoint
 from benchmarks.servers import serving_tectum
-from tectum.bench.workloads import Message, media_part, picture, prose, user
+from tectum.bench.media_workloads import media_part, picture
+from tectum.bench.workloads import Message, prose, user
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.loading.tensor_files import TensorFiles
 from tectum.models.loading.weights import open_weights

@@ -6,6 +6,7 @@ import pytest
 from tectum.bench.results import Goal, Level, Run
 from tectum.bench.targets import Sample
 from tectum.runtime.addresses import free_ports
+from tests.support.media import image_part, picture, user
 from tests.support.server import TECTUM
 
 
@@ -29,6 +30,24 @@ def test_the_figures_follow_from_the_times():
         3,
     )
     assert (level.tokens_per_second, level.requests_per_second, level.goodput) == (0.9, 0.3, 0.1)
+
+
+def test_a_users_own_requests_are_replayed_from_a_cold_cache_at_each_level(tiny_server, tmp_path):
+    chat = {"messages": [user(image_part(picture(0)), "What?")], "ignore_eos": True}
+    completion = {"prompt": "Once upon a time " * 9, "max_tokens": 2, "ignore_eos": True}
+    lines = [chat, {"custom_id": "1", "url": "/v1/completions", "body": completion}]
+    file, saved = tmp_path / "mine.jsonl", tmp_path / "run.json"
+    file.write_text("\r\n\r\n".join(map(json.dumps, lines)), "utf-16")
+    flags = [f"--url={tiny_server.url}", f"--replay={file}", "--output-tokens=5"]
+    with tiny_server.counting() as rise:
+        result = bench(*flags, "--concurrency=1,2", f"--json={saved}")
+    assert "replay of mine.jsonl" in result.stdout, result.stderr
+    assert [level.answered for level in Run.read(saved).levels] == [2, 2]
+    assert rise["tectum_tokens_total:completion"] == 5 + 2 * (5 + 2)
+    assert rise["tectum_prefix_cache_tokens_total:hit"] == 0
+
+    file.write_text(json.dumps({"url": "/v1/embeddings", "body": {}}))
+    assert "mine.jsonl, line 1: only /v1/chat/completions and" in bench(*flags).stderr
 
 
 def test_runs_over_both_apis_are_saved_compared_and_plotted(tiny_server, tmp_path):

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tectum.bench.results import Level, Run
+from tectum.bench.results import REPLAY, Level, Run
 
 _PLOTTED = (
     "First token p50, s",
@@ -47,7 +47,8 @@ def print_tables(runs: Sequence[Run], console: Console) -> None:
     first = runs[0]
     for run in runs:
         sizes = f"{run.prompt_words} words in, {run.output_tokens} tokens out"
-        title = f"{run.label}: {run.workload}, {sizes}"
+        is_replay = run.workload.startswith(REPLAY)
+        title = f"{run.label}: {run.workload}" + ("" if is_replay else f", {sizes}")
         console.print(Text(title, "bold"))
         if _settings_of(run) != _settings_of(first):
             console.print("Its settings differ from the first run's.", style="yellow")

@@ -1,16 +1,18 @@
 """What a run measured, and the file that it is saved in."""
 
 import itertools
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from tectum.bench.targets import Sample
 from tectum.runtime.errors import StartupError
+
+REPLAY = "replay of "  # And the name of the file: such a run's workload.
 
 _ERROR_CHARACTERS = 300
 _ERRORS_KEPT = 5
@@ -27,8 +29,9 @@ class Percentiles(BaseModel):
     def of(cls, values: Sequence[float]) -> Self | None:
         if not values:
             return None
-        p50, p90, p99 = np.percentile(values, [50, 90, 99]).tolist()
-        return cls(p50=p50, p90=p90, p99=p99)
+        enough = values if len(values) > 1 else [*values, *values]
+        cuts = statistics.quantiles(enough, n=100, method="inclusive")
+        return cls(p50=cuts[49], p90=cuts[89], p99=cuts[98])
 
 
 class Goal(BaseModel):

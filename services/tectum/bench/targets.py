@@ -7,10 +7,10 @@ from typing import Protocol
 
 import httpx
 
-from tectum.bench.workloads import Message
+from tectum.bench.workloads import BenchRequest
 from tectum.client import AsyncClient, RequestError, SamplingParams
 
-_TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls", "text")
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Sample:
 
 
 class Target(Protocol):
-    async def ask(self, message: Message, tokens: int, sample: Sample) -> None: ...
+    async def ask(self, request: BenchRequest, sample: Sample) -> None: ...
 
     async def close(self) -> None: ...
 
@@ -32,6 +32,7 @@ class Target(Protocol):
 class OpenAiTarget:
     def __init__(self, url: str, model: str, api_key: str | None) -> None:
         self._model = model
+        self._insists_on_model = bool(model)  # Otherwise a replayed request keeps its own.
         self._http = httpx.AsyncClient(
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers={"authorization": f"Bearer {api_key}"} if api_key else {},
@@ -40,26 +41,24 @@ class OpenAiTarget:
             trust_env=False,
         )
 
-    async def ask(self, message: Message, tokens: int, sample: Sample) -> None:
+    async def ask(self, request: BenchRequest, sample: Sample) -> None:
         try:
-            await self._stream(message, tokens, sample)
+            await self._stream(request, sample)
         except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
             sample.error = f"{type(error).__name__}: {error}"
 
-    async def _stream(self, message: Message, tokens: int, sample: Sample) -> None:
+    async def _stream(self, request: BenchRequest, sample: Sample) -> None:
         if not self._model:
             models = (await self._http.get("/v1/models")).raise_for_status()
             self._model = models.json()["data"][0]["id"]
         body = {
             "model": self._model,
-            "messages": [message],
-            "max_tokens": tokens,
-            "temperature": 0,
-            "ignore_eos": True,
+            **request.body,
+            **({"model": self._model} if self._insists_on_model else {}),
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        async with self._http.stream("POST", "/v1/chat/completions", json=body) as response:
+        async with self._http.stream("POST", request.route, json=body) as response:
             if response.status_code != 200:
                 await response.aread()
                 sample.error = f"HTTP {response.status_code}: {response.text}"
@@ -70,7 +69,7 @@ class OpenAiTarget:
                 event = json.loads(line.removeprefix("data:"))
                 if "error" in event:
                     sample.error = str(event["error"])
-                deltas = [choice["delta"] for choice in event.get("choices", ())]
+                deltas = [choice.get("delta", choice) for choice in event.get("choices", ())]
                 if any(delta.get(field) for delta in deltas for field in _TEXT_FIELDS):
                     sample.chunk_times.append(time.perf_counter())
                 if usage := event.get("usage"):
@@ -88,10 +87,13 @@ class GrpcTarget:
         self._model = model
         self._client = AsyncClient(address, api_key=api_key)
 
-    async def ask(self, message: Message, tokens: int, sample: Sample) -> None:
-        sampling = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+    async def ask(self, request: BenchRequest, sample: Sample) -> None:
+        """Only for a synthetic request, whose other fields are all of sampling."""
+        fields = dict(request.body)
+        messages = fields.pop("messages")
+        sampling = SamplingParams(**fields)
         try:
-            async for response in self._client.stream_chat([message], sampling, model=self._model):
+            async for response in self._client.stream_chat(messages, sampling, model=self._model):
                 if response.token_ids:
                     sample.chunk_times.append(time.perf_counter())
                 sample.prompt_tokens = response.usage.prompt_tokens

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import importlib
 import json
 from collections.abc import Iterator
 from itertools import islice
@@ -13,11 +14,13 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from tectum.bench import report
 from tectum.bench.load import LoadGenerator
-from tectum.bench.results import Goal, Level, Run
+from tectum.bench.replay import read_requests, replayed
+from tectum.bench.results import REPLAY, Goal, Level, Run
 from tectum.bench.targets import GrpcTarget, OpenAiTarget, Target
-from tectum.bench.workloads import WORKLOADS, Message
+from tectum.bench.workloads import BenchRequest, Message, synthetic_request, text
 from tectum.cli.console import report_console
 from tectum.runtime.errors import StartupError
+from tectum.runtime.installation import needs_extra
 from tectum.runtime.settings import Settings
 from tectum.runtime.sizes import format_bytes
 
@@ -27,6 +30,11 @@ _MAX_PREPARED_BYTES = 2 * 2**30
 def bench(arguments: argparse.Namespace, settings: Settings) -> int:
     if arguments.compare and arguments.json:
         raise StartupError("--json saves a new run, so it cannot go with --compare")
+    if arguments.replay and arguments.grpc:
+        raise StartupError("--replay sends HTTP bodies, so it needs --url instead of --grpc")
+    if arguments.plot:  # Checked now, so that a long run is not lost at its end.
+        with needs_extra("bench", "--plot"):
+            importlib.import_module("matplotlib")
     if arguments.compare:
         runs = [Run.read(file) for file in arguments.compare]
     else:
@@ -47,7 +55,8 @@ async def _measure(arguments: argparse.Namespace, settings: Settings) -> Run:
     goal = Goal(
         first_token=arguments.goal_first_token, between_tokens=arguments.goal_between_tokens
     )
-    messages = WORKLOADS[arguments.workload](arguments.prompt_words)
+    own = read_requests(arguments.replay, arguments.output_tokens) if arguments.replay else []
+    synthetic = (synthetic_request(one, arguments.output_tokens) for one in _messages(arguments))
     levels = []
     progress = Progress(
         *Progress.get_default_columns(),
@@ -60,34 +69,40 @@ async def _measure(arguments: argparse.Namespace, settings: Settings) -> Run:
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(target.close)
         task = stack.enter_context(progress).add_task("Warming up", total=1)
-        load = LoadGenerator(
-            target, arguments.output_tokens, arguments.timeout, lambda: progress.advance(task)
-        )
+        load = LoadGenerator(target, arguments.timeout, lambda: progress.advance(task))
         # The warm-up also fills the cache that a repeating workload is meant to find.
-        warm_up = await load.send(next(messages))
+        warm_up = await load.send(next(replayed(own) if own else synthetic))
         if warm_up.error:
             raise StartupError(
                 f"the first request to {arguments.grpc or arguments.url} failed: {warm_up.error!r}"
             )
         for level in arguments.rate or arguments.concurrency:
-            count = arguments.requests or (32 if arguments.rate else max(8, 4 * level))
+            count = arguments.requests or len(own) or (32 if arguments.rate else max(8, 4 * level))
             progress.reset(
                 task,
                 total=count,
                 description=f"{'Rate' if arguments.rate else 'Concurrency'} {level:g}",
             )
             send = load.at_rate if arguments.rate else load.at_concurrency
-            samples = await send(_prepare(messages, count), level)
+            samples = await send(_prepare(replayed(own) if own else synthetic, count), level)
             levels.append(Level.of(level, samples, goal))
     return Run(
         label=arguments.label or arguments.grpc or arguments.url,
-        workload=arguments.workload,
-        prompt_words=arguments.prompt_words,
+        workload=REPLAY + arguments.replay.name if own else arguments.workload,
+        prompt_words=0 if own else arguments.prompt_words,
         output_tokens=arguments.output_tokens,
         goal=goal,
         swept="rate" if arguments.rate else "concurrency",
         levels=levels,
     )
+
+
+def _messages(arguments: argparse.Namespace) -> Iterator[Message]:
+    if arguments.workload == "text":
+        return text(arguments.prompt_words)
+    with needs_extra("bench", f"--workload {arguments.workload}"):
+        from tectum.bench.media_workloads import MEDIA_WORKLOADS
+    return MEDIA_WORKLOADS[arguments.workload](arguments.prompt_words)
 
 
 def _target(arguments: argparse.Namespace, api_key: str | None) -> Target:
@@ -99,13 +114,13 @@ def _target(arguments: argparse.Namespace, api_key: str | None) -> Target:
         raise StartupError(f"--url is {arguments.url!r}: {error}") from None
 
 
-def _prepare(messages: Iterator[Message], count: int) -> list[Message]:
+def _prepare(requests: Iterator[BenchRequest], count: int) -> list[BenchRequest]:
     """Builds the requests before the clock starts, as drawing media takes the server's cores."""
     prepared = []
     size = 0
-    for message in islice(messages, count):
-        prepared.append(message)
-        size += len(json.dumps(message))
+    for request in islice(requests, count):
+        prepared.append(request)
+        size += len(json.dumps(request.body))
         if size > _MAX_PREPARED_BYTES:
             raise StartupError(
                 f"--requests is {count}, but {len(prepared)} of these already take over "

@@ -8,9 +8,8 @@ import pydantic
 from annotated_types import Interval
 from pydantic import AfterValidator, BeforeValidator, ValidationError
 
-from tectum.cli import flags
+from tectum.cli import client_flags, flags
 from tectum.runtime.flag_types import Address, PositiveCount, expectation, matching, metavar_of
-from tectum.runtime.settings import FLAGS
 
 
 def _writable(file: Path) -> Path:
@@ -45,13 +44,16 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     _add(target, "--grpc", Address, None, "Tectum's gRPC port, without TLS")
     help = "show saved runs beside the first, and send nothing"
     target.add_argument("--compare", type=Path, nargs="+", metavar="FILE", help=help)
-    flags.add_flags(command, [FLAGS["api_key"]], lists=False)
+    flags.add_flags(command, [client_flags.API_KEY], lists=False)
     _add(command, "--model", str, "", "the model to ask (default: the server's first)")
-    _add(command, "--workload", _Workload, "text", "what each request holds")
+    source = command.add_mutually_exclusive_group()
+    _add(source, "--workload", _Workload, "text", "what each request holds")
+    help = "your own requests: on each line a body, or a line of `tectum batch`"
+    source.add_argument("--replay", type=Path, metavar="FILE", help=help)
     load = command.add_mutually_exclusive_group()
     _add(load, "--concurrency", _Clients, "1", "clients that each wait for an answer")
     _add(load, "--rate", _Rates, None, "random arrivals a second")
-    help = "for each concurrency or rate (default: 8, or 4 for each client; 32 at a rate)"
+    help = "for each concurrency or rate (default: 8, or 4 for each client; 32 at a rate; or all)"
     _add(command, "--requests", _Requests, None, help)
     _add(command, "--prompt-words", _Words, 64, "new words in each prompt")
     _add(command, "--output-tokens", PositiveCount, 128, "tokens in each answer")
