@@ -94,7 +94,7 @@ lint: install tools ## Check formatting, types, imports and protos
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy scripts
+	$(BIN)/mypy scripts client
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	@test -x $(TOOLS)/buf || { echo "buf is missing: install micromamba, then run make tools"; exit 1; }
