@@ -74,7 +74,7 @@ def test_running_again_asks_only_about_what_is_new_changed_or_failed(batch, tiny
             batch(*flags, "--prompt=What?", "--pages=2", "--max-tokens=8", *names, "out.jsonl")
         rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
         assert [row["file"] for row in rows] == names
-        return rise["tectum_finish_reasons_total:length"], rows
+        return rise["tectum_choices_finished_total:length"], rows
 
     names = ["b.pdf", "a.pdf", "c.png"]
     for name, data in zip(

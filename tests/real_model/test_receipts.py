@@ -57,7 +57,7 @@ def test_thirty_receipts_become_one_table_after_a_kill_half_way(server, tmp_path
     with server.counting() as rise:
         subprocess.run(command, cwd=tmp_path, check=True)
 
-    assert rise["tectum_finish_reasons_total:stop"] <= 30 - len(before)
+    assert rise["tectum_choices_finished_total:stop"] <= 30 - len(before)
     assert [(row["file"], row["error"]) for row in rows()] == [(name, "") for name in truth]
     assert all(row in rows() for row in before)
     right = [(row["shop"], float(row["total"])) == truth[row["file"]] for row in rows()]
