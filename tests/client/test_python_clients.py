@@ -195,6 +195,10 @@ def test_llm_takes_flags_keeps_order_and_ends_with_its_object(tiny_llama):
         *zip(prompts, range(1, 13), strict=True)
     ]
     assert [len(llm.chat(chats)) for chats in (turn("Hi"), [turn("Hi"), turn("Ho")])] == [1, 2]
+    assert [type(one) for one in llm.parse([turn("Hi"), turn("Ho")], Verdict)] == [Verdict] * 2
+    vectors = [output.outputs.embedding for output in llm.embed(prompts)]
+    assert vectors[5] == llm.embed(prompts[5])[0].outputs.embedding != vectors[6]
+    assert {ranked.index for ranked in llm.rerank("Five?", prompts)} == set(range(12))
     with pytest.raises(tectum.InvalidRequest, match="outside the vocabulary"):
         llm.generate([{"prompt_token_ids": [10**6]}, *prompts])
     del llm
