@@ -1,5 +1,6 @@
 """The docs' examples run, as do those of each release, and their links lead somewhere."""
 
+import json
 import os
 import re
 import subprocess
@@ -14,17 +15,20 @@ from tests.support.server import ROOT, TECTUM
 from tests.support.tools import tool
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-WITH_EXAMPLES = ["api.md", "agents.md", "documents.md", "search.md"]
+WITH_EXAMPLES = ["README.md", "client/README.md"]
+WITH_EXAMPLES += [f"docs/{name}.md" for name in ("api", "agents", "documents", "search")]
+INVOICE = {"type": "object", "properties": {"paid": {"type": "boolean"}}, "additionalProperties": False}
 
 
 def api_examples():
     """An example that a release shares with today's page is run once."""
     examples = {}
-    pages = [ROOT / "docs" / name for name in WITH_EXAMPLES]
+    pages = [ROOT / name for name in WITH_EXAMPLES]
     for page in [*pages, *sorted(ROOT.glob("tests/released/*/api.md"))]:
         for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
-            name = f"{page.parent.name}-{page.stem}-{language}"
-            examples.setdefault(code, pytest.param(language, code, id=name))
+            name = f"{page.relative_to(ROOT)}-{language}"
+            if not code.startswith("make "):
+                examples.setdefault(code, pytest.param(language, code, id=name))
     return list(examples.values())
 
 
@@ -33,6 +37,9 @@ def test_each_example_of_the_api_prints_an_answer(language, code, tiny_server, t
     picture(0).save(tmp_path / "photo.jpg")
     (tmp_path / "clip.mp4").write_bytes(clip([picture(1), picture(2)]))
     (tmp_path / "invoice.pdf").write_bytes(numbered_pdf(3))
+    (tmp_path / "invoices").mkdir()
+    (tmp_path / "invoices/1.pdf").write_bytes(numbered_pdf(1))
+    (tmp_path / "invoice.json").write_text(json.dumps(INVOICE))
     ports = {"PORT": str(tiny_server.port), "GRPC_PORT": str(tiny_server.grpc_port)}
     code = code.replace(":8000", f":{ports['PORT']}").replace(":50051", f":{ports['GRPC_PORT']}")
     path = [TECTUM.parent, *([tool("grpcurl").parent] if "grpcurl" in code else [])]
@@ -41,7 +48,7 @@ def test_each_example_of_the_api_prints_an_answer(language, code, tiny_server, t
     result = subprocess.run(
         [
             *{"python": [sys.executable, "-c"], "sh": ["bash", "-ec"]}[language],
-            code.replace(DEFAULT_MODEL, str(tiny_vlm)),
+            code.replace(DEFAULT_MODEL, str(tiny_vlm)).replace(".venv/bin/", ""),
         ],
         cwd=tmp_path,
         env=environment if language == "sh" else None,
