@@ -70,7 +70,6 @@ def test_a_schema_binds_the_answer_and_json_that_is_cut_is_a_failure(
     tiny_server, tmp_path, encoding
 ):
     schema = {"properties": {"wet": {"type": "boolean"}}, "required": ["wet"], "type": "object"}
-    schema["additionalProperties"] = False
     (file := tmp_path / "schema.json").write_text(json.dumps(schema), encoding)
     whole = chat_command(tiny_server.grpc_port, f"--schema={file}", "Wet?")
     assert list(json.loads(whole.stdout)) == ["wet"]

@@ -16,7 +16,6 @@ SCHEMA = {
     "type": "object",
     "properties": {"paid": {"type": "boolean"}, "file": {"enum": ["=1+1"]}},
     "required": ["paid", "file"],
-    "additionalProperties": False,
 }
 
 

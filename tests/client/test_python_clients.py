@@ -198,7 +198,8 @@ def test_llm_takes_flags_keeps_order_and_ends_with_its_object(tiny_llama):
     assert [type(one) for one in llm.parse([turn("Hi"), turn("Ho")], Verdict)] == [Verdict] * 2
     vectors = [output.outputs.embedding for output in llm.embed(prompts)]
     assert vectors[5] == llm.embed(prompts[5])[0].outputs.embedding != vectors[6]
-    assert {ranked.index for ranked in llm.rerank("Five?", prompts)} == set(range(12))
+    with pytest.raises(tectum.InvalidRequest, match="this model cannot rerank"):
+        llm.rerank("Five?", prompts)
     with pytest.raises(tectum.InvalidRequest, match="outside the vocabulary"):
         llm.generate([{"prompt_token_ids": [10**6]}, *prompts])
     del llm

@@ -14,7 +14,6 @@ SCHEMA = {
     "type": "object",
     "properties": {"shop": {"enum": SHOPS}, "total": {"type": "number", "minimum": 0}},
     "required": ["shop", "total"],
-    "additionalProperties": False,
 }
 ONE_TILE = {"mm_processor_kwargs": {"do_image_splitting": False}}
 

@@ -22,6 +22,7 @@ from tectum.batch.sender import send_all
 from tectum.cli import connect
 from tectum.cli.console import printable
 from tectum.cli.schemas import asking_for, read_schema
+from tectum.client.closed_schemas import closed
 from tectum.client.local_server import LocalServer
 from tectum.protocol.page_ranges import PageRanges
 from tectum.runtime.addresses import join_address, reachable_host
@@ -69,7 +70,7 @@ def _question(arguments: argparse.Namespace, schema: Json | None) -> FileQuestio
     fields: Json = {"temperature": 0, "max_tokens": arguments.max_tokens}
     if schema is not None:
         texts.append(asking_for(schema))
-        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": closed(schema)}}
     try:
         pages = "" if arguments.pages is None else str(PageRanges.parse(arguments.pages))
     except InvalidRequest as error:

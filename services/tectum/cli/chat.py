@@ -18,6 +18,7 @@ from google.protobuf.json_format import MessageToDict
 from tectum.cli import connect
 from tectum.cli.console import printable
 from tectum.cli.schemas import asking_for, read_schema
+from tectum.client.closed_schemas import closed
 from tectum.protocol.media_notes import media_notes
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import Settings
@@ -104,7 +105,7 @@ class _ChatSession:
         try:
             system = api.Message(role="system", parts=[api.Part(text=arguments.system)])
             asked = api.Message(role="user", parts=[*self.attached, api.Part(text=question)])
-            structure = api.StructuredOutputs(json=json.dumps(self._schema))
+            structure = api.StructuredOutputs(json=json.dumps(closed(self._schema)))
             return api.GenerateRequest(
                 model=arguments.model,
                 messages=[*([system] if arguments.system else []), *self._history, asked],

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tectum.client.closed_schemas import schema_of
 from tectum.v1 import inference_pb2 as api
 
 
@@ -56,7 +57,7 @@ class SamplingParams:
         if self.structured_outputs:
             structure = dict(vars(self.structured_outputs))
             if isinstance(schema := structure["json"], type) and issubclass(schema, BaseModel):
-                structure["json"] = schema.model_json_schema()
+                structure["json"] = schema_of(schema)
             if isinstance(structure["json"], Mapping):
                 structure["json"] = json.dumps(structure["json"])
             fields["structured_outputs"] = structure
