@@ -17,11 +17,7 @@ from tests.support.tools import tool
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 WITH_EXAMPLES = ["README.md", "client/README.md"]
 WITH_EXAMPLES += [f"docs/{name}.md" for name in ("api", "agents", "documents", "search")]
-INVOICE = {
-    "type": "object",
-    "properties": {"paid": {"type": "boolean"}},
-    "additionalProperties": False,
-}
+INVOICE = {"type": "object", "properties": {"paid": {"type": "boolean"}}, "required": ["paid"]}
 
 
 def api_examples():
