@@ -12,10 +12,15 @@ from tests.support.server import TECTUM, eventually
 SHOPS = ["Green Market", "Corner Cafe", "City Books"]
 SCHEMA = {
     "type": "object",
-    "properties": {"shop": {"enum": SHOPS}, "total": {"type": "number", "minimum": 0}},
+    "properties": {"shop": {"type": "string"}, "total": {"type": "number", "minimum": 0}},
     "required": ["shop", "total"],
 }
 ONE_TILE = {"mm_processor_kwargs": {"do_image_splitting": False}}
+
+
+def letters(name):
+    """The model may write "CITY BOOKS" or "citybooks"."""
+    return name.lower().replace(" ", "")
 
 
 def draw_receipts(folder, count):
@@ -28,7 +33,7 @@ def draw_receipts(folder, count):
         ImageDraw.Draw(receipt).text((40, 50), text, "black", ImageFont.load_default(48))
         name = f"{number:02}.{('png', 'pdf', 'jpg', 'pdf')[number % 4]}"
         receipt.save(folder / name)
-        truth[f"{folder.name}/{name}"] = (shop, total)
+        truth[f"{folder.name}/{name}"] = (letters(shop), total)
     return truth
 
 
@@ -59,6 +64,6 @@ def test_thirty_receipts_become_one_table_after_a_kill_half_way(server, tmp_path
     assert rise["tectum_choices_finished_total:stop"] <= 30 - len(before)
     assert [(row["file"], row["error"]) for row in rows()] == [(name, "") for name in truth]
     assert all(row in rows() for row in before)
-    right = [(row["shop"], float(row["total"])) == truth[row["file"]] for row in rows()]
+    right = [(letters(row["shop"]), float(row["total"])) == truth[row["file"]] for row in rows()]
     print(f"{sum(right)} of 30 rows are right")
-    assert sum(right) >= 24  # A small model misreads a few, but rows that were mixed up would fail.
+    assert sum(right) >= 28  # Another processor rounds otherwise, but mixed-up rows would fail.
