@@ -8,7 +8,7 @@ SHUT = {"additionalProperties": False}
 
 
 def test_objects_are_closed_at_every_depth_and_the_given_schema_is_unchanged():
-    given = {"properties": {"lines": {"items": dict(ITEM)}}, "required": ["lines"]}
+    given = {"properties": {"lines": {"items": dict(ITEM)}}, "required": ["lines"], "$comment": "?"}
     assert closed(given) == given | SHUT | {"properties": {"lines": {"items": ITEM | SHUT}}}
     assert given["properties"]["lines"]["items"] == ITEM
 

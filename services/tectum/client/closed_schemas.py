@@ -8,8 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-# Beside any other keyword, such as allOf or minProperties, an object may need further properties.
-_PLAIN = {"type", "properties", "required", "title", "description", "$schema", "$id", "$defs"}
+# With any of these, an object may want or need further properties.
+_OPENING = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
+_OPENING |= {"dependencies", "dependentRequired", "dependentSchemas", "propertyNames"}
+_OPENING |= {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const"}
 
 
 def closed(schema: Any) -> Any:
@@ -21,7 +23,7 @@ def closed(schema: Any) -> Any:
     properties, required = schema.get("properties"), schema.get("required", [])
     if not (properties and isinstance(properties, dict) and isinstance(required, list)):
         return schema
-    if schema.keys() <= _PLAIN and all(name in list(properties) for name in required):
+    if _OPENING.isdisjoint(schema) and all(name in list(properties) for name in required):
         schema["additionalProperties"] = False
     if schema.get("additionalProperties") is False:
         schema["properties"] = {name: closed(value) for name, value in properties.items()}
