@@ -77,6 +77,12 @@ def test_a_schema_binds_the_answer_and_json_that_is_cut_is_a_failure(
     assert (cut.returncode, "cut after 2 tokens (--max-tokens)" in cut.stderr) == (1, True)
 
 
+def test_a_character_that_the_locale_lacks_is_escaped(tiny_server, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    result = chat_command(tiny_server.grpc_port, '--schema={"const": "Köln"}', "Where?")
+    assert (result.returncode, result.stdout) == (0, '"K\\xf6ln"\n')
+
+
 @pytest.mark.parametrize("command", ["chat", "batch", "status"])
 def test_a_command_that_connects_does_not_say_that_it_listens(command):
     help = subprocess.check_output([TECTUM, command, "--help"], text=True)

@@ -70,7 +70,10 @@ def _question(arguments: argparse.Namespace, schema: Json | None) -> FileQuestio
     fields: Json = {"temperature": 0, "max_tokens": arguments.max_tokens}
     if schema is not None:
         texts.append(asking_for(schema))
-        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": closed(schema)}}
+        fields["response_format"] = {
+            "type": "json_schema",
+            "json_schema": {"schema": closed(schema)},
+        }
     try:
         pages = "" if arguments.pages is None else str(PageRanges.parse(arguments.pages))
     except InvalidRequest as error:

@@ -5,6 +5,7 @@ All but the answers goes to stderr, a model's thinking too, so that a pipe gets 
 
 import argparse
 import importlib
+import io
 import json
 import shlex
 import sys
@@ -32,6 +33,8 @@ _HELP = (
 
 
 def chat(arguments: argparse.Namespace, settings: Settings) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with connect.channel(arguments, settings) as channel:
         conversation = _ChatSession(arguments, settings, InferenceServiceStub(channel))
         for kind, path in arguments.media:
