@@ -41,10 +41,10 @@ class PageRanges:
         """In the order in which they were written."""
         numbers: list[int] = []
         for first, last in self.ranges:
-            end = max(first, page_count) if last == _TO_THE_END else last
-            if end > page_count:
-                raise InvalidRequest(f"pages asks for page {end}, but the last is {page_count}")
-            numbers += range(first, end + 1)
+            if first > page_count:
+                raise InvalidRequest(f"pages asks for page {first}, but the last is {page_count}")
+            # A range may end past the last page, so that "1-2" suits every file of a folder.
+            numbers += range(first, min(last, page_count) + 1)
         return numbers
 
 

@@ -97,8 +97,12 @@ def test_bad_pages_are_refused_with_an_example(pages):
         PageRanges.parse(pages)
 
 
+def test_a_range_may_end_past_the_last_page():
+    assert PageRanges.parse("2-9,1").numbers(3) == [2, 3, 1]
+
+
 def test_pages_that_are_missing_or_doubled_are_named(model):
-    for pages in ("4", "2-4", "4-"):
+    for pages in ("4", "1,4-5", "4-"):
         with pytest.raises(InvalidRequest, match="asks for page 4, but the last is 3"):
             units(model, file_part(THREE, pages=pages))
     with pytest.raises(InvalidRequest, match="asks for page 2, but the last is 1"):
