@@ -12,6 +12,7 @@ from tests.support.media_variants import (
     LOSSY_IMAGES,
     LOSSY_VIDEOS,
 )
+from tests.support.pdfs import file_part, numbered_pdf
 
 CHAT = "/v1/chat/completions"
 _ODD_VALUES = [
@@ -39,12 +40,14 @@ _PATTERNS = [
     "(?=a)",
 ]
 _IMAGES = [*(data for data, _ in LOSSLESS_IMAGES.values()), *LOSSY_IMAGES.values()]
+_PDF = numbered_pdf(3, size=(100, 100))
+_LENGTHS = ("max_tokens", "max_output_tokens")
 _VIDEOS = [*LOSSLESS_VIDEOS.values(), *LOSSY_VIDEOS.values()]
 
 
 def fuzzed(seed):
     rng = random.Random(seed)
-    path, body = [_fuzzed_schema, _fuzzed_body, _damaged_media][seed % 3](rng)
+    path, body = [_fuzzed_schema, _fuzzed_body, _damaged_media, _fuzzed_job][seed % 4](rng)
     return path, body if isinstance(body, bytes) else json.dumps(body).encode()
 
 
@@ -89,17 +92,71 @@ def _fuzzed_body(rng):
             ("/detokenize", {"tokens": [7, 8], "model": ""}),
         ]
     )
+    return path, _with_a_flaw(rng, body)
+
+
+def _fuzzed_job(rng):
+    """The bodies of agents, documents and search."""
+    image, file = image_part(picture(0)), file_part(_PDF, pages="1-2")
+    url, parameters = image["image_url"]["url"], {"type": "object"}
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    shot = [{"type": "input_image", "image_url": url}]
+    responses = {
+        "input": [
+            user({"type": "input_file", **file["file"]}),
+            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}]},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": shot},
+        ],
+        "tools": [{"type": "function", "name": "f", "parameters": parameters}],
+        "tool_choice": {"type": "function", "name": "f"},
+        "text": {"format": {"type": "text"}},
+        "reasoning": {"effort": "low"},
+        "stream": True,
+        "max_output_tokens": 2,
+    }
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}
+    result = {"type": "tool_result", "tool_use_id": "1"}
+    messages = {
+        "system": [{"type": "text", "text": "Hi"}],
+        "messages": [
+            user({"type": "document", "source": {"type": "text", "data": "Hi"}, "title": "A"}),
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, use]},
+            user(result | {"content": [{"type": "image", "source": source}]}),
+        ],
+        "tools": [{"name": "f", "input_schema": parameters}],
+        "tool_choice": {"type": "any"},
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+        "stop_sequences": ["a"],
+        "max_tokens": 2,
+    }
+    path, body = rng.choice(
+        [
+            ("/v1/responses", responses),
+            ("/v1/messages", messages),
+            ("/v1/messages/count_tokens", messages),
+            ("/v1/embeddings", {"input": [[7, 8], [9]], "dimensions": 4}),
+            ("/v1/embeddings", {"messages": [[user(file)], [user("Hi")]], "normalize": True}),
+            ("/v1/rerank", {"query": {"image": url}, "documents": ["a", [file]], "top_n": 1}),
+        ]
+    )
+    if rng.random() < 0.15:
+        return CHAT, chat(user(file_part(_damaged(rng, _PDF))))
+    return path, _with_a_flaw(rng, body)
+
+
+def _with_a_flaw(rng, body):
     if rng.random() < 0.2:
-        return path, _damaged(rng, json.dumps(body).encode())
+        return _damaged(rng, json.dumps(body).encode())
     body = json.loads(json.dumps(body))
     parent = body
     while True:
         # Without max_tokens, a request is sound, and runs to the end of the context.
-        keys = [key for key in parent if key != "max_tokens"] if isinstance(parent, dict) else None
+        keys = [key for key in parent if key not in _LENGTHS] if isinstance(parent, dict) else None
         key = rng.choice(keys or range(len(parent)))
         if not (parent[key] and isinstance(parent[key], dict | list)) or rng.random() < 0.3:
             parent[key] = copy.deepcopy(rng.choice(_ODD_VALUES))
-            return path, body
+            return body
         parent = parent[key]
 
 

@@ -238,7 +238,7 @@ def test_a_burst_of_grpc_calls_is_answered_or_refused_and_never_cancelled(server
 
 
 def test_fuzzed_schemas_bodies_and_media_are_answered_or_refused(server):
-    for seed in range(90):
+    for seed in range(120):
         path, body = fuzzed(seed)
         response = post(server, body, path)
         assert response.status_code in (200, 400, 404), (seed, response.text)
