@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tectum.batch.table import Outcome, write_table
+from tectum.batch.table import FileResult, write_table
 from tests.support.media import clip, encode, picture, user
 from tests.support.pdfs import file_part, numbered_pdf
 from tests.support.server import TECTUM
@@ -121,7 +121,7 @@ def test_a_mistaken_command_names_its_cause_and_touches_no_file(batch, tmp_path,
 def test_no_cell_is_a_formula_and_numbers_stay_numbers(tmp_path):
     formulas = ["=A1", "+1", "-1+2", "@SUM(1)", "\t=A1", "\r\n =A1", "\N{FULLWIDTH EQUALS SIGN}A1"]
     plain = ["a;=A1", 'say "hi",\nthen', "Köln 北", "1-2"]
-    rows = [(text, Outcome({"=name": text, "total": -1.5})) for text in formulas + plain]
+    rows = [(text, FileResult({"=name": text, "total": -1.5})) for text in formulas + plain]
     write_table(tmp_path / "t.csv", rows, ())
     with (tmp_path / "t.csv").open(encoding="utf-8-sig", newline="") as table:
         heading, *cells = csv.reader(table, quoting=csv.QUOTE_NONNUMERIC)

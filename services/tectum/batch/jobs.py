@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tectum.batch.files import InputLine, Json, ResultFile, error_message, read_lines
 from tectum.batch.folder import FileQuestion, find_files, request_for
-from tectum.batch.table import TABLE_SUFFIXES, Outcome, write_table
+from tectum.batch.table import TABLE_SUFFIXES, FileResult, write_table
 from tectum.runtime.errors import StartupError
 
 # A table is rewritten as answers come, but that may take only this part of the time.
@@ -80,23 +80,23 @@ class TableJob(BatchJob):
             raise StartupError(f"{output} exists and {record.name} does not, so it is left alone")
         self._output = output
         self._schema = schema
-        self._outcomes: dict[str, Outcome] = {}
+        self._by_id: dict[str, FileResult] = {}
         files = find_files(inputs, [output, record, *own_files])
         self._lines = [request_for(path, question) for path in files]
         self.ids = [line.id for line in self._lines]
         self.results = ResultFile(record, self._note)
-        self._outcomes = {id: known for id, known in self._outcomes.items() if not known.error}
+        self._by_id = {id: known for id, known in self._by_id.items() if not known.error}
         self._write()
 
     def is_done(self, id: str) -> bool:
-        return id in self._outcomes
+        return id in self._by_id
 
     def unsent(self) -> Iterator[InputLine]:
         """Copies of one file share an answer."""
         return iter({line.id: line for line in self._lines if not self.is_done(line.id)}.values())
 
     def errors(self) -> list[str]:
-        return [f"{name}: {outcome.error}" for name, outcome in self._rows() if outcome.error]
+        return [f"{name}: {result.error}" for name, result in self._rows() if result.error]
 
     def record(self, line: InputLine, response: Json | None, error: Json | None) -> None:
         super().record(line, response, error)
@@ -108,11 +108,11 @@ class TableJob(BatchJob):
         super().close()
 
     def _note(self, result: Json) -> None:
-        self._outcomes[result["id"]] = Outcome.of(result, has_schema=self._schema is not None)
+        self._by_id[result["id"]] = FileResult.of(result, has_schema=self._schema is not None)
 
-    def _rows(self) -> list[tuple[str, Outcome]]:
+    def _rows(self) -> list[tuple[str, FileResult]]:
         done = (line for line in self._lines if self.is_done(line.id))
-        return [(str(line.custom_id), self._outcomes[line.id]) for line in done]
+        return [(str(line.custom_id), self._by_id[line.id]) for line in done]
 
     def _write(self) -> None:
         began = time.monotonic()

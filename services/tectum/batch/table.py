@@ -17,7 +17,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FileResult:
     answer: Any = None  # Text or, under a schema, any JSON value.
     warning: str = ""
     error: str = ""
@@ -42,7 +42,7 @@ class Outcome:
         return cls(answer, "; ".join(notes))
 
 
-def write_table(path: Path, rows: Sequence[tuple[str, Outcome]], fields: Iterable[str]) -> None:
+def write_table(path: Path, rows: Sequence[tuple[str, FileResult]], fields: Iterable[str]) -> None:
     """In one move, so that the table is whole whenever it is read. `fields` are the schema's."""
     is_csv = path.suffix.lower() == ".csv"
     draft = path.with_name(f".{path.name}.draft")
@@ -52,21 +52,21 @@ def write_table(path: Path, rows: Sequence[tuple[str, Outcome]], fields: Iterabl
         if is_csv:
             _write_csv(file, rows, fields)
         else:
-            for name, outcome in rows:
-                notes = {"warning": outcome.warning or None, "error": outcome.error or None}
-                file.write(json.dumps({"file": name, "answer": outcome.answer, **notes}) + "\n")
+            for name, result in rows:
+                notes = {"warning": result.warning or None, "error": result.error or None}
+                file.write(json.dumps({"file": name, "answer": result.answer, **notes}) + "\n")
     draft.replace(path)
 
 
-def _write_csv(file: TextIO, rows: Sequence[tuple[str, Outcome]], fields: Iterable[str]) -> None:
-    cells = [{} if outcome.error else _cells_of(outcome.answer) for _, outcome in rows]
+def _write_csv(file: TextIO, rows: Sequence[tuple[str, FileResult]], fields: Iterable[str]) -> None:
+    cells = [{} if result.error else _cells_of(result.answer) for _, result in rows]
     names = [*dict.fromkeys([*fields, *(name for row in cells for name in row)])] or ["answer"]
     headings = [f"answer.{name}" if name in _OWN_COLUMNS else name for name in names]
     # Text is always quoted, because in some countries a semicolon would begin another cell.
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, ["file", *headings, "warning", "error"]))
-    for (name, outcome), row in zip(rows, cells, strict=True):
-        values = [name, *map(row.get, names), outcome.warning, outcome.error]
+    for (name, result), row in zip(rows, cells, strict=True):
+        values = [name, *map(row.get, names), result.warning, result.error]
         writer.writerow(map(_cell, values))
 
 
