@@ -28,7 +28,7 @@ def prompt_tokens(message):
 
 def ask(model, output, **fields):
     """The whole message, once it is known that a stream adds up to the same."""
-    model.will_write(model.bytes_of(output))
+    model.will_write(model.bytes_of(output) if isinstance(output, str) else output)
     request = {"model": "", "max_tokens": 400, "messages": QUESTION} | fields
     raw = model.anthropic.messages.with_raw_response.create(**request)
     whole = Message.model_validate(raw.http_response.json(), strict=True)
@@ -62,7 +62,9 @@ def test_each_way_to_stop_has_its_reason(model):
 def test_the_choice_of_tools_binds(model):
     both = f"{xml(*NOW)}\n{xml(*NOW)}"
     one = {"type": "any", "disable_parallel_tool_use": True}
-    assert seen(ask(model, both, tools=TOOLS, tool_choice=one)) == ([{}], "tool_use")
+    # A grammar takes a tag only as one token, and where it forbids the script, the draw is random.
+    tokens = model.vocabulary.ids(both)
+    assert seen(ask(model, tokens, tools=TOOLS, tool_choice=one)) == ([{}], "tool_use")
     assert seen(ask(model, both, tools=TOOLS, tool_choice={"type": "none"})) == ([both], "end_turn")
 
 
