@@ -146,7 +146,7 @@ def test_bfloat16_errs_at_most_1_5_times_as_much_as_transformers(family):
     ours, theirs = InProcess(reference.ours), reference.model(torch.bfloat16)
     for name, case in family.cases.items():
         exact, inputs = family.expected[name], reference.inputs(case)
-        answer = exact.token_ids
+        answer, exact_logits = exact.token_ids, exact.logits
         if spec.experts:
             # Rounding sends a token here and there to another expert, and whichever side that
             # befalls loses a case this short. test_routing.py lets both choose, over many tokens.
@@ -155,10 +155,16 @@ def test_bfloat16_errs_at_most_1_5_times_as_much_as_transformers(family):
                 their_logits = prefilled_logits(theirs, inputs, answer)
                 our_logits = ours.logits(case, answer)
             torch.testing.assert_close(again, exact.logits, rtol=0, atol=TOLERANCE)
-        elif spec.recurrent:  # torch's bfloat16 convolution is too slow to run for every token.
+        elif spec.recurrent:
+            # A few tokens err several times as much as the rest, and not the same few on each
+            # side. So the largest errors are compared over a longer text, which begins alike.
+            answer = answer * 8
+            exact_logits = prefilled_logits(family.model, inputs, answer)
+            torch.testing.assert_close(exact_logits[:TOKENS], exact.logits, rtol=0, atol=TOLERANCE)
+            # torch's bfloat16 convolution is too slow to run for every token.
             their_logits = prefilled_logits(theirs, inputs, answer)
             our_logits = ours.logits(case, answer)
         else:
             their_logits = greedy(theirs, inputs, TOKENS, forced=answer).logits
             our_logits = ours.logits(case, answer)
-        assert max(error_ratios(our_logits, their_logits, exact.logits)) <= 1.5
+        assert max(error_ratios(our_logits, their_logits, exact_logits)) <= 1.5
