@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tectum.cli.console import printable
 from tests.support.media import clip, encode, image_part, picture, user, video_part
 from tests.support.pdfs import file_part, numbered_pdf
 from tests.support.server import TECTUM
@@ -21,7 +22,7 @@ def test_the_chat_command_prints_the_answer(tiny_server, tmp_path):
     files = ["--video", tmp_path / "b.mp4", "--image", tmp_path / "a.png"]
     result = chat_command(tiny_server.grpc_port, *files, "--max-tokens=8", "What?")
     expected = tiny_server.chat(user(video_part(video), image_part(image), "What?")).text
-    assert (result.returncode, result.stdout) == (0, expected.lstrip() + "\n")
+    assert (result.returncode, result.stdout) == (0, printable(expected.lstrip()) + "\n")
 
 
 def test_the_chat_command_explains_its_failures(tiny_server):
@@ -50,7 +51,8 @@ def test_a_conversation_keeps_its_turns_and_files_and_outlives_a_bad_turn(tiny_s
     second = tiny_server.chat(*history, {"role": "assistant", "content": first}, user("Why?")).text
     afresh = tiny_server.chat(system, user("Why?")).text
     assert second != afresh
-    assert result.stdout == "".join(f"{text.lstrip()}\n" for text in (first, second, afresh))
+    shown = [printable(text.lstrip()) + "\n" for text in (first, second, afresh)]
+    assert result.stdout == "".join(shown)
     assert (result.returncode, "INVALID_ARGUMENT: media item 2" in result.stderr) == (1, True)
 
 

@@ -7,6 +7,7 @@ import tomllib
 
 import pytest
 
+from tectum.cli.console import printable
 from tests.support.media import image_part, picture, user
 from tests.support.pdfs import numbered_pdf
 from tests.support.server import ROOT
@@ -47,11 +48,11 @@ def test_the_client_and_each_command_get_an_answer(run, tiny_server):
         "import sys, tectum\n"
         "question = [{'role': 'user', 'content': [tectum.Image('a.png'), 'What?']}]\n"
         "sampling = tectum.SamplingParams(max_tokens=8, temperature=0)\n"
-        "print(tectum.Client(sys.argv[1]).chat(question, sampling).outputs[0].text)"
+        "print(ascii(tectum.Client(sys.argv[1]).chat(question, sampling).outputs[0].text))"
     )
-    assert run("python", "-c", program, tiny_server.address).stdout == expected + "\n"
+    assert run("python", "-c", program, tiny_server.address).stdout == ascii(expected) + "\n"
     chat = run("tectum", "chat", "--image=a.png", "--max-tokens=8", "What?")
-    assert chat.stdout == expected.lstrip() + "\n"
+    assert chat.stdout == printable(expected.lstrip()) + "\n"
     batch = run("tectum", "batch", "a.png", "b.pdf", "t.csv", "--prompt=?", "--max-tokens=2")
     assert "2 answered" in batch.stderr
     assert "Nothing is waiting" in run("tectum", "status").stdout
