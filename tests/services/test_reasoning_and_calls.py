@@ -189,6 +189,13 @@ def test_the_command_line_keeps_reasoning_apart(model, tmp_path):
     assert (chat.stderr, chat.stdout) == ("123\n", "No.\n")
 
 
+def test_the_chat_command_prints_nothing_that_a_terminal_would_obey(model):
+    model.write_script("default", "</think>a\x1b[2J\x07\r\n\tb")
+    command = [TECTUM, "chat", "?", "--reasoning-effort=low"]
+    printed = subprocess.check_output([*command, f"--grpc-port={model.gateway.grpc_port}"])
+    assert printed == b"a[2J\n\tb\n"
+
+
 @pytest.mark.slow
 def test_the_budget_and_the_schema_survive_a_failover(model):
     fragile = model.start_decode(FRAGILE="1").wait_until_ready()
