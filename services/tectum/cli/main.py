@@ -6,13 +6,12 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
 from tectum.cli import bench_flags, client_flags, dotted_options, flags, vllm_flags
 from tectum.runtime.errors import StartupError
-from tectum.runtime.installation import DISTRIBUTION, require_services
+from tectum.runtime.installation import own_version, require_services
 from tectum.runtime.logs import configure_logging
 from tectum.runtime.settings import DEFAULT_MODEL, FLAGS, Flag, Role, Settings
 
@@ -41,7 +40,7 @@ _EPILOG = "Each flag can also be set in the environment: --max-model-len is TECT
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tectum", description="Serve vision-language models.")
-    parser.add_argument("--version", action="version", version=f"tectum {version(DISTRIBUTION)}")
+    parser.add_argument("--version", action="version", version=f"tectum {own_version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add_server(name: str, help: str, declared: list[Flag]) -> None:

@@ -1,16 +1,16 @@
 """Finds the colour space that an image file states, in whichever way its format has for it."""
 
 import contextlib
-import io
 import struct
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageFile
 
 from tectum.runtime.colour import D65, SRGB_PRIMARIES, ColourSpace
+from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.heif import nclx_profile
 from tectum.runtime.icc_profiles import MAX_PROFILE_BYTES, ProfileConverter, read_profile
 from tectum.runtime.png_chunks import png_chunks
 
@@ -29,8 +29,7 @@ def note_colour(image: Image.Image, data: bytes) -> None:
         match image.format:
             case "PNG":
                 image.info.update(_png_cicp(data))
-            case "AVIF":  # libheif reads the header, though it has no decoder for the picture.
-                nclx = pillow_heif.open_heif(io.BytesIO(data)).info["nclx_profile"]
+            case "AVIF" if nclx := nclx_profile(data):
                 image.info[_AFTER_PROFILE] = _from_nclx(nclx)
             case "BMP":
                 image.info.update(_bmp_colour(data))
@@ -62,7 +61,7 @@ def _ignoring_broken_metadata() -> Iterator[None]:
     """A viewer shows the picture however broken its metadata is."""
     try:
         yield
-    except MemoryError:
+    except (InvalidRequest, MemoryError):
         raise
     except Exception:
         return

@@ -2,10 +2,10 @@
 
 import numpy as np
 from PIL import AvifImagePlugin, GifImagePlugin, Image, ImageFile, PngImagePlugin, WebPImagePlugin
-from pillow_heif import register_heif_opener
 
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.file_formats import format_name
+from tectum.runtime.heif import register_heif
 from tectum.runtime.tiff_pages import open_page
 
 # By Pillow's names. Only these are allowed, because it hands some others to external programs.
@@ -30,7 +30,7 @@ _MAY_BE_ANIMATED = (
 
 Image.MAX_IMAGE_PIXELS = None  # --max-media-pixels takes the place of Pillow's own limit.
 AvifImagePlugin.DEFAULT_MAX_THREADS = 2  # The default, one for each core, ignores a cgroup.
-register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+register_heif()
 
 
 def open_image(data: bytes, page: int) -> ImageFile.ImageFile:

@@ -2,12 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from importlib.util import find_spec
 
 from tectum.runtime.errors import StartupError
 
 HAS_SERVICES = find_spec("tectum.gateway") is not None
 DISTRIBUTION = "tectum" if HAS_SERVICES else "tectum-client"
+
+
+def own_version() -> str:
+    try:
+        return metadata.version(DISTRIBUTION)
+    except metadata.PackageNotFoundError:  # It runs from a checkout that was never installed.
+        return "0+unknown"
 
 
 def require_services() -> None:

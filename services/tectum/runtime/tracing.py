@@ -8,7 +8,6 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.metadata import version
 from typing import Any
 
 from opentelemetry import context, propagate, trace
@@ -16,6 +15,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from tectum.runtime import logs
 from tectum.runtime.errors import RequestError
+from tectum.runtime.installation import own_version
 
 tracer = trace.get_tracer("tectum")
 
@@ -35,7 +35,7 @@ def configure_tracing(service: str, endpoint: str | None) -> None:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    ours = {"service.name": f"tectum-{service}", "service.version": version("tectum")}
+    ours = {"service.name": f"tectum-{service}", "service.version": own_version()}
     provider = TracerProvider(
         resource=Resource.create(ours).merge(OTELResourceDetector().detect()),
         shutdown_on_exit=False,

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
@@ -28,7 +27,7 @@ from tectum.gateway.api.openai.responses.body import ResponsesBody, read_respons
 from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway, ServedModel
 from tectum.gateway.request import Json
-from tectum.runtime import rpc
+from tectum.runtime import installation, rpc
 from tectum.runtime.audio import AUDIO_IS_NOT_SERVED
 from tectum.runtime.errors import NotFound, RequestError, error_body
 from tectum.runtime.settings import Settings
@@ -129,7 +128,7 @@ def add_routes(
 
     @app.get("/version")
     async def own_version() -> Json:
-        return {"version": version("tectum")}
+        return {"version": installation.own_version()}
 
     @app.get("/openapi.json")
     async def openapi() -> Response:
@@ -149,7 +148,10 @@ def add_routes(
 def _openapi(root_path: str, needs_key: bool) -> str:
     return json.dumps(
         openapi_document(
-            _OPERATIONS, version=version("tectum"), root_path=root_path, needs_key=needs_key
+            _OPERATIONS,
+            version=installation.own_version(),
+            root_path=root_path,
+            needs_key=needs_key,
         )
     )
 

@@ -20,7 +20,7 @@ from tectum.gateway.media.items import (
 )
 from tectum.gateway.media.pages import ImageFile, PageLimits
 from tectum.gateway.media.pixel_store import PixelStore
-from tectum.gateway.media.video.decoding import memory_to_decode
+from tectum.gateway.media.video.memory import memory_to_decode
 from tectum.gateway.request import source_bytes
 from tectum.gateway.workers.job import Job, Link
 from tectum.gateway.workers.pool import WorkerPool

@@ -5,7 +5,6 @@ from functools import partial
 
 from PIL import Image
 
-from tectum.gateway.media import pdf
 from tectum.gateway.media.items import ImageItem
 from tectum.gateway.media.sources.data_urls import file_bytes
 from tectum.gateway.request import File, Frames, RawImage
@@ -13,6 +12,7 @@ from tectum.models.planner import Cut
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.file_formats import is_pdf
 from tectum.runtime.images import check_pixels, decode_image, image_pages
+from tectum.runtime.media_libraries import importing
 
 # No family uses more of one image, so a far larger one is shrunk while it is decoded.
 _PIXELS_NEEDED = 2**24
@@ -27,6 +27,8 @@ def cut_image(item: ImageItem, require_memory: RequireMemory) -> Iterator[str | 
         raise InvalidRequest("an image cannot be given as frames")
     file = media.source if isinstance(media.source, RawImage) else file_bytes(media.source)
     if isinstance(file, bytes) and is_pdf(file):
+        with importing("pypdfium2", "a PDF"):
+            from tectum.gateway.media import pdf
         scale_for = partial(item.planner.page_scale, options=media.processor_kwargs)
         image = pdf.render_page(file, item.page, scale_for, media.max_pixels, require_memory)
     else:

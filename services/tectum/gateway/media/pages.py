@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tectum.gateway.media import pdf
 from tectum.gateway.media.images import RequireMemory, cut_image
 from tectum.gateway.media.items import ImageItem, ItemUnits, hash_pixels, unit_shapes
 from tectum.gateway.media.jobs import NewPixels
@@ -18,6 +17,7 @@ from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.file_formats import is_pdf
 from tectum.runtime.image_formats import is_animation
 from tectum.runtime.images import image_pages
+from tectum.runtime.media_libraries import importing
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +41,8 @@ def cut_pages(item: ImageItem, chosen: PageRanges, limits: PageLimits, link: Lin
     data = file_bytes(item.media.source)
     item = replace(item, media=replace(item.media, source=data))
     if is_pdf(data):
+        with importing("pypdfium2", "a PDF"):
+            from tectum.gateway.media import pdf
         link.limit_time_between_messages(limits.time_for_a_page)
         numbers = _chosen_numbers(chosen, pdf.count_pages(data), limits)
         sizes = pdf.page_sizes(data, [number - 1 for number in numbers])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tectum.gateway.media.video.decoding import memory_to_decode
+from tectum.gateway.media.video.memory import memory_to_decode
 from tectum.runtime.errors import InvalidRequest
 from tests.support.video_files import (
     overwritten,

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from importlib.metadata import version
 from typing import Any, TypeVar
 
 import grpc
@@ -23,6 +22,7 @@ from tectum.protocol.sampling import Finish, Token
 from tectum.runtime import rpc
 from tectum.runtime.addresses import join_address
 from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.installation import own_version
 from tectum.runtime.settings import Settings
 from tectum.runtime.threads import in_slices, join_bytes
 from tectum.v1 import inference_pb2 as api
@@ -187,7 +187,7 @@ class InferenceServicer:
             api.Model(id=model.name, max_model_len=model.max_model_len, parent=model.parent or "")
             for model in self._gateway.models
         ]
-        return api.ListModelsResponse(models=models, version=version("tectum")).SerializeToString()
+        return api.ListModelsResponse(models=models, version=own_version()).SerializeToString()
 
     async def _status(self, messages: AsyncIterator[bytes], call: rpc.Context) -> bytes:
         pods = await gather_status(self._address, self._admission, self._gateway.fleet)
