@@ -72,7 +72,8 @@ class Forced:
 
 class Offline:
     def __init__(self, model, backend, tensors=None, adapters=None, tower=True):
-        tensors = tensors or TensorFiles(model.checkpoint.weight_files())
+        if tensors is None:
+            tensors = TensorFiles(model.checkpoint.weight_files())
         loader = Loader(tensors, backend, method_of(model.checkpoint))
         self.spec, self.backend = model.spec, backend
         self.tower = model.load_tower(loader) if tower and model.family.takes_media else None

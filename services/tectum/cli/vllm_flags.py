@@ -46,7 +46,7 @@ _WITH_VALUES: dict[str, tuple[tuple[str, ...] | None, str]] = {
     "--data-parallel-size": (("1",), "run more decode services, and give each to --decode"),
     "--distributed-executor-backend": (("mp", "uni"), "the ranks are processes on one machine"),
     "--kv-cache-dtype": (None, "only decode has a KV cache"),
-    "--load-format": (("auto", "safetensors"), "the format is told from the files"),
+    "--load-format": (None, "the gateway reads no weights"),
     "--max-cpu-loras": (None, "every adapter stays in memory"),
     "--mm-encoder-tp-mode": (("data", "weights"), "each encoder holds the whole vision tower"),
     "--mm-processor-cache-gb": (None, "see --pixel-cache-bytes"),

@@ -280,6 +280,11 @@ class Settings:
     )
 
     # Computation
+    load_format: Literal["auto", "safetensors", "dummy"] = _flag(
+        "auto",
+        _ENCODER | _DECODE,
+        "`dummy` makes random weights, to measure speed; the others read the checkpoint's files",
+    )
     dtype: Literal["auto", "bfloat16", "float32", "float", "float16", "half"] = _flag(
         "auto", _ENCODER | _DECODE, "the type of weights and activations; `auto` is `bfloat16`"
     )

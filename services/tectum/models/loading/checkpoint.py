@@ -48,6 +48,7 @@ class Checkpoint:
     @classmethod
     def of(cls, settings: "Settings", *, with_weights: bool) -> "Checkpoint":
         hub_options = {"revision": settings.revision, "cache_dir": settings.download_dir}
+        with_weights = with_weights and settings.load_format != "dummy"
         return cls.find(settings.model, with_weights=with_weights, **hub_options)
 
     def read_json(self, name: str) -> dict[str, Any]:

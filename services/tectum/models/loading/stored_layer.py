@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tectum.models.loading.dummy_weights import DummyWeights
 from tectum.runtime.errors import StartupError
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -15,6 +16,8 @@ def checked_view(
     tensors: Mapping[str, Tensor], name: str, dtypes: Collection[torch.dtype], *shape: int
 ) -> Tensor:
     """A tensor as it lies in its file. What is read of it stays resident while it is held."""
+    if isinstance(tensors, DummyWeights):
+        return tensors.make(name, shape)
     tensor = _existing(tensors, name)
     if tensor.dtype not in dtypes:
         expected = " or ".join(_short(dtype) for dtype in dtypes)

@@ -1,9 +1,13 @@
 """Turns the flags that the encoder and decode share into a loader of weights."""
 
 import logging
+from collections.abc import Mapping
+
+from torch import Tensor
 
 from tectum.models.layers.ranks import ALONE, Ranks
 from tectum.models.loading.backends import choose_backend
+from tectum.models.loading.dummy_weights import DUMMY_DIGEST, DummyWeights
 from tectum.models.loading.loader import Loader
 from tectum.models.loading.tensor_files import TensorFiles
 from tectum.models.quantization.methods import method_of
@@ -19,6 +23,10 @@ def open_weights(
     model: RegisteredModel, settings: Settings, ranks: Ranks = ALONE, *, for_tower: bool = False
 ) -> tuple[Loader, ModelIdentity]:
     method = method_of(model.checkpoint, settings.quantization)
+    if method and settings.load_format == "dummy":
+        raise StartupError(
+            f"--load-format dummy makes only plain floats, but the model is in {method.name}"
+        )
     backend = choose_backend(settings, ranks)
     # The flag never quantizes the tower. It is bound by arithmetic and not by memory, and its
     # embeddings also serve decode pods that run without int8.
@@ -27,10 +35,17 @@ def open_weights(
         raise StartupError(
             "--quantization int8 is for CPUs: use --device cpu, or a quantized checkpoint"
         )
-    loader = Loader(TensorFiles(model.checkpoint.weight_files()), backend, method, ranks, int8=int8)
+    tensors: Mapping[str, Tensor]
+    if settings.load_format != "dummy":
+        tensors = TensorFiles(model.checkpoint.weight_files())
+        weights_digest = model.checkpoint.weights_digest()
+    else:
+        logger.warning("the weights are random (--load-format dummy), so answers mean nothing")
+        tensors, weights_digest = DummyWeights(backend.device, backend.dtype), DUMMY_DIGEST
+    loader = Loader(tensors, backend, method, ranks, int8=int8)
     identity = ModelIdentity(
         config_digest=model.checkpoint.config_digest(),
-        weights_digest=model.checkpoint.weights_digest(),
+        weights_digest=weights_digest,
         dtype=str(backend.dtype).removeprefix("torch."),
     )
     if method and ranks.rank == 0 and not for_tower:
