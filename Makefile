@@ -69,14 +69,16 @@ test-quick: ## Run the tests that answer in about three minutes
 test-slow: install ## Run the tests that take minutes each
 	$(BIN)/pytest -m slow --timeout 3000 $(ARGS)
 
-# These two install and build nothing: they need only torch, Triton, transformers and pytest.
-BARE := TRITON_INTERPRET=0 PYTHONPATH=services:kernels $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+# These two install and build nothing. docs/gpu.md lists the packages that they need.
+BARE := TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 \
+	PYTHONPATH="$(CURDIR)/services:$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
 test-gpu: ## Check the GPU kernels, and each family through the engine
 	$(BARE) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
 
-bench-gpu: ## Time attention, recurrent layers and experts, and Qwen2.5-VL-7B's shapes against transformers
-	$(BARE) -m benchmarks.bench_gpu
+bench-gpu: ## Measure serving and the kernels on a GPU; ARGS="--only PART" picks parts
+	$(BARE) -m benchmarks.bench_gpu $(ARGS)
 
 parity: install ## Compare any checkpoint, MODEL, with transformers
 	$(BIN)/python -m tests.parity "$(MODEL)"

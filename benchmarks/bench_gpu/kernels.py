@@ -8,6 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ import transformers
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.bench_gpu.options import KERNEL_PARTS
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.protocol.sampling import Sampling
@@ -287,15 +289,20 @@ def our_times(offline: Any, sizes: BenchSizes) -> dict[str, float]:
     }
 
 
-def run(backend: GpuBackend, model: RegisteredModel, sizes: BenchSizes) -> None:
-    for shape in sizes.attention:
-        attention(backend, sizes, *shape)
-    for sequences, rows in sizes.steps:
-        recurrent_layer(backend, sizes, sequences, rows)
-        # A back end keeps its graphs' memory, and the model below needs the room.
-        experts(GpuBackend(backend.dtype, backend.device), sizes, sequences * rows)
-        quantized_layer(GpuBackend(backend.dtype, backend.device), sizes, sequences * rows)
+def kernel_cases(part: str, backend: GpuBackend, sizes: BenchSizes) -> list[Callable[[], None]]:
+    if part == "attention":
+        return [partial(attention, backend, sizes, *shape) for shape in sizes.attention]
+    if part == "recurrent":
+        return [partial(recurrent_layer, backend, sizes, *step) for step in sizes.steps]
+    layer = experts if part == "experts" else quantized_layer
+    # A back end keeps its graphs' memory, so each case has its own.
+    return [
+        partial(layer, GpuBackend(backend.dtype, backend.device), sizes, sequences * rows)
+        for sequences, rows in sizes.steps
+    ]
 
+
+def against_transformers(backend: GpuBackend, model: RegisteredModel, sizes: BenchSizes) -> None:
     config = transformers.AutoConfig.from_pretrained(model.checkpoint.folder)
     with backend.device:
         theirs = transformers.AutoModelForImageTextToText.from_config(config, dtype=backend.dtype)
@@ -333,17 +340,31 @@ def choose_backend(dtype: torch.dtype) -> GpuBackend:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=KERNEL_PARTS, help="(default: all)")
     parser.add_argument("--smoke", action="store_true", help="only see that it runs, on tiny sizes")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        if arguments.smoke:
-            backend = choose_backend(torch.float16)  # Triton's interpreter has no bfloat16.
-            folder = tiny_families.qwen2_5_vl(Path(scratch), num_hidden_layers=1)
-            run(backend, RegisteredModel(Checkpoint(folder)), SMOKE_SIZES)
-        else:
-            backend = choose_backend(torch.bfloat16)
-            folder = QWEN2_5_VL_7B.write_configs(Path(scratch))
-            run(backend, RegisteredModel(Checkpoint(folder)), BenchSizes())
+    # Triton's interpreter has no bfloat16.
+    backend = choose_backend(torch.float16 if arguments.smoke else torch.bfloat16)
+    sizes = SMOKE_SIZES if arguments.smoke else BenchSizes()
+
+    def whole_model() -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            if arguments.smoke:
+                folder = tiny_families.qwen2_5_vl(Path(scratch), num_hidden_layers=1)
+            else:
+                folder = QWEN2_5_VL_7B.write_configs(Path(scratch))
+            against_transformers(backend, RegisteredModel(Checkpoint(folder)), sizes)
+
+    failures = 0
+    for part in [arguments.part] if arguments.part else KERNEL_PARTS:
+        for case in [whole_model] if part == "transformers" else kernel_cases(part, backend, sizes):
+            try:
+                case()
+            except Exception:
+                traceback.print_exc()
+                failures += 1
+    if failures:
+        sys.exit(f"{failures} cases failed")
 
 
 if __name__ == "__main__":

@@ -171,5 +171,5 @@ def test_the_step_that_sizes_the_cache_runs(backend, checkpoint):
 def test_the_benchmark_runs_on_small_shapes(monkeypatch, capsys):
     """As a command, but in this process, so that it has no more packages than these tests do."""
     monkeypatch.setattr("sys.argv", ["bench_gpu", "--smoke"])
-    runpy.run_module("benchmarks.bench_gpu", run_name="__main__")
+    runpy.run_module("benchmarks.bench_gpu.kernels", run_name="__main__")
     assert "of the measured bandwidth" in capsys.readouterr().out

@@ -50,13 +50,16 @@ def test_a_tiny_model_is_served_through_the_gpu_back_end(tiny_vlm):
         )
 
 
-@pytest.mark.parametrize("target", ["test-gpu", "bench-gpu"])
-def test_the_gpu_targets_fail_when_there_is_no_gpu(target):
+@pytest.mark.parametrize(
+    ("target", "arguments"), [("test-gpu", ""), ("bench-gpu", "--only qwen3.5 experts")]
+)
+def test_the_gpu_targets_fail_when_there_is_no_gpu(target, arguments):
     environment = INTERPRETING | {"CUDA_VISIBLE_DEVICES": ""}
-    command = ["make", target, "ARGS="]  # make would pass on the ARGS that `make test` was given.
+    command = ["make", target, f"ARGS={arguments}"]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode != 0
-    assert "torch finds no GPU" in result.stderr
+    # The benchmark's first part does not keep the second from running.
+    assert result.stderr.count("torch finds no GPU") == (2 if arguments else 1)
 
 
 def test_asking_for_a_gpu_that_is_not_there_fails_at_start_up(tiny_llama):
