@@ -111,7 +111,9 @@ def block_fp8(source, folder, block=(32, 32), pattern=TEXT_LAYERS):
             values, scales = parts.values()
             quantized |= parts
             pair = {"weight": values, "weight_scale_inv": scales}
-            plain[name] = Fp8Dequantize(quantizer).convert(pair)["weight"]
+            restored = Fp8Dequantize(quantizer).convert(pair)["weight"]
+            # transformers 5.17, which `make test-gpu` may meet, gives a list of one.
+            plain[name] = restored[0] if isinstance(restored, list) else restored
     return (
         write_copy(source, folder / "quantized", quantized, quantization_config=config.to_dict()),
         write_copy(source, folder / "plain", plain),
