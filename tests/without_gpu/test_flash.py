@@ -150,11 +150,11 @@ def prefill_beside_a_decode(page_size=256, head_size=64, window=0):
 
 
 @pytest.mark.parametrize("window", [0, 1, 20, 290])
-@pytest.mark.parametrize(("page_size", "head_size"), [(16, 64), (256, 64), (256, 256)])
+@pytest.mark.parametrize(("page_size", "head_size"), [(16, 64), (256, 64), (256, 72), (256, 256)])
 def test_a_chunk_of_a_prefill_beside_a_decode(backend, page_size, head_size, window):
     arguments = prefill_beside_a_decode(page_size, head_size, window)
     ours = backend.paged_attention(*arguments)
-    declining = {(16, 64): Flash2.name, (256, 256): Flash4.name}.get((page_size, head_size))
+    declining = Flash2.name if page_size == 16 else Flash4.name if head_size != 64 else None
     if declining and declining in backend.name:
         assert ours == "ours"
     else:

@@ -114,7 +114,7 @@ class GpuBackend(Backend):
         if (
             flash
             and batch.most_rows > 1
-            and pages.page_size % flash.page_multiple == 0
+            and flash.takes_pages(pages.page_size, size)
             and pages.keys.dtype is self.dtype
             and batch.is_causal()
         ):

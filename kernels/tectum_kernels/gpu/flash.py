@@ -25,6 +25,7 @@ class Flash(ABC):
     module_name: ClassVar[str]
     generations: ClassVar[tuple[int, ...]]  # Major compute capabilities.
     page_multiple: ClassVar[int] = 1
+    paged_head_multiple: ClassVar[int] = 8
     max_head_size: ClassVar[int] = 256
 
     def __init__(self, module: Any) -> None:
@@ -32,6 +33,9 @@ class Flash(ABC):
 
     def takes(self, dtype: torch.dtype, head_size: int) -> bool:
         return dtype.itemsize == 2 and head_size % 8 == 0 and head_size <= self.max_head_size
+
+    def takes_pages(self, page_size: int, head_size: int) -> bool:
+        return page_size % self.page_multiple == 0 and head_size % self.paged_head_multiple == 0
 
     def varlen(self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch) -> Tensor:
         return _output(
@@ -112,6 +116,7 @@ class Flash4(Flash):
     module_name = "flash_attn.cute.interface"
     generations = (9, 10)
     max_head_size = 128  # What it offers for wider heads depends on the GPU.
+    paged_head_multiple = 16  # It asserts this on an H100.
 
     def _paged(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, seq_lens: Tensor
