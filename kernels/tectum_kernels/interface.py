@@ -90,6 +90,7 @@ class PagedBatch:
     most_rows: int = 0  # Of any one sequence, if it is known.
     key_counts: Tensor | None = None  # [sequences], given only if the ranges are causal.
     window: int = 0  # With `key_counts`, each range is cut to its last so many keys, unless 0.
+    decodes: int = 0  # How many sequences have one row, or 0 if that is not known.
     # Set by `moved`: the batch as it came to the device, if the host had found it to be causal.
     _checked: "PagedBatch | None" = field(default=None, repr=False, compare=False)
 
@@ -103,6 +104,7 @@ class PagedBatch:
             self.most_rows,
             counts,
             self.window,
+            self.decodes,
         )
         if batch.key_ranges.is_cpu or not self.is_causal():
             return batch

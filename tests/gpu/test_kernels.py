@@ -4,8 +4,10 @@ import itertools
 
 import pytest
 import torch
+import triton.language as tl
 
-from tectum_kernels import Activation, KvPages, PagedBatch, Routing
+from tectum_kernels import NO_ADAPTER, Activation, KvPages, LoraBatch, PagedBatch, Routing
+from tectum_kernels.gpu import attention
 
 HEAD_SIZES = [24, 64, 72, 80, 128]
 DECODER_HEAD_SIZES = [*HEAD_SIZES, 256]
@@ -45,6 +47,7 @@ def paged(agree, dtype, lengths, ranges, sharing, head_size, page_size, *, causa
         ints([*itertools.chain(*ranges)]),
         max(rows),
         ints(lengths) if causal else None,
+        decodes=rows.count(1),
     )
     # Our kernel must never read an unwritten slot. flash-attn, which takes causal batches, may.
     unwritten = torch.full(
@@ -60,7 +63,7 @@ def paged(agree, dtype, lengths, ranges, sharing, head_size, page_size, *, causa
 
 
 @pytest.mark.parametrize(
-    ("head_size", "page_size"), zip(DECODER_HEAD_SIZES, [16, 256, 48, 16, 16, 256], strict=True)
+    ("head_size", "page_size"), [*zip(DECODER_HEAD_SIZES, [16, 256, 48, 16, 16, 256], strict=True)]
 )
 def test_prefills_and_decodes_together_on_scattered_pages(agree, dtype, head_size, page_size):
     spans = [(0, 1), (0, 70), (199, 200), (130, 175)]
@@ -69,7 +72,7 @@ def test_prefills_and_decodes_together_on_scattered_pages(agree, dtype, head_siz
 
 
 @pytest.mark.parametrize(
-    ("head_size", "sharing"), zip(DECODER_HEAD_SIZES, [1, 3, 2, 20, 7, 8], strict=True)
+    ("head_size", "sharing"), [*zip(DECODER_HEAD_SIZES, [1, 3, 2, 20, 7, 8], strict=True)]
 )
 def test_decodes_with_split_keys_and_grouped_queries(agree, dtype, head_size, sharing):
     paged(agree, dtype, [700], [[(0, 700)]], sharing, head_size, 16, causal=False)
@@ -84,6 +87,17 @@ def test_decodes_with_split_keys_and_grouped_queries(agree, dtype, head_size, sh
         causal=False,
     )
     assert not out[2].any()
+
+
+def test_each_program_finds_its_sequence_among_hundreds(agree, backend, dtype, monkeypatch):
+    """A program looks through 256 sequences at a time, or here under the interpreter through 4."""
+    count = 600
+    if backend.device.type != "cuda":
+        count = 9
+        monkeypatch.setattr(attention, "_SCAN", tl.constexpr(4))
+    spans = [(n % 7, n % 7 + (1 if n % 3 else 5)) for n in range(count)] + [(499, 500)]
+    ranges = [[(0, row + 1) for row in range(*span)] for span in spans]
+    paged(agree, dtype, [end for _, end in spans], ranges, 2, 24, 16, causal=False)
 
 
 @pytest.mark.parametrize("head_size", [80, 128])

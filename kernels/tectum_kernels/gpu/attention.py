@@ -3,31 +3,54 @@
 One kernel serves a vision tower's varlen attention, paged prefill, paged decode and
 cross-attention. With grouped-query attention (GQA), the query heads that share a KV head go through
 it together, so each key is read once.
+
+A step's prefills and its decodes are two launches. A prefill has a program for each tile of its
+queries. A decode has one for each split of its keys (split-KV, or Flash-Decoding), and gets splits
+in proportion to its keys. Each program finds its own task in the batch's tensors, so a launch
+depends only on the numbers of rows and sequences, as a CUDA graph needs.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tectum_kernels.arithmetic import ceil_div
 from tectum_kernels.gpu.fp8 import as_codes, decode_fp8
 from tectum_kernels.interface import PagedBatch
 
 _SMALLEST_DOT = 16
 _MAX_HEAD_SIZE = 512  # The smallest tiles of a wider head would not fit in shared memory.
-# A decode step splits its keys (split-KV, or Flash-Decoding) until there are about this many
-# programs, which is two for each SM of an H100.
+# However few the decodes, their keys are split among about two programs for each SM of an H100.
 _PROGRAMS_WANTED = 256
-_MAX_SPLITS = 64
-_MERGE_WIDTH = 128
+_LEAST_SPLIT = tl.constexpr(16)  # In keys.
+_SCAN = tl.constexpr(256)  # The sequences that a program looks through at a time.
+_MERGE_SPLITS, _MERGE_WIDTH = 64, 128
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, head_size: int, page_size: int
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: PagedBatch,
+    head_size: int,
+    page_size: int,
+    generation: int,
 ) -> Tensor:
-    """With a `page_size` of 0, keys and values have a row for each query instead of pages."""
+    """With a `page_size` of 0, keys and values have a row for each query instead of pages.
+
+    `generation` is the GPU's major compute capability.
+    """
     if head_size > _MAX_HEAD_SIZE:
         raise ValueError(f"the GPU kernels take heads of up to {_MAX_HEAD_SIZE}, not {head_size}")
     rows, width = queries.shape
@@ -35,53 +58,69 @@ def attend(
     kv_heads = len(keys) if page_size else keys.shape[1] // head_size
     heads = width // head_size
     queries_per_kv = heads // kv_heads
-    max_queries = (batch.most_rows or rows) * queries_per_kv
-    block_m, block_n, stages = _tile(queries.dtype.itemsize * head_size, keys.dtype)
-    block_m = min(block_m, max(_SMALLEST_DOT, triton.next_power_of_2(max_queries)))
-    splits = 1
-    if page_size and batch.most_rows == 1:
-        splits = min(
-            _MAX_SPLITS,
-            triton.next_power_of_2(triton.cdiv(_PROGRAMS_WANTED, sequences * kv_heads)),
-        )
+    query_bytes = queries.dtype.itemsize * head_size
+    decodes = sequences if batch.most_rows == 1 else batch.decodes
+    if not page_size:
+        decodes = 0
     # tl.dot needs powers of two. A head of 72 or 80 is cut into a front of 64 and a back of 16,
     # which is less work than padding it to 128.
     front = max(_SMALLEST_DOT, 1 << (head_size.bit_length() - 1))
     back = max(_SMALLEST_DOT, triton.next_power_of_2(head_size - front)) if head_size > front else 0
-
     out = queries.new_empty(rows, width)
-    # With one split the kernel writes straight to `out`, and writes no log-sum-exp.
-    parts = lse = out
-    if splits > 1:
-        parts = queries.new_empty(rows, width * splits, dtype=torch.float32)
-        lse = queries.new_empty(rows, heads * splits, dtype=torch.float32)
-    _attend[triton.cdiv(max_queries, block_m) * splits, sequences, kv_heads](
-        queries, as_codes(keys), as_codes(values), parts, lse,
-        batch.row_starts, batch.page_table, batch.key_ranges,
-        queries.stride(0), keys.stride(0), values.stride(0), batch.page_table.stride(0),
-        batch.key_ranges.shape[1] // 2, math.log2(math.e) / math.sqrt(head_size),
-        QUERIES_PER_KV=queries_per_kv, HEAD=head_size, FRONT=front, BACK=back, PAGE=page_size,
-        SPLITS=splits, BLOCK_M=block_m, BLOCK_N=block_n,
-        num_warps=8 if block_m * head_size > 128 * 64 else 4, num_stages=stages,
-    )  # fmt: skip
-    if splits > 1:
-        _merge_splits[rows * heads, triton.cdiv(head_size, _MERGE_WIDTH)](
-            parts, lse, out, HEAD=head_size, SPLITS=splits, WIDTH=_MERGE_WIDTH
-        )
+
+    def launch(tasks: int, tile: Tile, shares: int, *scratch: Tensor | None) -> None:
+        _attend[tasks * kv_heads,](
+            queries, as_codes(keys), as_codes(values), out, *scratch,
+            batch.row_starts, batch.page_table, batch.key_ranges,
+            queries.stride(0), keys.stride(0), values.stride(0), batch.page_table.stride(0),
+            sequences, batch.key_ranges.shape[1] // 2, 2 if decodes else 1, shares,
+            math.log2(math.e) / math.sqrt(head_size),
+            KV_HEADS=kv_heads, QUERIES_PER_KV=queries_per_kv, HEAD=head_size, FRONT=front,
+            BACK=back, PAGE=page_size, BLOCK_M=tile.queries, BLOCK_N=tile.keys,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+
+    if prefills := sequences - decodes:
+        tile = _prefill_tile(query_bytes, keys.dtype, generation)
+        # Each prefill's last tile may be all but empty.
+        tiles = ceil_div((rows - decodes) * queries_per_kv, tile.queries) + prefills - 1
+        if batch.most_rows:
+            tiles = min(tiles, prefills * ceil_div(batch.most_rows * queries_per_kv, tile.queries))
+        launch(tiles, tile, 0, None, None, None)
+    if decodes:
+        shares = max(decodes, _PROGRAMS_WANTED // kv_heads)
+        splits = shares + decodes - 1  # Each decode's count is rounded up.
+        parts = queries.new_empty(splits, width, dtype=torch.float32)
+        lse = queries.new_empty(splits, heads, dtype=torch.float32)
+        places = queries.new_empty(sequences, 2, dtype=torch.int32)
+        launch(splits, _decode_tile(query_bytes, queries_per_kv), shares, parts, lse, places)
+        _merge_splits[sequences, heads, ceil_div(head_size, _MERGE_WIDTH)](
+            parts, lse, places, out, batch.row_starts,
+            HEADS=heads, HEAD=head_size, SPLITS=_MERGE_SPLITS, WIDTH=_MERGE_WIDTH,
+        )  # fmt: skip
     return out
 
 
-def _tile(query_bytes: int, key_dtype: torch.dtype) -> tuple[int, int, int]:
-    """The queries and the keys that a program takes at a time, and the stages of its pipeline."""
-    # Wide heads need smaller tiles, to fit in shared memory.
+def _prefill_tile(query_bytes: int, key_dtype: torch.dtype, generation: int) -> Tile:
+    # Wide heads need smaller tiles, to fit in shared memory. An H100 has over twice as much.
     if query_bytes > 1024:
-        return 16, 16, 2
+        return Tile(16, 16, 4, 2)
     if query_bytes > 512:
-        return 32, 16, 2
+        return Tile(32, 16, 8, 2)
     if query_bytes > 256:
-        return 32, 32, 2
+        is_roomy = generation == 9 and key_dtype.itemsize == 2
+        return Tile(128, 64, 8, 2) if is_roomy else Tile(32, 32, 4, 2)
     # FP8 is widened in registers, and sm_80 would run out of them.
-    return 128, 32 if key_dtype is torch.float8_e4m3fn else 64, 3
+    return Tile(
+        128, 32 if key_dtype is torch.float8_e4m3fn else 64, 8 if query_bytes > 128 else 4, 3
+    )
+
+
+def _decode_tile(query_bytes: int, queries_per_kv: int) -> Tile:
+    queries = max(_SMALLEST_DOT, triton.next_power_of_2(queries_per_kv))
+    if query_bytes > 512:
+        return Tile(queries, 16, 4, 2)
+    return Tile(queries, 32, 4, 2) if query_bytes > 256 else Tile(queries, 64, 4, 3)
 
 
 @triton.jit
@@ -109,23 +148,87 @@ def _store(starts, present, value, FIRST: tl.constexpr, COUNT: tl.constexpr, HEA
     tl.store(pointers, value, mask)
 
 
-@triton.jit(do_not_specialize=["table_stride"])  # It would recompile as block tables grow.
+@triton.jit
+def _sizes(query_start_loc, key_ranges, first, sequences, sets, least_rows, PER_ROW: tl.constexpr):
+    """The work of some sequences: the queries of each prefill, or with a PER_ROW of 0 the keys of
+    each decode."""
+    numbers = first + tl.arange(0, _SCAN)
+    exists = numbers < sequences
+    first_rows = tl.load(query_start_loc + numbers, exists, other=0)
+    rows = tl.load(query_start_loc + numbers + 1, exists, other=0) - first_rows
+    if PER_ROW:
+        sizes = tl.where(rows >= least_rows, rows * PER_ROW, 0)
+    else:
+        sizes = tl.zeros([_SCAN], tl.int32)
+        for key_set in range(sets):
+            ranges = key_ranges + (first_rows * sets + key_set) * 2
+            sizes += tl.load(ranges + 1, rows == 1, other=0) - tl.load(ranges, rows == 1, other=0)
+        sizes = tl.where(rows == 1, tl.maximum(sizes, 1), 0)  # With no keys, it must write zeros.
+    return sizes
+
+
+@triton.jit
+def _find_task(
+    task, size, query_start_loc, key_ranges, sequences, sets, least_rows, PER_ROW: tl.constexpr
+):
+    """Each sequence's work is cut into tasks of `size`. Returns the sequence of this one, the
+    number of that sequence's first task, and how many it has: 0 if there is no such task."""
+    found = tl.zeros([], tl.int64)
+    passed = 0
+    for first in range(0, sequences, _SCAN):
+        sizes = _sizes(query_start_loc, key_ranges, first, sequences, sets, least_rows, PER_ROW)
+        counts = tl.cdiv(sizes, size)
+        starts = passed + tl.cumsum(counts, 0) - counts
+        # The three numbers share a word, so that one reduction picks them all.
+        numbers = (first + tl.arange(0, _SCAN)).to(tl.int64)
+        words = numbers << 42 | starts.to(tl.int64) << 21 | counts.to(tl.int64)
+        found += tl.sum(tl.where((starts <= task) & (task < starts + counts), words, 0), 0)
+        if first + _SCAN < sequences:
+            passed += tl.sum(counts, 0)
+    low = (1 << 21) - 1
+    return (found >> 42).to(tl.int32), (found >> 21 & low).to(tl.int32), (found & low).to(tl.int32)
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "sequences", "sets", "least_rows", "shares"],
+    do_not_specialize_on_alignment=["query_start_loc", "block_table", "key_ranges"],
+)
 def _attend(
-    queries, keys, values, out, lse, query_start_loc, block_table, key_ranges,
-    query_stride, key_stride, value_stride, table_stride, sets, scale,
-    QUERIES_PER_KV: tl.constexpr, HEAD: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
-    PAGE: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    queries, keys, values, out, parts, lse, places, query_start_loc, block_table, key_ranges,
+    query_stride, key_stride: tl.int64, value_stride: tl.int64, table_stride,
+    sequences, sets, least_rows, shares, scale,
+    KV_HEADS: tl.constexpr, QUERIES_PER_KV: tl.constexpr, HEAD: tl.constexpr, FRONT: tl.constexpr,
+    BACK: tl.constexpr, PAGE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    # Under a causal mask the last rows have the most keys, so they are started first.
-    task = tl.num_programs(0) - 1 - tl.program_id(0)
-    split = task % SPLITS
-    sequence = tl.program_id(1)
-    kv_head = tl.program_id(2).to(tl.int64)
+    """With `parts`, it takes the decodes, whose keys together make `shares` splits. Without, it
+    takes the sequences that have at least `least_rows`."""
+    tasks = tl.num_programs(0) // KV_HEADS
+    if PAGE:
+        task, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    else:  # A large image's keys fit in the L2 cache only if its heads take turns.
+        task, kv_head = tl.program_id(0) % tasks, tl.program_id(0) // tasks
+    kv_head = kv_head.to(tl.int64)
+    if parts is None:
+        # Under a causal mask the last rows have the most keys, so they are started first.
+        task = tasks - 1 - task
+        sequence, first_task, count = _find_task(
+            task, BLOCK_M, query_start_loc, key_ranges, sequences, sets, least_rows, QUERIES_PER_KV
+        )
+        tile, split, splits = task - first_task, 0, 1
+    else:
+        total = 0
+        for first in range(0, sequences, _SCAN):
+            total += tl.sum(_sizes(query_start_loc, key_ranges, first, sequences, sets, 0, 0), 0)
+        size = tl.maximum(tl.cdiv(total, shares), _LEAST_SPLIT)
+        sequence, first_task, count = _find_task(
+            task, size, query_start_loc, key_ranges, sequences, sets, 0, 0
+        )
+        tile, split, splits = 0, task - first_task, count
+    if count == 0:
+        return
     first_row = tl.load(query_start_loc + sequence)
     end_row = tl.load(query_start_loc + sequence + 1)
-    if task // SPLITS * BLOCK_M >= (end_row - first_row) * QUERIES_PER_KV:
-        return
-    numbers = task // SPLITS * BLOCK_M + tl.arange(0, BLOCK_M)
+    numbers = tile * BLOCK_M + tl.arange(0, BLOCK_M)
     rows = (first_row + numbers // QUERIES_PER_KV).to(tl.int64)
     heads = kv_head * QUERIES_PER_KV + numbers % QUERIES_PER_KV
     live = rows < end_row
@@ -150,9 +253,10 @@ def _attend(
         has_keys = first_key < end_key
         highest = tl.max(tl.where(has_keys, end_key, 0), 0)
         lowest = tl.min(tl.where(has_keys, first_key, highest), 0)
-        span = tl.cdiv(highest - lowest, SPLITS * BLOCK_N) * BLOCK_N
+        span = tl.cdiv(highest - lowest, splits)
         begin = lowest + split * span
         end = tl.minimum(highest, begin + span)
+        end_key = tl.minimum(end_key, end)
         # The blocks that every row sees whole need no mask, so they get a loop of their own. The
         # other loop takes the blocks on both sides of them.
         latest_start = tl.maximum(begin, tl.max(first_key, 0))
@@ -205,27 +309,45 @@ def _attend(
                     )
 
     running_sum = tl.where(running_sum == 0, 1.0, running_sum)  # A row with no keys gives zeros.
-    places = (rows * tl.num_programs(2) * QUERIES_PER_KV + heads) * SPLITS + split
-    _store(out + places * HEAD, live, acc_front / running_sum[:, None], 0, FRONT, HEAD)
+    acc_front /= running_sum[:, None]
+    starts = out + (rows * (KV_HEADS * QUERIES_PER_KV) + heads) * HEAD
+    _store(starts, live & (splits == 1), acc_front, 0, FRONT, HEAD)
     if BACK:
-        _store(out + places * HEAD, live, acc_back / running_sum[:, None], FRONT, BACK, HEAD)
-    if SPLITS > 1:
-        tl.store(lse + places, running_max + tl.log2(running_sum), live)
+        acc_back /= running_sum[:, None]
+        _store(starts, live & (splits == 1), acc_back, FRONT, BACK, HEAD)
+    if parts is not None:
+        own = task * (KV_HEADS * QUERIES_PER_KV) + heads
+        _store(parts + own * HEAD, live & (splits > 1), acc_front, 0, FRONT, HEAD)
+        if BACK:
+            _store(parts + own * HEAD, live & (splits > 1), acc_back, FRONT, BACK, HEAD)
+        tl.store(lse + own, running_max + tl.log2(running_sum), live)
+        tl.store(places + 2 * sequence, first_task)
+        tl.store(places + 2 * sequence + 1, splits)
 
 
-@triton.jit
-def _merge_splits(parts, lse, out, HEAD: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr):
+@triton.jit(do_not_specialize_on_alignment=["query_start_loc"])
+def _merge_splits(
+    parts, lse, places, out, query_start_loc,
+    HEADS: tl.constexpr, HEAD: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
     """Weighs each split's result by its log-sum-exp, like vLLM's merge_attn_states."""
-    head = tl.program_id(0).to(tl.int64)
-    places = head * SPLITS + tl.arange(0, SPLITS)
-    features = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    logs = tl.load(lse + places)
-    shares = tl.exp2(logs - tl.max(logs, 0))
-    sums = tl.load(
-        parts + places[:, None] * HEAD + features[None, :], features[None, :] < HEAD, other=0.0
-    )
-    tl.store(
-        out + head * HEAD + features,
-        tl.sum(sums * shares[:, None], 0) / tl.sum(shares, 0),
-        features < HEAD,
-    )
+    sequence, head = tl.program_id(0), tl.program_id(1)
+    row = tl.load(query_start_loc + sequence)
+    is_decode = tl.load(query_start_loc + sequence + 1) == row + 1
+    first, splits = tl.load(places + 2 * sequence), tl.load(places + 2 * sequence + 1)
+    if not is_decode or splits == 1:
+        return
+    features = tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)
+    running_max, running_sum, total = -1e30, 0.0, tl.zeros([WIDTH], tl.float32)
+    for start in range(0, splits, SPLITS):
+        numbers = start + tl.arange(0, SPLITS)
+        own = (first + numbers) * HEADS + head
+        logs = tl.load(lse + own, numbers < splits, other=-float("inf"))
+        mask = (numbers < splits)[:, None] & (features < HEAD)[None, :]
+        sums = tl.load(parts + own[:, None] * HEAD + features[None, :], mask, other=0.0)
+        new_max = tl.maximum(running_max, tl.max(logs, 0))
+        rescale, shares = tl.exp2(running_max - new_max), tl.exp2(logs - new_max)
+        total = total * rescale + tl.sum(sums * shares[:, None], 0)
+        running_max, running_sum = new_max, running_sum * rescale + tl.sum(shares, 0)
+    own_out = out + (row.to(tl.int64) * HEADS + head) * HEAD
+    tl.store(own_out + features, total / running_sum, features < HEAD)

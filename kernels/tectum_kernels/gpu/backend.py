@@ -39,10 +39,14 @@ class GpuBackend(Backend):
         super().__init__(f"gpu ({device}, {kernels})", dtype)
         self.device = device
         self.transfers = CudaTransfers(device) if device.type == "cuda" else Transfers(device)
+        # The major compute capability, by which tiles are chosen.
+        self.generation = (
+            torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 8
+        )
         self._flash = flash
         self._flash_linear = flash_linear
         self._prefills: Prefills | None = None
-        self._graph_pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._recorder = GraphRecorder(device) if device.type == "cuda" else None
         # Every layer of a tower asks for the same lengths.
         self._varlen_batch = functools.lru_cache(maxsize=8)(self._make_varlen_batch)
 
@@ -123,9 +127,8 @@ class GpuBackend(Backend):
                 for cache in (pages.keys, pages.values)
             )
             return flash.causal(queries.unflatten(1, (-1, size)), keys, values, batch)
-        return attention.attend(
-            _checked_rows(queries), pages.keys, pages.values, batch, size, pages.page_size
-        )
+        tensors = _checked_rows(queries), pages.keys, pages.values
+        return attention.attend(*tensors, batch, size, pages.page_size, self.generation)
 
     def varlen_attention(
         self,
@@ -145,9 +148,13 @@ class GpuBackend(Backend):
                 x.unflatten(1, (-1, head_size)) for x in (queries, keys, values)
             )
             return flash.varlen(queries, keys, values, batch)
-        return attention.attend(
-            _checked_rows(queries), _checked_rows(keys), _checked_rows(values), batch, head_size, 0
-        )
+        tensors = _checked_rows(queries), _checked_rows(keys), _checked_rows(values)
+        return attention.attend(*tensors, batch, head_size, 0, self.generation)
+
+    def sample(
+        self, logits: Tensor, settings: Tensor, token_counts: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return sampling.sample(_checked_rows(logits), settings, token_counts)
 
     def partial_rotary(self, x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> None:
         rowwise.rotary(_checked_rows(x), _checked_rows(cos), _checked_rows(sin), head_size)
