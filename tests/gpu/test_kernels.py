@@ -127,9 +127,10 @@ def test_a_slot_of_minus_one_is_not_written(backend):
 
 
 @pytest.mark.parametrize("activation", Activation)
-def test_linear(agree, dtype, activation):
-    x, weight = torch.randn(3, 70).to(dtype), torch.randn(2100, 70) / 9
-    bias, addend = torch.randn(2100).to(dtype), torch.randn(3, 2100)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 70, 2100), (1, 1100, 22)])
+def test_linear(agree, dtype, activation, rows, inputs, outputs):
+    x, weight = torch.randn(rows, inputs).to(dtype), torch.randn(outputs, inputs) / inputs**0.5
+    bias, addend = torch.randn(outputs).to(dtype), torch.randn(rows, outputs)
 
     def compute(side, put):
         weights = side.pack(weight / 2, bias / 2, activation)

@@ -84,14 +84,24 @@ class GpuBackend(Backend):
         dtype: torch.dtype | None = None,
         addend: Tensor | None = None,
     ) -> Tensor:
-        return _activated(_gemm(x, weights), weights, dtype or self.dtype, addend)
+        dtype = dtype or self.dtype
+        if len(x) > 1 or weights.bits:
+            return _activated(_gemm(x, weights, dtype), weights, dtype, addend)
+        out = x.new_empty(1, weights.out_features, dtype=dtype)
+        linear.gemv(_checked_rows(x), weights, addend, out, accumulate=False)
+        return out
 
     def add_linear(
         self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None
     ) -> None:
-        linear.epilogue(
-            _gemm(x, weights), addend, weights.activation, _checked_rows(residual), accumulate=True
-        )
+        if len(x) > 1 or weights.bits:
+            product, activation = _gemm(x, weights, self.dtype), weights.activation
+            linear.epilogue(product, addend, activation, _checked_rows(residual), accumulate=True)
+        else:
+            linear.gemv(_checked_rows(x), weights, addend, _checked_rows(residual), accumulate=True)
+
+    def pack_loras(self, factors: Sequence[Factors | None]) -> Loras:
+        return BatchedLoras(factors, self.dtype, self.device)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         out = x.new_empty(x.shape, dtype=self.dtype)
@@ -280,10 +290,17 @@ class GpuBackend(Backend):
         return batch.moved(self.transfers.upload)
 
 
-def _gemm(x: Tensor, weights: LinearWeights) -> Tensor:
+def _gemm(x: Tensor, weights: LinearWeights, dtype: torch.dtype) -> Tensor:
+    """If `dtype` is float32, as for logits, the sums are not rounded to 16 bits on the way."""
     if weights.bits:
         return quantized.quantized_gemm(_checked_rows(x), weights)
-    return functional.linear(x, weights.weight, weights.bias)
+    if dtype is x.dtype:
+        return functional.linear(x, weights.weight, weights.bias)
+    if x.is_cuda:
+        product = torch.mm(x, weights.weight.T, out_dtype=dtype)
+    else:  # Only cuBLAS has the form above.
+        product = x.to(dtype) @ weights.weight.T.to(dtype)
+    return product if weights.bias is None else product.add_(weights.bias)
 
 
 def _activated(
