@@ -10,10 +10,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tectum_kernels import sampling
 from tectum_kernels.experts import Routing
+from tectum_kernels.lora import Factors, LoraBatch, Loras
 from tectum_kernels.quantized import Weight
 from tectum_kernels.recurrent import DeltaRuleWeights, StateBatch, StatePages
 from tectum_kernels.transfers import Transfers
@@ -230,6 +233,16 @@ class Backend(ABC):
         `lengths` are the differences of flash-attn's cu_seqlens. Row i sees all of its sequence,
         or only the first `visible[i]` keys of it.
         """
+
+    def sample(
+        self, logits: Tensor, settings: Tensor, token_counts: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's token, as int64, and its largest logit after the penalties.
+
+        `settings` has a `SamplingRow` for each row. The token is added to the int32 `token_counts`.
+        A row whose largest logit is not finite still gets a token of the vocabulary.
+        """
+        return sampling.sample(logits, settings, token_counts)
 
     # Only some families need the rest. A back end that lacks one says so when it is called.
 

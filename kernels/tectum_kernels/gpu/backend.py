@@ -9,12 +9,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from tectum_kernels.experts import Routing
-from tectum_kernels.gpu import attention, convolution, delta_rule, linear, quantized, rowwise
+from tectum_kernels.gpu import (
+    attention,
+    convolution,
+    delta_rule,
+    linear,
+    quantized,
+    rowwise,
+    sampling,
+)
+from tectum_kernels.gpu.cuda_graphs import GraphRecorder
 from tectum_kernels.gpu.experts import add_weighted, grouped_gemm, route
 from tectum_kernels.gpu.flash import Flash
 from tectum_kernels.gpu.flash_linear import FlashLinear, Prefills
+from tectum_kernels.gpu.lora import BatchedLoras
 from tectum_kernels.gpu.transfers import CudaTransfers
 from tectum_kernels.interface import Activation, Backend, KvPages, LinearWeights, PagedBatch
+from tectum_kernels.lora import Factors, Loras
 from tectum_kernels.quantized import Fp8Weight, Int8Weight, Weight
 from tectum_kernels.recurrent import DeltaRuleWeights, StateBatch, StatePages
 from tectum_kernels.transfers import Transfers
