@@ -9,12 +9,14 @@ from tectum_kernels.interface import (
     LinearWeights,
     PagedBatch,
 )
+from tectum_kernels.lora import NO_ADAPTER, LoraBatch, Loras
 from tectum_kernels.quantized import Fp8Weight, Int4Weight, Int8Weight, Weight
 from tectum_kernels.recurrent import NO_STATE, DeltaRuleWeights, StateBatch, StatePages
 from tectum_kernels.transfers import Transfers
 
 __all__ = [
     "KEY_ALIGNMENT",
+    "NO_ADAPTER",
     "NO_STATE",
     "Activation",
     "Backend",
@@ -24,6 +26,8 @@ __all__ = [
     "Int8Weight",
     "KvPages",
     "LinearWeights",
+    "LoraBatch",
+    "Loras",
     "PagedBatch",
     "Routing",
     "StateBatch",

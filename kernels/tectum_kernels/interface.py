@@ -187,6 +187,23 @@ class Backend(ABC):
     ) -> None:
         """Apply a layer and add the result to the float32 `residual`, in place."""
 
+    def pack_loras(self, factors: Sequence[Factors | None]) -> Loras:
+        """Prepare what each adapter has for one layer. The result gives `linear` its addend."""
+        packed = [pair and (self.pack(pair[0]), self.pack(pair[1])) for pair in factors]
+
+        def one_by_one(x: Tensor, batch: LoraBatch) -> Tensor | None:
+            assert batch.rows is not None
+            delta = None
+            for adapter_id, rows in batch.rows:
+                if pair := packed[adapter_id]:
+                    lora_a, lora_b = pair
+                    if delta is None:
+                        delta = x.new_zeros(len(x), lora_b.out_features, dtype=torch.float32)
+                    delta[rows] = self.linear(self.linear(x[rows], lora_a), lora_b, torch.float32)
+            return delta
+
+        return one_by_one
+
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         """LayerNorm, or RMSNorm when there is no bias. All three tensors are float32."""
