@@ -212,6 +212,17 @@ class Backend(ABC):
     def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
         """RMSNorm of each head (QK norm), in place. `weight` is float32 [head size]."""
 
+    def rotary_cos_sin(
+        self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float
+    ) -> tuple[Tensor, Tensor]:
+        """What `rotary` takes, from int32 [axes, rows]. Each frequency turns with one of `axes`."""
+        angles = positions.numpy()[axes.numpy()].T.astype(np.float32) * frequencies.numpy()
+        # numpy's float32 cosine may differ in its last bit between a SIMD loop's body and its tail,
+        # so a row's bits would depend on its place in the batch. Rounding from float64 hides that.
+        wide = angles.astype(np.float64, order="C")
+        cos, sin = amplitude * np.cos(wide), amplitude * np.sin(wide)
+        return torch.from_numpy(cos).float(), torch.from_numpy(sin).float()
+
     @abstractmethod
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         """Apply the rotary embedding (RoPE, in NeoX style) to each head, in place.

@@ -122,6 +122,11 @@ class GpuBackend(Backend):
     def norm_heads(self, x: Tensor, weight: Tensor, epsilon: float) -> None:
         rowwise.norm(_checked_rows(x), weight, None, epsilon, x)
 
+    def rotary_cos_sin(
+        self, positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float
+    ) -> tuple[Tensor, Tensor]:
+        return rowwise.rotary_cos_sin(_checked_rows(positions), frequencies, axes, amplitude)
+
     def rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         self.partial_rotary(x, cos, sin, 2 * cos.shape[1])
 

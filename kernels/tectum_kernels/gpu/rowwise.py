@@ -1,5 +1,6 @@
 """Triton kernels that treat each row alone: norms, gates, rotation and the KV cache write."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -112,6 +113,31 @@ def _sigmoid_gate(
     tl.store(places, tl.load(places, mask).to(tl.float32) * tl.sigmoid(gates.to(tl.float32)), mask)
 
 
+def rotary_cos_sin(
+    positions: Tensor, frequencies: Tensor, axes: Tensor, amplitude: float
+) -> tuple[Tensor, Tensor]:
+    rows, half = positions.shape[1], len(frequencies)
+    cos, sin = (positions.new_empty(rows, half, dtype=torch.float32) for _ in range(2))
+    _rotary_cos_sin[rows,](
+        positions, frequencies, axes, cos, sin, positions.stride(0), float(amplitude),
+        HALF=half, BLOCK_D=next_power_of_2(half), num_warps=2,
+    )  # fmt: skip
+    return cos, sin
+
+
+@triton.jit(do_not_specialize=["axis_stride"], do_not_specialize_on_alignment=["positions"])
+def _rotary_cos_sin(
+    positions, frequencies, axes, cosines, sines, axis_stride, amplitude,
+    HALF: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    row, features = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
+    mask = features < HALF
+    own = tl.load(positions + tl.load(axes + features, mask, other=0) * axis_stride + row)
+    angles = own.to(tl.float32) * tl.load(frequencies + features, mask, other=0.0)
+    tl.store(cosines + row * HALF + features, amplitude * tl.cos(angles), mask)
+    tl.store(sines + row * HALF + features, amplitude * tl.sin(angles), mask)
+
+
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> None:
     """Turns the first 2 * cos.shape[1] features of each head."""
     half = cos.shape[1]
@@ -148,10 +174,10 @@ def write_cache(keys: Tensor, values: Tensor, slot_mapping: Tensor, pages: KvPag
     )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["slot_mapping"])
 def _write_cache(
     keys, values, slot_mapping, key_pages, value_pages,
-    key_stride, value_stride, key_head_stride, value_head_stride,
+    key_stride, value_stride, key_head_stride: tl.int64, value_head_stride: tl.int64,
     HEADS: tl.constexpr, HEAD: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
