@@ -144,6 +144,9 @@ class Backend(ABC):
     # The batch sizes at which a decode step is worth capturing: vLLM's cudagraph_capture_sizes. A
     # step is padded to the next of them with rows whose slot is -1 and whose key range is empty.
     replay_sizes: Sequence[int] = ()
+    # The same for steps with prefills, which are captured in pieces around `outside_recording`. A
+    # back end that has any can also capture its adapters.
+    piecewise_sizes: Sequence[int] = ()
 
     def __init__(self, name: str, dtype: torch.dtype) -> None:
         self.name = name
@@ -158,6 +161,10 @@ class Backend(ABC):
         """
         step()
         return step
+
+    def outside_recording(self, call: Callable[[], None]) -> None:
+        """Make a call that a replay of the step around it will make afresh, through Python."""
+        call()
 
     @abstractmethod
     def pack(

@@ -141,6 +141,59 @@ def test_linear(agree, dtype, activation, rows, inputs, outputs):
     agree(compute)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_logits_are_not_rounded_to_16_bits(backend, dtype, rows):
+    x, weight = torch.randn(rows, 64).to(dtype), torch.randn(96, 64).to(dtype)
+    logits = backend.linear(x.to(backend.device), backend.pack(weight), torch.float32)
+    torch.testing.assert_close(logits.cpu(), x.float() @ weight.float().T, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 37, 520])
+def test_each_row_gets_its_own_adapter_or_exactly_nothing(agree, dtype, rows):
+    x, ids = torch.randn(rows, 300).to(dtype), torch.randint(NO_ADAPTER, 4, [rows]).int()
+    ids[0], ids[40:] = 2, NO_ADAPTER
+    factors = [
+        rank and (torch.randn(rank, 300) / 17, torch.randn(270, rank) / 6)
+        for rank in (2, None, 40, 16)
+    ]
+    batch = LoraBatch(
+        ids, [(n, (ids == n).nonzero()[:, 0]) for n in ids[ids >= 0].unique().tolist()]
+    )
+    out = agree(lambda side, put: side.pack_loras(factors)(put(x), batch.moved(put)))
+    assert not out[(ids == NO_ADAPTER) | (ids == 1)].any()
+
+
+def test_rotary_angles_are_exact_far_into_a_context(backend):
+    positions = torch.randint(262144, (3, 5), dtype=torch.int32)
+    frequencies, axes = 1e6 ** -torch.linspace(0, 1, 48), torch.arange(48, dtype=torch.int32) % 3
+    on_device = (x.to(backend.device) for x in (positions, frequencies, axes))
+    cos, sin = backend.rotary_cos_sin(*on_device, 1.25)
+    angles = (positions[axes].T * frequencies).double()
+    exact = 1.25 * torch.stack([angles.cos(), angles.sin()])
+    torch.testing.assert_close(torch.stack([cos, sin]).cpu().double(), exact, rtol=0, atol=1e-6)
+
+
+def test_a_call_that_is_left_out_of_a_capture_is_made_afresh_in_each_replay(backend):
+    x, factors = torch.ones(4, device=backend.device), [2, 3, 5]
+
+    def step():
+        kept = x + 1  # It must outlive the end of its piece.
+        backend.outside_recording(lambda: x.mul_(factors.pop(0)))
+        x.add_(kept)
+
+    replay = backend.record(step)
+    replay()
+    replay()
+    assert x.tolist() == [17 * 5 + 18] * 4
+
+
+def test_steps_can_be_captured_after_all_earlier_ones_are_dropped(backend):
+    x = torch.zeros(1, device=backend.device)
+    for _ in range(2):
+        backend.record(lambda: x.copy_(x + 1))()
+    assert x.item() == 4
+
+
 @pytest.mark.parametrize(("width", "centred"), [(40, True), (3584, False)])
 def test_norm(agree, width, centred):
     x, (weight, bias) = 5 * torch.randn(7, width) + 3, torch.randn(2, width)

@@ -27,6 +27,7 @@ from tectum_kernels import (
     Fp8Weight,
     Int4Weight,
     KvPages,
+    LoraBatch,
     PagedBatch,
     StateBatch,
     StatePages,
@@ -38,8 +39,10 @@ from tectum_kernels.gpu import (
     delta_rule,
     experts,
     linear,
+    lora,
     quantized,
     rowwise,
+    sampling,
     states,
 )
 from tests.support import fine_tunes, tiny_families
@@ -50,7 +53,18 @@ META, FP8 = torch.device("meta"), torch.float8_e4m3fn
 SHARED_BYTES = {80: 99 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 KERNELS = [
     v
-    for m in (attention, convolution, delta_rule, experts, linear, quantized, rowwise, states)
+    for m in (
+        attention,
+        convolution,
+        delta_rule,
+        experts,
+        linear,
+        lora,
+        quantized,
+        rowwise,
+        sampling,
+        states,
+    )
     for v in vars(m).values()
     if isinstance(v, triton.JITFunction)
 ]
@@ -58,7 +72,20 @@ HELPERS = {
     "_columns",
     "_load",
     "_store",
-    "_total",
+    "_sizes",
+    "_find_task",
+    "_activate",
+    "_plus",
+    "_next_adapter",
+    "_setting",
+    "_penalized",
+    "_weights",
+    "_pick",
+    "_ordered",
+    "_kept_weights",
+    "_total_kept",
+    "_bisect",
+    "_draw_filtered",
     "_conv_inputs",
     "_softplus",
     "_find_tile",
@@ -100,6 +127,8 @@ def launch_dense_layers(backend, head_sizes):
         else:
             backend.paged_attention(queries, pages, batch(2, 256, sets=2 if size == 64 else 1))
             backend.paged_attention(queries[:4], pages, batch(4, 1))
+    ints, floats = partial(meta, dtype=torch.int32), partial(meta, dtype=torch.float32)
+    backend.rotary_cos_sin(ints(3, 512), floats(64), ints(64), 1)
     residual, gain = empty(512, 3584, dtype=torch.float32), empty(3584, dtype=torch.float32)
     x = backend.norm(residual, gain, gain, 1e-6)
     backend.norm_heads(x, gain[:128], 1e-6)
@@ -107,6 +136,16 @@ def launch_dense_layers(backend, head_sizes):
     for activation in Activation:
         weights = backend.pack(empty(3584 * (1 + activation.is_gated), 3584), None, activation)
         backend.add_linear(residual, x, weights, residual.new_empty(512, len(weights.weight)))
+
+
+def launch_the_rest_of_a_step(backend):
+    """On the shapes of Qwen2.5-VL-7B: one row's product, two adapters, and the sampler."""
+    empty, floats = partial(meta, dtype=backend.dtype), partial(meta, dtype=torch.float32)
+    ints, x = partial(meta, dtype=torch.int32), empty(1, 3584)
+    loras = backend.pack_loras([(floats(rank, 3584), floats(37888, rank)) for rank in (8, 64)])
+    gate_up = backend.pack(empty(37888, 3584), empty(37888), Activation.GATED_SILU)
+    backend.linear(x, gate_up, addend=loras(x, LoraBatch(ints(1))))
+    backend.sample(floats(4, 152064), meta(4, 9, dtype=torch.float64), ints(256, 152064))
 
 
 def launch_quantized_layers(backend, weights):
@@ -207,12 +246,16 @@ def compiled(monkeypatch, capability):
     ],
     ids=["bfloat16", "float16", "float32"],
 )
-def test_every_kernel_compiles_within_the_shared_memory(compiled, tmp_path, dtype, head_sizes):
+def test_every_kernel_compiles_within_the_shared_memory(
+    compiled, tmp_path, capability, dtype, head_sizes
+):
     backend = GpuBackend(dtype, META)
+    backend.generation = capability // 10
     launch_dense_layers(backend, head_sizes)
     launch_paged_attention(backend, 512, dtype, 256)
     launch_paged_attention(backend, 512, FP8, 1)
     dense = len(compiled)
+    launch_the_rest_of_a_step(backend)
     launch_quantized_layers(backend, [int4_weight(3584, 3584, 32), fp8_weight(3584, 3584, 128)])
     launch_recurrent_layers(backend)
     launch_experts(backend)
@@ -226,6 +269,7 @@ def test_every_kernel_compiles_within_the_shared_memory(compiled, tmp_path, dtyp
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
 def test_wide_heads_and_each_packed_form_compile_for_each_gpu(compiled, capability, dtype):
     backend = GpuBackend(dtype, META)
+    backend.generation = capability // 10
     for size, cache, most_rows in [(512, dtype, 256), (512, FP8, 256), (128, FP8, 256)]:
         launch_paged_attention(backend, size, cache, most_rows)
     # Where the device can widen FP8, it does so.
@@ -262,12 +306,12 @@ def test_no_family_leaves_a_tensor_on_the_host(monkeypatch, tiny, tmp_path, name
     )
     backend = GpuBackend(torch.bfloat16, META)
     offline = Offline(RegisteredModel(Checkpoint(folder)), backend, adapters=adapters).start()
-    sampling = Sampling(
+    settings = Sampling(
         4, top_k=5, top_logprobs=2, repetition_penalty=2, min_tokens=2, stop_token_ids={1}
     )
-    plan = offline.plan(Job(sampling, 5, [TINY_UNITS[name]] if offline.tower else [], "mine"))
+    plan = offline.plan(Job(settings, 5, [TINY_UNITS[name]] if offline.tower else [], "mine"))
     request, executor = (
-        Request(0, plan, sampling, Place(0), offline.engine.config.limits),
+        Request(0, plan, settings, Place(0), offline.engine.config.limits),
         offline.executor,
     )
     for table in request.tables:

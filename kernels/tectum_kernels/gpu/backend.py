@@ -37,6 +37,8 @@ _MAX_PAIRS = 65536
 class GpuBackend(Backend):
     is_asynchronous = True
     replay_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+    # Beyond these, a step's kernels take longer than Python takes to launch them.
+    piecewise_sizes = (16, 32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 
     def __init__(
         self,
@@ -65,12 +67,13 @@ class GpuBackend(Backend):
         """Capture a CUDA graph of `step`."""
         # A capture runs no kernel and cannot compile one, so the step first runs eagerly.
         step()
-        if self._graph_pool is None:
-            return step
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
-            step()
-        return graph.replay
+        return self._recorder.record(step) if self._recorder else step
+
+    def outside_recording(self, call: Callable[[], None]) -> None:
+        if self._recorder:
+            self._recorder.leave_out(call)
+        else:
+            call()
 
     def pack(
         self, weight: Weight, bias: Tensor | None = None, activation: Activation = Activation.NONE
