@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tectum_kernels.gpu.states import state_arguments, state_places
+from tectum_kernels.gpu.states import BATCH_ARGUMENTS, state_arguments, state_places
 from tectum_kernels.recurrent import StateBatch, StatePages
 
 # Rows, channels and warps. One program goes down a whole sequence, so a prefill needs narrow tiles
@@ -29,10 +29,10 @@ def causal_conv1d(x: Tensor, weight: Tensor, state: StatePages, batch: StateBatc
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=BATCH_ARGUMENTS)
 def _causal_conv1d(
     x, weight, out, query_start_loc, sources, targets,
-    x_stride, weight_stride, source_stride, target_stride, memory, offset, page_stride,
+    x_stride, weight_stride, source_stride, target_stride, memory, offset, page_stride: tl.int64,
     PAGES: tl.constexpr, PAGE: tl.constexpr,
     WIDTH: tl.constexpr, CHANNELS: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tectum_kernels.gpu.states import state_arguments, state_places
+from tectum_kernels.gpu.states import BATCH_ARGUMENTS, state_arguments, state_places
 from tectum_kernels.recurrent import DeltaRuleWeights, StateBatch, StatePages
 
 # Rows of the state for each program, which is one warp, so that its sums need no barrier. With
@@ -45,11 +45,11 @@ def gated_delta_rule(
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=BATCH_ARGUMENTS)
 def _gated_delta_rule(
     queries, keys, values, a, b, decay_rates, dt_biases, out, query_start_loc, sources, targets,
     query_stride, key_stride, value_stride, a_stride, b_stride, source_stride, target_stride, scale,
-    memory, offset, page_stride, PAGES: tl.constexpr, PAGE: tl.constexpr,
+    memory, offset, page_stride: tl.int64, PAGES: tl.constexpr, PAGE: tl.constexpr,
     HEADS: tl.constexpr, VALUES_PER_KEY: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, DECODES_ONLY: tl.constexpr,
 ):  # fmt: skip

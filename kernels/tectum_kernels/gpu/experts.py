@@ -118,7 +118,7 @@ def _sort_by_expert(expert_ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return sorted_pairs, expert_starts
 
 
-@triton.jit(do_not_specialize=["pair_count"])
+@triton.jit(do_not_specialize=["expert_ids", "pair_count"])
 def _sort_pairs(expert_ids, sorted_pairs, expert_starts, pair_count, WIDTH: tl.constexpr):
     """A counting sort. Each expert's program reads every id, so none waits for another."""
     expert = tl.program_id(0)
@@ -154,7 +154,7 @@ def _find_tile(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["expert_ids"])
 def _grouped_gemm(
     x, weights, out, expert_ids, sorted_pairs, expert_starts, x_stride, expert_stride,
     PAIRS_PER_ROW: tl.constexpr, EXPERTS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
@@ -204,7 +204,7 @@ def add_weighted(residual: Tensor, results: Tensor, weights: Tensor) -> None:
     )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["topk_weights", "weight_stride"])
 def _add_weighted(
     residual, results, topk_weights, residual_stride, weight_stride,
     OUTPUTS: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl.constexpr,

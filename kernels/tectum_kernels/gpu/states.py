@@ -10,6 +10,9 @@ from torch import Tensor
 from tectum_kernels.recurrent import StatePages
 
 _COPY_WIDTH = 2048
+# A step's tensors may be slices of one upload, at any offset and with any stride. Triton would
+# compile a kernel again for each alignment that it met.
+BATCH_ARGUMENTS = ["query_start_loc", "sources", "targets", "source_stride", "target_stride"]
 
 
 def state_arguments(state: StatePages) -> dict[str, Any]:
@@ -54,9 +57,9 @@ def _copy(states: Tensor, state: StatePages, tables: Tensor, *, to_pages: bool) 
     )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tables", "table_stride"])
 def _copy_states(
-    states, tables, table_stride, memory, offset, page_stride,
+    states, tables, table_stride, memory, offset, page_stride: tl.int64,
     PAGES: tl.constexpr, PAGE: tl.constexpr,
     SIZE: tl.constexpr, TO_PAGES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
