@@ -54,6 +54,7 @@ class LinearWeights:
     bits: int = 0
     group_size: int = 0
     is_fp8: bool = False  # Otherwise, 8 bits are those of an `Int8Weight`.
+    fp8_activations: bool = False  # As in `Fp8Weight`.
 
 
 @dataclass(frozen=True, slots=True)

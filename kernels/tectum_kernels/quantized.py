@@ -79,7 +79,7 @@ class Int8Weight:
 
 @dataclass(frozen=True, slots=True)
 class Fp8Weight:
-    """W8A16: value * scale, with a scale for each output and group of input features.
+    """value * scale, with a scale for each output and group of input features.
 
     Blocks, and one scale for a whole output or a whole layer, are all given in this form.
     """
@@ -88,6 +88,9 @@ class Fp8Weight:
     values: Tensor  # float8_e4m3fn [out, in]
     scales: Tensor  # float32 [out, groups]
     group_size: int  # All of the inputs, or a multiple of 16. The last group may be shorter.
+    # Whether the checkpoint is made for W8A8. A GPU with FP8 matrix units may then round a large
+    # batch's activations to FP8. Every other product is W8A16.
+    fp8_activations: bool = False
 
     def __len__(self) -> int:
         return len(self.values)

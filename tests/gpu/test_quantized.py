@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tectum_kernels import Activation, Fp8Weight, Int4Weight
-from tectum_kernels.gpu import quantized
+from tectum_kernels.gpu import fp8_gemm, quantized
 
 FP8 = torch.float8_e4m3fn
 
@@ -52,6 +52,71 @@ def test_any_groups(agree, dtype, make, rows, inputs, group):
     compare_product(agree, dtype, rows, make(130, inputs, group), biased=rows > 1)
 
 
+@pytest.mark.parametrize(
+    ("make", "rows", "group"), [(random_int4, 1, 128), (random_int4, 17, 32), (random_fp8, 3, 1152)]
+)
+def test_few_rows_split_their_inputs_among_programs(agree, dtype, make, rows, group):
+    compare_product(agree, dtype, rows, make(70, 1152, group), biased=rows > 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16])
+def test_a_captured_split_product_follows_its_input_and_repeats_its_bits(backend, dtype):
+    weights = backend.pack(random_int4(24, 1024, 128))
+    x = torch.zeros(2, 1024, dtype=dtype, device=backend.device)
+    out = x.new_empty(2, 24)
+    replay = backend.record(lambda: out.copy_(backend.linear(x, weights)))
+    x.copy_(torch.randn(x.shape))
+    replay()
+    assert out.any()
+    assert torch.equal(out, backend.linear(x, weights))
+
+
+@pytest.mark.parametrize("rows", [2, 257])
+@pytest.mark.parametrize("dtype", [torch.float16])
+def test_a_float32_result_is_not_rounded_on_its_way(backend, dtype, rows):
+    levels = torch.ones(16, 128).byte()
+    weights = backend.pack(Int4Weight(levels, 0 * levels[:, :1], torch.ones(16, 1)))
+    x = torch.zeros(rows, 128, dtype=dtype, device=backend.device)
+    x[:, 0], x[:, 1] = 2048, 1
+    assert (backend.linear(x, weights, torch.float32) == 2049).all()
+
+
+@pytest.fixture
+def fp8_units(monkeypatch):
+    """Where there are none, the kernels multiply the same codes in float16."""
+    monkeypatch.setattr(fp8_gemm, "has_fp8_units", lambda _: True)
+
+
+@pytest.mark.usefixtures("fp8_units")
+@pytest.mark.parametrize("group", [128, 272])
+def test_w8a8_rounds_each_group_of_a_large_batch_to_fp8(backend, dtype, monkeypatch, group):
+    monkeypatch.setattr(fp8_gemm, "_ROW_TILES_TOGETHER", 2)
+    weight, bias = random_fp8(130, 272, group), torch.randn(130).to(dtype)
+    x = torch.randn(257, 272).to(dtype)
+    x[1], x[2, :128] = 0, x[2, :128] / 100
+    on_device = x.to(backend.device)
+    out = backend.linear(on_device, backend.pack(replace(weight, fp8_activations=True), bias))
+    if dtype is torch.float32:
+        assert torch.equal(out, backend.linear(on_device, backend.pack(weight, bias)))
+        return
+    codes, scales = (part.cpu() for part in fp8_gemm.quantize_rows(on_device, group))
+    largest = torch.stack([part.abs().amax(1) for part in x.float().split(group, 1)])
+    torch.testing.assert_close(scales * 448, largest, rtol=1e-6, atol=1e-19)
+    rounded = Fp8Weight(codes.view(FP8), scales.T, group).dequantized()
+    # Three bits of fraction leave an error of at most 1/16, and subnormals one of half their step.
+    torch.testing.assert_close(rounded, x.float(), rtol=1 / 16, atol=scales.max().item() / 2**10)
+    tolerance = 4 * torch.finfo(dtype).eps
+    expected = rounded @ weight.dequantized().T + bias
+    torch.testing.assert_close(out.cpu().float(), expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.usefixtures("fp8_units")
+@pytest.mark.parametrize(("rows", "is_w8a8"), [(3, True), (257, False)])
+@pytest.mark.parametrize("dtype", [torch.float16])
+def test_small_batches_and_w8a16_keep_their_activations(agree, dtype, rows, is_w8a8):
+    compare_product(agree, dtype, rows, replace(random_fp8(40, 128, 128), fp8_activations=is_w8a8))
+
+
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("make", [random_int4, random_fp8])
 def test_many_rows_dequantize_a_few_outputs_at_a_time(agree, dtype, monkeypatch, make, biased):
@@ -73,8 +138,10 @@ def test_a_gated_layer(agree, dtype, make):
     compare_product(agree, dtype, 3, make(40, 64, 32), Activation.GATED_GELU_TANH)
 
 
-@pytest.mark.parametrize("rows", [1, 64, 600])
-@pytest.mark.parametrize(("make", "group"), [(random_int4, 32), (random_fp8, 128)])
+@pytest.mark.parametrize("rows", [1, 64, 200, 600])
+@pytest.mark.parametrize(
+    ("make", "group"), [(random_int4, 32), (random_int4, 128), (random_fp8, 128)]
+)
 def test_published_shapes(agree, backend, dtype, make, group, rows):
     if backend.device.type != "cuda":
         pytest.skip("it needs a GPU")

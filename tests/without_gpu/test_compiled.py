@@ -38,6 +38,7 @@ from tectum_kernels.gpu import (
     convolution,
     delta_rule,
     experts,
+    fp8_gemm,
     linear,
     lora,
     quantized,
@@ -58,6 +59,7 @@ KERNELS = [
         convolution,
         delta_rule,
         experts,
+        fp8_gemm,
         linear,
         lora,
         quantized,
@@ -92,6 +94,9 @@ HELPERS = {
     "dequantized_tile",
     "decode_fp8",
     "encode_fp8",
+    "dot_fp8",
+    "unscaled_tile",
+    "_offset_nibble",
     "state_places",
 }
 
@@ -151,8 +156,14 @@ def launch_the_rest_of_a_step(backend):
 def launch_quantized_layers(backend, weights):
     for weight in weights:
         packed = backend.pack(weight, meta(len(weight), dtype=backend.dtype))
-        for rows in (1, 64, 512):
+        for rows in (1, 256, 512):
             backend.linear(meta(rows, 3584, dtype=backend.dtype), packed)
+
+
+def launch_w8a8_layers(backend):
+    x = meta(512, 3584, dtype=backend.dtype)
+    for group in (128, 3584):
+        fp8_gemm.multiply(x, backend.pack(fp8_weight(3584, 3584, group)), torch.empty_like(x))
 
 
 def launch_paged_attention(backend, size, cache, most_rows):
@@ -259,7 +270,12 @@ def test_every_kernel_compiles_within_the_shared_memory(
     launch_quantized_layers(backend, [int4_weight(3584, 3584, 32), fp8_weight(3584, 3584, 128)])
     launch_recurrent_layers(backend)
     launch_experts(backend)
-    assert {kernel.name for kernel in compiled} == {k.__name__ for k in KERNELS} - HELPERS
+    expected = {k.__name__ for k in KERNELS} - HELPERS
+    if capability >= 89:
+        launch_w8a8_layers(backend)
+    else:
+        expected -= {"_quantize_rows", "_fp8_gemm"}  # They are only for FP8 matrix units.
+    assert {kernel.name for kernel in compiled} == expected
     if dtype is not torch.float32:
         assert [k.name for k in compiled[dense:] if spilled_bytes(k, tmp_path)] == []
 
@@ -278,6 +294,8 @@ def test_wide_heads_and_each_packed_form_compile_for_each_gpu(compiled, capabili
         make(3584, 3584, group) for make in (int4_weight, fp8_weight) for group in (16, 3584)
     ]
     launch_quantized_layers(backend, weights)
+    launch_w8a8_layers(backend)
+    assert bool(re.search(r"mma\S*\.e4m3", compiled[-1].asm["ptx"])) == (capability >= 89)
 
 
 class OneDevice(torch.overrides.TorchFunctionMode):

@@ -7,7 +7,7 @@ import torch
 import triton
 
 from tectum_kernels import Activation, DeltaRuleWeights, StateBatch, StatePages
-from tectum_kernels.gpu import GpuBackend, states
+from tectum_kernels.gpu import GpuBackend, fp8_gemm, states
 from tests.without_gpu.specializations import cold_launches, recorded_launches
 from tests.without_gpu.test_compiled import META, fp8_weight, int4_weight, meta
 
@@ -93,9 +93,22 @@ def test_recurrent_layers_on_any_pool_and_any_slices_of_an_upload(backend):
     assert cold_launches(warm_up, workload) == []
 
 
+def w8a8_weight(*shape):
+    return replace(fp8_weight(*shape), fp8_activations=True)
+
+
 @pytest.mark.parametrize("outputs", [512, 3584, 37888])
-@pytest.mark.parametrize("make", [int4_weight, fp8_weight])
-def test_quantized_products_at_any_row_count(backend, make, outputs):
+@pytest.mark.parametrize("make", [int4_weight, fp8_weight, w8a8_weight])
+def test_quantized_products_at_any_row_count(backend, monkeypatch, make, outputs):
+    monkeypatch.setattr(fp8_gemm, "has_fp8_units", lambda _: True)
     weights = backend.pack(make(outputs, 3584, 128))
     x = meta(max(WARM_ROWS), 3584, dtype=backend.dtype)
     assert cold_rows(lambda rows: backend.linear(x[:rows], weights)) == []
+
+
+@pytest.mark.parametrize(("outputs", "is_split"), [(3584, True), (152064, False)])
+def test_only_a_layer_with_few_tiles_is_split(backend, outputs, is_split):
+    weights = backend.pack(int4_weight(outputs, 3584, 128))
+    with recorded_launches() as launches:
+        backend.linear(meta(1, 3584, dtype=backend.dtype), weights)
+    assert ("_add_splits" in [launch.kernel for launch in launches]) == is_split

@@ -86,10 +86,10 @@ class GpuBackend(Backend):
             weight = weight.to(self.device, self.dtype, copy=True).contiguous()
             return LinearWeights(weight, bias, outputs, activation)
         words = quantized.packed_words(weight).to(self.device)
-        is_fp8 = isinstance(weight, Fp8Weight)
-        return LinearWeights(
-            words, bias, outputs, activation, weight.bits, weight.group_size, is_fp8
-        )
+        packed = LinearWeights(words, bias, outputs, activation, weight.bits, weight.group_size)
+        if isinstance(weight, Fp8Weight):
+            return replace(packed, is_fp8=True, fp8_activations=weight.fp8_activations)
+        return packed
 
     def linear(
         self,
@@ -312,7 +312,7 @@ class GpuBackend(Backend):
 def _gemm(x: Tensor, weights: LinearWeights, dtype: torch.dtype) -> Tensor:
     """If `dtype` is float32, as for logits, the sums are not rounded to 16 bits on the way."""
     if weights.bits:
-        return quantized.quantized_gemm(_checked_rows(x), weights)
+        return quantized.quantized_gemm(_checked_rows(x), weights, dtype)
     if dtype is x.dtype:
         return functional.linear(x, weights.weight, weights.bias)
     if x.is_cuda:

@@ -103,7 +103,10 @@ def _tile(x: Tensor, experts: LinearWeights, pairs: int, outputs: int) -> tuple[
         block_m, block_n, block_k = 64, 128, 128 // x.dtype.itemsize
     # An adapter's rank may be far narrower than a tile.
     block_n = min(block_n, max(_SMALLEST_DOT, next_power_of_2(outputs)))
-    block_k = min(block_k, max(_SMALLEST_DOT, next_power_of_2(x.shape[1])))
+    if x.shape[1] < _SMALLEST_DOT:  # Such inputs are read one by one, which takes many registers.
+        block_n = min(block_n, 64)
+    if not experts.bits:
+        block_k = min(block_k, max(_SMALLEST_DOT, next_power_of_2(x.shape[1])))
     return block_m, block_n, block_k
 
 

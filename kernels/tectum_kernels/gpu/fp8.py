@@ -17,7 +17,7 @@ def as_codes(tensor: Tensor) -> Tensor:
 
 
 @triton.constexpr_function
-def _device_decodes() -> bool:
+def _device_has_fp8() -> bool:
     # The interpreter's own conversion would make NaN a number.
     return not triton.knobs.runtime.interpret and cuda_capability_geq(8, 9)
 
@@ -25,7 +25,7 @@ def _device_decodes() -> bool:
 @triton.jit
 def decode_fp8(codes):
     """As float16, which holds every value exactly."""
-    if _device_decodes():
+    if _device_has_fp8():
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
         wide = codes.to(tl.uint16)
@@ -39,6 +39,29 @@ def decode_fp8(codes):
 @triton.jit
 def encode_fp8(values):
     """The nearest codes, with ties to even. What is beyond 448 becomes 448, and NaN stays NaN."""
+    if _device_has_fp8():
+        codes = values.to(tl.float32).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        codes = _encode_by_bits(values)
+    return codes
+
+
+@triton.jit
+def dot_fp8(left, right, left_mask, right_mask):
+    """The float32 product of two tiles, given as pointers to their codes."""
+    if _device_has_fp8():
+        # Tiles that are loaded as FP8 go from shared memory straight to the matrix units.
+        fp8_pointer: tl.constexpr = tl.pointer_type(tl.float8e4nv)
+        left = tl.load(left.to(fp8_pointer), left_mask, 0.0)
+        right = tl.load(right.to(fp8_pointer), right_mask, 0.0)
+    else:
+        left = decode_fp8(tl.load(left, left_mask, 0))
+        right = decode_fp8(tl.load(right, right_mask, 0))
+    return tl.dot(left, right)
+
+
+@triton.jit
+def _encode_by_bits(values):
     bits = values.to(tl.float32).to(tl.int32, bitcast=True)
     unsigned = bits & 0x7FFFFFFF
     magnitude = tl.minimum(unsigned, 0x43E00000)  # The bits of 448.

@@ -14,6 +14,7 @@ from tectum.models.quantization.methods import method_of
 from tectum.models.registry import RegisteredModel
 from tectum_kernels import Activation
 from tectum_kernels.cpu import CpuBackend
+from tectum_kernels.gpu import GpuBackend
 from tests.support import fine_tunes, tiny_families, tiny_gemmas
 from tests.support.gptqmodel_writer import gptqmodel
 from tests.support.in_process import InProcess
@@ -174,6 +175,22 @@ def test_what_gptqmodel_writes(tmp_path, settings):
 
 def loader_of(folder, dtype=torch.float32, ranks=ALONE):
     return Loader(stored(folder), CpuBackend(dtype), method_of(Checkpoint(folder)), ranks)
+
+
+@pytest.mark.parametrize(
+    ("write", "is_w8a8"),
+    [
+        (block_fp8, True),
+        (compressed(fp8("channel")), True),
+        (compressed(fp8("channel") | {"input_activations": None}), False),
+    ],
+)
+def test_only_a_w8a8_checkpoint_lets_a_gpu_round_activations(tiny, tmp_path, write, is_w8a8):
+    folder, _ = write(tiny("qwen2"), tmp_path)
+    backend = GpuBackend(torch.bfloat16, torch.device("meta"))
+    loader = Loader(stored(folder), backend, method_of(Checkpoint(folder)))
+    layer = loader.linear({"model.layers.0.mlp.down_proj": 64}, 96, bias=False)
+    assert layer.weights.fp8_activations == is_w8a8
 
 
 def test_more_ranks_than_groups_split_an_mlp_and_a_shared_expert(tiny, tmp_path, monkeypatch):

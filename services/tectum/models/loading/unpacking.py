@@ -106,10 +106,11 @@ def _floats(shards: Sequence[LayerShard], inputs: slice, *dtypes: torch.dtype) -
 
 def _fp8(shards: Sequence[LayerShard], inputs: range) -> Fp8Weight:
     values = _floats(shards, slice(inputs.start, inputs.stop), torch.float8_e4m3fn)
-    scales = []
+    scales, fp8_activations = [], True
     for shard in shards:
         layer, layout = shard.layer, shard.layout
         assert isinstance(layout, Fp8Layout)
+        fp8_activations &= layout.fp8_activations
         height, width = layout.block
         is_one_group = inputs[0] // width == inputs[-1] // width
         # A shard that starts inside a block gets smaller groups, of which none crosses an edge.
@@ -123,7 +124,7 @@ def _fp8(shards: Sequence[LayerShard], inputs: range) -> Fp8Weight:
         blocks = stored.reshape(ceil_div(layer.outputs, height), -1)
         columns = torch.arange(inputs.start, inputs.stop, group_size) // width
         scales.append(blocks[:, columns].float()[shard.rows // height])
-    return Fp8Weight(values, stacked(scales), group_size)
+    return Fp8Weight(values, stacked(scales), group_size, fp8_activations)
 
 
 def _int4(

@@ -50,8 +50,8 @@ def open_weights(
     )
     if method and ranks.rank == 0 and not for_tower:
         logger.info(
-            "quantization: %s. Activations stay in %s, so any scales that the checkpoint has for "
-            "them or for the KV cache are not used",
+            "quantization: %s. The checkpoint's scales for activations and the KV cache are not "
+            "used. Activations stay in %s, except in W8A8 prefills on FP8 matrix units",
             method.name,
             identity.dtype,
         )

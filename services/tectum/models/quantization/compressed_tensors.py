@@ -31,6 +31,8 @@ class CompressedTensors(QuantizationMethod):
         require(require_table(config, "sparsity_config"), "format", "dense", default="dense")
         self._int4_schemes: list[tuple[ScaleBlock, Config]] = []
         self._fp8_blocks: list[ScaleBlock] = []
+        # A layer's tensors do not tell its group, so every FP8 group must be W8A8 for any to be.
+        self._fp8_activations = True
         groups = require_table(config, "config_groups")
         for group in (require_table(groups, name) for name in groups):
             # A group without weights quantizes only activations, or the KV cache.
@@ -40,11 +42,13 @@ class CompressedTensors(QuantizationMethod):
                     self._int4_schemes.append((_int4_block(weights), weights))
                 else:
                     self._fp8_blocks.append(_fp8_block(weights))
+                    self._fp8_activations &= _has_fp8_activations(group)
         self.blocks = [block for block, _ in self._int4_schemes] + self._fp8_blocks
 
     def layout(self, layer: LayerTensors) -> WeightLayout:
         if not layer.has("weight_packed"):
-            return Fp8Layout("weight_scale", fitting_block(layer, "weight_scale", self._fp8_blocks))
+            block = fitting_block(layer, "weight_scale", self._fp8_blocks)
+            return Fp8Layout("weight_scale", block, self._fp8_activations)
         _, group_size = fitting_block(layer, "weight_scale", (b for b, _ in self._int4_schemes))
         # A tensor that every scheme has is asked for even if it is missing, which is then refused.
         schemes = [weights for _, weights in self._int4_schemes]
@@ -80,6 +84,13 @@ def _fp8_block(weights: Config) -> ScaleBlock:
         case "group":
             return require_fp8_block("the block of a group", [1, weights.get("group_size")])
     return require_fp8_block("block_structure", weights.get("block_structure"))
+
+
+def _has_fp8_activations(group: Config) -> bool:
+    activations = group.get("input_activations")
+    if not isinstance(activations, dict):
+        return False
+    return activations.get("type") == "float" and activations.get("num_bits", 8) == 8
 
 
 def _strategy(weights: Config, *supported: str) -> str:

@@ -30,4 +30,5 @@ class Fp8(QuantizationMethod):
 
     def layout(self, layer: LayerTensors) -> Fp8Layout:
         scales = next(filter(layer.has, self.packed_parts))
-        return Fp8Layout(scales, fitting_block(layer, scales, self.blocks))
+        # Both of its activation schemes, static and dynamic, are W8A8.
+        return Fp8Layout(scales, fitting_block(layer, scales, self.blocks), fp8_activations=True)

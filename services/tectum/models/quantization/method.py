@@ -49,6 +49,7 @@ class Fp8Layout:
 
     scales: str
     block: ScaleBlock
+    fp8_activations: bool = False  # Whether the checkpoint's scheme rounds the layer's input too.
 
     @property
     def group_size(self) -> int:
