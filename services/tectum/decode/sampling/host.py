@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tectum.decode.engine.runner_api import RunnerOutput, SamplingState
 from tectum.decode.sampling.logits_processors import apply_logits_processors
-from tectum.protocol.digest import digest
+from tectum.decode.sampling.random_numbers import stream_key, uniforms
 from tectum.protocol.sampling import Sampling, Token
 
 
@@ -22,12 +22,6 @@ def sample(logits: NDArray[np.float32], state: SamplingState) -> RunnerOutput:
         return RunnerOutput(tokens=_draw(row, state, range(state.choice, state.choice + 1)))
     except FloatingPointError as error:
         return RunnerOutput(error=error)
-
-
-def uniform(seed: int, choice: int, position: int) -> float:
-    """A number in [0, 1) that depends on nothing else, so a resumed request draws it again."""
-    bits = digest(seed.to_bytes(8), choice.to_bytes(8), position.to_bytes(8))
-    return (int.from_bytes(bits[:8]) >> 11) / 2**53  # A double has 53 bits of precision.
 
 
 class LogitsRow:
@@ -104,7 +98,8 @@ def _draw(row: LogitsRow, state: SamplingState, choices: range) -> tuple[Token, 
         token_ids = [processed.argmax for _ in choices]
     else:
         cdf = np.cumsum(processed.weights(sampling))
-        points = [uniform(sampling.seed, choice, state.position) * cdf[-1] for choice in choices]
+        keys = [stream_key(sampling.seed, choice) for choice in choices]
+        points = uniforms(keys, [state.position] * len(keys)) * cdf[-1]
         token_ids = np.searchsorted(cdf, points, side="right").tolist()
 
     if sampling.top_logprobs is None:
