@@ -68,15 +68,23 @@ class DecoderBatch:
     """The tokens of one step, a row for each, from any number of sequences end to end."""
 
     token_ids: Tensor
-    positions: NDArray[np.int32]  # [axes, rows]
+    positions: Tensor  # int32 [axes, rows]
     # Multimodal embeddings, each with the first of the rows whose tokens it replaces.
     media: Sequence[tuple[int, Tensor]]
     slot_mapping: Tensor  # Where each row's key and value go in the KV cache.
     attention: PagedBatch
-    adapters: AdapterRows = ()
+    adapters: AdapterRows = None
     cross: CrossBatch | None = None
     states: StateBatch | None = None  # Given if the model has recurrent layers.
     window: WindowBatch | None = None  # Given if the model has a sliding window.
+    # Given while the step is captured in pieces. It takes the arguments of `mix`.
+    between_pieces: Callable[[Mixer, int, Sequence[Tensor]], Tensor] | None = None
+
+    def mix(self, mixer: Mixer, width: int, *inputs: Tensor) -> Tensor:
+        """Run a mixer whose result is this wide. A piecewise graph leaves it out."""
+        if self.between_pieces:
+            return self.between_pieces(mixer, width, inputs)
+        return mixer(self, *inputs)
 
     def attention_in(self, cache: LayerCache) -> tuple[KvPages, Tensor, PagedBatch]:
         """A self-attention layer's pages, its slot mapping and its attention metadata."""
@@ -104,4 +112,4 @@ class DecoderBatch:
 
 
 def uploaded_rows(adapters: AdapterRows, transfers: Transfers) -> AdapterRows:
-    return [(name, transfers.upload(rows)) for name, rows in adapters]
+    return adapters.moved(transfers.upload) if adapters else None

@@ -28,6 +28,10 @@ class Decoder(ABC):
         self.ranks = loader.ranks
         # If false, embed_tokens stands in for it, and the logits mean nothing.
         self.has_lm_head = spec.tied_embeddings or loader.has_layer(_lm_head_name(loader))
+        self.adapter_ids = {adapter.name: index for index, adapter in enumerate(loader.adapters)}
+        self.expert_adapters = [each.name for each in loader.adapters if each.changes_experts]
+        rotaries = [spec.rotary, spec.sliding_window.rotary if spec.sliding_window else None]
+        self._rotaries = [RotaryEmbedding(rotary, self.backend) for rotary in rotaries if rotary]
 
     def __call__(self, batch: DecoderBatch, cache: Sequence[LayerCache]) -> Tensor:
         """Write the rows' keys, values and states, and return the residual stream at its end."""

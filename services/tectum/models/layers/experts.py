@@ -58,7 +58,7 @@ class MixtureOfExperts:
             loader, f"{name}.experts", hidden_size, spec
         )
 
-    def add_to(self, residual: Tensor, x: Tensor, adapters: AdapterRows = ()) -> None:
+    def add_to(self, residual: Tensor, x: Tensor, adapters: AdapterRows = None) -> None:
         if self._ranks.count == 1:
             self._add_own_part(residual, x, adapters)
             return

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tectum_kernels import Backend, LinearWeights, Routing
+from tectum_kernels import Backend, LinearWeights, LoraBatch, Loras, Routing
 
-# Each LoRA adapter in a batch, with the indices of the rows that use it.
-AdapterRows = Sequence[tuple[str, Tensor]]
+AdapterRows = LoraBatch | None  # None if no row of the batch has an adapter.
 # The inputs of a weight of zeros, which is there only for the bias and activation that follow it.
 IDLE_INPUTS = 16
 
@@ -18,8 +17,7 @@ IDLE_INPUTS = 16
 class Linear:
     backend: Backend
     weights: LinearWeights
-    # The A and B matrices of each adapter, by its name. B includes the scaling.
-    loras: Mapping[str, tuple[LinearWeights, LinearWeights]] = field(default_factory=dict)
+    loras: Loras | None = None
     # With tensor parallelism, what makes this rank's float32 result into the whole one: all_reduce
     # for a row-parallel layer, and all_gather for the lm_head.
     collective: Callable[[Tensor], Tensor] | None = None
@@ -30,7 +28,7 @@ class Linear:
     parts: Sequence["Linear"] = ()
 
     def __call__(
-        self, x: Tensor, adapters: AdapterRows = (), dtype: torch.dtype | None = None
+        self, x: Tensor, adapters: AdapterRows = None, dtype: torch.dtype | None = None
     ) -> Tensor:
         addend, x = self._addend(x, adapters), self._gathered(x)
         if self.collective:
@@ -38,7 +36,7 @@ class Linear:
             return self.collective(part).to(dtype or self.backend.dtype)
         return self.backend.linear(x, self.weights, dtype, addend)
 
-    def add_to(self, residual: Tensor, x: Tensor, adapters: AdapterRows = ()) -> None:
+    def add_to(self, residual: Tensor, x: Tensor, adapters: AdapterRows = None) -> None:
         if self.collective:
             residual += self(x, adapters, torch.float32)
         else:
@@ -49,7 +47,7 @@ class Linear:
         return x if self.features is None else self.backend.copy(x, self.features)
 
     def _addend(self, x: Tensor, adapters: AdapterRows) -> Tensor | None:
-        addend = self._lora_delta(x, adapters)
+        addend = self.loras(x, adapters) if adapters and self.loras else None
         if self.parts:
             widths = [part.weights.out_features for part in self.parts]
             if addend is None:
@@ -58,18 +56,6 @@ class Linear:
                 part.add_to(columns, x)
         return addend
 
-    def _lora_delta(self, x: Tensor, adapters: AdapterRows) -> Tensor | None:
-        """x @ A.T @ B.T. It is exactly zero in rows with no adapter, so they keep their bits."""
-        delta = None
-        for name, rows in adapters:
-            if name in self.loras:
-                lora_a, lora_b = self.loras[name]
-                if delta is None:
-                    delta = x.new_zeros(len(x), lora_b.out_features, dtype=torch.float32)
-                low_rank = self.backend.linear(x[rows], lora_a)
-                delta[rows] = self.backend.linear(low_rank, lora_b, torch.float32)
-        return delta
-
 
 @dataclass(frozen=True, slots=True)
 class GroupedLinear:
@@ -77,8 +63,9 @@ class GroupedLinear:
 
     backend: Backend
     weights: LinearWeights
-    # These three are as in `Linear`, for each expert. `features` is int64 [experts, columns].
-    loras: Mapping[str, tuple[LinearWeights, LinearWeights]] = field(default_factory=dict)
+    # The A and B matrices of each expert, by the adapter's id. B includes the scaling.
+    loras: Mapping[int, tuple[LinearWeights, LinearWeights]] = field(default_factory=dict)
+    # These two are as in `Linear`, for each expert. `features` is int64 [experts, columns].
     features: Tensor | None = None
     parts: Sequence["GroupedLinear"] = ()
 
@@ -105,15 +92,18 @@ class GroupedLinear:
         delta = self._lora_delta(x, routing.expert_ids, adapters)
         if not self.parts:
             return delta
-        joined = torch.cat([part(x, routing, (), torch.float32) for part in self.parts], dim=1)
+        joined = torch.cat([part(x, routing, None, torch.float32) for part in self.parts], dim=1)
         return joined if delta is None else joined + delta
 
     def _lora_delta(self, x: Tensor, expert_ids: Tensor, adapters: AdapterRows) -> Tensor | None:
+        # A step is captured only if none of its adapters changes the experts.
+        if adapters is None or adapters.rows is None:
+            return None
         delta = None
         tokens, top_k = expert_ids.shape
-        for name, rows in adapters:
-            if name in self.loras:
-                lora_a, lora_b = self.loras[name]
+        for adapter_id, rows in adapters.rows:
+            if adapter_id in self.loras:
+                lora_a, lora_b = self.loras[adapter_id]
                 if delta is None:
                     delta = x.new_zeros(tokens, top_k, lora_b.out_features, dtype=torch.float32)
                 own_ids = expert_ids[rows]

@@ -39,11 +39,11 @@ class Mlp:
         self._down_proj = loader.linear({down: outputs}, intermediate, bias=bias, input_shard=shard)
 
     def __call__(
-        self, x: Tensor, adapters: AdapterRows = (), dtype: torch.dtype | None = None
+        self, x: Tensor, adapters: AdapterRows = None, dtype: torch.dtype | None = None
     ) -> Tensor:
         return self._down_proj(self._up_proj(x, adapters), adapters, dtype)
 
-    def add_to(self, residual: Tensor, x: Tensor, adapters: AdapterRows = ()) -> None:
+    def add_to(self, residual: Tensor, x: Tensor, adapters: AdapterRows = None) -> None:
         self._down_proj.add_to(residual, self._up_proj(x, adapters), adapters)
 
 

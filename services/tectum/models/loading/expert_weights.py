@@ -80,12 +80,12 @@ def load_experts(
         backend = loader.backend
         product = _fused_product(loader, experts, projection)
         loras = {}
-        for adapter in loader.adapters:
+        for adapter_id, adapter in enumerate(loader.adapters):
             if matrices := adapter.claim_experts(
                 name, spec.count, projection.stack, projection.outputs, projection.inputs
             ):
                 lora_a, lora_b = matrices
-                loras[adapter.name] = (
+                loras[adapter_id] = (
                     backend.pack_experts(lora_a[..., projection.input_shard], spec.count),
                     backend.pack_experts(map(projection.own_rows, lora_b), spec.count),
                 )

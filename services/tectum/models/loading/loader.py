@@ -136,14 +136,12 @@ class Loader:
                 parts=[self._product([layer], input_shard) for layer in layers],
             )
 
-        loras = {}
-        for adapter in self.adapters:
-            if matrices := adapter.claim(outputs, inputs):
-                lora_a, lora_b = matrices
-                loras[adapter.name] = (
-                    backend.pack(lora_a[:, input_shard]),
-                    backend.pack(own_outputs(outputs, shards, lora_b)),
-                )
+        claimed = [adapter.claim(outputs, inputs) for adapter in self.adapters]
+        factors = [
+            pair and (pair[0][:, input_shard], own_outputs(outputs, shards, pair[1]))
+            for pair in claimed
+        ]
+        loras = backend.pack_loras(factors) if any(factors) else None
         collective = self.ranks.all_reduce if is_row_parallel else None
         return replace(product, loras=loras, collective=collective)
 

@@ -12,12 +12,11 @@ from tectum.models.loading.checkpoint import ADAPTER_WEIGHT_FILES, Checkpoint, f
 from tectum.models.loading.lora_config import why_not_plain
 from tectum.models.loading.tensor_files import TensorFiles
 from tectum.runtime.errors import StartupError
+from tectum_kernels.lora import Factors
 
 # Each release of transformers has put the decoder's layers under another prefix.
 _DECODER_LAYER = re.compile(r"(?:(?:model|language_model|text_model|decoder)\.)*(layers\.\d+\..+)")
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-
-Factors = tuple[Tensor, Tensor]  # LoRA's A and B.
 
 
 class LoraAdapter:
@@ -41,6 +40,7 @@ class LoraAdapter:
             self._unclaimed[layer[1]] = lora[1]
         if not self._unclaimed:
             raise self._refusal("it has no weights")
+        self.changes_experts = any("experts" in layer.split(".") for layer in self._unclaimed)
 
     def claim(self, outputs: Mapping[str, int], inputs: int) -> Factors | None:
         """The A and B matrices for layers that are fused into one, or None if none is adapted."""
