@@ -1,5 +1,7 @@
 """Causal self-attention over the paged KV cache."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,15 +17,25 @@ from tectum_kernels import Backend
 CosSin = tuple[Tensor, Tensor]
 
 
+class RotaryEmbedding:
+    """The cosine and the sine of each row and frequency, from int32 positions of [axes, rows]."""
+
+    def __init__(self, spec: RotarySpec, backend: Backend) -> None:
+        self._backend = backend
+        self._amplitude = spec.amplitude
+        self._frequencies = backend.transfers.upload(torch.tensor(spec.frequencies))
+        self._axes = backend.transfers.upload(torch.tensor(spec.axis_of_frequency).int())
+
+    def __call__(self, positions: Tensor) -> CosSin:
+        return self._backend.rotary_cos_sin(
+            positions, self._frequencies, self._axes, self._amplitude
+        )
+
+
 def rotary_cos_sin(spec: RotarySpec, positions: NDArray[np.int32], backend: Backend) -> CosSin:
-    """The rotary embedding's cosine and sine, for each row and frequency."""
-    angles = positions[spec.axis_of_frequency].T.astype(np.float32) * spec.frequencies
-    # numpy's float32 cosine may differ in its last bit between a SIMD loop's body and its tail, so
-    # a row's bits would depend on its place in the batch. Rounding from float64 hides that.
-    wide = angles.astype(np.float64, order="C")
-    cos = torch.from_numpy(spec.amplitude * np.cos(wide)).float()
-    sin = torch.from_numpy(spec.amplitude * np.sin(wide)).float()
-    return backend.transfers.upload(cos), backend.transfers.upload(sin)
+    """The same for positions that are on the host."""
+    on_host = torch.from_numpy(np.ascontiguousarray(positions, np.int32))
+    return RotaryEmbedding(spec, backend)(backend.transfers.upload(on_host))
 
 
 def qk_norms(loader: Loader, name: str, spec: DecoderSpec) -> tuple[Norm, Norm]:
@@ -115,26 +127,39 @@ class SelfAttention:
     def _attend(
         self, x: Tensor, batch: DecoderBatch, cos_sin: CosSin | None, cache: LayerCache
     ) -> Tensor:
-        pages, slot_mapping, attention = batch.attention_in(cache)
         backend, spec = self._backend, self._spec
-        queries, *rest = self._qkv_proj(x, batch.adapters).split_with_sizes(self._widths, 1)
+        fused = self._qkv_proj(x, batch.adapters)
+        queries, *rest = fused.split_with_sizes(self._widths, 1)
         gates = rest.pop(0) if spec.gated_attention else None
-        self._norm_and_rotate(queries, self._q_norm, cos_sin)
-        if not self._shares_kv:
+        if self._q_norm:
+            self._q_norm.per_head(queries)
+        if self._shares_kv:
+            self._rotate(queries, cos_sin)
+        else:
             keys = rest[0]
             values = backend.copy(keys) if spec.keys_as_values else rest[1]
-            self._norm_and_rotate(keys, self._k_norm, cos_sin)
+            if self._k_norm:
+                self._k_norm.per_head(keys)
+            if gates is None:  # The keys then lie right after the queries, so one call turns both.
+                both = sum(self._widths[:2])
+                self._rotate(fused.split_with_sizes([both, fused.shape[1] - both], 1)[0], cos_sin)
+            else:
+                self._rotate(queries, cos_sin)
+                self._rotate(keys, cos_sin)
             if self._v_norm_weight is not None:
                 backend.norm_heads(values, self._v_norm_weight, spec.norm_epsilon)
+            pages, slot_mapping, _ = batch.attention_in(cache)
             backend.write_cache(keys, values, slot_mapping, pages)
-        attended = backend.paged_attention(queries, pages, attention)
+        attended = batch.mix(partial(self._paged_attention, cache), queries.shape[1], queries)
         if gates is not None:
             backend.sigmoid_gate(attended, gates)
         return attended
 
-    def _norm_and_rotate(self, x: Tensor, norm: Norm | None, cos_sin: CosSin | None) -> None:
-        if norm:
-            norm.per_head(x)
+    def _paged_attention(self, cache: LayerCache, batch: DecoderBatch, queries: Tensor) -> Tensor:
+        pages, _, attention = batch.attention_in(cache)
+        return self._backend.paged_attention(queries, pages, attention)
+
+    def _rotate(self, x: Tensor, cos_sin: CosSin | None) -> None:
         if cos_sin and self._is_partial:
             self._backend.partial_rotary(x, *cos_sin, self._spec.head_size)
         elif cos_sin:

@@ -1,10 +1,8 @@
 """What a decoder is given for one step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tectum.models.layers.linear import AdapterRows
@@ -63,6 +61,11 @@ class CrossBatch:
         )
 
 
+# The part of a layer that reads where the batch's sequences begin and end, such as attention. It
+# is given the batch and then tensors of rows, and returns one more of them.
+Mixer = Callable[..., Tensor]
+
+
 @dataclass(frozen=True, slots=True)
 class DecoderBatch:
     """The tokens of one step, a row for each, from any number of sequences end to end."""
@@ -100,7 +103,7 @@ class DecoderBatch:
         upload = transfers.upload
         return DecoderBatch(
             upload(self.token_ids),
-            self.positions,
+            upload(self.positions),
             [(row, transfers.upload_aside(embeddings)) for row, embeddings in self.media],
             upload(self.slot_mapping),
             self.attention.moved(upload),

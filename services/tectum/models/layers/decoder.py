@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tectum.models.layers.attention import CosSin, SelfAttention, rotary_cos_sin
+from tectum.models.layers.attention import CosSin, RotaryEmbedding, SelfAttention
 from tectum.models.layers.batch import DecoderBatch, LayerCache
 from tectum.models.layers.cross_attention import CrossAttentionLayer
 from tectum.models.layers.delta_net import GatedDeltaNet
@@ -44,13 +44,7 @@ class Decoder(ABC):
 
         By default that is cos and sin, and then those of the sliding layers if there are any.
         """
-        rotary, window = self.spec.rotary, self.spec.sliding_window
-        inputs: list[Tensor] = []
-        if rotary:
-            inputs += rotary_cos_sin(rotary, batch.positions, self.backend)
-        if window:
-            inputs += rotary_cos_sin(window.rotary, batch.positions, self.backend)
-        return inputs
+        return [table for rotary in self._rotaries for table in rotary(batch.positions)]
 
     def cos_sin_by_layer(self, row_inputs: Sequence[Tensor]) -> list[CosSin]:
         """Each layer's pair, from inputs that start with those of the default `row_inputs`."""

@@ -1,5 +1,6 @@
 """Gated DeltaNet: linear attention, whose memory of a sequence is a state of fixed size."""
 
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -58,20 +59,24 @@ class GatedDeltaNet:
 
     def add_to(self, residual: Tensor, x: Tensor, batch: DecoderBatch, state: LayerCache) -> None:
         assert isinstance(state, LayerState)
-        assert batch.states
-        backend = self._backend
         qkv, gate, b, a = (
             part
             for in_proj, widths in self._in_projs
             for part in in_proj(x, batch.adapters).split_with_sizes(widths, 1)
         )
-        mixed = backend.causal_conv1d(qkv, self._conv, state.conv, batch.states)
-        queries, keys, values = mixed.split_with_sizes(self._qkv_widths, 1)
-        recalled = backend.gated_delta_rule(
-            queries, keys, values, a, b, self._rule, state.delta, batch.states
-        )
+        recalled = batch.mix(partial(self._recall, state), gate.shape[1], qkv, a, b)
         self._norm.per_head_gated(recalled, gate)
         self._out_proj.add_to(residual, recalled, batch.adapters)
+
+    def _recall(
+        self, state: LayerState, batch: DecoderBatch, qkv: Tensor, a: Tensor, b: Tensor
+    ) -> Tensor:
+        assert batch.states
+        mixed = self._backend.causal_conv1d(qkv, self._conv, state.conv, batch.states)
+        queries, keys, values = mixed.split_with_sizes(self._qkv_widths, 1)
+        return self._backend.gated_delta_rule(
+            queries, keys, values, a, b, self._rule, state.delta, batch.states
+        )
 
 
 def _fused_where_possible(

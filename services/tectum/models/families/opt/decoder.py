@@ -67,8 +67,7 @@ class OptDecoder(Decoder):
         self._norm = _norm(loader, f"{name}.final_layer_norm", spec) if spec.final_norm else None
 
     def embed(self, batch: DecoderBatch) -> Tensor:
-        rows = torch.from_numpy(batch.positions[0] + _UNUSED_POSITIONS)
-        residual = self._positions[self.backend.transfers.upload(rows)]
+        residual = self._positions[batch.positions[0] + _UNUSED_POSITIONS]
         tokens = self._embed_tokens[batch.token_ids]
         residual += self._project_in(tokens, dtype=torch.float32) if self._project_in else tokens
         return residual
