@@ -15,7 +15,15 @@ from zlib import crc32
 import numpy as np
 
 from tectum.decode.engine.beam_search import BeamSearch
-from tectum.decode.engine.runner_api import CopyKind, CrossKeysInput, RunnerOutput, SamplingState
+from tectum.decode.engine.runner_api import (
+    NO_CONTINUATIONS,
+    CopyKind,
+    CrossKeysInput,
+    RunnerOutput,
+    SamplingState,
+    StateTables,
+    StepOutput,
+)
 from tectum.protocol.plan import OPEN_END, CrossSpan
 from tectum.protocol.sampling import ChoiceToken, Token, finish_after
 from tectum.runtime.arithmetic import ceil_div
@@ -55,7 +63,10 @@ def draw(hidden, state, choice):
     if state.grammar_mask is not None:
         allowed = np.flatnonzero(state.grammar_mask).tolist()
     number = hash((hidden, state.sampling.seed, choice, state.position, state.output_token_ids))
-    return token_after(hidden, allowed[number % len(allowed)])
+    token = token_after(hidden, allowed[number % len(allowed)])
+    # A logprob shows a wrong slot far more surely than an id does, and a bare id takes the engine's
+    # short cut. So both are drawn.
+    return token if state.position % 2 else Token(token.id)
 
 
 def ranked(hidden):
@@ -117,6 +128,7 @@ class FakeRunner:
     def __init__(self, limits):
         self.limits, self.block_size = limits, limits.block_size
         self.memory, self.swap = {}, {}
+        self._last_step = []
 
     def copy_blocks(self, copy):
         source = self.swap if copy.kind is CopyKind.SWAP_IN else self.memory
@@ -124,7 +136,45 @@ class FakeRunner:
         contents = [list(self._block(source, block)) for block in copy.sources]
         target.update(zip(copy.targets, contents, strict=True))
 
-    def execute_model(self, inputs):
+    def execute_model(self, inputs, continuations=NO_CONTINUATIONS):
+        count = len(continuations.places)
+        inputs = [*(self._continued(continuations, index) for index in range(count)), *inputs]
+        self._last_step = []
+        outputs = self._run(inputs)
+        self._last_step = list(zip(inputs, outputs, strict=True))
+        token_ids = [output.tokens[0].id if output.tokens else 0 for output in outputs[:count]]
+        details = {
+            index: output
+            for index, output in enumerate(outputs[:count])
+            if output.error or output.tokens[0] != Token(token_ids[index])
+        }
+        return StepOutput(outputs[count:], token_ids, details)
+
+    def _continued(self, continuations, index):
+        """The whole input, from nothing but what a real runner has."""
+        last, output = self._last_step[continuations.places[index]]
+        assert last.can_continue
+        state, token_id = last.sample, output.tokens[0].id
+        return replace(
+            last,
+            start=last.end,
+            token_ids=(token_id,),
+            positions=tuple((axis[-1] + 1,) for axis in last.positions),
+            block_table=(
+                *last.block_table[: last.end // self.block_size],
+                continuations.blocks[index],
+            ),
+            state=last.state and StateTables(last.state.target, last.state.source, True),
+            window=continuations.windows.get(index, last.window),
+            sample=replace(
+                state,
+                position=state.position + 1,
+                output_token_ids=(*state.output_token_ids, token_id) * state.sampling.has_penalties,
+                grammar_mask=continuations.grammar_masks.get(index),
+            ),
+        )
+
+    def _run(self, inputs):
         for item in inputs:
             if isinstance(item, CrossKeysInput):
                 self._write_cross_keys(item)

@@ -60,8 +60,9 @@ class WeightedRunner(FakeRunner):
         super().__init__(limits)
         self.variant = variant
 
-    def execute_model(self, inputs):
-        return super().execute_model([replace(item, adapter=self.variant) for item in inputs])
+    def execute_model(self, inputs, continuations):
+        inputs = [replace(item, adapter=self.variant) for item in inputs]
+        return super().execute_model(inputs, continuations)
 
 
 class SimulatedDecoder(SimulatedService):

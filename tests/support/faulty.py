@@ -28,7 +28,7 @@ def set_fault(file, name):
 
 
 def with_faults(method):
-    def wrapped(self, work):
+    def wrapped(self, *work):
         while fault() == "wedge":
             time.sleep(0.01)
         if fault() == "wedge the next":
@@ -37,7 +37,7 @@ def with_faults(method):
             raise RuntimeError("a broken step")
         if (slow := fault()).startswith("slow"):  # Read once: the test may clear it meanwhile.
             time.sleep(float(slow.split()[1]))
-        return method(self, work)
+        return method(self, *work)
 
     return wrapped
 

@@ -17,8 +17,8 @@ def contents(value):
         return [contents(item) for item in value]
     if isinstance(value, np.ndarray):
         return value.tolist()
-    if isinstance(value, dict):  # A request's logit_bias.
-        return dict(value)
+    if isinstance(value, dict):
+        return {key: contents(item) for key, item in value.items()}
     assert isinstance(value, int | float | str | bytes | frozenset | None), type(value)
     return value
 
@@ -27,9 +27,9 @@ def test_no_input_holds_live_state_or_changes_after_its_step():
     harness = Harness(max_num_batched_tokens=7)
     seen, execute_model = [], harness.runner.execute_model
 
-    def record(inputs):
-        seen.extend((item, contents(item)) for item in inputs)
-        return execute_model(inputs)
+    def record(inputs, continuations):
+        seen.extend((item, contents(item)) for item in [*inputs, continuations])
+        return execute_model(inputs, continuations)
 
     harness.runner.execute_model = record
     harness.add(plan_of(text(3), unit("a"), text(2)), 9, n=2, repetition_penalty=2)
@@ -37,5 +37,21 @@ def test_no_input_holds_live_state_or_changes_after_its_step():
     harness.add(plan_of(text(5, 2)), n=2, use_beam_search=True)
     harness.engine.set_grammar(harness.add(plan_of(text(2, 3)), grammar="any"), {0: FakeMatcher()})
     harness.finish()
-    assert {type(item).__name__ for item, _ in seen} == {"SequenceInput", "CrossKeysInput"}
+    kinds = {type(item).__name__ for item, _ in seen}
+    assert kinds == {"SequenceInput", "CrossKeysInput", "Continuations"}
     assert [contents(item) for item, _ in seen] == [then for _, then in seen]
+
+
+def test_after_its_first_decode_a_sequence_is_only_continued():
+    harness = Harness()
+    steps, execute_model = [], harness.runner.execute_model
+
+    def record(inputs, continuations):
+        steps.append((len(inputs), len(continuations.places)))
+        return execute_model(inputs, continuations)
+
+    harness.runner.execute_model = record
+    harness.add(plan_of(text(9)), 12, repetition_penalty=2)
+    harness.add(plan_of(text(6, 1)), 12, n=2)
+    harness.finish()
+    assert steps == [(2, 0), (3, 0), *[(0, 3)] * 10]

@@ -56,6 +56,8 @@ class KvCacheManager:
     def commit(self, request: Request, sequence: Sequence, end: int) -> None:
         """Record that the rows before `end` are written, and offer them to later prompts."""
         sequence.num_computed_tokens = end
+        if len(self._groups) == 1 and sequence.num_cached_blocks == end // self.block_size:
+            return  # Full attention has nothing to do until a block is full.
         for group in self._groups:
             group.commit(request, sequence)
         sequence.num_cached_blocks = end // self.block_size

@@ -10,13 +10,13 @@ from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.config import EngineConfig
 from tectum.decode.engine.embedding_window import EmbeddingWindow
 from tectum.decode.engine.events import Ended, Event, Pooled, PromptLogprobs, Tokens
+from tectum.decode.engine.execution import Failures, StepExecution
 from tectum.decode.engine.output_processor import OutputProcessor
 from tectum.decode.engine.progress import ProgressTracker
 from tectum.decode.engine.request import GrammarMatcher, Request
-from tectum.decode.engine.runner_api import Embedding, Runner, RunnerInput, RunnerOutput
+from tectum.decode.engine.runner_api import Embedding, Runner, RunnerOutput
 from tectum.decode.engine.scheduler import Scheduler
 from tectum.decode.engine.step import Chunk, Step, Work
-from tectum.decode.engine.step_inputs import runner_input
 from tectum.decode.engine.wait_reasons import REMEDIES
 from tectum.runtime.errors import (
     Overloaded,
@@ -46,6 +46,7 @@ class Engine:
         self.prompt_tokens = {"hit": 0, "miss": 0}
         self._output_processor = OutputProcessor(self.scheduler, self.kv)
         self._runner = runner
+        self._execution = StepExecution(runner, limits)
         self._clock = clock
         self._emit = emit
         self._live: dict[int, Request] = {}
@@ -172,13 +173,9 @@ class Engine:
             except Exception as error:
                 step.failures.append((request, error))
                 step.work.pop(request, None)
-        inputs = {}
-        for request, chunks in step.work.items():
-            try:
-                inputs[request] = [runner_input(request, chunk) for chunk in chunks]
-            except Exception as error:
-                step.failures.append((request, error))
-        for request, outputs in self._execute(inputs, step.failures).items():
+        results = self._execution.run(step.work, step.failures)
+        self._update_from_token_ids(results.token_ids, step.failures)
+        for request, outputs in results.outputs.items():
             try:
                 self._update_from_output(request, step.work[request], outputs)
             except Exception as error:
@@ -199,26 +196,20 @@ class Engine:
             self.window.ask_again()
             self._ask_again_at = now + ASK_AGAIN_SECONDS
 
-    def _execute(
-        self, inputs: dict[Request, list[RunnerInput]], failures: list[tuple[Request, Exception]]
-    ) -> dict[Request, list[RunnerOutput]]:
-        """Run a batch. If it fails, halve it until the requests at fault stand alone."""
-        if not inputs:
-            return {}
-        batch = [item for items in inputs.values() for item in items]
-        try:
-            outputs = iter(self._runner.execute_model(batch))
-        except Exception as error:
-            if len(inputs) == 1:
-                (request,) = inputs
+    def _update_from_token_ids(self, token_ids: dict[Request, int], failures: Failures) -> None:
+        self._progress.note_decodes(token_ids, self._clock())
+        max_unread = self.config.max_unread_tokens
+        for request, token_id in token_ids.items():
+            try:
+                tokens = self._output_processor.process_token_id(request, token_id)
+            except Exception as error:
                 failures.append((request, error))
-                return {}
-        else:
-            return {request: [next(outputs) for _ in items] for request, items in inputs.items()}
-        # The halves run outside the handler, whose traceback holds the failed batch's tensors.
-        pairs = list(inputs.items())
-        first, second = dict(pairs[: len(pairs) // 2]), dict(pairs[len(pairs) // 2 :])
-        return self._execute(first, failures) | self._execute(second, failures)
+                continue
+            self._emit(Tokens(request.id, tokens, request.cached_tokens))
+            request.unread_tokens += 1
+            request.paused = request.unread_tokens >= max_unread
+            if not request.sequences:
+                self._end(request, None)
 
     def _update_from_output(
         self, request: Request, chunks: Work, outputs: list[RunnerOutput]

@@ -27,7 +27,7 @@ class Settled:
     ticket: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A step makes hundreds, and a frozen one is three times as slow to make.
 class Tokens:
     request_id: int
     tokens: list[ChoiceToken]

@@ -1,11 +1,13 @@
 """Appends the runner's tokens to a request's sequences, and forks and finishes them."""
 
+from functools import lru_cache
+
 from tectum.decode.engine.beam_search import BeamSearch
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.request import Request, Sequence
 from tectum.decode.engine.runner_api import RunnerOutput
 from tectum.decode.engine.scheduler import Scheduler
-from tectum.protocol.sampling import ChoiceToken, finish_after
+from tectum.protocol.sampling import ChoiceToken, Token, finish_after
 
 
 class OutputProcessor:
@@ -22,6 +24,16 @@ class OutputProcessor:
                 beam.candidates = output.branches
             return self._extend_beams(request, request.beam_search)
         return self._extend_choices(request, sequences, outputs)
+
+    def process_token_id(self, request: Request, token_id: int) -> list[ChoiceToken]:
+        """`Scheduler.commit` and `process` in one, for a request's only sequence and a bare id."""
+        (sequence,) = request.sequences
+        self._kv.commit(request, sequence, sequence.length)
+        generated = len(sequence.output_token_ids) + 1
+        if sequence.matcher or finish_after(token_id, generated, request.sampling):
+            return self._extend_choices(request, [sequence], [RunnerOutput((Token(token_id),))])
+        request.append(sequence, token_id)
+        return [_unfinished(sequence.choice, token_id)]
 
     def _extend_choices(
         self, request: Request, sequences: list[Sequence], outputs: list[RunnerOutput]
@@ -64,3 +76,8 @@ class OutputProcessor:
             request.sequences.append(beam)
         self._kv.free(request, parents)
         return [] if survivors else search.results()
+
+
+@lru_cache(maxsize=2**16)  # Finding one takes a tenth of the time that making it does.
+def _unfinished(choice: int, token_id: int) -> ChoiceToken:
+    return ChoiceToken(choice, Token(token_id), None)

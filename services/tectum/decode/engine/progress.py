@@ -4,7 +4,7 @@ A request has moved if it has advanced itself, or if the thing that it waits for
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tectum.decode.engine.embedding_window import EmbeddingWindow
@@ -53,6 +53,12 @@ class ProgressTracker:
         """The request has had a part in a step."""
         self._steps_moved_at = now
         self.note_advance(request, now)
+
+    def note_decodes(self, requests: Iterable[Request], now: float) -> None:
+        """`note_work` for many at once. A request that decodes holds nothing in the window."""
+        for request in requests:
+            progress = self._requests[request]
+            progress.advanced_at = progress.moved_at = self._steps_moved_at = now
 
     def note_grammar(self, request: Request, now: float) -> None:
         self._grammars_moved_at = now

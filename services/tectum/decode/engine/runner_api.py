@@ -1,11 +1,14 @@
 """What the engine and the model runner exchange: vLLM's SchedulerOutput and ModelRunnerOutput.
 
 All of it is plain values. The runner never sees a live request, so it cannot change one, and a
-batch that has failed can be given to it again in halves.
+batch that has failed can be given to it again in halves. An input says all that there is to know of
+its sequence. A sequence that decodes in step after step is instead *continued*, with only what is
+new, so that a step's cost on the host does not grow with the context.
 """
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -119,6 +122,13 @@ class SequenceInput:
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
+    @property
+    def can_continue(self) -> bool:
+        """Whether the next step may have its next row among the `Continuations`."""
+        sample = self.sample
+        is_decode = sample is not None and sample.num_output_tokens > 0 and not sample.num_branches
+        return is_decode and (self.state is None or self.state.may_overwrite_source)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class CrossKeysInput:
@@ -133,6 +143,25 @@ class CrossKeysInput:
 RunnerInput = SequenceInput | CrossKeysInput
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Continuations:
+    """Sequences of the runner's last step that go on by one row: vLLM's CachedRequestData.
+
+    The row has the token that was sampled there, and the next position. The two states of a
+    recurrent layer change places. Each of these can be continued in its turn.
+    """
+
+    # Where each was in the last step, counting that step's continuations and then its inputs.
+    places: tuple[int, ...] = ()
+    blocks: tuple[int, ...] = ()  # The block of each one's row.
+    # The next two are by index. A window is given only with a row that begins a block.
+    windows: Mapping[int, WindowTable] = field(default_factory=dict)
+    grammar_masks: Mapping[int, NDArray[np.bool_]] = field(default_factory=dict)
+
+
+NO_CONTINUATIONS = Continuations()
+
+
 @dataclass(frozen=True, slots=True)
 class RunnerOutput:
     """What came of one input. It is empty if the input asked for nothing."""
@@ -144,8 +173,21 @@ class RunnerOutput:
     error: Exception | None = None  # Its logits were unusable. The other inputs are unharmed.
 
 
+@dataclass(frozen=True, slots=True)
+class StepOutput:
+    outputs: list[RunnerOutput]  # One for each input.
+    token_ids: list[int] = field(default_factory=list)  # One for each continuation.
+    # By index, the whole output of each continuation that has logprobs or an error.
+    details: Mapping[int, RunnerOutput] = field(default_factory=dict)
+
+    def of_continuation(self, index: int) -> RunnerOutput:
+        return self.details.get(index) or RunnerOutput((Token(self.token_ids[index]),))
+
+
 class Runner(Protocol):
     def copy_blocks(self, copy: BlockCopy) -> None: ...
 
-    def execute_model(self, inputs: list[RunnerInput]) -> list[RunnerOutput]:
-        """One output for each input. Running an input a second time must be harmless."""
+    def execute_model(
+        self, inputs: list[RunnerInput], continuations: Continuations = NO_CONTINUATIONS
+    ) -> StepOutput:
+        """If it raises, running the same rows again must be harmless. They then come as inputs."""

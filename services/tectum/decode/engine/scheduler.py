@@ -18,6 +18,7 @@ from tectum.decode.engine.request import CrossTable, Request, RequestStatus, Seq
 from tectum.decode.engine.step import Chunk, CrossChunk, SchedulingBudget, Step, Work
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.limits import DecodeLimits
+from tectum.runtime.arithmetic import ceil_div
 
 _order = attrgetter("order")
 # Looking an enum's member up is slow enough to show when hundreds of requests are decoding.
@@ -51,6 +52,8 @@ class Scheduler:
         self._closed_by: WaitReason | None = None  # What stopped the last step from taking more.
         self._window_list_reason: WaitReason | None = None  # The same, for the other list.
         self._window_is_wanted = False  # In the last step, a request found no room in it.
+        # The last step's decode of each request that has just one, and whose blocks are untouched.
+        self._decodes: dict[Request, Chunk] = {}
         self.fair_order = FairOrder()
         self.preemptions: Counter[str] = Counter()
 
@@ -64,6 +67,7 @@ class Scheduler:
             if (index := _index_in(requests, request)) is not None:
                 del requests[index]
         self.fair_order.remove(request)
+        self._decodes.pop(request, None)
         self._window.release(request)
         self._kv.free_all(request)
 
@@ -95,6 +99,15 @@ class Scheduler:
             prefills=self._count_prefills(),
         )
         for request in self._in_order(budget):
+            # Most of a step is decodes that go on within their block, so those take a short cut.
+            if chunk := self._decodes.get(request):
+                end = chunk.sequence.length
+                is_ready = end <= chunk.room and not request.paused
+                if is_ready and budget.take_decode(request.plan.adapter):
+                    chunk.start, chunk.end = end - 1, end
+                    step.work[request] = [chunk]
+                    continue
+                del self._decodes[request]
             try:
                 outcome = self._schedule_request(request, budget)
             except Exception as error:
@@ -162,6 +175,11 @@ class Scheduler:
     def _in_order(self, budget: SchedulingBudget) -> Iterator[Request]:
         """Merge the three lists. A waiting request becomes active when its turn comes."""
         active = self._active
+        if not (self._waiting or self._waiting_for_window):
+            return iter(active)
+        return self._merged(active, budget)
+
+    def _merged(self, active: list[Request], budget: SchedulingBudget) -> Iterator[Request]:
         index = 0
         while True:
             queue = None if budget.closed else self._next_queue(budget)
@@ -232,7 +250,12 @@ class Scheduler:
             if not self._allocate_slots(request, sequence, end, budget):
                 return budget.close(WaitReason.KV_BLOCKS)
             owns_state = recurrent is not None and recurrent.owns_state(sequence)
-            chunks.append(Chunk(sequence, end - 1, end, samples=True, owns_state=owns_state))
+            chunk = Chunk(sequence, end - 1, end, samples=True, owns_state=owns_state)
+            chunks.append(chunk)
+            is_alone = len(request.sequences) == 1 and not request.beam_search
+            if is_alone and (recurrent is None or owns_state):
+                chunk.room = ceil_div(end, self._limits.block_size) * self._limits.block_size
+                self._decodes[request] = chunk
         budget.spend(adapter, len(chunks), len(chunks))
         return chunks
 
@@ -414,6 +437,7 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         """Take its blocks: swap them out if they fit in the swap space, or else drop them."""
+        self._decodes.pop(request, None)
         self._window.release(request)
         if request.status is RequestStatus.RESIDENT:
             if self._kv.swap_out(request):

@@ -24,6 +24,8 @@ class Chunk:
     samples: bool = False  # It ends with the sequence's last token, so it yields the answer.
     embeddings: tuple[tuple[Span, Embedding], ...] = ()
     owns_state: bool = False  # See `StateTables.may_overwrite_source`.
+    # For a decode: until the sequence is longer than this, its next rows will need no more blocks.
+    room: int = 0
 
     @property
     def num_tokens(self) -> int:
@@ -37,6 +39,7 @@ class CrossChunk:
     table: CrossTable
     unit: Unit
     embedding: Embedding
+    sequence: ClassVar[None] = None
     samples: ClassVar[bool] = False
     num_tokens: ClassVar[int] = 0
 
@@ -87,6 +90,15 @@ class SchedulingBudget:
         if self.tokens < 1:
             return WaitReason.TOKEN_BUDGET
         return None
+
+    def take_decode(self, adapter: str) -> bool:
+        """Spend what one of `decodes_ahead` needs, if that is all plainly there."""
+        if self.seq_slots < 1 or self.tokens < 1 or (adapter and adapter not in self.adapters):
+            return False
+        self.seq_slots -= 1
+        self.tokens -= 1
+        self.decodes_ahead -= 1
+        return True
 
     def decode_slots(self, fair_share: int) -> int:
         """For a request with several sequences: what others do not want, or else its share."""

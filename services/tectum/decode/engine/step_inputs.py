@@ -1,7 +1,10 @@
 """Copies what the runner needs out of a live request, for each chunk that has been scheduled."""
 
+from collections.abc import Mapping
+
 from tectum.decode.engine.request import Request, Sequence
 from tectum.decode.engine.runner_api import (
+    Continuations,
     CrossKeys,
     CrossKeysInput,
     PoolingInput,
@@ -13,6 +16,7 @@ from tectum.decode.engine.runner_api import (
     WindowTable,
 )
 from tectum.decode.engine.step import Chunk, CrossChunk
+from tectum.protocol.limits import DecodeLimits
 
 
 def runner_input(request: Request, chunk: Chunk | CrossChunk) -> RunnerInput:
@@ -38,6 +42,24 @@ def runner_input(request: Request, chunk: Chunk | CrossChunk) -> RunnerInput:
         else None,
         pooling=PoolingInput(wanted, pooling.logit_token_ids) if wanted and pooling else None,
         sample=_sampling_state(request, sequence) if chunk.samples and not pooling else None,
+    )
+
+
+def continuations_of(
+    sequences: list[Sequence], places: Mapping[Sequence | None, int], limits: DecodeLimits
+) -> Continuations:
+    windows = {}
+    if limits.sliding_window:
+        windows = {
+            index: _window_table(sequence)
+            for index, sequence in enumerate(sequences)
+            if sequence.num_computed_tokens % limits.block_size == 0
+        }
+    return Continuations(
+        places=tuple(map(places.__getitem__, sequences)),
+        blocks=tuple([sequence.block_table[-1] for sequence in sequences]),
+        windows=windows,
+        grammar_masks={i: s.matcher.allowed_tokens() for i, s in enumerate(sequences) if s.matcher},
     )
 
 
