@@ -8,10 +8,8 @@ import torch
 from tectum.decode.engine.request import Request
 from tectum.decode.engine.step import Chunk, CrossChunk
 from tectum.decode.engine.step_inputs import runner_input
-from tectum.decode.runner.executor import Executor
-from tectum.decode.runner.inputs import prepare_inputs
+from tectum.decode.runner.executor import build_executor
 from tectum.decode.runner.kv_layout import KvLayout
-from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.decode.runner.model_runner import ModelRunner
 from tectum.models.loading.weights import open_weights
 from tectum.protocol.limits import DecodeLimits
@@ -54,11 +52,12 @@ class InProcess:
         rows = (self.tower.encode([pixels])[0].contiguous() for pixels in pixels_of(prompt))
         embeddings = [bytearray(unit_rows.view(torch.uint8).numpy()) for unit_rows in rows]
 
-        kv_cache = KvTensors(layout, next(blocks))
-        runner = ModelRunner(Executor(self.decoder, kv_cache))
+        limits = replace(limits, max_model_len=sequence.length, num_blocks=next(blocks))
+        executor = build_executor(self.decoder, layout, limits, eager=True)
+        runner = ModelRunner(executor)
         for cross in map(CrossChunk, request.cross_tables, request.units, embeddings):
             runner.execute_model([runner_input(request, cross)])
         media = tuple(zip(prompt.plan.spans, embeddings, strict=False))
         chunk = Chunk(sequence, 0, sequence.length, embeddings=media)
-        batch = prepare_inputs([runner_input(request, chunk)], kv_cache)
-        return self.decoder.logits(self.decoder(batch, kv_cache.layers)[-len(answer) :])
+        runner.execute_model([runner_input(request, chunk)])
+        return executor.compute_logits(list(range(sequence.length))[-len(answer) :])

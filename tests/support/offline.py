@@ -100,7 +100,7 @@ class Offline:
         limits = DecodeLimits(context, sequences, tokens, block_size, blocks, 2**28)
         limits = layout.with_groups(limits)
         config = EngineConfig(limits, swap_blocks, 64, 2**30, 600, 2, max_unread_tokens=2**20)
-        self.executor = build_executor(self.decoder, layout, config, eager=eager)
+        self.executor = build_executor(self.decoder, layout, limits, swap_blocks, eager=eager)
         self.engine = Engine(
             config, ModelRunner(self.executor), time.monotonic, self._events.append
         )

@@ -6,129 +6,177 @@ buffers, into which each step's inputs are copied.
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import lcm
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tectum.decode.runner.inputs import window_table_pages
+from tectum.decode.runner.device_tables import DeviceBlockTables, TableUpdate
 from tectum.decode.runner.kv_tensors import KvTensors
 from tectum.models.layers.batch import DecoderBatch, WindowBatch
 from tectum.models.layers.decoder import Decoder
-from tectum_kernels import NO_STATE, PagedBatch, StateBatch
+from tectum_kernels import KEY_ALIGNMENT, NO_ADAPTER, NO_STATE, LoraBatch, PagedBatch, StateBatch
 
 PAD_SLOT_ID = -1  # The cache write skips a row with this slot.
 
+# The integers that a step has for each row lie in one array, so that they take one copy. These are
+# its lines. The key ranges take two, and the positions one for each axis.
+_TOKEN_IDS, _SLOTS, _SEATS, _ADAPTER_IDS, _KEY_RANGES, _, _POSITIONS = range(7)
+
 
 class DecodeGraphs:
-    def __init__(
-        self, decoder: Decoder, kv_cache: KvTensors, max_num_seqs: int, max_blocks: int
-    ) -> None:
-        spec, sizes = decoder.spec, decoder.backend.replay_sizes
-        # Up to the first size that holds the largest batch.
-        self.capture_sizes = sizes[: bisect_left(sizes, max_num_seqs) + 1]
+    def __init__(self, decoder: Decoder, kv_cache: KvTensors, tables: DeviceBlockTables) -> None:
+        spec, backend = decoder.spec, decoder.backend
+        max_num_seqs, max_blocks = tables.shape
+        self.capture_sizes = sizes_up_to(backend.replay_sizes, max_num_seqs)
         self._decoder = decoder
         self._kv_cache = kv_cache
-        self._graphs: dict[int, Callable[[], None]] = {}
+        self._tables = tables
+        self._graphs: dict[tuple[int, bool], Callable[[], None]] = {}
+        self._batches: dict[int, DecoderBatch] = {}
 
         rows = self._max_rows = max(self.capture_sizes, default=0)
-        device = decoder.backend.device
+        device = backend.device
+        self._padding = np.zeros((_POSITIONS + spec.position_axes, rows), np.int32)
+        self._padding[_SLOTS], self._padding[_ADAPTER_IDS] = PAD_SLOT_ID, NO_ADAPTER
+        self._integers = torch.zeros(self._padding.shape, dtype=torch.int32, device=device)
         self._hidden_states = torch.zeros(rows, spec.hidden_size, device=device)
-        self._row_inputs = [like.new_zeros(rows, like.shape[1]) for like in _row_inputs(decoder)]
+        self._row_inputs = static_row_inputs(decoder, rows)
         self._query_start_loc = torch.arange(rows + 1, dtype=torch.int32, device=device)
-        self._slot_mapping = torch.zeros(rows, dtype=torch.int32, device=device)
-        self._block_tables = torch.zeros(rows, max_blocks, dtype=torch.int32, device=device)
-        self._key_ranges = torch.zeros(rows, 2, dtype=torch.int32, device=device)
+        self._page_table = torch.zeros(rows, max_blocks, dtype=torch.int32, device=device)
         self._state_sources, self._state_targets = torch.zeros(
             2, rows, kv_cache.layout.state_blocks, dtype=torch.int32, device=device
         )
-        tables, window = kv_cache.sliding_blocks, spec.sliding_window
-        pages = window_table_pages(kv_cache.block_size, window.size) if window else 0
-        self._window_slots = torch.zeros(tables, rows, dtype=torch.int32, device=device)
-        self._window_tables = torch.zeros(tables, rows, pages, dtype=torch.int32, device=device)
+        count, window, size = kv_cache.sliding_blocks, spec.sliding_window, kv_cache.block_size
+        # The widest page table that the sliding layers can have in a step of decodes.
+        pages = (lcm(size, KEY_ALIGNMENT) + window.size) // size + 3 if window else 0
+        self._window_slots = torch.zeros(count, rows, dtype=torch.int32, device=device)
+        self._window_tables = torch.zeros(count, rows, pages, dtype=torch.int32, device=device)
         self._window_ranges = torch.zeros(rows, 2, dtype=torch.int32, device=device)
 
     def can_replay(self, batch: DecoderBatch) -> bool:
-        if batch.media or batch.adapters or batch.cross:
+        if batch.media or batch.cross or not can_capture_adapters(self._decoder, batch):
             return False
-        return batch.attention.most_rows == 1 and len(batch.slot_mapping) <= self._max_rows
+        return batch.attention.most_rows == 1 and len(batch.positions[0]) <= self._max_rows
 
-    def replay(self, batch: DecoderBatch) -> Tensor:
-        """The hidden states after the last layer. The next call overwrites them."""
-        rows, attention = len(batch.slot_mapping), batch.attention
-        embedded = self._decoder.embed(batch)
-        self._hidden_states[:rows] = embedded
-        row_inputs = self._decoder.row_inputs(batch, embedded)
-        for static, values in zip(self._row_inputs, row_inputs, strict=True):
-            static[:rows] = values
-        self._slot_mapping[:rows] = batch.slot_mapping
-        self._block_tables[:rows, : attention.page_table.shape[1]] = attention.page_table
-        self._key_ranges[:rows] = attention.key_ranges
+    def replay(self, batch: DecoderBatch, tables: TableUpdate, token_ids: Tensor | None) -> Tensor:
+        """The hidden states after the last layer. The next call overwrites them.
+
+        The batch is on the host. `token_ids`, if given, are on the device and replace its own.
+        """
+        upload, seats = self._decoder.backend.transfers.upload, tables.seats.numpy()
+        rows, integers = len(seats), self._padding.copy()
+        integers[_TOKEN_IDS, :rows] = batch.token_ids.numpy()
+        integers[_SLOTS, :rows] = batch.slot_mapping.numpy()
+        integers[_SEATS, :rows] = seats
+        integers[_KEY_RANGES:_POSITIONS].reshape(-1, 2)[:rows] = batch.attention.key_ranges.numpy()
+        integers[_POSITIONS:, :rows] = batch.positions.numpy()
+        if batch.adapters:
+            integers[_ADAPTER_IDS, :rows] = batch.adapters.adapter_ids.numpy()
+        self._integers.copy_(upload(torch.from_numpy(integers)))
+        if token_ids is not None:
+            self._integers[_TOKEN_IDS, :rows] = token_ids
         if batch.states:
-            self._state_sources[:rows] = batch.states.sources
-            self._state_targets[:rows] = batch.states.targets
+            self._state_sources[:rows] = upload(batch.states.sources)
+            self._state_targets[:rows] = upload(batch.states.targets)
         if window := batch.window:
-            self._window_slots[:, :rows] = window.slot_mappings
-            self._window_tables[:, :rows, : window.page_tables.shape[2]] = window.page_tables
-            self._window_ranges[:rows] = window.attention.key_ranges
-        padded_size = self.capture_sizes[bisect_left(self.capture_sizes, rows)]
-        self._run(rows, padded_size)
+            self._window_slots[:, :rows] = upload(window.slot_mappings)
+            width = window.page_tables.shape[2]
+            self._window_tables[:, :rows, :width] = upload(window.page_tables)
+            self._window_ranges[:rows] = upload(window.attention.key_ranges)
+        size = self.capture_sizes[bisect_left(self.capture_sizes, rows)]
+        if not self._decoder.backend.is_asynchronous:
+            self._start_step(size, tables.width)
+        self._run(rows, size, has_adapters=batch.adapters is not None)
         return self._hidden_states[:rows]
 
-    def capture_all(self) -> None:
-        """Capture each size on padding alone, largest first, so the others reuse its memory."""
-        for size in reversed(self.capture_sizes):
-            self._run(0, size)
+    def capture(self, size: int, *, has_adapters: bool) -> None:
+        """On padding alone, so that no request has to wait for it."""
+        self._integers.copy_(self._decoder.backend.transfers.upload(torch.tensor(self._padding)))
+        self._run(0, size, has_adapters=has_adapters)
 
-    def _run(self, rows: int, size: int) -> None:
-        if rows < size:  # The rest is padding, which neither writes to the cache nor reads it.
-            self._hidden_states[rows:size].zero_()
-            self._slot_mapping[rows:size].fill_(PAD_SLOT_ID)
-            self._key_ranges[rows:size].zero_()
+    def _run(self, rows: int, size: int, *, has_adapters: bool) -> None:
+        # The rest is padding, which neither writes to the cache nor reads it.
+        if rows < size and self._kv_cache.layout.state_blocks:
             self._state_sources[rows:size].fill_(NO_STATE)
             self._state_targets[rows:size].fill_(NO_STATE)
-            if self._kv_cache.sliding_blocks:
-                self._window_slots[:, rows:size].fill_(PAD_SLOT_ID)
-                self._window_ranges[rows:size].zero_()
-        if size in self._graphs:
-            self._graphs[size]()
+        if rows < size and self._kv_cache.sliding_blocks:
+            self._window_slots[:, rows:size].fill_(PAD_SLOT_ID)
+            self._window_ranges[rows:size].zero_()
+        if graph := self._graphs.get((size, has_adapters)):
+            graph()
         else:  # Capturing runs the step as well.
-            self._graphs[size] = self._decoder.backend.record(self._step(size))
+            step = self._step(size, has_adapters=has_adapters)
+            self._graphs[size, has_adapters] = self._decoder.backend.record(step)
 
-    def _step(self, size: int) -> Callable[[], None]:
-        """The layers, on the first `size` rows of the static buffers."""
-        row_starts = self._query_start_loc[: size + 1]
+    def _start_step(self, size: int, width: int) -> None:
+        """What comes before the layers. It is torch's work, which only a CUDA graph can hold."""
+        batch, seats = self._batch(size), self._integers[_SEATS, :size]
+        self._page_table[:size, :width] = self._tables.pages[:, :width].index_select(0, seats)
+        embedded = self._decoder.embed(batch)
+        self._hidden_states[:size] = embedded
+        row_inputs = self._decoder.row_inputs(batch, embedded)
+        for static, values in zip(self._row_inputs, row_inputs, strict=True):
+            static[:size] = values
+
+    def _step(self, size: int, *, has_adapters: bool) -> Callable[[], None]:
+        batch = self._batch(size)
+        if has_adapters:
+            batch = replace(batch, adapters=LoraBatch(self._integers[_ADAPTER_IDS, :size]))
+        hidden_states = self._hidden_states[:size]
+        row_inputs = [static[:size] for static in self._row_inputs]
+
+        def step() -> None:
+            if self._decoder.backend.is_asynchronous:
+                self._start_step(size, self._page_table.shape[1])
+            self._decoder.run_layers(hidden_states, batch, row_inputs, self._kv_cache.layers)
+
+        return step
+
+    def _batch(self, size: int) -> DecoderBatch:
+        """The first `size` rows of the static buffers."""
+        if size in self._batches:
+            return self._batches[size]
+        integers, row_starts = self._integers, self._query_start_loc[: size + 1]
         states = StateBatch(row_starts, self._state_sources[:size], self._state_targets[:size], 1)
         window = None
         if self._kv_cache.sliding_blocks:
             tables = self._window_tables[:, :size]
             attention = PagedBatch(row_starts, tables[0], self._window_ranges[:size], most_rows=1)
             window = WindowBatch(self._window_slots[:, :size], tables, attention)
-        batch = DecoderBatch(
-            # The layers read neither tokens nor positions, only what `replay` made of them.
-            token_ids=self._slot_mapping[:0],
-            positions=np.zeros((1, 0), np.int32),
+        key_ranges = integers[_KEY_RANGES:_POSITIONS].view(-1, 2)[:size]
+        self._batches[size] = DecoderBatch(
+            token_ids=integers[_TOKEN_IDS, :size],
+            positions=integers[_POSITIONS:, :size],
             media=(),
-            slot_mapping=self._slot_mapping[:size],
-            attention=PagedBatch(
-                row_starts=row_starts,
-                page_table=self._block_tables[:size],
-                key_ranges=self._key_ranges[:size],
-                most_rows=1,
-            ),
+            slot_mapping=integers[_SLOTS, :size],
+            attention=PagedBatch(row_starts, self._page_table[:size], key_ranges, most_rows=1),
             states=states if self._kv_cache.layout.state_blocks else None,
             window=window,
         )
-        hidden_states = self._hidden_states[:size]
-        row_inputs = [static[:size] for static in self._row_inputs]
-        return lambda: self._decoder.run_layers(
-            hidden_states, batch, row_inputs, self._kv_cache.layers
-        )
+        return self._batches[size]
 
 
-def _row_inputs(decoder: Decoder) -> Sequence[Tensor]:
-    """Those of one token, which show how many there are and how wide."""
+def sizes_up_to(sizes: Sequence[int], largest_batch: int) -> Sequence[int]:
+    """Up to the first that holds the largest batch."""
+    return sizes[: bisect_left(sizes, largest_batch) + 1]
+
+
+def can_capture_adapters(decoder: Decoder, batch: DecoderBatch) -> bool:
+    """The adapters of experts take their rows one adapter at a time, and so do all on a CPU."""
+    if batch.adapters is None:
+        return True
+    in_batch = {adapter_id for adapter_id, _ in batch.adapters.rows or ()}
+    of_experts = (decoder.adapter_ids[name] for name in decoder.expert_adapters)
+    return bool(decoder.backend.piecewise_sizes) and in_batch.isdisjoint(of_experts)
+
+
+def static_row_inputs(decoder: Decoder, rows: int) -> list[Tensor]:
+    """Buffers for `Decoder.row_inputs`. Those of one token show how many there are and how wide."""
     zero = torch.zeros(1, dtype=torch.int32, device=decoder.backend.device)
-    positions = np.zeros((decoder.spec.position_axes, 1), np.int32)
+    positions = zero.repeat(decoder.spec.position_axes, 1)
     batch = DecoderBatch(zero, positions, (), zero, PagedBatch(zero, zero, zero))
-    return decoder.row_inputs(batch, decoder.embed(batch))
+    of_one = decoder.row_inputs(batch, decoder.embed(batch))
+    return [like.new_zeros(rows, like.shape[1]) for like in of_one]

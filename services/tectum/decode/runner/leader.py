@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, distributed
 
 from tectum.decode.engine.runner_api import BlockCopy
+from tectum.decode.runner.device_tables import TableUpdate
 from tectum.decode.runner.executor import Executor
 from tectum.models.layers.batch import DecoderBatch
 from tectum.models.layers.linear import AdapterRows
@@ -94,7 +95,9 @@ class Leader(Executor):
     """The first rank's executor. It has every other rank make each call too."""
 
     def __init__(self, own: Executor, followers: Followers) -> None:
-        super().__init__(own.decoder, own.kv_cache, own.graphs)
+        super().__init__(
+            own.decoder, own.kv_cache, own.block_tables, own.graphs, own.piecewise_graphs
+        )
         self._followers = followers
 
     def copy_blocks(self, copy: BlockCopy) -> None:
@@ -105,11 +108,11 @@ class Leader(Executor):
     ) -> None:
         self._on_all(super().write_cross_keys, embeddings, slot_mapping, adapters)
 
-    def forward(self, batch: DecoderBatch) -> None:
-        self._on_all(super().forward, batch)
+    def forward(self, batch: DecoderBatch, tables: TableUpdate) -> None:
+        self._on_all(super().forward, batch, tables)
 
-    def forward_sampled(self, batch: DecoderBatch) -> None:
-        self._on_all(super().forward_sampled, batch)
+    def forward_sampled(self, batch: DecoderBatch, tables: TableUpdate) -> None:
+        self._on_all(super().forward_sampled, batch, tables)
 
     def compute_logits(self, rows: list[int]) -> Tensor:
         logits: Tensor = self._on_all(super().compute_logits, rows)

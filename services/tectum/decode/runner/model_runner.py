@@ -1,30 +1,32 @@
 """Runs a step's inputs through the model, and samples."""
 
-import logging
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from tectum.decode.engine.runner_api import (
+    NO_CONTINUATIONS,
     BlockCopy,
+    Continuations,
     CrossKeysInput,
     PoolingInput,
     PromptLogprobsInput,
     RunnerInput,
     RunnerOutput,
-    SamplingState,
     SequenceInput,
+    StepOutput,
 )
 from tectum.decode.runner.executor import Executor
+from tectum.decode.runner.input_batch import InputBatch, Seats
 from tectum.decode.runner.inputs import prepare_cross_keys, prepare_inputs
 from tectum.decode.runner.run_ahead import RunAhead
-from tectum.decode.sampling import device, host
+from tectum.decode.runner.step_sampler import DeviceStepSampler, HostStepSampler
+from tectum.decode.sampling import host
 from tectum.protocol.sampling import Token
-
-logger = logging.getLogger(__name__)
+from tectum_kernels import NO_ADAPTER
 
 # A row of logits is as wide as the vocabulary, so a long prompt's rows are not all held at once.
 _PROMPT_LOGPROB_ROWS = 64
@@ -34,8 +36,13 @@ class ModelRunner:
     def __init__(self, executor: Executor) -> None:
         self.has_lm_head = executor.decoder.has_lm_head
         self._executor = executor
-        self._backend = executor.decoder.backend
-        self._run_ahead = RunAhead(executor)
+        self._batch = InputBatch(executor)
+        self._run_ahead = RunAhead(executor, self._batch)
+        self._sampler = (
+            DeviceStepSampler(executor, self._batch, self._run_ahead)
+            if executor.decoder.backend.is_asynchronous
+            else HostStepSampler(self._batch)
+        )
 
     @torch.inference_mode()
     def copy_blocks(self, copy: BlockCopy) -> None:
@@ -43,81 +50,62 @@ class ModelRunner:
         self._executor.copy_blocks(copy)
 
     @torch.inference_mode()
-    def execute_model(self, inputs: list[RunnerInput]) -> list[RunnerOutput]:
+    def execute_model(
+        self, inputs: list[RunnerInput], continuations: Continuations = NO_CONTINUATIONS
+    ) -> StepOutput:
         sequences = []
         for item in inputs:
             if isinstance(item, CrossKeysInput):
-                self._executor.write_cross_keys(*prepare_cross_keys(item, self._executor.kv_cache))
+                self._write_cross_keys(item)
             else:
                 sequences.append(item)
+        count = len(continuations.places)
+        seats = self._batch.begin_step(continuations, sequences)
+        seat_of: dict[RunnerInput, int] = dict(zip(sequences, seats[count:].tolist(), strict=True))
+        self._batch.note_places(np.append(seats[:count], _seats(seat_of.get(i, 0) for i in inputs)))
 
-        # Some decodes may have been computed already, while the engine scheduled this step.
-        ran_ahead, logits = self._run_ahead.take(sequences)
-        first_rows = self._forward([s for s in sequences if s not in ran_ahead])
-        last_rows = {s: row + len(s.token_ids) - 1 for s, row in first_rows.items() if s.sample}
-        if last_rows:
-            fresh = self._executor.compute_logits(list(last_rows.values()))
+        # The continuations may have been computed already, while the engine scheduled this step.
+        logits = self._run_ahead.take(seats[:count], continuations)
+        decodes = count if logits is None else 0
+        starts = self._forward(seats[count - decodes :], sequences)
+        first_rows = dict(zip(sequences, starts[decodes:], strict=False))
+        samplers = [sequence for sequence in sequences if sequence.sample]
+        if rows := [*range(decodes), *(first_rows[s] + len(s.token_ids) - 1 for s in samplers)]:
+            fresh = self._executor.compute_logits(rows)
             logits = fresh if logits is None else torch.cat([logits, fresh])
 
-        outputs: dict[RunnerInput, RunnerOutput] = {item: RunnerOutput() for item in inputs}
+        sampled = StepOutput([])
         if logits is not None:
-            states = {s: s.sample for s in [*ran_ahead, *last_rows] if s.sample}
-            sampled = self._sample(logits, states, is_whole_step=len(states) == len(inputs))
-            outputs.update(zip(states, sampled, strict=True))
+            seats = np.append(seats[:count], _seats(seat_of[s] for s in samplers))
+            is_whole = len(samplers) == len(inputs)
+            sampled = self._sampler.sample(
+                logits, seats, continuations, samplers, is_whole_step=is_whole
+            )
+        outputs = dict.fromkeys(inputs, RunnerOutput())
+        outputs.update(zip(samplers, sampled.outputs, strict=True))
         for sequence, row in first_rows.items():
             if wanted := sequence.prompt_logprobs:
                 logprobs = self._prompt_logprobs(wanted, row + wanted.start - sequence.start)
                 outputs[sequence] = replace(outputs[sequence], prompt_logprobs=logprobs)
             if pooling := sequence.pooling:
-                rows = self._pooling_rows(pooling, row - sequence.start)
-                outputs[sequence] = RunnerOutput(pooling_rows=rows)
-        return list(outputs.values())
+                pooling_rows = self._pooling_rows(pooling, row - sequence.start)
+                outputs[sequence] = RunnerOutput(pooling_rows=pooling_rows)
+        return StepOutput(list(outputs.values()), sampled.token_ids, sampled.details)
 
-    def _forward(self, batch: list[SequenceInput]) -> dict[SequenceInput, int]:
-        """Returns the row of the batch at which each sequence begins."""
-        if not batch:
-            return {}
-        tensors = prepare_inputs(batch, self._executor.kv_cache)
-        self._executor.forward(tensors)
-        return dict(zip(batch, tensors.attention.row_starts.tolist(), strict=False))
+    def _write_cross_keys(self, keys: CrossKeysInput) -> None:
+        executor = self._executor
+        adapter_id = executor.decoder.adapter_ids.get(keys.adapter, NO_ADAPTER)
+        executor.write_cross_keys(*prepare_cross_keys(keys, adapter_id, executor.kv_cache))
 
-    def _sample(
-        self, logits: Tensor, states: dict[SequenceInput, SamplingState], *, is_whole_step: bool
-    ) -> list[RunnerOutput]:
-        """An output for each row of logits."""
-        if not self._backend.is_asynchronous:
-            rows = zip(logits.numpy(), states.values(), strict=True)
-            return [host.sample(row, state) for row, state in rows]
-
-        outputs: dict[int, RunnerOutput] = {}
-        on_device: dict[int, SamplingState] = {}
-        for row, state in enumerate(states.values()):
-            if state.num_branches:
-                outputs[row] = host.sample(logits[row].cpu().numpy(), state)
-            else:
-                on_device[row] = state
-        if on_device:
-            selected = self._executor.select(logits, list(on_device))
-            pending = device.sample(selected, list(on_device.values()), self._backend.transfers)
-            # While prompts are coming in, the next step is too likely to differ from this one.
-            only_decodes = all(state.num_output_tokens for state in states.values())
-            if is_whole_step and only_decodes and not outputs:
-                return self._wait_running_ahead(pending, states)
-            outputs.update(zip(on_device, pending.wait(), strict=True))
-        return [outputs[row] for row in range(len(states))]
-
-    def _wait_running_ahead(
-        self, pending: device.PendingTokens, states: dict[SequenceInput, SamplingState]
-    ) -> list[RunnerOutput]:
-        """It never raises. The step would then be run again, from states that are overwritten."""
-        try:
-            self._run_ahead.start(states, pending.token_ids)
-        except Exception:
-            logger.exception("a step could not be run ahead, and will run in its turn")
-        try:
-            return pending.wait()
-        except Exception as error:
-            return [RunnerOutput(error=error)] * len(states)
+    def _forward(self, seats: Seats, sequences: list[SequenceInput]) -> list[int]:
+        """Returns the row of the batch at which each seat's rows begin."""
+        if not len(seats):
+            return []
+        batch, last_rows = self._batch, self._batch.last_rows[seats]
+        tensors = prepare_inputs(batch, seats, last_rows, sequences)
+        self._executor.forward(tensors, batch.table_update(seats, int(last_rows.max())))
+        batch.note_tables_sent()
+        return tensors.attention.row_starts.tolist()
 
     def _pooling_rows(self, wanted: PoolingInput, offset: int) -> NDArray[np.float32]:
         """`offset` leads from a row of the sequence to its row in the batch."""
@@ -135,3 +123,7 @@ class ModelRunner:
             for row, token_id in zip(logits, token_ids, strict=True):
                 tokens.append(host.LogitsRow(row).with_logprobs(token_id, wanted.top_logprobs))
         return tuple(tokens)
+
+
+def _seats(numbers: Iterable[int]) -> Seats:
+    return np.fromiter(numbers, np.intp)

@@ -1,24 +1,28 @@
 """The sampler on the device. It takes a whole batch, so that no row of logits has to leave it.
 
-It follows the rules of `host.py`, and draws with the same random numbers.
+It follows the rules of `host.py`, and draws with the same random numbers. What it knows of each
+sequence is filed under the sequence's seat, and the counts that penalties read stay on the device.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tectum.decode.engine.runner_api import RunnerOutput, SamplingState
-from tectum.decode.sampling.host import uniform
-from tectum.decode.sampling.logits_processors import apply_logits_processors
+from tectum.decode.sampling.logits_processors import apply_constraints
+from tectum.decode.sampling.random_numbers import stream_key, uniforms
 from tectum.protocol.sampling import Token
-from tectum_kernels import Transfers
+from tectum_kernels import Backend
+from tectum_kernels.sampling import IN_OUTPUT, IN_PROMPT, SamplingRow
 
-# Dividing a float32 logit by a temperature within these bounds never gives NaN.
 _MIN_TEMPERATURE = 1e-30
 _MAX_TEMPERATURE = 1e30
+_NO_LOGPROBS = -1
+_ALWAYS = 2**31 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,87 +30,116 @@ class PendingTokens:
     """Tokens that the device is sampling. The next step can use them before the host sees them."""
 
     token_ids: Tensor
-    _states: Sequence[SamplingState]
+    _top_logprobs: NDArray[np.int32]
     _wait_for_rows: Callable[[], Tensor]
 
-    def wait(self) -> list[RunnerOutput]:
-        rows = self._wait_for_rows().tolist()
-        return [_unpack(row, state) for row, state in zip(rows, self._states, strict=True)]
+    def wait(self) -> tuple[list[int], dict[int, RunnerOutput]]:
+        """Each row's token, and the whole output of each row that has logprobs or an error."""
+        rows = self._wait_for_rows().numpy()
+        has_details = (self._top_logprobs != _NO_LOGPROBS) | ~np.isfinite(rows[:, 1])
+        details = {
+            index: _unpack(rows[index].tolist(), int(self._top_logprobs[index]))
+            for index in np.flatnonzero(has_details).tolist()
+        }
+        return rows[:, 0].astype(np.int32).tolist(), details
 
 
-def sample(logits: Tensor, states: Sequence[SamplingState], transfers: Transfers) -> PendingTokens:
-    """One token for each row. A sequence that branches must be sampled on the host instead."""
-    processed = logits
-    if any(state.sampling.needs_logits_processors for state in states):
-        processed = apply_logits_processors(logits, states, transfers.upload)
-    max_logits, token_ids = processed.max(1)  # Greedy rows need no more than this.
-    random_rows = [row for row, state in enumerate(states) if state.sampling.temperature]
-    if random_rows:
-        index = transfers.upload(torch.tensor(random_rows))
-        shifted = processed[index] - max_logits[index, None]
-        token_ids[index] = _random_sample(shifted, [states[row] for row in random_rows], transfers)
-    packed = _pack(token_ids, max_logits, logits, states)
-    return PendingTokens(token_ids, states, transfers.download(packed))
-
-
-def _random_sample(shifted: Tensor, states: list[SamplingState], transfers: Transfers) -> Tensor:
-    """Temperature, min-p, top-k and top-p. `shifted` is each row's logits less their maximum."""
-    vocab_size = shifted.shape[1]
-    parameters = [
-        (
-            min(_MAX_TEMPERATURE, max(_MIN_TEMPERATURE, state.sampling.temperature)),
-            state.sampling.min_p,
-            min(state.sampling.top_k or vocab_size, vocab_size),
-            state.sampling.top_p,
-            uniform(state.sampling.seed, state.choice, state.position),
+class DeviceSampler:
+    def __init__(self, backend: Backend, seats: int, vocab_size: int) -> None:
+        self._backend = backend
+        self._states: dict[int, SamplingState] = {}  # As they were when each took its seat.
+        self._stream_keys = [b""] * seats
+        self._settings = np.zeros((seats, len(SamplingRow._fields)))
+        self._is_random = np.zeros(seats, bool)
+        self._top_logprobs = np.zeros(seats, np.int32)
+        self._constrained_until = np.zeros(seats, np.int32)  # A position.
+        self._token_counts = torch.zeros(
+            seats, vocab_size, dtype=torch.int32, device=backend.device
         )
-        for state in states
-    ]
-    # All five travel in one copy, and each arrives as a column of [rows, 1].
-    columns = torch.tensor(parameters, dtype=torch.float64).T[..., None].contiguous()
-    temperature, min_p, top_k, top_p, point = transfers.upload(columns)
 
-    weights = (shifted / temperature.float()).exp()
-    weights *= weights >= min_p.float()
-    if any(state.sampling.top_k or state.sampling.top_p < 1 for state in states):
-        descending, order = shifted.sort(1, descending=True)
-        kth = top_k.long() - 1
-        in_top_k = descending >= descending.gather(1, kth)
-        mass = (weights.gather(1, order) * in_top_k).cumsum(1, dtype=torch.float64)
-        last_kept = torch.searchsorted(mass, top_p * mass[:, -1:]).minimum(kth)
-        weights *= shifted >= descending.gather(1, last_kept)
-    cdf = weights.cumsum(1, dtype=torch.float64)
-    token_ids = torch.searchsorted(cdf, point * cdf[:, -1:], right=True)[:, 0]
-    # A row with a NaN fails once the host sees it, but the next step may look its token up first.
-    return token_ids.clamp(max=vocab_size - 1)
+    def add(self, seat: int, state: SamplingState) -> None:
+        """A sequence that branches must be sampled on the host instead."""
+        sampling = state.sampling
+        self._states[seat] = state
+        self._stream_keys[seat] = stream_key(sampling.seed, state.choice)
+        self._is_random[seat] = is_random = sampling.temperature > 0
+        filters = (sampling.top_k, sampling.top_p, sampling.min_p) if is_random else (0, 1, 0)
+        self._settings[seat] = SamplingRow(
+            min(_MAX_TEMPERATURE, max(_MIN_TEMPERATURE, sampling.temperature)),
+            *filters,
+            sampling.repetition_penalty,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            counts_row=seat if sampling.has_penalties else -1,
+            point=0,
+        )
+        wanted = sampling.top_logprobs
+        self._top_logprobs[seat] = _NO_LOGPROBS if wanted is None else wanted
+        may_stop_at = min(_ALWAYS, len(state.prompt_token_ids) + sampling.min_tokens)
+        self._constrained_until[seat] = _ALWAYS if sampling.logit_bias else may_stop_at
+        if sampling.has_penalties:
+            self._count_tokens(self._token_counts[seat], state)
+
+    def sample(
+        self,
+        logits: Tensor,
+        seats: NDArray[np.intp],
+        positions: NDArray[np.int32],
+        grammar_masks: Mapping[int, NDArray[np.bool_]],
+    ) -> PendingTokens:
+        """One token for each row, which is counted towards its seat's penalties."""
+        transfers, processed = self._backend.transfers, logits
+        constrained = np.flatnonzero(positions < self._constrained_until[seats]).tolist()
+        if constrained or grammar_masks:
+            states = {
+                row: replace(
+                    self._states[seats[row]],
+                    position=int(positions[row]),
+                    grammar_mask=grammar_masks.get(row),
+                )
+                for row in {*constrained, *grammar_masks}
+            }
+            processed = apply_constraints(logits, states, transfers.upload)
+        settings, is_random = self._settings[seats], self._is_random[seats]
+        keys = [self._stream_keys[seat] for seat in seats[is_random].tolist()]
+        settings[is_random, -1] = uniforms(keys, positions[is_random].tolist())
+        token_ids, max_logits = self._backend.sample(
+            processed, transfers.upload(torch.from_numpy(settings)), self._token_counts
+        )
+        top_logprobs = self._top_logprobs[seats]
+        packed = _pack(token_ids, max_logits, logits, int(top_logprobs.max()))
+        return PendingTokens(token_ids, top_logprobs, transfers.download(packed))
+
+    def _count_tokens(self, counts: Tensor, state: SamplingState) -> None:
+        # A prompt may hold a token, such as an image's, that the output layer does not have.
+        prompt = np.unique(state.prompt_token_ids[state.prompt_token_ids < len(counts)])
+        token_ids = np.concatenate([prompt, np.array(state.output_token_ids, np.int32)])
+        amounts = np.full_like(token_ids, IN_OUTPUT)
+        amounts[: len(prompt)] = IN_PROMPT
+        both = self._backend.transfers.upload(torch.from_numpy(np.stack([token_ids, amounts])))
+        counts.zero_().index_add_(0, both[0], both[1])
 
 
-def _pack(
-    token_ids: Tensor, max_logits: Tensor, logits: Tensor, states: Sequence[SamplingState]
-) -> Tensor:
+def _pack(token_ids: Tensor, max_logits: Tensor, logits: Tensor, top_logprobs: int) -> Tensor:
     """All that the host needs, as one float32 tensor so that it takes one copy.
 
     A row has the token and the largest logit. If any request wants logprobs, the token's logprob
     follows, and then the id and the logprob of each of the likeliest tokens.
     """
-    columns = [token_ids[:, None], max_logits[:, None]]
-    counts = [s.sampling.top_logprobs for s in states if s.sampling.top_logprobs is not None]
-    if counts:
-        logprobs = logits.log_softmax(1)
-        top = logprobs.topk(min(logits.shape[1], max(counts)))
-        columns.append(logprobs.gather(1, token_ids[:, None]))
-        columns.append(torch.stack([top.indices.float(), top.values], 2).flatten(1))
-    return torch.cat([column.float() for column in columns], 1)
+    packed = torch.stack([token_ids.float(), max_logits], 1)
+    if top_logprobs == _NO_LOGPROBS:
+        return packed
+    logprobs = logits.log_softmax(1)
+    top = logprobs.topk(min(logits.shape[1], top_logprobs))
+    pairs = torch.stack([top.indices.float(), top.values], 2).flatten(1)
+    return torch.cat([packed, logprobs.gather(1, token_ids[:, None]), pairs], 1)
 
 
-def _unpack(row: list[float], state: SamplingState) -> RunnerOutput:
+def _unpack(row: list[float], top_logprobs: int) -> RunnerOutput:
     token_id, max_logit, *logprobs = row
-    if not math.isfinite(max_logit):
+    if not np.isfinite(max_logit):
         return RunnerOutput(error=FloatingPointError(f"the model produced a logit of {max_logit}"))
-    count = state.sampling.top_logprobs
-    if count is None:
-        return RunnerOutput(tokens=(Token(int(token_id)),))
     logprob, *pairs = logprobs
-    top = list(zip(map(int, pairs[0::2]), pairs[1::2], strict=True))[:count]
+    top = list(zip(map(int, pairs[0::2]), pairs[1::2], strict=True))[:top_logprobs]
     top.sort(key=lambda pair: (-pair[1], pair[0]))  # Ties go to the lower id, as on the host.
     return RunnerOutput(tokens=(Token(int(token_id), logprob, tuple(top)),))

@@ -91,8 +91,7 @@ def _draw(row: LogitsRow, state: SamplingState, choices: range) -> tuple[Token, 
     sampling = state.sampling
     processed = row
     if sampling.needs_logits_processors:
-        batch = apply_logits_processors(torch.from_numpy(row.values)[None], [state])
-        processed = LogitsRow(batch[0].numpy())
+        processed = LogitsRow(apply_logits_processors(torch.from_numpy(row.values), state).numpy())
 
     if sampling.temperature == 0:
         token_ids = [processed.argmax for _ in choices]

@@ -1,6 +1,6 @@
-"""Logit bias, penalties, grammar masks and min_tokens, for a batch of logits on any device."""
+"""Logit bias, penalties, grammar masks and min_tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,25 @@ from torch import Tensor
 from tectum.decode.engine.runner_api import SamplingState
 
 Upload = Callable[[Tensor], Tensor]
+States = Mapping[int, SamplingState]  # By row.
 
 
-def apply_logits_processors(
-    logits: Tensor, states: Sequence[SamplingState], upload: Upload = Tensor.cpu
-) -> Tensor:
-    """A processed copy. `upload` takes a tensor from the host to the device of the logits."""
+def apply_logits_processors(row: Tensor, state: SamplingState) -> Tensor:
+    """A processed copy of one row that is on the host."""
+    logits, states = row[None].clone(), {0: state}
+    _apply_logit_bias(logits, states, Tensor.cpu)
+    _apply_penalties(logits[0], state)
+    _apply_grammar_masks(logits, states, Tensor.cpu)
+    return _apply_min_tokens(logits, states, Tensor.cpu)[0]
+
+
+def apply_constraints(logits: Tensor, states: States, upload: Upload) -> Tensor:
+    """A copy with all but the penalties, which a device's sampler applies as it reads the logits.
+
+    `upload` takes a tensor from the host to the device.
+    """
     logits = logits.clone()
     _apply_logit_bias(logits, states, upload)
-    _apply_repetition_penalty(logits, states, upload)
-    _apply_presence_and_frequency_penalties(logits, states, upload)
     _apply_grammar_masks(logits, states, upload)
     return _apply_min_tokens(logits, states, upload)
 
@@ -48,9 +57,9 @@ class _SparseEdits:
         return upload(indices), upload(amounts)
 
 
-def _apply_logit_bias(logits: Tensor, states: Sequence[SamplingState], upload: Upload) -> None:
+def _apply_logit_bias(logits: Tensor, states: States, upload: Upload) -> None:
     edits = _SparseEdits(logits)
-    for row, state in enumerate(states):
+    for row, state in states.items():
         biases = state.sampling.logit_bias
         edits.add(row, list(biases), list(biases.values()))
     if edits:
@@ -58,48 +67,31 @@ def _apply_logit_bias(logits: Tensor, states: Sequence[SamplingState], upload: U
         logits.view(-1)[indices] += bias
 
 
-def _apply_repetition_penalty(
-    logits: Tensor, states: Sequence[SamplingState], upload: Upload
-) -> None:
-    edits = _SparseEdits(logits)
-    for row, state in enumerate(states):
-        if state.sampling.repetition_penalty != 1:
-            # A prompt may hold a token, such as an image's, that the output layer does not have.
-            prompt = state.prompt_token_ids[state.prompt_token_ids < logits.shape[1]]
-            edits.add(row, prompt, state.sampling.repetition_penalty)
-            edits.add(row, state.output_token_ids, state.sampling.repetition_penalty)
-    if edits:
-        indices, penalty = edits.uploaded(upload)
-        flat = logits.view(-1)
+def _apply_penalties(row: Tensor, state: SamplingState) -> None:
+    sampling, output = state.sampling, np.array(state.output_token_ids, np.int64)
+    if sampling.repetition_penalty != 1:
+        # A prompt may hold a token, such as an image's, that the output layer does not have.
+        prompt = state.prompt_token_ids[state.prompt_token_ids < len(row)]
+        seen = torch.from_numpy(np.concatenate([prompt, output]))
+        penalty = torch.tensor(sampling.repetition_penalty, dtype=torch.float32)
         # A token that is listed twice is written twice with one value, so it is penalized once.
-        flat[indices] *= torch.where(flat[indices] > 0, 1 / penalty, penalty)
+        row[seen] *= torch.where(row[seen] > 0, 1 / penalty, penalty)
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        token_ids, counts = np.unique(output, return_counts=True)
+        penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
+        row[torch.from_numpy(token_ids)] -= torch.from_numpy(penalties).float()
 
 
-def _apply_presence_and_frequency_penalties(
-    logits: Tensor, states: Sequence[SamplingState], upload: Upload
-) -> None:
-    edits = _SparseEdits(logits)
-    for row, state in enumerate(states):
-        sampling = state.sampling
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            token_ids, counts = np.unique(state.output_token_ids, return_counts=True)
-            penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
-            edits.add(row, token_ids, penalties)
-    if edits:
-        indices, penalty = edits.uploaded(upload)
-        logits.view(-1)[indices] -= penalty
-
-
-def _apply_grammar_masks(logits: Tensor, states: Sequence[SamplingState], upload: Upload) -> None:
-    for row, state in enumerate(states):
+def _apply_grammar_masks(logits: Tensor, states: States, upload: Upload) -> None:
+    for row, state in states.items():
         if state.grammar_mask is not None:
             forbidden = upload(torch.from_numpy(~state.grammar_mask))
             logits[row].masked_fill_(forbidden, -torch.inf)
 
 
-def _apply_min_tokens(logits: Tensor, states: Sequence[SamplingState], upload: Upload) -> Tensor:
+def _apply_min_tokens(logits: Tensor, states: States, upload: Upload) -> Tensor:
     edits = _SparseEdits(logits)
-    for row, state in enumerate(states):
+    for row, state in states.items():
         if state.num_output_tokens < state.sampling.min_tokens:
             edits.add(row, list(state.sampling.stop_token_ids), -np.inf)
     if not edits:
