@@ -35,6 +35,7 @@ SAMPLINGS = [
 class AsIfOnDevice(CpuBackend):
     is_asynchronous = True
     replay_sizes = GpuBackend.replay_sizes  # So that most steps are padded.
+    piecewise_sizes = (8, 16, 32)
 
     def record(self, step):
         step()
@@ -71,7 +72,7 @@ def numbers(answers):
     ]
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "mllama", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "mllama", "qwen3_5_moe", "gemma4"])
 @pytest.mark.parametrize(
     "pool",
     [{}, {"blocks": 18, "states": 4}, {"blocks": 18, "states": 4, "swap_blocks": 999}],
@@ -85,10 +86,11 @@ def test_the_device_draws_the_hosts_tokens_while_it_runs_ahead(
         Offline(model, CpuBackend(torch.float32)).start(eager=True).run(jobs_for(name, model))
     )
 
-    def counting(self, sequences):
-        done, logits = take(self, sequences)
-        taken.extend(sequence.start % 16 for sequence in done)
-        return done, logits
+    def counting(self, seats, continuations):
+        logits = take(self, seats, continuations)
+        if logits is not None:
+            taken.extend(self._batch.last_rows[seats] % 16)
+        return logits
 
     monkeypatch.setattr(RunAhead, "take", counting)
     ours = Offline(model, AsIfOnDevice(torch.float32)).start(**pool)
@@ -139,9 +141,9 @@ def test_a_replayed_step_gives_the_bits_of_a_plain_one(tiny, tmp_path, name, is_
     assert offline.start(eager=True).run(jobs) == offline.start().run(jobs)
     recorded = offline.executor.graphs._graphs
     # torch's own work cannot be recorded, so such a model keeps its Python.
-    assert {size: step.__name__ == "replay" for size, step in recorded.items()} == dict.fromkeys(
-        [1, 2, 3], is_native
-    )
+    assert {
+        size: step.__name__ == "replay" for (size, _), step in recorded.items()
+    } == dict.fromkeys([1, 2, 3], is_native)
 
 
 def test_the_cache_gets_what_the_model_and_the_encoder_leave(monkeypatch):

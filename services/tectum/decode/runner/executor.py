@@ -5,14 +5,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tectum.decode.engine.config import EngineConfig
 from tectum.decode.engine.runner_api import BlockCopy
+from tectum.decode.runner.device_tables import DeviceBlockTables, TableUpdate
 from tectum.decode.runner.graphs import DecodeGraphs
 from tectum.decode.runner.kv_layout import KvLayout
 from tectum.decode.runner.kv_tensors import KvTensors
+from tectum.decode.runner.piecewise import PiecewiseGraphs
 from tectum.models.layers.batch import DecoderBatch, uploaded_rows
 from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.linear import AdapterRows
+from tectum.protocol.limits import DecodeLimits
 from tectum_kernels import KvPages
 
 
@@ -20,11 +22,18 @@ class Executor:
     """Arguments are on the host and results on the device. Every rank gets the same calls."""
 
     def __init__(
-        self, decoder: Decoder, kv_cache: KvTensors, graphs: DecodeGraphs | None = None
+        self,
+        decoder: Decoder,
+        kv_cache: KvTensors,
+        block_tables: DeviceBlockTables,
+        graphs: DecodeGraphs | None = None,
+        piecewise_graphs: PiecewiseGraphs | None = None,
     ) -> None:
         self.decoder = decoder
         self.kv_cache = kv_cache
+        self.block_tables = block_tables
         self.graphs = graphs
+        self.piecewise_graphs = piecewise_graphs
         # Set on the first rank before `forward_sampled`. It is not an argument because arguments
         # travel to the other ranks through the host, which would have to wait for the device.
         self.sampled_token_ids = torch.empty(0)
@@ -45,10 +54,10 @@ class Executor:
             assert isinstance(pages, KvPages)
             layer.write_keys(embeddings, slot_mapping, adapters, pages)
 
-    def forward(self, batch: DecoderBatch) -> None:
-        self._forward(batch)
+    def forward(self, batch: DecoderBatch, tables: TableUpdate) -> None:
+        self._forward(batch, tables, None)
 
-    def forward_sampled(self, batch: DecoderBatch) -> None:
+    def forward_sampled(self, batch: DecoderBatch, tables: TableUpdate) -> None:
         """The same, but for `sampled_token_ids`, which the host has not seen yet."""
         ranks = self.decoder.ranks
         if ranks.rank == 0:
@@ -56,7 +65,7 @@ class Executor:
         else:
             device = self.decoder.backend.device
             token_ids = torch.empty(len(batch.token_ids), dtype=torch.int64, device=device)
-        self._forward(replace(batch, token_ids=ranks.broadcast(token_ids)))
+        self._forward(batch, tables, ranks.broadcast(token_ids))
 
     def compute_logits(self, rows: list[int]) -> Tensor:
         """For some rows of the last forward pass."""
@@ -71,34 +80,49 @@ class Executor:
             return tensor
         return tensor[self._transfers.upload(torch.tensor(rows))]
 
-    def _forward(self, batch: DecoderBatch) -> None:
+    @torch.inference_mode()
+    def capture_graphs(self, *, only_largest: bool = False) -> None:
+        """Largest first, so that the others reuse its memory."""
+        decoder = self.decoder
+        has_plain_adapters = len(decoder.adapter_ids) > len(decoder.expert_adapters)
+        for graphs in filter(None, [self.piecewise_graphs, self.graphs]):
+            for size in reversed(
+                graphs.capture_sizes[-1:] if only_largest else graphs.capture_sizes
+            ):
+                if has_plain_adapters:
+                    graphs.capture(size, has_adapters=True)
+                graphs.capture(size, has_adapters=False)
+
+    def _forward(self, batch: DecoderBatch, tables: TableUpdate, token_ids: Tensor | None) -> None:
+        self.block_tables.apply(tables)
         # flash-attn reads whole pages, also past a sequence's end.
         if batch.states and self.decoder.backend.is_asynchronous:
             self.kv_cache.zero_new_blocks(batch.slot_mapping)
-        batch = batch.uploaded(self._transfers)
         if self.graphs and self.graphs.can_replay(batch):
-            self._hidden_states = self.graphs.replay(batch)
+            self._hidden_states = self.graphs.replay(batch, tables, token_ids)
+            return
+        batch = replace(
+            batch,
+            token_ids=batch.token_ids if token_ids is None else token_ids,
+            attention=replace(batch.attention, page_table=self.block_tables.page_table(tables)),
+        ).uploaded(self._transfers)
+        if self.piecewise_graphs and self.piecewise_graphs.can_replay(batch):
+            self._hidden_states = self.piecewise_graphs.replay(batch)
         else:
             self._hidden_states = self.decoder(batch, self.kv_cache.layers)
 
 
 def build_executor(
-    decoder: Decoder, layout: KvLayout, config: EngineConfig, *, eager: bool
+    decoder: Decoder, layout: KvLayout, limits: DecodeLimits, swap_blocks: int = 0, *, eager: bool
 ) -> Executor:
-    """Allocate the KV cache and, unless `eager`, get ready to replay decode steps."""
-    limits = config.limits
+    """Allocate the KV cache and, unless `eager`, get ready to capture steps and replay them."""
     kv_cache = KvTensors(
-        layout,
-        limits.num_blocks,
-        num_swap_blocks=config.num_swap_blocks,
-        num_spare_blocks=layout.spare_blocks,
+        layout, limits.num_blocks, num_swap_blocks=swap_blocks, num_spare_blocks=layout.spare_blocks
     )
-    if eager:
-        return Executor(decoder, kv_cache)
     max_blocks = limits.blocks_for(limits.max_model_len)
-    graphs = DecodeGraphs(decoder, kv_cache, limits.seq_slots, max_blocks)
-    if decoder.backend.device.type == "cuda":
-        # Capturing a CUDA graph is slow, so no request should have to wait for it.
-        with torch.inference_mode():
-            graphs.capture_all()
-    return Executor(decoder, kv_cache, graphs)
+    tables = DeviceBlockTables(limits.seq_slots, max_blocks, decoder.backend)
+    if eager:
+        return Executor(decoder, kv_cache, tables)
+    graphs = DecodeGraphs(decoder, kv_cache, tables)
+    piecewise_graphs = PiecewiseGraphs(decoder, kv_cache, limits.max_num_batched_tokens)
+    return Executor(decoder, kv_cache, tables, graphs, piecewise_graphs)
