@@ -7,10 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tectum.decode.runner.dummy_steps import profile_run
 from tectum.decode.runner.kv_layout import KvLayout
-from tectum.decode.runner.profile_run import profile_run
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
+from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.sampling import Sampling
 from tectum_kernels.reference import ReferenceBackend
 from tests.support import fine_tunes, quantized, tiny_families
@@ -160,12 +161,15 @@ def test_preempted_and_forked_requests_match(backend, checkpoint, swap_blocks, n
     assert small.engine.scheduler.preemptions["swap" if swap_blocks else "recompute"]
 
 
-def test_the_step_that_sizes_the_cache_runs(backend, checkpoint):
-    decoder = Offline(checkpoint("qwen2_vl")[0], backend).decoder
-    shapes, logits = [], decoder.logits
-    decoder.logits = lambda rows: shapes.append(len(rows)) or logits(rows)
-    profile_run(decoder, KvLayout(decoder.spec, decoder.backend, 16), 5, 2)
-    assert shapes == [2]
+@pytest.mark.parametrize("dtype", [torch.float32])
+def test_the_step_that_sizes_the_cache_runs_with_an_adapter_too(backend, checkpoint):
+    model, adapters = checkpoint("awq")
+    decoder = Offline(model, backend, adapters=adapters).decoder
+    steps, embed = [], decoder.embed
+    decoder.embed = lambda batch: steps.append(batch) or embed(batch)
+    layout = KvLayout(decoder.spec, decoder.backend, 16)
+    profile_run(decoder, layout, DecodeLimits(64, 2, 5, 16, 0, 0), 0, eager=True)
+    assert [(len(s.token_ids), bool(s.adapters)) for s in steps] == [(6, False), (6, True)]
 
 
 def test_the_benchmark_runs_on_small_shapes(monkeypatch, capsys):

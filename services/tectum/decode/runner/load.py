@@ -1,15 +1,16 @@
 """Loads one rank of the decode service. Every rank runs this, and comes to the same limits."""
 
+import gc
 import logging
 import sys
 from dataclasses import dataclass
 
 from tectum.decode.engine.config import EngineConfig
 from tectum.decode.runner import sizing
+from tectum.decode.runner.dummy_steps import profile_run, warm_up
 from tectum.decode.runner.executor import Executor, build_executor
 from tectum.decode.runner.kv_layout import KvLayout
 from tectum.decode.runner.leader import join_ranks
-from tectum.decode.runner.profile_run import profile_run
 from tectum.decode.runner.shared_gpu import encoder_peak_bytes
 from tectum.models.layers.decoder import Decoder
 from tectum.models.layers.ranks import Ranks
@@ -70,15 +71,22 @@ def load_rank(
         decoder = model.load_decoder(loader)
     if ranks.count > 1:
         join_ranks(ranks, device, rendezvous_file)
-    if device.type == "cuda":
-        limits = config.limits
-        overrun = longest_span if limits.bidirectional_spans else 0
-        profile_run(decoder, layout, limits.max_num_batched_tokens + overrun, limits.max_num_seqs)
-        config = size(_room_on_gpu(decoder, settings) - layout.spare_blocks * bytes_per_block)
     eager = settings.enforce_eager and loader.backend.is_asynchronous
     if settings.enforce_eager and not eager and ranks.rank == 0:
         logger.info("--enforce-eager is not needed: the model runs on the CPU")
-    return LoadedRank(identity, config, build_executor(decoder, layout, config, eager=eager))
+    if device.type == "cuda":
+        overrun = longest_span if config.limits.bidirectional_spans else 0
+        profile_run(decoder, layout, config.limits, overrun, eager=eager)
+        gc.collect()  # Its graphs refer to themselves, and hold memory that the real ones can use.
+        config = size(_room_on_gpu(decoder, settings) - layout.spare_blocks * bytes_per_block)
+    executor = build_executor(decoder, layout, config.limits, config.num_swap_blocks, eager=eager)
+    if device.type == "cuda":
+        logger.info("compiling kernels and capturing CUDA graphs")
+        warm_up(executor, config.limits)
+    # A full collection would otherwise walk all of torch's objects, and hold up every stream.
+    gc.collect()
+    gc.freeze()
+    return LoadedRank(identity, config, executor)
 
 
 def _room_on_gpu(decoder: Decoder, settings: Settings) -> int:
