@@ -11,15 +11,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tectum.decode.engine.request import Request
 from tectum.decode.engine.runner_api import BlockCopy, CopyKind
-from tectum.decode.engine.step import Chunk, CrossChunk
-from tectum.decode.engine.step_inputs import runner_input
-from tectum.decode.runner.inputs import prepare_cross_keys, prepare_inputs
-from tectum.decode.sampling import device as device_sampler
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
-from tectum.protocol.place import Place
 from tectum.protocol.sampling import Sampling
 from tectum_kernels import (
     Activation,
@@ -47,9 +41,10 @@ from tectum_kernels.gpu import (
     states,
 )
 from tests.support import fine_tunes, tiny_families
-from tests.support.offline import TINY_UNITS, Job, Offline
+from tests.support.offline import TINY_UNITS, Job
+from tests.without_gpu.meta_engine import META, MetaEngine
 
-META, FP8 = torch.device("meta"), torch.float8_e4m3fn
+FP8 = torch.float8_e4m3fn
 # The most shared memory that a block may have. sm_80 has 163 KiB, but its smaller kin have this.
 SHARED_BYTES = {80: 99 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 KERNELS = [
@@ -322,32 +317,13 @@ def test_no_family_leaves_a_tensor_on_the_host(monkeypatch, tiny, tmp_path, name
     adapters = (
         {} if name == "opt" else {"mine": fine_tunes.plain_adapter(folder, tmp_path / "adapter")}
     )
-    backend = GpuBackend(torch.bfloat16, META)
-    offline = Offline(RegisteredModel(Checkpoint(folder)), backend, adapters=adapters).start()
+    engine = MetaEngine(RegisteredModel(Checkpoint(folder)), adapters).start(tokens=32, sequences=1)
     settings = Sampling(
-        4, top_k=5, top_logprobs=2, repetition_penalty=2, min_tokens=2, stop_token_ids={1}
+        3, top_k=5, top_logprobs=2, repetition_penalty=2, min_tokens=2, stop_token_ids={1}
     )
-    plan = offline.plan(Job(settings, 5, [TINY_UNITS[name]] if offline.tower else [], "mine"))
-    request, executor = (
-        Request(0, plan, settings, Place(0), offline.engine.config.limits),
-        offline.executor,
-    )
-    for table in request.tables:
-        table.extend([0] * 8)
-    media = tuple((span, bytearray(span.unit.nbytes)) for span in plan.spans)
-    (sequence,), kv_cache = request.sequences, executor.kv_cache
-    chunk = Chunk(sequence, 0, sequence.length, True, media)
-    prefill = runner_input(request, chunk)
     with OneDevice():
-        for pixels in offline._pixels.values():
-            assert offline.tower.encode([pixels])[0].is_meta
-        for table, unit in zip(request.cross_tables, plan.cross_units, strict=True):
-            keys = runner_input(request, CrossChunk(table, unit, bytearray(unit.nbytes)))
-            executor.write_cross_keys(*prepare_cross_keys(keys, kv_cache))
-        executor.forward(prepare_inputs([prefill], kv_cache))
-        logits = executor.compute_logits([sequence.length - 1])
-        token_ids = device_sampler.sample(logits, [prefill.sample], backend.transfers).token_ids
-        executor.copy_blocks(BlockCopy(CopyKind.COPY, (0,), (1,)))
-        executor.graphs.capture_all()
-    assert token_ids.is_meta
+        engine.run([Job(settings, 5, [TINY_UNITS[name]] if engine.tower else [], "mine")])
+        for pixels in engine._pixels.values():
+            assert engine.tower.encode([pixels])[0].is_meta
+        engine.executor.copy_blocks(BlockCopy(CopyKind.COPY, (0,), (1,)))
     assert launches
