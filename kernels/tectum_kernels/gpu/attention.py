@@ -93,7 +93,8 @@ def attend(
         parts = queries.new_empty(splits, width, dtype=torch.float32)
         lse = queries.new_empty(splits, heads, dtype=torch.float32)
         places = queries.new_empty(sequences, 2, dtype=torch.int32)
-        launch(splits, _decode_tile(query_bytes, queries_per_kv), shares, parts, lse, places)
+        tile = _decode_tile(query_bytes, queries_per_kv, generation)
+        launch(splits, tile, shares, parts, lse, places)
         _merge_splits[sequences, heads, ceil_div(head_size, _MERGE_WIDTH)](
             parts, lse, places, out, batch.row_starts,
             HEADS=heads, HEAD=head_size, SPLITS=_MERGE_SPLITS, WIDTH=_MERGE_WIDTH,
@@ -102,25 +103,26 @@ def attend(
 
 
 def _prefill_tile(query_bytes: int, key_dtype: torch.dtype, generation: int) -> Tile:
-    # Wide heads need smaller tiles, to fit in shared memory. An H100 has over twice as much.
+    """Those for 16 bits on an H100 are the fastest of a sweep. The others are known only to fit."""
+    if generation == 9 and key_dtype.itemsize == 2 and query_bytes <= 512:
+        return Tile(128, 64, 8, 2) if query_bytes > 256 else Tile(128, 64, 4, 3)
+    # Wide heads need smaller tiles, to fit in shared memory.
     if query_bytes > 1024:
         return Tile(16, 16, 4, 2)
     if query_bytes > 512:
         return Tile(32, 16, 8, 2)
     if query_bytes > 256:
-        is_roomy = generation == 9 and key_dtype.itemsize == 2
-        return Tile(128, 64, 8, 2) if is_roomy else Tile(32, 32, 4, 2)
+        return Tile(32, 32, 4, 2)
     # FP8 is widened in registers, and sm_80 would run out of them.
-    return Tile(
-        128, 32 if key_dtype is torch.float8_e4m3fn else 64, 8 if query_bytes > 128 else 4, 3
-    )
+    keys = 32 if key_dtype is torch.float8_e4m3fn else 64
+    return Tile(128, keys, 8 if query_bytes > 128 else 4, 3)
 
 
-def _decode_tile(query_bytes: int, queries_per_kv: int) -> Tile:
+def _decode_tile(query_bytes: int, queries_per_kv: int, generation: int) -> Tile:
     queries = max(_SMALLEST_DOT, triton.next_power_of_2(queries_per_kv))
     if query_bytes > 512:
         return Tile(queries, 16, 4, 2)
-    return Tile(queries, 32, 4, 2) if query_bytes > 256 else Tile(queries, 64, 4, 3)
+    return Tile(queries, 32 if query_bytes > 256 and generation != 9 else 64, 4, 2)
 
 
 @triton.jit
