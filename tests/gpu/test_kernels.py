@@ -141,6 +141,16 @@ def test_linear(agree, dtype, activation, rows, inputs, outputs):
     agree(compute)
 
 
+def test_a_bare_product_is_added_to_the_residual(agree, dtype):
+    x, weight, residual = torch.randn(5, 64).to(dtype), torch.randn(40, 64) / 8, torch.randn(5, 40)
+
+    def compute(side, put):
+        side.add_linear(total := put(residual), put(x), side.pack(weight))
+        return total
+
+    agree(compute)
+
+
 @pytest.mark.parametrize("rows", [1, 5])
 def test_logits_are_not_rounded_to_16_bits(backend, dtype, rows):
     x, weight = torch.randn(rows, 64).to(dtype), torch.randn(96, 64).to(dtype)

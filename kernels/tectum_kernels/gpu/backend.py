@@ -108,11 +108,20 @@ class GpuBackend(Backend):
     def add_linear(
         self, residual: Tensor, x: Tensor, weights: LinearWeights, addend: Tensor | None = None
     ) -> None:
-        if len(x) > 1 or weights.bits:
+        is_bare = weights.bias is None and addend is None and weights.activation is Activation.NONE
+        if len(x) == 1 and not weights.bits:
+            linear.gemv(_checked_rows(x), weights, addend, _checked_rows(residual), accumulate=True)
+        elif (
+            is_bare
+            and not weights.bits
+            and x.is_cuda
+            and x.dtype.itemsize == 2
+            and residual.is_contiguous()
+        ):
+            torch.addmm(residual, x, weights.weight.T, out_dtype=residual.dtype, out=residual)
+        else:
             product, activation = _gemm(x, weights, self.dtype), weights.activation
             linear.epilogue(product, addend, activation, _checked_rows(residual), accumulate=True)
-        else:
-            linear.gemv(_checked_rows(x), weights, addend, _checked_rows(residual), accumulate=True)
 
     def pack_loras(self, factors: Sequence[Factors | None]) -> Loras:
         return BatchedLoras(factors, self.dtype, self.device)
