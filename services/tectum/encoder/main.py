@@ -58,7 +58,7 @@ def _load(service: Service) -> EncoderServicer:
     device = loader.backend.device
     batch_rows = settings.encoder_batch_tokens or (2048 if device.type == "cuda" else 128)
     runner = TowerRunner(tower, batch_rows)
-    peak = profile_run(model, settings, runner.encode, device, batch_rows)
+    peak = profile_run(model, settings, tower, runner.encode, device, batch_rows)
     # A GPU takes seconds at most for the largest unit.
     max_unit_rows = runner.max_unit_rows(settings.max_unit_seconds) if device.type == "cpu" else 0
     service.metrics.gauge(

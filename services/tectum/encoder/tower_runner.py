@@ -22,7 +22,10 @@ class TowerRunner:
 
     @torch.inference_mode()
     def encode(self, units: Sequence[Pixels]) -> list[bytes]:
-        return [_to_bytes(rows) for rows in self._tower.encode(units)]
+        embeddings = self._tower.encode(units)
+        # One copy brings the whole batch to the host, so that a GPU is waited for only once.
+        on_host = torch.cat(list(embeddings)).cpu()
+        return [_to_bytes(rows) for rows in on_host.split_with_sizes([*map(len, embeddings)])]
 
     @torch.inference_mode()  # On a generator this covers each step, whichever thread runs it.
     def encode_in_steps(self, units: Sequence[Pixels]) -> Iterator[list[bytes] | None]:
@@ -31,7 +34,7 @@ class TowerRunner:
         rows = self._tower.rows_for((frames, height, width), first.layout) or 0
         # A unit that is larger than a batch is always alone in one.
         if isinstance(self._tower, AnySizeTower) and rows > max(self._batch_rows, _FEWEST_ROWS):
-            for embedding in self._tower.encode_in_steps(first):
+            for embedding in self._tower.encode_in_steps([first]):
                 yield None if embedding is None else [_to_bytes(embedding)]
         else:
             yield self.encode(units)

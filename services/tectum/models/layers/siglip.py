@@ -6,7 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from tectum.models.layers.norm import Norm
-from tectum.models.layers.vision import VisionBlock, normalized, patch_embedding, squares
+from tectum.models.layers.patches import normalized
+from tectum.models.layers.vision import VisionBlock, patch_embedding, squares
 from tectum.models.loading.loader import Loader
 from tectum.models.spec import TowerSpec
 from tectum.protocol.plan import Pixels

@@ -8,14 +8,14 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tectum.models.layers.attention import CosSin
 from tectum.models.layers.linear import Linear
-from tectum.models.layers.mlp import Mlp
 from tectum.models.layers.norm import Norm
+from tectum.models.layers.padding import padded_linear, tower_mlp
 from tectum.models.loading.loader import Loader
+from tectum.models.rotary import inverse_frequencies
 from tectum.models.spec import TowerSpec
 from tectum.protocol.plan import Pixels
 from tectum_kernels import Activation, Backend
@@ -28,11 +28,19 @@ _MOST_PATCHES_AT_ONCE = 4096
 class Tower(Protocol):
     """The encoder's half of a family: its vision encoder and multimodal projector."""
 
+    @property
+    def smallest_shape(self) -> PixelShape:
+        """Of a unit with the fewest rows that the tower takes, and no layout."""
+
     def rows_for(self, shape: PixelShape, layout: tuple[int, ...]) -> int | None:
         """The rows of a unit with such pixels, or None if the tower cannot take it."""
 
     def encode(self, units: Sequence[Pixels]) -> Sequence[Tensor]:
-        """A [rows, embedding width] tensor for each unit, the same whatever shares its batch."""
+        """A [rows, embedding width] tensor for each unit, the same whatever shares its batch.
+
+        It is one pass: the operations that a GPU is given do not grow with the units, and the host
+        waits for none of them.
+        """
 
 
 @runtime_checkable
@@ -41,8 +49,8 @@ class AnySizeTower(Tower, Protocol):
 
     largest_unit_rows: int
 
-    def encode_in_steps(self, unit: Pixels) -> Iterator[Tensor | None]:
-        """Yields None after each block at the latest, and at last what `encode` gives."""
+    def encode_in_steps(self, units: Sequence[Pixels]) -> Iterator[Tensor | None]:
+        """Yields None after each block at the latest, and at last the rows of all the units."""
 
     def measure_speed(self) -> Callable[[int], float]:
         """Times a little work. The result estimates the seconds for a unit of so many rows."""
@@ -63,6 +71,22 @@ class BlockLayout:
 
 
 CLIP_BLOCK = BlockLayout()
+
+
+class GridRotary:
+    """The rotary embedding of patches. Half of its frequencies turn with each of two axes."""
+
+    def __init__(
+        self, backend: Backend, theta: float, head_size: int, *, columns_first: bool
+    ) -> None:
+        half = inverse_frequencies(theta, head_size // 2)
+        axes = np.array([1, 0] if columns_first else [0, 1], np.int32).repeat(len(half))
+        self._backend = backend
+        self._frequencies = torch.from_numpy(np.tile(half, 2)).to(backend.device)
+        self._axes = torch.from_numpy(axes).to(backend.device)
+
+    def __call__(self, positions: Tensor) -> CosSin:
+        return self._backend.rotary_cos_sin(positions, self._frequencies, self._axes, 1)
 
 
 class TowerBlock(ABC):
@@ -86,17 +110,19 @@ class TowerBlock(ABC):
         )
         self._finish(residual, attended)
 
-    def add_in_steps(self, residual: Tensor, cos_sin: CosSin) -> Iterator[None]:
-        """`add_to` for one sequence. If that is slow, it yields after each head's attention."""
-        if len(residual) <= _MOST_PATCHES_AT_ONCE or self._backend.device.type != "cpu":
-            self.add_to(residual, [len(residual)], cos_sin)
+    def add_in_steps(
+        self, residual: Tensor, lengths: Sequence[int], cos_sin: CosSin
+    ) -> Iterator[None]:
+        """`add_to`. If that is slow, it yields after each head's attention."""
+        if max(lengths) <= _MOST_PATCHES_AT_ONCE or self._backend.device.type != "cpu":
+            self.add_to(residual, lengths, cos_sin)
             return
         size = self._head_size
         by_head = (tensor.split(size, dim=1) for tensor in self._project(residual, cos_sin))
         attended = []
         for queries, keys, values in zip(*by_head, strict=True):
             attended.append(
-                self._backend.varlen_attention(queries, keys, values, [len(residual)], size, None)
+                self._backend.varlen_attention(queries, keys, values, lengths, size, None)
             )
             yield None
         self._finish(residual, torch.cat(attended, dim=1))
@@ -144,7 +170,7 @@ class VisionBlock(TowerBlock):
         ]
         self._o_proj = loader.linear({f"{name}.{layout.output}": size}, size, bias=bias)
         sizes = (size, spec.intermediate_size, size)
-        self._mlp = Mlp(loader, f"{name}.mlp", layout.mlp, sizes, Activation[spec.activation])
+        self._mlp = tower_mlp(loader, f"{name}.mlp", layout.mlp, sizes, Activation[spec.activation])
         self._gates = [loader.tensor(f"{name}.{gate}", 1).tanh() for gate in layout.gates]
 
     def _project(self, residual: Tensor, cos_sin: CosSin | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -171,16 +197,7 @@ def patch_embedding(loader: Loader, name: str, spec: TowerSpec, *frames: int, bi
     size, patch = spec.hidden_size, spec.patch_size
     kernel = loader.tensor(f"{name}.weight", size, 3, *frames, patch, patch)
     bias_tensor = loader.tensor(f"{name}.bias", size) if bias else None
-    return Linear(
-        loader.backend, loader.backend.pack(kernel.movedim(1, -1).flatten(1), bias_tensor)
-    )
-
-
-def normalized(rgb: NDArray[np.uint8], spec: TowerSpec, backend: Backend) -> Tensor:
-    upload = backend.transfers.upload
-    mean, std = upload(torch.tensor([spec.pixel_mean, spec.pixel_std]))
-    pixels = upload(torch.tensor(rgb)) * spec.pixel_scale
-    return pixels.sub_(mean).div_(std).to(backend.dtype)
+    return padded_linear(loader.backend, kernel.movedim(1, -1).flatten(1), bias_tensor)
 
 
 def squares(grids: Tensor, size: int) -> Tensor:

@@ -16,6 +16,7 @@ from tectum.protocol.plan import Pixels
 class Gemma3Tower:
     def __init__(self, loader: Loader, spec: Gemma3Spec) -> None:
         self._spec = spec
+        self.smallest_shape = (1, spec.image_size, spec.image_size)
         tower = spec.tower
         root = loader.find("vision_tower", "model.vision_tower")
         name = loader.find(f"{root}.vision_model", root)
@@ -31,8 +32,7 @@ class Gemma3Tower:
         self._projection = Linear(loader.backend, loader.backend.pack(weight.T.contiguous()))
 
     def rows_for(self, shape: PixelShape, layout: tuple[int, ...]) -> int | None:
-        size = self._spec.image_size
-        return self._spec.tokens_per_side**2 if shape == (1, size, size) else None
+        return self._spec.tokens_per_side**2 if shape == self.smallest_shape else None
 
     def encode(self, units: Sequence[Pixels]) -> Sequence[Tensor]:
         grids = self._siglip(units).float()

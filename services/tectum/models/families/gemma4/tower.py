@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from tectum.models.families.gemma4.spec import TOKEN_BUDGETS, Gemma4Spec
-from tectum.models.layers.attention import CosSin, rotary_cos_sin
+from tectum.models.layers.attention import CosSin
 from tectum.models.layers.mlp import GATED_NAMES, Mlp
 from tectum.models.layers.norm import Norm
+from tectum.models.layers.padding import PaddedMlp, tower_mlp
+from tectum.models.layers.patches import by_squares, gather_patches, joined, patch_grid, upload
 from tectum.models.layers.sandwich import USUAL_NAMES
-from tectum.models.layers.vision import PixelShape, TowerBlock, average_pooled, normalized, squares
+from tectum.models.layers.vision import GridRotary, PixelShape, TowerBlock, average_pooled
 from tectum.models.loading.loader import ALL, Loader, OutputShard
-from tectum.models.rotary import RotarySpec, inverse_frequencies
 from tectum.protocol.plan import Pixels
 from tectum_kernels import Activation
 
@@ -91,13 +92,13 @@ class Gemma4Block(TowerBlock):
         )
         # The model does not scale its attention scores, so the queries undo the kernels' scale.
         self._head_norms = (q_norm * head_size**0.5, k_norm, torch.ones_like(k_norm))
-        self._mlp: ClippedMlp | Mlp
+        self._mlp: ClippedMlp | Mlp | PaddedMlp
         if spec.clipped_linears:
             self._mlp = ClippedMlp(loader, f"{name}.mlp", spec)
         else:
             names = [f"{layer}.linear" for layer in GATED_NAMES]
             sizes, activation = (size, tower.intermediate_size, size), Activation[tower.activation]
-            self._mlp = Mlp(loader, f"{name}.mlp", names, sizes, activation, bias=False)
+            self._mlp = tower_mlp(loader, f"{name}.mlp", names, sizes, activation, bias=False)
 
     def _project(self, residual: Tensor, cos_sin: CosSin | None) -> tuple[Tensor, Tensor, Tensor]:
         x = self._before_attention(residual)
@@ -118,6 +119,7 @@ class Gemma4Tower:
     largest_unit_rows = max(TOKEN_BUDGETS)
 
     def __init__(self, loader: Loader, spec: Gemma4Spec) -> None:
+        self.smallest_shape = (1, spec.token_size, spec.token_size)
         self._backend = loader.backend
         self._spec = spec
         name, size = "model.vision_tower", spec.tower.hidden_size
@@ -129,8 +131,9 @@ class Gemma4Tower:
             *(2, spec.position_table_size, size),
             dtype=loader.backend.dtype,
         )
-        half = inverse_frequencies(spec.tower_theta, spec.tower_head_size // 2)
-        self._rotary = RotarySpec(np.tile(half, 2), np.arange(2).repeat(len(half)))
+        self._rotary = GridRotary(
+            loader.backend, spec.tower_theta, spec.tower_head_size, columns_first=True
+        )
         blocks = loader.layers(f"{name}.encoder.layers", spec.tower.layers)
         self._blocks = [Gemma4Block(loader, block, spec) for block in blocks]
         self._bias_and_scale = None
@@ -151,7 +154,9 @@ class Gemma4Tower:
         return rows if rows <= self.largest_unit_rows else None
 
     def encode(self, units: Sequence[Pixels]) -> Sequence[Tensor]:
-        return [rows for unit in units for rows in self.encode_in_steps(unit) if rows is not None]
+        (rows,) = (rows for rows in self.encode_in_steps(units) if rows is not None)
+        token_pixels = self._spec.token_size**2
+        return rows.split_with_sizes([unit.rgb[0, ..., 0].size // token_pixels for unit in units])
 
     def measure_speed(self) -> Callable[[int], float]:
         per_patch, per_pair = self._blocks[0].measure_speed()
@@ -162,19 +167,23 @@ class Gemma4Tower:
 
         return estimate_seconds
 
-    def encode_in_steps(self, unit: Pixels) -> Iterator[Tensor | None]:
+    def encode_in_steps(self, units: Sequence[Pixels]) -> Iterator[Tensor | None]:
         spec, tower = self._spec, self._spec.tower
-        height, width = (edge // tower.patch_size for edge in unit.rgb.shape[1:3])
+        grids = [patch_grid(unit, tower) for unit in units]
+        lengths = [height * width for height, width in grids]
+        by_token = joined([by_squares(*grid, spec.pool).ravel() for grid in grids])
+        pooling_order = upload(by_token, self._backend)
+        patches = gather_patches(units, [np.arange(n) for n in lengths], tower, self._backend)
+        lines, columns = patches.positions
         of_columns, of_lines = self._position_table
-        residual = (of_lines[:height, None].float() + of_columns[:width].float()).flatten(0, 1)
-        patches = squares(normalized(unit.rgb, tower, self._backend), tower.patch_size)
-        self._embed.add_to(residual, patches.flatten(1))
-        lines, columns = np.indices((height, width), dtype=np.int32).reshape(2, -1)
-        cos_sin = rotary_cos_sin(self._rotary, np.stack([columns, lines]), self._backend)
+        residual = of_lines[lines].float() + of_columns[columns].float()
+        self._embed.add_to(residual, patches.pixels)
+        cos_sin = self._rotary(patches.positions)
         for block in self._blocks:
-            yield from block.add_in_steps(residual, cos_sin)
+            yield from block.add_in_steps(residual, lengths, cos_sin)
             yield None
-        pooled = average_pooled(residual.view(1, height, width, -1), spec.pool)
+        tokens = residual[pooling_order].view(-1, spec.pool, spec.pool, tower.hidden_size)
+        pooled = average_pooled(tokens, spec.pool)
         pooled *= tower.hidden_size**0.5
         if self._bias_and_scale:
             bias, scale = self._bias_and_scale

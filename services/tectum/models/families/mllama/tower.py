@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from tectum.models.families.mllama.spec import MllamaSpec
 from tectum.models.layers.norm import Norm
-from tectum.models.layers.vision import (
-    BlockLayout,
-    PixelShape,
-    VisionBlock,
-    normalized,
-    patch_embedding,
-    squares,
+from tectum.models.layers.patches import (
+    Indices,
+    by_squares,
+    gather_patches,
+    joined,
+    patch_grid,
+    upload,
 )
+from tectum.models.layers.vision import BlockLayout, PixelShape, VisionBlock, patch_embedding
 from tectum.models.loading.loader import Loader
 from tectum.protocol.plan import Pixels
 from tectum.runtime.arithmetic import ceil_div
@@ -42,12 +45,14 @@ class GridEmbedding:
         )
         self.gate = loader.tensor(f"{name}.gate", 1).tanh()
 
-    def __getitem__(self, grid_number: int) -> Tensor:
-        return self._table[1 + grid_number].view(self._shape).float() * self.gate
+    def __getitem__(self, grid_numbers: Tensor) -> Tensor:
+        """[units, tile slots, rows, features]"""
+        return self._table[1 + grid_numbers].view(-1, *self._shape).float() * self.gate
 
 
 class MllamaTower:
     def __init__(self, loader: Loader, spec: MllamaSpec) -> None:
+        self.smallest_shape = (1, spec.tile_size, spec.tile_size)
         self._backend = loader.backend
         self._spec = spec
         name = loader.find("vision_model", "model.vision_model")
@@ -84,48 +89,66 @@ class MllamaTower:
         return spec.tile_slots * spec.tile_rows if shape in canvases else None
 
     def encode(self, units: Sequence[Pixels]) -> Sequence[Tensor]:
-        return [self._encode(unit) for unit in units]
-
-    def _encode(self, unit: Pixels) -> Tensor:
-        spec = self._spec
-        tiles = squares(normalized(unit.rgb, spec.tower, self._backend), spec.tile_size)
-        grid = spec.grids.index(
+        spec, backend = self._spec, self._backend
+        tile_grids = [
             (unit.rgb.shape[1] // spec.tile_size, unit.rgb.shape[2] // spec.tile_size)
+            for unit in units
+        ]
+        grids = upload(np.array([spec.grids.index(grid) for grid in tile_grids]), backend)
+        tile_counts = np.array([down * across for down, across in tile_grids])
+        is_filled = np.arange(spec.tile_slots) < tile_counts[:, None]
+        slot_rows = ceil_div(spec.tile_rows, _ROW_MULTIPLE) * _ROW_MULTIPLE
+        order, visible, kept = (
+            upload(indices, backend) for indices in self._real_rows_first(is_filled, slot_rows)
         )
-        padding = ceil_div(spec.tile_rows, _ROW_MULTIPLE) * _ROW_MULTIPLE - spec.tile_rows
-        slots = functional.pad(self._embedded(tiles, grid), (0, 0, 0, padding))
+        lengths = [spec.tile_slots * slot_rows] * len(units)
 
-        # transformers' mask lets real rows see everything, and padding see only real rows. With
-        # the real rows sorted first, what each row sees is a range of keys, as the kernels need.
-        real = torch.zeros(slots.shape[:2], dtype=torch.bool)
-        real[: len(tiles), : spec.tile_rows] = True
-        order = (~real).flatten().argsort(stable=True)
-        lengths = [len(order)]
-        visible = torch.where(real.flatten()[order], len(order), real.sum())
-        kept = order.argsort().view_as(real)[:, : spec.tile_rows].flatten()
-
-        residual = slots.flatten(0, 1)[order]
+        slots = self._embedded(units, grids, upload(np.flatnonzero(is_filled), backend))
+        residual = functional.pad(slots, (0, 0, 0, slot_rows - spec.tile_rows)).flatten(0, 1)[order]
         intermediate = {}
         for index, block in enumerate(self._local):
             block.add_to(residual, lengths, visible=visible)
             if index in spec.intermediate_layers:
-                intermediate[index] = residual[kept].to(self._backend.dtype)
-        residual = self._middle_norm(residual) + self._after[grid][order // real.shape[1], 0]
+                intermediate[index] = residual[kept].to(backend.dtype)
+        residual = (
+            self._middle_norm(residual) + self._after[grids].flatten(0, 2)[order // slot_rows]
+        )
         for block in self._global:
             block.add_to(residual, lengths, visible=visible)
         earlier = torch.stack(
             [intermediate[index] for index in spec.intermediate_layers], dim=-1
         ).flatten(1)
-        return self._projector(torch.cat([residual[kept].to(self._backend.dtype), earlier], dim=1))
+        features = torch.cat([residual[kept].to(backend.dtype), earlier], dim=1)
+        return self._projector(features).chunk(len(units))
 
-    def _embedded(self, tiles: Tensor, grid: int) -> Tensor:
-        """[tile slots, rows, features]. The patches of an empty slot embed to zero."""
-        spec = self._spec
-        slots = self._positions + self._tile_positions[grid]
+    def _real_rows_first(
+        self, is_filled: NDArray[np.bool_], slot_rows: int
+    ) -> tuple[Indices, Indices, Indices]:
+        """An order for the padded slots' rows, the keys that each then sees, and the way back.
+
+        transformers' mask lets real rows see everything, and padding see only real rows. With a
+        unit's real rows first, what each row sees is a range of keys, as the kernels need. The way
+        back leaves out the rows that pad a tile.
+        """
+        tile_rows = self._spec.tile_rows
+        real = (is_filled[..., None] & (np.arange(slot_rows) < tile_rows)).reshape(
+            len(is_filled), -1
+        )
+        order = joined(list((~real).argsort(axis=1, kind="stable")))
+        visible = np.where(real, real.shape[1], real.sum(1, keepdims=True)).ravel()[order]
+        return order, visible, order.argsort().reshape(-1, slot_rows)[:, :tile_rows].ravel()
+
+    def _embedded(self, units: Sequence[Pixels], grids: Tensor, filled_slots: Tensor) -> Tensor:
+        """[all tile slots, rows, features]. The patches of an empty slot embed to zero."""
+        spec, tower = self._spec, self._spec.tower
+        side = spec.tile_size // tower.patch_size
+        by_tile = [by_squares(*patch_grid(unit, tower), side).ravel() for unit in units]
+        patches = gather_patches(units, by_tile, tower, self._backend)
+        embedded = self._embed(patches.pixels, dtype=torch.float32)
+        slots = (self._positions + self._tile_positions[grids]).flatten(0, 1)
         slots[:, 0] += self._class_row
-        slots[:, 1:] += self._before[grid]
-        patches = self._embed(squares(tiles, spec.tower.patch_size).flatten(1), dtype=torch.float32)
-        slots[: len(tiles), 1:] += patches.view(len(tiles), spec.tile_rows - 1, -1)
+        slots[:, 1:] += self._before[grids].flatten(0, 1)
+        slots[filled_slots, 1:] += embedded.view(len(filled_slots), spec.tile_rows - 1, -1)
         return self._first_norm(slots.flatten(0, 1)).float().view_as(slots)
 
 

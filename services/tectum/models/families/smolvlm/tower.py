@@ -14,14 +14,14 @@ from tectum.protocol.plan import Pixels
 class SmolVlmTower:
     def __init__(self, loader: Loader, spec: SmolVlmSpec) -> None:
         self._spec = spec
+        self.smallest_shape = (1, spec.tile_size, spec.tile_size)
         self._siglip = Siglip(loader, "model.vision_model", spec.tower, spec.tile_size)
         connector = {"model.connector.modality_projection.proj": spec.decoder.hidden_size}
         inputs = spec.tower.hidden_size * spec.merge**2
         self._connector = loader.linear(connector, inputs, bias=False)
 
     def rows_for(self, shape: PixelShape, layout: tuple[int, ...]) -> int | None:
-        tile = self._spec.tile_size
-        return self._spec.tokens_per_side**2 if shape == (1, tile, tile) else None
+        return self._spec.tokens_per_side**2 if shape == self.smallest_shape else None
 
     def encode(self, units: Sequence[Pixels]) -> Sequence[Tensor]:
         merged = squares(self._siglip(units), self._spec.merge).flatten(1)

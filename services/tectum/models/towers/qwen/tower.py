@@ -5,23 +5,29 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from tectum.models.layers.attention import rotary_cos_sin
 from tectum.models.layers.mlp import Mlp
 from tectum.models.layers.norm import Norm
+from tectum.models.layers.patches import (
+    Indices,
+    by_squares,
+    gather_patches,
+    joined,
+    patch_grid,
+    upload,
+)
 from tectum.models.layers.vision import (
     BlockLayout,
+    GridRotary,
     PixelShape,
     VisionBlock,
-    normalized,
     patch_embedding,
-    squares,
 )
 from tectum.models.loading.loader import Loader
-from tectum.models.rotary import RotarySpec, inverse_frequencies
+from tectum.models.towers.qwen.position_table import PositionTable
 from tectum.models.towers.qwen.spec import MAX_FRAME_PIXELS, QwenVlSpec
 from tectum.protocol.plan import Pixels
+from tectum.runtime.arithmetic import ceil_div
 from tectum_kernels import Activation
 
 
@@ -60,6 +66,7 @@ class QwenVlTower:
         self, loader: Loader, spec: QwenVlSpec, load_merger: LoadMerger = _load_merger
     ) -> None:
         self.largest_unit_rows = MAX_FRAME_PIXELS // spec.token_size**2
+        self.smallest_shape = (1, spec.token_size, spec.token_size)
         self._backend = loader.backend
         self._spec = spec
         name = loader.find("visual", "model.visual")
@@ -74,10 +81,12 @@ class QwenVlTower:
         )
         self._position_table = None
         if side:
-            table = loader.tensor(f"{name}.pos_embed.weight", side**2, tower.hidden_size)
-            self._position_table = table.view(1, side, side, -1).movedim(-1, 1)
-        half = inverse_frequencies(spec.tower_theta, tower.hidden_size // tower.heads // 2)
-        self._rotary = RotarySpec(np.tile(half, 2), np.arange(2).repeat(len(half)))
+            self._position_table = PositionTable(
+                loader, f"{name}.pos_embed", side, tower.hidden_size
+            )
+        self._rotary = GridRotary(
+            loader.backend, spec.tower_theta, tower.hidden_size // tower.heads, columns_first=False
+        )
         layout = BlockLayout(
             norms=("norm1", "norm2"),
             qkv=("attn.qkv",),
@@ -104,7 +113,9 @@ class QwenVlTower:
         return height * width // side**2
 
     def encode(self, units: Sequence[Pixels]) -> Sequence[Tensor]:
-        return [rows for unit in units for rows in self.encode_in_steps(unit) if rows is not None]
+        (rows,) = (rows for rows in self.encode_in_steps(units) if rows is not None)
+        token_pixels = self._spec.token_size**2
+        return rows.split_with_sizes([unit.rgb[0, ..., 0].size // token_pixels for unit in units])
 
     def measure_speed(self) -> Callable[[int], float]:
         spec = self._spec
@@ -117,43 +128,41 @@ class QwenVlTower:
 
         return estimate_seconds
 
-    def encode_in_steps(self, unit: Pixels) -> Iterator[Tensor | None]:
+    def encode_in_steps(self, units: Sequence[Pixels]) -> Iterator[Tensor | None]:
         spec = self._spec
-        patch = spec.tower.patch_size
-        height, width = unit.rgb.shape[1] // patch, unit.rgb.shape[2] // patch
-        tokens, windows = self._by_window(height // spec.merge, width // spec.merge)
-        # Reorder the patches so that those of a token, and the tokens of a window, lie together.
-        numbers = torch.arange(height * width).view(1, height, width, 1)
-        order = squares(numbers, spec.merge)[tokens].flatten()
+        grids = [patch_grid(unit, spec.tower) for unit in units]
+        # The patches of a token, and the tokens of a window, are put together.
+        token_orders, orders, windows = [], [], []
+        for height, width in grids:
+            tokens, own_windows = self._by_window(height // spec.merge, width // spec.merge)
+            token_orders.append(tokens)
+            orders.append(by_squares(height, width, spec.merge)[tokens].ravel())
+            windows += own_windows
+        reading_order = upload(joined(token_orders).argsort(), self._backend)
+        lengths = [len(order) for order in orders]
 
-        patches = squares(normalized(unit.rgb, spec.tower, self._backend), patch)
-        patches = patches.view(len(unit.rgb), height * width, -1).transpose(0, 1)[order]
-        # The patch embedding spans several frames, so an image is repeated to fill them.
-        residual = self._embed(
-            patches.expand(-1, spec.frames_per_patch, -1).flatten(1), dtype=torch.float32
-        )
-        if self._position_table is not None:
-            stretched = functional.interpolate(
-                self._position_table, (height, width), mode="bilinear", align_corners=True
-            )
-            residual += stretched.flatten(2)[0].T[order]
-        positions = np.stack(np.divmod(order.int().numpy(), width))  # Line, and column.
-        cos_sin = rotary_cos_sin(self._rotary, positions, self._backend)
+        patches = gather_patches(units, orders, spec.tower, self._backend, spec.frames_per_patch)
+        residual = self._embed(patches.pixels, dtype=torch.float32)
+        cos_sin = self._rotary(patches.positions)
+        del patches
+        if self._position_table:
+            self._position_table.add_to(residual, grids, orders)
 
         deepstack_features = []
         for index, block in enumerate(self._blocks):
             if index in spec.windowed_blocks:
                 block.add_to(residual, windows, cos_sin)
             else:
-                yield from block.add_in_steps(residual, cos_sin)
+                yield from block.add_in_steps(residual, lengths, cos_sin)
             if index in self._deepstack:
                 deepstack_features.append(self._deepstack[index](residual))
             yield None
-        yield torch.cat([self._merger(residual), *deepstack_features], dim=1)[tokens.argsort()]
+        yield torch.cat([self._merger(residual), *deepstack_features], dim=1)[reading_order]
 
-    def _by_window(self, height: int, width: int) -> tuple[Tensor, list[int]]:
+    def _by_window(self, height: int, width: int) -> tuple[Indices, list[int]]:
         """The tokens' numbers, window by window, and the patches in each window."""
         side = self._spec.window_tokens or max(height, width)
-        bands = torch.arange(height * width).view(height, width).split(side)
-        windows = [window.flatten() for band in bands for window in band.split(side, dim=1)]
-        return torch.cat(windows), [len(window) * self._spec.merge**2 for window in windows]
+        lines, columns = np.indices((height, width)).reshape(2, -1)
+        window_of_token = lines // side * ceil_div(width, side) + columns // side
+        patches = np.bincount(window_of_token) * self._spec.merge**2
+        return window_of_token.argsort(kind="stable"), patches.tolist()
