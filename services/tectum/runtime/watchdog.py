@@ -1,6 +1,7 @@
 """Health that follows the work: idle, loading and busy are healthy; stuck and failing are not."""
 
 import logging
+import re
 import sys
 import threading
 import time
@@ -8,11 +9,20 @@ import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
+from tectum.runtime.errors import RequestError
+
 logger = logging.getLogger(__name__)
 
 # One bad input can be sent any number of times, so only different ones are counted.
 UNRELATED_FAILURES = 5
-_DEVICE_FAULTS = ("CUDA error", "NCCL error")
+# How torch, Triton, cuBLAS, cuDNN, NCCL and flash-attn word a fault, which only a restart clears.
+# They share no exception class, and a service that needs no torch must not import it.
+_DEVICE_FAULT = re.compile(
+    r"CUDA (driver )?error|Triton Error \[CUDA\]|CUDA_ERROR_|cudaError|CUBLAS_STATUS_|CUDNN_STATUS_"
+    r"|NCCL error|NCCL communicator was aborted|^AcceleratorError|^DistBackendError"
+)
+# The same libraries word a lack of memory as a fault, but a smaller batch can still succeed.
+_OUT_OF_MEMORY = re.compile(r"out.of.memory|ALLOC(ATION)?_FAILED|MemoryAllocation", re.IGNORECASE)
 
 
 class Watchdog:
@@ -45,8 +55,9 @@ class Watchdog:
     def failed(self, work: Hashable, error: Exception) -> None:
         if len(self._failing) < UNRELATED_FAILURES:
             self._failing.add(work)
-        if any(fault in str(error) for fault in _DEVICE_FAULTS):  # Only a restart clears these.
-            self.faulted(f"the device has faulted: {str(error).splitlines()[0]}")
+        if fault := _device_fault(error):
+            first_line = str(fault).partition("\n")[0]
+            self.faulted(f"the device has faulted: {first_line}")
 
     def faulted(self, fault: str) -> None:
         self._fault = fault
@@ -63,6 +74,20 @@ class Watchdog:
             logger.error("unhealthy: %s%s", problem, _stacks() if stuck else "")
         self._logged = problem
         return problem
+
+
+def _device_fault(error: BaseException | None) -> BaseException | None:
+    """The error, or one of its causes, if that is a fault."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        described = f"{type(error).__name__}: {error}"
+        is_fault = _DEVICE_FAULT.search(described) and not _OUT_OF_MEMORY.search(described)
+        # A request's own error may quote whatever its client sent.
+        if is_fault and not isinstance(error, RequestError):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _stacks() -> str:
