@@ -7,6 +7,11 @@ from torch import Tensor
 
 from tectum_kernels.transfers import Transfers
 
+# torch rounds each pinned buffer up to a power of two, and keeps it for later ones of that size. A
+# large upload goes in pieces of this size, so that it pins little more than itself, and so that
+# uploads of all large sizes share their buffers.
+_STAGING_BYTES = 16 * 2**20
+
 
 class CudaTransfers(Transfers):
     def __init__(self, device: torch.device) -> None:
@@ -17,7 +22,15 @@ class CudaTransfers(Transfers):
         if tensor.is_cuda:
             return tensor
         # The pinned buffer may be dropped at once, because torch reuses it only after the copy.
-        return tensor.contiguous().pin_memory().to(self._device, non_blocking=True)
+        if tensor.nbytes <= _STAGING_BYTES:
+            return tensor.contiguous().pin_memory().to(self._device, non_blocking=True)
+        uploaded = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
+        sources, targets = tensor.contiguous().view(-1), uploaded.view(-1)
+        size = _STAGING_BYTES // tensor.itemsize
+        for start in range(0, len(sources), size):
+            piece = slice(start, start + size)
+            targets[piece].copy_(sources[piece].pin_memory(), non_blocking=True)
+        return uploaded
 
     def upload_aside(self, tensor: Tensor) -> Tensor:
         with torch.cuda.stream(self._side_stream):

@@ -1,6 +1,9 @@
 """The tensors behind the KV blocks, and where in them each layer's keys, values or state lie."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -14,6 +17,20 @@ from tectum_kernels import KvPages, StatePages
 
 # A copy gathers its blocks into a temporary tensor, so a large one is done in parts.
 _BLOCKS_COPIED_TOGETHER = 64
+
+
+def power_of_two_pieces(blocks: int, block_bytes: int) -> list[int]:
+    """The blocks in each piece of the swap space, such that each all but fills a power of two.
+
+    torch rounds pinned memory up to a power of two, so 17 GiB in one piece would pin 32.
+    """
+    pieces = []
+    while blocks:
+        # This is the largest power of two that the blocks left would fill to within one block.
+        size = 2 ** (((blocks + 1) * block_bytes - 1).bit_length() - 1)
+        pieces.append(size // block_bytes)
+        blocks -= pieces[-1]
+    return pieces
 
 
 class KvTensors:
@@ -52,7 +69,11 @@ class KvTensors:
         self._blocks = allocate(  # The 2 is keys and values.
             2, *lanes, self._total_blocks, elements, dtype=dtype, device=backend.device
         )
-        self._swap = self._transfers.host_memory((num_swap_blocks, 2, *lanes, elements), dtype)
+        pieces = power_of_two_pieces(
+            num_swap_blocks, 2 * lanes[0] * lanes[1] * elements * dtype.itemsize
+        )
+        self._swap = [self._transfers.host_memory((n, 2, *lanes, elements), dtype) for n in pieces]
+        self._swap_starts = list(accumulate(pieces, initial=0))
 
         caches: dict[int, LayerCache] = {}
         if self.sliding_blocks:
@@ -115,17 +136,33 @@ class KvTensors:
     def copy_blocks(self, copy: BlockCopy) -> None:
         transfers = self._transfers
         by_block = self._blocks.movedim(3, 0)
+
+        def on_device(blocks: Sequence[int]) -> Tensor:
+            return transfers.upload(torch.tensor(blocks))
+
         for start in range(0, len(copy.sources), _BLOCKS_COPIED_TOGETHER):
             sources = copy.sources[start : start + _BLOCKS_COPIED_TOGETHER]
             targets = copy.targets[start : start + _BLOCKS_COPIED_TOGETHER]
             if copy.kind is CopyKind.SWAP_IN:
-                contents = transfers.restore_aside(self._swap, sources)
+                for piece, places, blocks in self._by_swap_piece(sources, targets):
+                    by_block[on_device(blocks)] = transfers.restore_aside(piece, places)
+            elif copy.kind is CopyKind.SWAP_OUT:
+                for piece, places, blocks in self._by_swap_piece(targets, sources):
+                    transfers.save_aside(by_block[on_device(blocks)], piece, places)
             else:
-                contents = by_block[transfers.upload(torch.tensor(sources))]
-            if copy.kind is CopyKind.SWAP_OUT:
-                transfers.save_aside(contents, self._swap, targets)
-            else:
-                by_block[transfers.upload(torch.tensor(targets))] = contents
+                by_block[on_device(targets)] = by_block[on_device(sources)]
+
+    def _by_swap_piece(
+        self, swap_blocks: Sequence[int], blocks: Sequence[int]
+    ) -> Iterator[tuple[Tensor, Sequence[int], Sequence[int]]]:
+        """Each piece that has some of `swap_blocks`, their places in it, and their `blocks`."""
+        pairs = defaultdict(list)
+        for swap_block, block in zip(swap_blocks, blocks, strict=True):
+            piece = bisect_right(self._swap_starts, swap_block) - 1
+            pairs[piece].append((swap_block - self._swap_starts[piece], block))
+        for piece, own in pairs.items():
+            places, own_blocks = zip(*own, strict=True)
+            yield self._swap[piece], places, own_blocks
 
     def cross_pages(self, block_table: Sequence[int]) -> NDArray[np.int32]:
         """The pages of a cross layer that these blocks hold, in order."""
