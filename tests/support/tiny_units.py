@@ -1,8 +1,14 @@
-"""Units of different sizes and kinds, for each family's tiny tower."""
+"""Each family's tiny tower, and units of different sizes and kinds for it."""
 
 import numpy as np
 
+from tectum.models.loading.checkpoint import Checkpoint
+from tectum.models.loading.loader import Loader
+from tectum.models.loading.tensor_files import TensorFiles
+from tectum.models.quantization.methods import method_of
+from tectum.models.registry import RegisteredModel
 from tectum.protocol.plan import Pixels
+from tests.support import tiny_families
 
 
 def _any_size(side, frames):
@@ -37,3 +43,13 @@ def varied_units(family):
         Pixels(rng.integers(256, size=(*shape, 3), dtype=np.uint8), layout)
         for shape, layout in SHAPES[family]
     ]
+
+
+def write_model(family, folder):
+    write = tiny_families.smolvlm if family == "smolvlm" else tiny_families.FAMILIES[family]
+    return RegisteredModel(Checkpoint(write(folder)))
+
+
+def load_tower(model, backend):
+    tensors = TensorFiles(model.checkpoint.weight_files())
+    return model.load_tower(Loader(tensors, backend, method_of(model.checkpoint)))

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tectum.models.layers.attention import CosSin
+from tectum.models.layers.attention import CosSin, RotaryEmbedding
 from tectum.models.layers.linear import Linear
 from tectum.models.layers.norm import Norm
 from tectum.models.layers.padding import padded_linear, tower_mlp
 from tectum.models.loading.loader import Loader
-from tectum.models.rotary import inverse_frequencies
+from tectum.models.rotary import RotarySpec, inverse_frequencies
 from tectum.models.spec import TowerSpec
 from tectum.protocol.plan import Pixels
 from tectum_kernels import Activation, Backend
@@ -71,22 +71,6 @@ class BlockLayout:
 
 
 CLIP_BLOCK = BlockLayout()
-
-
-class GridRotary:
-    """The rotary embedding of patches. Half of its frequencies turn with each of two axes."""
-
-    def __init__(
-        self, backend: Backend, theta: float, head_size: int, *, columns_first: bool
-    ) -> None:
-        half = inverse_frequencies(theta, head_size // 2)
-        axes = np.array([1, 0] if columns_first else [0, 1], np.int32).repeat(len(half))
-        self._backend = backend
-        self._frequencies = torch.from_numpy(np.tile(half, 2)).to(backend.device)
-        self._axes = torch.from_numpy(axes).to(backend.device)
-
-    def __call__(self, positions: Tensor) -> CosSin:
-        return self._backend.rotary_cos_sin(positions, self._frequencies, self._axes, 1)
 
 
 class TowerBlock(ABC):
@@ -198,6 +182,15 @@ def patch_embedding(loader: Loader, name: str, spec: TowerSpec, *frames: int, bi
     kernel = loader.tensor(f"{name}.weight", size, 3, *frames, patch, patch)
     bias_tensor = loader.tensor(f"{name}.bias", size) if bias else None
     return padded_linear(loader.backend, kernel.movedim(1, -1).flatten(1), bias_tensor)
+
+
+def grid_rotary(
+    backend: Backend, theta: float, head_size: int, *, columns_first: bool
+) -> RotaryEmbedding:
+    """For `Patches.positions`. Half of the frequencies turn with each of the two axes."""
+    half = inverse_frequencies(theta, head_size // 2)
+    axes = np.repeat([1, 0] if columns_first else [0, 1], len(half))
+    return RotaryEmbedding(RotarySpec(np.tile(half, 2), axes), backend)
 
 
 def squares(grids: Tensor, size: int) -> Tensor:

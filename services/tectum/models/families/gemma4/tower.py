@@ -14,7 +14,7 @@ from tectum.models.layers.norm import Norm
 from tectum.models.layers.padding import PaddedMlp, tower_mlp
 from tectum.models.layers.patches import by_squares, gather_patches, joined, patch_grid, upload
 from tectum.models.layers.sandwich import USUAL_NAMES
-from tectum.models.layers.vision import GridRotary, PixelShape, TowerBlock, average_pooled
+from tectum.models.layers.vision import PixelShape, TowerBlock, average_pooled, grid_rotary
 from tectum.models.loading.loader import ALL, Loader, OutputShard
 from tectum.protocol.plan import Pixels
 from tectum_kernels import Activation
@@ -131,7 +131,7 @@ class Gemma4Tower:
             *(2, spec.position_table_size, size),
             dtype=loader.backend.dtype,
         )
-        self._rotary = GridRotary(
+        self._rotary = grid_rotary(
             loader.backend, spec.tower_theta, spec.tower_head_size, columns_first=True
         )
         blocks = loader.layers(f"{name}.encoder.layers", spec.tower.layers)

@@ -18,9 +18,9 @@ from tectum.models.layers.patches import (
 )
 from tectum.models.layers.vision import (
     BlockLayout,
-    GridRotary,
     PixelShape,
     VisionBlock,
+    grid_rotary,
     patch_embedding,
 )
 from tectum.models.loading.loader import Loader
@@ -84,7 +84,7 @@ class QwenVlTower:
             self._position_table = PositionTable(
                 loader, f"{name}.pos_embed", side, tower.hidden_size
             )
-        self._rotary = GridRotary(
+        self._rotary = grid_rotary(
             loader.backend, spec.tower_theta, tower.hidden_size // tower.heads, columns_first=False
         )
         layout = BlockLayout(
