@@ -33,7 +33,9 @@ def test_a_keys_burst_waits_in_the_gateway_and_not_at_the_pods_door():
             for tenant in ["heavy"] * 100 + ["light"]:
                 call = SimpleNamespace(place=Place(0, tenant=tenant), opening=asyncio.Semaphore())
                 start, prompt = ToDecode.Start(), FakePrompt((1,))
-                stream = DecodeStream(pod, start, prompt, call, fleet, max_failovers=0)
+                stream = DecodeStream(
+                    pod, start, prompt, call, fleet, max_failovers=0, receive_tokens=None
+                )
                 tasks.append(group.create_task(stream.run(None), name=tenant))
             await asyncio.sleep(0)
             assert opened == {"heavy": STREAMS_OPENING_PER_TENANT, "light": 1}

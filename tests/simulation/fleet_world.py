@@ -86,7 +86,8 @@ class TokensAsDeltas:
 
 
 class FleetWorld:
-    def __init__(self, seed):
+    def __init__(self, seed, older_share):
+        self.older_share, self.releases = older_share, random.Random(f"releases {seed}")
         self.rng = rng = random.Random(seed)
         self.seen = Counter()
         config = workload.engine_config(rng)
@@ -163,6 +164,8 @@ class FleetWorld:
                 self.step_seconds,
                 self.admitted_calls,
             )
+            if self.releases.random() < self.older_share:
+                pod.act_as_an_older_release()
         else:
             pod = SimulatedEncoder(self.settings, self.weights, self.cache_config)
         self.all_pods.append(pod)
@@ -225,7 +228,8 @@ class FleetWorld:
         n = min(rng.choice([1, 1, 3]), limits.seq_slots)
         max_tokens = min(rng.choice([2, 20]), limits.default_max_tokens(prompt.plan, n))
         style = rng.choice([{}, {}, {}, {"use_beam_search": True}, {"grammar": "grammar"}])
-        sampling = Sampling(max_tokens, n=n, seed=rng.randrange(3), **style)
+        seed = rng.randrange(3)
+        sampling = Sampling(max_tokens, n=n, seed=seed, top_logprobs=None if seed else 0, **style)
         try:
             limits.check(prompt.plan, sampling)
         except InvalidRequest:
@@ -249,6 +253,16 @@ class FleetWorld:
 
     async def ask(self, gateway, context, prompt, sampling):
         fleet, tokens, error = gateway.fleet, [], None
+
+        def take(deltas):
+            tokens.extend(ChoiceToken(d.choice, d.token, d.finish) for d in deltas)
+
+        def try_send(deltas):
+            can_send = len(tokens) % 5 and not any(delta.finish for delta in deltas)
+            if can_send:
+                take(deltas)
+            return can_send
+
         try:
             has_media = bool(prompt.plan.units)
             pod, *_ = await fleet.rollout.decoders_for_new_request("", has_media=has_media)
@@ -269,8 +283,9 @@ class FleetWorld:
                 fleet=fleet,
                 settings=self.settings,
             ) as generation:
+                generation.try_send = try_send
                 async for deltas in generation:
-                    tokens += [ChoiceToken(d.choice, d.token, d.finish) for d in deltas]
+                    take(deltas)
         except RequestError as ending:
             error = ending
         variant = self.check_answer(prompt, sampling, tokens, is_whole=error is None)
@@ -280,11 +295,11 @@ class FleetWorld:
 
     def check_answer(self, prompt, sampling, tokens, *, is_whole):
         """Returns the variant of the weights that gave all of these tokens."""
-        got = by_choice(tokens)
+        got = _on_the_wire(by_choice(tokens), sampling)
         for weights, rounding in itertools.product([b"old ", b"new "], ["", "int8"]):
             variant = weights.decode() + rounding
             plan = replace(replace(prompt, weights=weights).plan, adapter=variant)
-            expected = _on_the_wire(answer_alone(plan, sampling, self.config.limits))
+            expected = _on_the_wire(answer_alone(plan, sampling, self.config.limits), sampling)
             if not is_whole:
                 expected = {choice: expected[choice][: len(got[choice])] for choice in got}
             if got == expected:
@@ -341,19 +356,24 @@ class FleetWorld:
             assert held == (0, 0, 0), "a gateway leaked"
 
 
-def _on_the_wire(answer):
-    """Logprobs travel as float32."""
+def _on_the_wire(answer, sampling):
+    """Logprobs travel as float32, and need to only if they were asked for."""
+
+    def logprob(token):
+        return 0.0 if sampling.top_logprobs is None else float(np.float32(token.logprob))
+
     return {
-        choice: [
-            replace(t, token=Token(t.token.id, float(np.float32(t.token.logprob)))) for t in tokens
-        ]
+        choice: [replace(t, token=Token(t.token.id, logprob(t.token))) for t in tokens]
         for choice, tokens in answer.items()
     }
 
 
-def simulate_fleet(seed):
-    """Run one seed, and return a count of what happened in it."""
-    world = FleetWorld(seed)
+def simulate_fleet(seed, older_share=0.25):
+    """Run one seed, and return a count of what happened in it.
+
+    `older_share` of the decode pods take a stream for each request, as those of 014fd86 do.
+    """
+    world = FleetWorld(seed, older_share)
     failovers_before = _METRICS.failovers
     logging.disable(logging.WARNING)  # Every lost pod would be logged.
     try:

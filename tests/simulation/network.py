@@ -57,7 +57,7 @@ class FakeCall:
         self._pod = channel.network.pods.get(channel.address)
         if self._pod is None:
             self.lose_connection()
-        elif method == "Generate" and channel.network.sheds_calls():
+        elif method in ("Generate", "Multiplex") and channel.network.sheds_calls():
             self._end(AioRpcError(grpc.StatusCode.CANCELLED, Metadata(), Metadata(), "shed"))
         else:
             self._pod.calls.append(self)

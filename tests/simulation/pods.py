@@ -29,7 +29,7 @@ class SimulatedService:
         self.identity = ModelIdentity(config_digest=CONFIG_DIGEST, weights_digest=weights)
         self.metrics, self.watchdog = Metrics(), Watchdog(10**6)
         self.started_at = time.monotonic()
-        self.is_draining = False
+        self.is_draining, self.closing = False, asyncio.Event()
         self.calls, self._tasks, self.errors = [], {}, []
 
     def state_for_gateway(self, may_serve, load):
@@ -82,6 +82,14 @@ class SimulatedDecoder(SimulatedService):
         variants = {"": self.variant.encode()}
         self.servicer = DecodeServicer(self, self, spec, self.identity, variants, self)
         self.spawn(self._run())
+
+    def act_as_an_older_release(self):
+        async def describe(request, context, describe=self.servicer.Describe):
+            answer = await describe(request, context)
+            answer.can_multiplex = False
+            return answer
+
+        self.servicer.Describe = describe
 
     def post(self, command):
         command(self.engine)

@@ -23,11 +23,11 @@ def test_a_seed_replays_exactly():
 
 
 def test_an_encoder_that_comes_back_with_new_weights_refuses_units_named_for_the_old():
-    assert simulate_fleet(7210)["finished in a fleet"]
+    assert simulate_fleet(7210, older_share=1)["finished in a fleet"]
 
 
 def test_a_request_moves_to_new_weights_however_long_ago_a_pod_failed_to_accept_it():
-    assert simulate_fleet(16820)["finished after outlasting --max-wait"]
+    assert simulate_fleet(16820, older_share=1)["finished after outlasting --max-wait"]
 
 
 async def give_up_when_full(self, refusals):

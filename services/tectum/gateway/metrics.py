@@ -43,7 +43,7 @@ class GatewayMetrics:
         self.duration = metrics.histogram(
             "tectum_request_duration_seconds", "From a call's start to its last token.", SECONDS
         )
-        self.inter_token_latency = metrics.histogram(
+        self.inter_token_latency = metrics.token_histogram(
             "tectum_time_between_tokens_seconds", "Between the steps of one request.", SECONDS
         )
         self._time_to_first_token = metrics.histogram(

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,8 +22,10 @@ CHUNK_BYTES = 2**20
 # An event loop converts this many tokens at a time, which with logprobs takes a few milliseconds.
 TOKENS_PER_SLICE = 128
 
+_CACHED_TOKENS = 2**15
 _INT32 = np.dtype("<i4")
 _FLOAT32 = np.dtype("<f4")
+_SAMPLING_FIELDS = [field.name for field in dataclasses.fields(Sampling)]
 _FINISH_TO_WIRE = {
     None: decode_pb2.EngineToken.FINISH_UNSPECIFIED,
     Finish.STOP: decode_pb2.EngineToken.FINISH_STOP,
@@ -114,7 +118,11 @@ def plan_from_wire(message: decode_pb2.Plan, vocab_size: int, axes: int, row_byt
 
 
 def sampling_to_wire(sampling: Sampling) -> decode_pb2.EngineSampling:
-    return decode_pb2.EngineSampling(**dataclasses.asdict(sampling))
+    # Not `asdict`, which makes a deep copy of every value.
+    fields = dict(zip(_SAMPLING_FIELDS, attrgetter(*_SAMPLING_FIELDS)(sampling), strict=True))
+    if sampling.pooling:
+        fields["pooling"] = dataclasses.asdict(sampling.pooling)
+    return decode_pb2.EngineSampling(**fields)
 
 
 def sampling_from_wire(message: decode_pb2.EngineSampling) -> Sampling:
@@ -164,6 +172,36 @@ def token_from_wire(message: decode_pb2.EngineToken) -> ChoiceToken:
     alternatives = tuple(zip(message.top_ids, message.top_logprobs, strict=True))
     token = Token(message.id, message.logprob, alternatives)
     return ChoiceToken(message.choice, token, _FINISH_FROM_WIRE[message.finish])
+
+
+def write_plain_tokens(
+    by_call: Sequence[tuple[int, list[ChoiceToken]]],
+    message: decode_pb2.MultiplexResponse.PlainTokens,
+) -> None:
+    tokens = [chosen for _, own in by_call for chosen in own]
+    message.calls.extend([call for call, _ in by_call])
+    message.counts.extend([len(own) for _, own in by_call])
+    message.choices.extend([chosen.choice for chosen in tokens])
+    message.ids.extend([chosen.token.id for chosen in tokens])
+    message.finishes.extend([_FINISH_TO_WIRE[chosen.finish] for chosen in tokens])
+
+
+def read_plain_tokens(
+    message: decode_pb2.MultiplexResponse.PlainTokens,
+) -> Iterator[tuple[int, list[ChoiceToken]]]:
+    tokens = list(map(_plain_token, message.choices[:], message.ids[:], message.finishes[:]))
+    start = 0
+    for call, count in zip(message.calls[:], message.counts[:], strict=True):
+        yield call, tokens[start : start + count]
+        start += count
+
+
+@lru_cache(_CACHED_TOKENS)
+def _plain_token(
+    choice: int, id: int, finish: "decode_pb2.EngineToken.Finish.ValueType"
+) -> ChoiceToken:
+    """Finding a frozen value again is many times faster than making it."""
+    return ChoiceToken(choice, Token(id), _FINISH_FROM_WIRE[finish])
 
 
 def limits_to_wire(limits: DecodeLimits) -> decode_pb2.DecodeLimits:

@@ -1,11 +1,20 @@
 """Prometheus metrics. Most are read from their owner at scrape time, so it need not know them."""
 
+import bisect
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import Gauge, Histogram, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import CollectorRegistry
+from prometheus_client.utils import floatToGoString
 
 # These buckets reach from a decode step on a GPU to a long video on a CPU.
 SECONDS = (
@@ -50,6 +59,29 @@ class _CallbackCollector:
         yield family
 
 
+class TokenHistogram:
+    """For what is observed at every token, on the event loop that also serves the scrapes.
+
+    Prometheus's own takes two locks for each value, and cannot count one several times.
+    """
+
+    def __init__(self, name: str, help: str, buckets: Sequence[float]) -> None:
+        self._name = name
+        self._help = help
+        self._bounds = [*map(float, buckets), math.inf]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, value: float, *, times: int) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += times
+        self._sum += value * times
+
+    def collect(self) -> Iterator[Metric]:
+        bounds = map(floatToGoString, self._bounds)
+        buckets = list(zip(bounds, itertools.accumulate(self._counts), strict=True))
+        yield HistogramMetricFamily(self._name, self._help, buckets=buckets, sum_value=self._sum)
+
+
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()
@@ -71,6 +103,11 @@ class Metrics:
 
     def histogram(self, name: str, help: str, buckets: Sequence[float], *labels: str) -> Histogram:
         return Histogram(name, help, labels, buckets=buckets, registry=self.registry)
+
+    def token_histogram(self, name: str, help: str, buckets: Sequence[float]) -> TokenHistogram:
+        histogram = TokenHistogram(name, help, buckets)
+        self.registry.register(histogram)
+        return histogram
 
     def vllm_gauges(
         self,

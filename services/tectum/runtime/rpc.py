@@ -137,12 +137,15 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
         if context.done():  # The caller has gone away, so the error came from writing to it.
             return
         error = report(cause)
-        details = str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
         # Without the mark, the gateway takes the request to another pod.
         trailers = [] if isinstance(error, PodLost) else [(_SERVICE_ERROR, "1")]
         if isinstance(error, Overloaded):
             trailers.append(("retry-after", str(error.retry_after)))
-        await context.abort(grpc.StatusCode[error.code], details, tuple(trailers))
+        await context.abort(grpc.StatusCode[error.code], details_of(error), tuple(trailers))
+
+
+def details_of(error: RequestError) -> str:
+    return str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
 
 
 def report(cause: Exception) -> RequestError:

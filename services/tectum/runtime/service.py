@@ -65,6 +65,8 @@ class Service:
         self.problem: Callable[[], str] = self.watchdog.problem
         # While this holds, a draining service keeps taking calls.
         self.is_needed: Callable[[], bool] = lambda: False
+        # Set when a draining service stops taking calls. A stream that never ends must then end.
+        self.closing = asyncio.Event()
         self.routes = ["GET /healthz", "GET /readyz", "GET /metrics"]  # What a 404 suggests.
         self._is_public = role is Role.GATEWAY
         self._can_serve = False
@@ -175,8 +177,9 @@ class Service:
                 while self.is_needed():  # noqa: ASYNC110
                     await asyncio.sleep(_DRAIN_POLL_SECONDS)
                 # Both servers now refuse new calls, and wait for those that are running.
-                closing = [self._http_server.shutdown()] if self._is_public else []
-                await asyncio.gather(self._server.stop(2 * seconds), *closing)
+                self.closing.set()
+                http = [self._http_server.shutdown()] if self._is_public else []
+                await asyncio.gather(self._server.stop(2 * seconds), *http)
         except TimeoutError:
             fate = "cut off" if self._is_public else "left for other pods to take over"
             logger.warning("the calls that are still running are %s", fate)

@@ -106,8 +106,11 @@ class DecodeServiceDescribeResponse(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     KV_USAGE_FIELD_NUMBER: _builtins.int
     VARIANT_DIGESTS_FIELD_NUMBER: _builtins.int
+    CAN_MULTIPLEX_FIELD_NUMBER: _builtins.int
     kv_usage: _builtins.float
     """The part of the KV cache that is in use, from 0 to 1."""
+    can_multiplex: _builtins.bool
+    """The pod serves Multiplex. An older one serves only Generate."""
     @_builtins.property
     def model(self) -> _common_pb2.ModelIdentity: ...
     @_builtins.property
@@ -133,10 +136,11 @@ class DecodeServiceDescribeResponse(_message.Message):
         state: _common_pb2.PodState | None = ...,
         kv_usage: _builtins.float = ...,
         variant_digests: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        can_multiplex: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits", "model", b"model", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "kv_usage", b"kv_usage", "limits", b"limits", "model", b"model", "state", b"state", "variant_digests", b"variant_digests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "can_multiplex", b"can_multiplex", "kv_usage", b"kv_usage", "limits", b"limits", "model", b"model", "state", b"state", "variant_digests", b"variant_digests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -684,6 +688,205 @@ class DecodeServiceGenerateResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
 Global___DecodeServiceGenerateResponse: _TypeAlias = DecodeServiceGenerateResponse  # noqa: Y015
+
+@_typing.final
+class MultiplexRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Entry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class MetadataEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.str
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.str = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        CALL_FIELD_NUMBER: _builtins.int
+        REQUEST_FIELD_NUMBER: _builtins.int
+        CANCEL_FIELD_NUMBER: _builtins.int
+        METADATA_FIELD_NUMBER: _builtins.int
+        call: _builtins.int
+        """Chosen by the gateway, and not used again in this stream. A Start opens the call."""
+        cancel: _builtins.bool
+        """Frees all that the call holds. It gets no ending."""
+        @_builtins.property
+        def request(self) -> Global___DecodeServiceGenerateRequest: ...
+        @_builtins.property
+        def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+            """Beside a Start: what would be the headers of Generate, such as the trace's context."""
+
+        def __init__(
+            self,
+            *,
+            call: _builtins.int = ...,
+            request: Global___DecodeServiceGenerateRequest | None = ...,
+            cancel: _builtins.bool = ...,
+            metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "request", b"request", "step", b"step"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "cancel", b"cancel", "metadata", b"metadata", "request", b"request", "step", b"step"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["request", "cancel"]  # noqa: Y015
+        _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___MultiplexRequest.Entry]: ...
+    def __init__(
+        self,
+        *,
+        entries: _abc.Iterable[Global___MultiplexRequest.Entry] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MultiplexRequest: _TypeAlias = MultiplexRequest  # noqa: Y015
+
+@_typing.final
+class MultiplexResponse(_message.Message):
+    """The fields are to be read in their order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PlainTokens(_message.Message):
+        """Tokens without logprobs, after a call's first, in columns."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        CALLS_FIELD_NUMBER: _builtins.int
+        COUNTS_FIELD_NUMBER: _builtins.int
+        CHOICES_FIELD_NUMBER: _builtins.int
+        IDS_FIELD_NUMBER: _builtins.int
+        FINISHES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def calls(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """Each call has this many of the next tokens. A call may be here more than once."""
+
+        @_builtins.property
+        def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        @_builtins.property
+        def choices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """These have an entry for each token."""
+
+        @_builtins.property
+        def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        @_builtins.property
+        def finishes(self) -> _containers.RepeatedScalarFieldContainer[Global___EngineToken.Finish.ValueType]: ...
+        def __init__(
+            self,
+            *,
+            calls: _abc.Iterable[_builtins.int] | None = ...,
+            counts: _abc.Iterable[_builtins.int] | None = ...,
+            choices: _abc.Iterable[_builtins.int] | None = ...,
+            ids: _abc.Iterable[_builtins.int] | None = ...,
+            finishes: _abc.Iterable[Global___EngineToken.Finish.ValueType] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "choices", b"choices", "counts", b"counts", "finishes", b"finishes", "ids", b"ids"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Entry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        CALL_FIELD_NUMBER: _builtins.int
+        RESPONSE_FIELD_NUMBER: _builtins.int
+        call: _builtins.int
+        @_builtins.property
+        def response(self) -> Global___DecodeServiceGenerateResponse: ...
+        def __init__(
+            self,
+            *,
+            call: _builtins.int = ...,
+            response: Global___DecodeServiceGenerateResponse | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "response", b"response"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Ending(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        CALL_FIELD_NUMBER: _builtins.int
+        CODE_FIELD_NUMBER: _builtins.int
+        DETAILS_FIELD_NUMBER: _builtins.int
+        TRY_ANOTHER_POD_FIELD_NUMBER: _builtins.int
+        call: _builtins.int
+        code: _builtins.str
+        """The name of a gRPC status code, or empty if the call succeeded."""
+        details: _builtins.str
+        try_another_pod: _builtins.bool
+        """It was the pod that could not serve the call, and not the request that was at fault."""
+        def __init__(
+            self,
+            *,
+            call: _builtins.int = ...,
+            code: _builtins.str = ...,
+            details: _builtins.str = ...,
+            try_another_pod: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "code", b"code", "details", b"details", "try_another_pod", b"try_another_pod"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    PLAIN_TOKENS_FIELD_NUMBER: _builtins.int
+    RESPONSES_FIELD_NUMBER: _builtins.int
+    ENDINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def accepted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Sent before any work on these calls."""
+
+    @_builtins.property
+    def plain_tokens(self) -> Global___MultiplexResponse.PlainTokens: ...
+    @_builtins.property
+    def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___MultiplexResponse.Entry]: ...
+    @_builtins.property
+    def endings(self) -> _containers.RepeatedCompositeFieldContainer[Global___MultiplexResponse.Ending]: ...
+    def __init__(
+        self,
+        *,
+        accepted: _abc.Iterable[_builtins.int] | None = ...,
+        plain_tokens: Global___MultiplexResponse.PlainTokens | None = ...,
+        responses: _abc.Iterable[Global___MultiplexResponse.Entry] | None = ...,
+        endings: _abc.Iterable[Global___MultiplexResponse.Ending] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["plain_tokens", b"plain_tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "endings", b"endings", "plain_tokens", b"plain_tokens", "responses", b"responses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MultiplexResponse: _TypeAlias = MultiplexResponse  # noqa: Y015
 
 @_typing.final
 class Phases(_message.Message):

@@ -50,6 +50,11 @@ class DecodeServiceStub:
                 request_serializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceGenerateRequest.SerializeToString,
                 response_deserializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceGenerateResponse.FromString,
                 _registered_method=True)
+        self.Multiplex = channel.stream_stream(
+                '/tectum.v1.DecodeService/Multiplex',
+                request_serializer=tectum_dot_v1_dot_decode__pb2.MultiplexRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_decode__pb2.MultiplexResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServiceServicer:
@@ -77,6 +82,14 @@ class DecodeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Multiplex(self, request_iterator, context):
+        """Any number of Generate calls in one stream, so that a step's tokens travel in one message.
+        The header `tectum-accepted` goes out when the stream opens, and all calls end when it does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +107,11 @@ def add_DecodeServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceGenerateRequest.FromString,
                     response_serializer=tectum_dot_v1_dot_decode__pb2.DecodeServiceGenerateResponse.SerializeToString,
+            ),
+            'Multiplex': grpc.stream_stream_rpc_method_handler(
+                    servicer.Multiplex,
+                    request_deserializer=tectum_dot_v1_dot_decode__pb2.MultiplexRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_decode__pb2.MultiplexResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +196,33 @@ class DecodeService:
             '/tectum.v1.DecodeService/Generate',
             tectum_dot_v1_dot_decode__pb2.DecodeServiceGenerateRequest.SerializeToString,
             tectum_dot_v1_dot_decode__pb2.DecodeServiceGenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Multiplex(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tectum.v1.DecodeService/Multiplex',
+            tectum_dot_v1_dot_decode__pb2.MultiplexRequest.SerializeToString,
+            tectum_dot_v1_dot_decode__pb2.MultiplexResponse.FromString,
             options,
             channel_credentials,
             insecure,

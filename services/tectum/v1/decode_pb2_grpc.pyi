@@ -40,6 +40,10 @@ class DecodeServiceStub:
     The response header `tectum-accepted` goes out before any work: a pod that dies without
     sending it did not die of the request.
     """
+    Multiplex: _grpc.StreamStreamMultiCallable[_decode_pb2.MultiplexRequest, _decode_pb2.MultiplexResponse]
+    """Any number of Generate calls in one stream, so that a step's tokens travel in one message.
+    The header `tectum-accepted` goes out when the stream opens, and all calls end when it does.
+    """
 
 @_typing.type_check_only
 class DecodeServiceAsyncStub(DecodeServiceStub):
@@ -52,6 +56,10 @@ class DecodeServiceAsyncStub(DecodeServiceStub):
     """One request, from Start until every choice has ended. Cancelling frees all that it holds.
     The response header `tectum-accepted` goes out before any work: a pod that dies without
     sending it did not die of the request.
+    """
+    Multiplex: _aio.StreamStreamMultiCallable[_decode_pb2.MultiplexRequest, _decode_pb2.MultiplexResponse]  # type: ignore[assignment]
+    """Any number of Generate calls in one stream, so that a step's tokens travel in one message.
+    The header `tectum-accepted` goes out when the stream opens, and all calls end when it does.
     """
 
 class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -80,6 +88,16 @@ class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
         """One request, from Start until every choice has ended. Cancelling frees all that it holds.
         The response header `tectum-accepted` goes out before any work: a pod that dies without
         sending it did not die of the request.
+        """
+
+    @_abc_1.abstractmethod
+    def Multiplex(
+        self,
+        request_iterator: _MaybeAsyncIterator[_decode_pb2.MultiplexRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_decode_pb2.MultiplexResponse], _abc.AsyncIterator[_decode_pb2.MultiplexResponse]]:
+        """Any number of Generate calls in one stream, so that a step's tokens travel in one message.
+        The header `tectum-accepted` goes out when the stream opens, and all calls end when it does.
         """
 
 def add_DecodeServiceServicer_to_server(servicer: DecodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -120,7 +120,8 @@ class EventBuffer:
 
     def put(self, event: Event) -> None:
         if isinstance(event, Tokens) and not event.are_first:
-            self._due = min(self._due, self._clock() + self._delay)
+            if self._due == math.inf:  # Otherwise an earlier event is due sooner.
+                self._due = self._clock() + self._delay
             if earlier := self._tokens.get(event.request_id):
                 earlier.tokens.extend(event.tokens)
                 return

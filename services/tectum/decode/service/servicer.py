@@ -1,4 +1,4 @@
-"""DecodeService: joins each Generate stream to the engine's thread."""
+"""DecodeService: joins each Generate call to the engine's thread."""
 
 import asyncio
 import itertools
@@ -7,14 +7,15 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from tectum.decode.engine.events import Event, Waits
+from tectum.decode.engine.events import Event
 from tectum.decode.engine.preparation import Resumed, matchers_for, new_request
 from tectum.decode.engine.wait_reasons import REMEDIES
 from tectum.decode.sampling.grammars import GrammarCompiler
 from tectum.decode.service.diagnosis import Diagnosis
 from tectum.decode.service.embedding_fetcher import EmbeddingFetcher
 from tectum.decode.service.engine_thread import EngineThread
-from tectum.decode.service.stream import GenerateStream
+from tectum.decode.service.multiplexer import MultiplexServer
+from tectum.decode.service.stream import Caller, GenerateStream, OwnStreamCaller
 from tectum.models.spec import ModelSpec
 from tectum.protocol import wire
 from tectum.protocol.plan import Plan
@@ -64,11 +65,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
     def dispatch(self, events: list[Event]) -> None:
         for event in events:
             if stream := self._streams.get(event.request_id):
-                # A wait skips the queue, since the stream may be stuck writing to its gateway.
-                if isinstance(event, Waits):
-                    stream.timeline.change(event.reason, event.since)
-                else:
-                    stream.events.put_nowait(event)
+                stream.put(event)
 
     async def Describe(
         self, request: decode_pb2.DecodeServiceDescribeRequest, context: rpc.Context
@@ -81,6 +78,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
             state=self._service.state_for_gateway(request.may_serve, len(self._streams)),
             kv_usage=engine.kv.pool.usage,
             variant_digests=self._variant_digests,
+            can_multiplex=True,
         )
 
     async def Status(
@@ -102,16 +100,26 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
         self, request_iterator: AsyncIterator[ToDecode], context: rpc.Context
     ) -> None:
         async with rpc.errors_as_status(context):
-            with tracing.serving("generate", rpc.headers(context), internal=True):
-                first = await anext(request_iterator, None)
-                if first is None or not first.HasField("start"):
-                    raise InvalidRequest("the first message must be a Start")
-                self._check_variant(first.start)
-                await context.send_initial_metadata(((rpc.ACCEPTED, "1"),))
-                await self._generate(first.start, request_iterator, context)
+            await self._serve(OwnStreamCaller(context), request_iterator)
+
+    async def Multiplex(  # type: ignore[override]  # It writes to the context rather than yield.
+        self, request_iterator: AsyncIterator[decode_pb2.MultiplexRequest], context: rpc.Context
+    ) -> None:
+        async with rpc.errors_as_status(context):
+            await context.send_initial_metadata(((rpc.ACCEPTED, "1"),))
+            await MultiplexServer(self._serve, self._service.closing).run(request_iterator, context)
+
+    async def _serve(self, call: Caller, requests: AsyncIterator[ToDecode]) -> None:
+        with tracing.serving("generate", call.headers, internal=True):
+            first = await anext(requests, None)
+            if first is None or not first.HasField("start"):
+                raise InvalidRequest("the first message must be a Start")
+            self._check_variant(first.start)
+            await call.accept()
+            await self._generate(first.start, requests, call)
 
     async def _generate(
-        self, start: ToDecode.Start, replies: AsyncIterator[ToDecode], context: rpc.Context
+        self, start: ToDecode.Start, replies: AsyncIterator[ToDecode], call: Caller
     ) -> None:
         plan = self._read_plan(start)
         sampling = wire.sampling_from_wire(start.sampling)
@@ -131,6 +139,8 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
             plan,
             self._engine_thread,
             self._fetcher,
+            call,
+            has_logprobs=sampling.top_logprobs is not None,
             holds_tokens=start.sends_whole_answer,
         )
         was_admitted = start.was_admitted or bool(resumed)  # Older gateways do not say so.
@@ -140,7 +150,7 @@ class DecodeServicer(decode_pb2_grpc.DecodeServiceServicer):
             compiling = self._compile(request_id, sampling.grammar, resumed)
             helpers.append(asyncio.create_task(compiling))
         try:
-            await stream.write(context)
+            await stream.write()
         finally:
             for helper in helpers:
                 helper.cancel()

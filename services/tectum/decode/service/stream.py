@@ -1,11 +1,21 @@
-"""One Generate stream: the engine's events out, and the gateway's replies in."""
+"""One Generate call: the engine's events out, and the gateway's replies in."""
 
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
+from typing import Protocol
 
-from tectum.decode.engine.events import Ended, Event, Need, Pooled, PromptLogprobs, Settled, Tokens
+from tectum.decode.engine.events import (
+    Ended,
+    Event,
+    Need,
+    Pooled,
+    PromptLogprobs,
+    Settled,
+    Tokens,
+    Waits,
+)
 from tectum.decode.service.embedding_fetcher import EmbeddingFetcher
 from tectum.decode.service.engine_thread import EngineThread
 from tectum.decode.service.timeline import Timeline
@@ -22,6 +32,36 @@ from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
 _HOLD_SECONDS = 1.0
 
 
+class Caller(Protocol):
+    """The gateway's end of a call."""
+
+    headers: Mapping[str, str]
+
+    async def accept(self) -> None: ...
+
+    async def write(self, response: FromDecode) -> None: ...
+
+    def try_write_plain(self, tokens: list[ChoiceToken]) -> bool:
+        """Send tokens that have no logprobs the cheap way, if that can be done now."""
+
+
+class OwnStreamCaller:
+    """A call from a gateway of an older release, which opens a gRPC stream for each."""
+
+    def __init__(self, context: rpc.Context) -> None:
+        self.headers: Mapping[str, str] = rpc.headers(context)
+        self._context = context
+
+    async def accept(self) -> None:
+        await self._context.send_initial_metadata(((rpc.ACCEPTED, "1"),))
+
+    async def write(self, response: FromDecode) -> None:
+        await self._context.write(response)
+
+    def try_write_plain(self, tokens: list[ChoiceToken]) -> bool:
+        return False
+
+
 class GenerateStream:
     def __init__(
         self,
@@ -29,11 +69,17 @@ class GenerateStream:
         plan: Plan,
         engine_thread: EngineThread,
         fetcher: EmbeddingFetcher,
+        call: Caller,
         *,
+        has_logprobs: bool,
         holds_tokens: bool,
     ) -> None:
         # Bounded by the engine, which pauses a request whose tokens go unread, then ends it.
-        self.events: asyncio.Queue[Event] = asyncio.Queue()
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        # True after the first tokens, while `write` has nothing that later ones could overtake.
+        self._may_skip_queue = False
+        self._has_logprobs = has_logprobs
+        self._call = call
         self.timeline = Timeline()
         self._request_id = request_id
         self._engine_thread = engine_thread
@@ -45,43 +91,74 @@ class GenerateStream:
         self._needed: dict[int, Unit] = {}
         self._fetches: dict[int, asyncio.Task[None]] = {}
 
-    async def write(self, context: rpc.Context) -> None:
+    def put(self, event: Event) -> None:
+        """Most events are a few plain tokens, which are sent from here, with no task woken."""
+        if self._may_skip_queue and isinstance(event, Tokens):
+            send = self._hold_or_try_write if self._holds_tokens else self._call.try_write_plain
+            if send(event.tokens):
+                return
+        if isinstance(event, Waits):  # It skips the queue, since `write` may be stuck.
+            self.timeline.change(event.reason, event.since)
+        else:
+            self._may_skip_queue = False
+            self._events.put_nowait(event)
+
+    async def write(self) -> None:
+        call = self._call
         while True:
-            match await self.events.get():
+            if self._sent_at > -math.inf and not self._has_logprobs:
+                self._may_skip_queue = self._events.empty()
+            match await self._events.get():
                 case Need(_, ticket, key) if ticket not in self._fetches:
                     self._needed[ticket] = self._units[key]
-                    await context.write(FromDecode(need=FromDecode.Need(ticket=ticket, key=key)))
+                    await call.write(FromDecode(need=FromDecode.Need(ticket=ticket, key=key)))
                 case Settled(_, ticket):
                     self._needed.pop(ticket, None)
                     if fetch := self._fetches.pop(ticket, None):
                         fetch.cancel()
-                    await context.write(FromDecode(settled=ticket))
+                    await call.write(FromDecode(settled=ticket))
                 case PromptLogprobs(_, logprobs):
                     sent = await _to_wire([ChoiceToken(0, token, None) for token in logprobs])
-                    await context.write(FromDecode(prompt_scores=sent))
+                    await call.write(FromDecode(prompt_scores=sent))
                 case Tokens(_, tokens, cached):
+                    should_hold = self._should_hold(tokens)
                     self._held += tokens
-                    is_due = time.monotonic() > self._sent_at + _HOLD_SECONDS
-                    if is_due or len(self._held) >= wire.TOKENS_PER_SLICE or not self._holds_tokens:
-                        await self._send_tokens(context, cached)
+                    if not should_hold:
+                        await self._send_tokens(cached)
                 case Pooled(_, vector, cached):
                     values = wire.vector_to_wire(vector)
                     pooled = FromDecode.Pooled(values=values, cached_tokens=cached)
-                    await context.write(FromDecode(pooled=pooled))
+                    await call.write(FromDecode(pooled=pooled))
                 case Ended(_, error):
                     if error:
                         raise error
                     if self._held:
-                        await self._send_tokens(context)
+                        await self._send_tokens()
                     return
 
-    async def _send_tokens(self, context: rpc.Context, cached_tokens: int = 0) -> None:
+    def _should_hold(self, new_tokens: list[ChoiceToken]) -> bool:
+        return (
+            self._holds_tokens
+            and len(self._held) + len(new_tokens) < wire.TOKENS_PER_SLICE
+            and time.monotonic() <= self._sent_at + _HOLD_SECONDS
+        )
+
+    def _hold_or_try_write(self, tokens: list[ChoiceToken]) -> bool:
+        if self._should_hold(tokens):
+            self._held += tokens
+        elif self._call.try_write_plain(self._held + tokens):
+            self._held, self._sent_at = [], time.monotonic()
+        else:
+            return False
+        return True
+
+    async def _send_tokens(self, cached_tokens: int = 0) -> None:
         tokens, self._held = self._held, []
         self._sent_at = time.monotonic()
         phases = self.timeline.note_tokens()
         sent = await _to_wire(tokens)
         sent.MergeFrom(FromDecode.Tokens(cached_tokens=cached_tokens, phases=phases))
-        await context.write(FromDecode(tokens=sent))
+        await self._call.write(FromDecode(tokens=sent))
 
     async def read(self, requests: AsyncIterator[ToDecode]) -> None:
         async for request in requests:

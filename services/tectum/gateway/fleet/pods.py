@@ -9,6 +9,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 
 import grpc
 
+from tectum.gateway.fleet.decode_calls import DecodeCall, Multiplexer, OwnStreamCall, TokenReceiver
 from tectum.protocol import wire
 from tectum.protocol.limits import DecodeLimits
 from tectum.runtime import rpc
@@ -102,10 +103,17 @@ class DecodePod(RemotePod):
         self.adapters: Sequence[str] = ()
         self.variant_digests: Mapping[str, bytes] = {}  # By adapter. An older pod gives none.
         self.kv_usage = 0.0
+        self._multiplexer = Multiplexer(self.stub)
+        self._can_multiplex = False
         self._has_tenants = len(settings.api_key) > 1
         self._opening: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(STREAMS_OPENING_PER_TENANT)
         )
+
+    def new_call(self, receive_tokens: TokenReceiver) -> DecodeCall:
+        if self._can_multiplex:
+            return self._multiplexer.new_call(receive_tokens)
+        return OwnStreamCall(self.stub)
 
     def opening(self, tenant: str) -> AbstractAsyncContextManager[None]:
         """Hold this from the start of a stream until the pod has accepted it."""
@@ -122,6 +130,7 @@ class DecodePod(RemotePod):
         self.adapters = tuple(answer.adapters)
         self.variant_digests = dict(answer.variant_digests)
         self.kv_usage = answer.kv_usage
+        self._can_multiplex = answer.can_multiplex
         return answer.model, answer.state
 
     async def status(self, seconds: float) -> PodStatus:

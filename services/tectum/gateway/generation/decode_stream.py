@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable
 import grpc
 
 from tectum.gateway.context import RequestContext
+from tectum.gateway.fleet.decode_calls import Declined, TokenReceiver
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.generation.unit_supplier import UnitSupplier
 from tectum.gateway.prompt.prompt import Prompt
-from tectum.runtime import rpc, tracing
+from tectum.runtime import rpc
 from tectum.runtime.errors import PodLost
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
@@ -26,13 +27,14 @@ class DecodeStream:
         fleet: Fleet,
         *,
         max_failovers: int,
+        receive_tokens: TokenReceiver,
     ) -> None:
-        self.was_accepted = False  # The pod has received the request.
+        """Tokens without logprobs may go to `receive_tokens`, and not come in a response."""
         self._pod = pod
         self._call_opening = context.opening
         self._tenant_opening = pod.opening(context.place.tenant)
-        self._send_queue: rpc.SendQueue[ToDecode] = rpc.SendQueue()
-        self._send_queue.send(ToDecode(start=start))
+        self._call = pod.new_call(receive_tokens)
+        self._call.send(ToDecode(start=start))
         self._supplier = UnitSupplier(
             prompt,
             context.place,
@@ -45,10 +47,13 @@ class DecodeStream:
         )
         self._is_cancelled = False
         self._failure: Exception | None = None
-        self._call: grpc.aio.StreamStreamCall[ToDecode, FromDecode] | None = None
+
+    @property
+    def was_accepted(self) -> bool:
+        return self._call.was_accepted
 
     def send(self, message: ToDecode) -> None:
-        self._send_queue.send(message)
+        self._call.send(message)
 
     async def run(self, receive: Callable[[FromDecode], Awaitable[None]]) -> None:
         """Run until decode ends the stream. After `PodLost`, another pod may carry on."""
@@ -57,12 +62,8 @@ class DecodeStream:
                 async with self._call_opening, self._tenant_opening:
                     if self._is_cancelled or not self._pod.up:
                         raise PodLost(f"the decode pod is {self._pod.state}")
-                    messages = self._send_queue.messages()
-                    call = self._call = self._pod.stub.Generate(
-                        messages, metadata=tracing.metadata()
-                    )
-                    self.was_accepted = rpc.ACCEPTED in (await call.initial_metadata() or ())
-                async for response in call:
+                    await self._call.open()
+                async for response in self._call.responses():
                     match response.WhichOneof("step"):
                         case "need":
                             self._supplier.need(response.need.ticket, response.need.key)
@@ -75,6 +76,9 @@ class DecodeStream:
             if isinstance(error, PodLost):
                 self._pod.note_failed_call(status.code())
             raise error from None
+        except Declined:
+            self._pod.note_failed_call(grpc.StatusCode.UNAVAILABLE)
+            raise
         except asyncio.CancelledError:
             if rpc.task_is_cancelled():
                 raise
@@ -82,7 +86,6 @@ class DecodeStream:
             raise self._failure or PodLost(f"the decode pod is {self._pod.state}") from None
         finally:
             self._cancel()
-            self._send_queue.close()
             self._supplier.close()
 
     def _send_ready(self, ready: ToDecode.Ready) -> None:
@@ -94,5 +97,4 @@ class DecodeStream:
 
     def _cancel(self) -> None:
         self._is_cancelled = True
-        if self._call is not None:
-            self._call.cancel()
+        self._call.cancel()

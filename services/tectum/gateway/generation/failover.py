@@ -13,6 +13,7 @@ from tectum.gateway.fleet.rollout import Superseded
 from tectum.gateway.generation.decode_stream import DecodeStream
 from tectum.gateway.generation.placement import Placement
 from tectum.protocol import wire
+from tectum.protocol.sampling import ChoiceToken
 from tectum.runtime.errors import Overloaded, PodLost, Unavailable
 from tectum.runtime.settings import Settings
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
@@ -54,6 +55,10 @@ class RunningRequest(ABC):
     @abstractmethod
     async def _receive(self, response: FromDecode) -> None: ...
 
+    @abstractmethod
+    def _receive_tokens(self, tokens: list[ChoiceToken]) -> None:
+        """Tokens after the first may come this way instead."""
+
     @property
     def _has_tokens(self) -> bool:
         return self._last_token_at is not None
@@ -76,6 +81,7 @@ class RunningRequest(ABC):
                 self._context,
                 self._fleet,
                 max_failovers=self._settings.max_failovers,
+                receive_tokens=self._receive_tokens,
             )
             last_token_before = self._last_token_at
             try:

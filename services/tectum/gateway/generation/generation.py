@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Self
 
 from tectum.gateway.context import RequestContext
@@ -19,12 +19,16 @@ from tectum.runtime.settings import Settings
 from tectum.runtime.threads import in_slices
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
+from tectum.v1.decode_pb2 import EngineToken
 
 # Decode pauses a request whose client does not read. This is far below the backlog that it allows.
 _ACKNOWLEDGE_EVERY_TOKENS = 128
 # The memory that a token takes in the gateway, and each of its alternatives.
 _TOKEN_BYTES = 320
 _ALTERNATIVE_BYTES = 128
+
+# Tokens that came together, and their deltas if those have been made.
+_Batch = tuple[list[ChoiceToken], list[Delta] | None]
 
 
 def token_bytes_held(top_logprobs: int | None) -> int:
@@ -56,6 +60,9 @@ class Generation(RunningRequest):
         # If asked for: of every prompt token but the first. Complete before the first delta.
         self.prompt_logprobs: list[Token] = []
         self.usage = Usage.of(prompt)
+        # While the client keeps up, deltas are offered here first, and yielded only if it refuses.
+        # It must refuse those that finish a choice.
+        self.try_send: Callable[[list[Delta]], bool] | None = None
         self._streams = streams  # Otherwise the API holds every delta until the answer is whole.
         self._prompt_seconds = time.monotonic() - context.place.arrival  # Media included.
         # The choices whose end the client has not seen, by their index.
@@ -63,7 +70,10 @@ class Generation(RunningRequest):
         # The choices that decode has not finished, each with the tokens that a failover resumes at.
         self._unfinished: dict[int, list[int]] = {choice: [] for choice in self._open_outputs}
         # Bounded by decode, which pauses a request whose tokens are not acknowledged.
-        self._received: asyncio.Queue[list[ChoiceToken] | Exception] = asyncio.Queue()
+        self._received: asyncio.Queue[_Batch | Exception] = asyncio.Queue()
+        self._is_caught_up = False  # The API's task waits at the empty queue.
+        self._has_deltas_queued = False
+        self._unacknowledged = 0
         self._finish_reasons: list[str] = []
         self._may_stop_early = outputs[0].may_stop_early
         self._bytes_per_token = token_bytes_held(placement.sampling.top_logprobs)
@@ -84,6 +94,7 @@ class Generation(RunningRequest):
 
     async def __aexit__(self, *_: object) -> None:
         self._receiver.cancel()
+        self._is_caught_up = False
         self._fleet.backlog.remove(self._media_debt)
         self._context.record_answer(
             self.usage.prompt_tokens, self.usage.completion_tokens, self._finish_reasons
@@ -91,25 +102,33 @@ class Generation(RunningRequest):
 
     async def __aiter__(self) -> AsyncIterator[list[Delta]]:
         """Each list holds deltas whose tokens arrived together, and is short."""
-        unacknowledged = 0
-        while not self.finished:
-            tokens = await self._received.get()
-            if isinstance(tokens, Exception):
-                raise tokens
-            # Stop strings are found here, so decode sends more tokens until it is told of one.
-            deltas = [self._delta(token) for token in tokens if token.choice in self._open_outputs]
-            if deltas:
+        # A stop string ends a choice when its delta is made, which may be before it is taken.
+        while self._open_outputs or self._has_deltas_queued:
+            self._is_caught_up = self._received.empty()
+            batch = await self._received.get()
+            if isinstance(batch, Exception):
+                raise batch
+            tokens, deltas = batch
+            self._has_deltas_queued = False
+            if deltas := self._deltas(tokens) if deltas is None else deltas:
                 yield deltas
             if self._streams:
                 self._context.account.release_bytes(len(tokens) * self._bytes_per_token)
             # Taking from a queue that is not empty lets nothing else run.
             if not self._received.empty():
                 await asyncio.sleep(0)
-            unacknowledged += len(tokens)
-            if unacknowledged >= _ACKNOWLEDGE_EVERY_TOKENS:
-                self._send(ToDecode(tokens_read=unacknowledged))
-                unacknowledged = 0
+            self._acknowledge(len(tokens))
         self._metrics.duration.observe(time.monotonic() - self._context.watched.began)
+
+    def _acknowledge(self, tokens: int) -> None:
+        self._unacknowledged += tokens
+        if self._unacknowledged >= _ACKNOWLEDGE_EVERY_TOKENS:
+            self._send(ToDecode(tokens_read=self._unacknowledged))
+            self._unacknowledged = 0
+
+    def _deltas(self, tokens: list[ChoiceToken]) -> list[Delta]:
+        # Stop strings are found here, so decode sends more tokens until it is told of one.
+        return [self._delta(token) for token in tokens if token.choice in self._open_outputs]
 
     def _delta(self, chosen: ChoiceToken) -> Delta:
         delta = self._open_outputs[chosen.choice].process(chosen)
@@ -135,7 +154,7 @@ class Generation(RunningRequest):
             await self._run_with_failover()
             raise RequestError("decode ended the stream before every choice had finished")
         except Exception as error:
-            self._received.put_nowait(error)
+            self._queue(error)
 
     def _start_message(self) -> ToDecode.Start:
         """Sampling depends only on seed, choice and position, so any pod resumes alike."""
@@ -154,31 +173,55 @@ class Generation(RunningRequest):
     async def _receive(self, response: FromDecode) -> None:
         async for messages in in_slices(response.prompt_scores.tokens, wire.TOKENS_PER_SLICE):
             self.prompt_logprobs += [wire.token_from_wire(message).token for message in messages]
-        if not response.tokens.tokens:
+        if not (sent := response.tokens.tokens):
             return
-        self._context.account.hold_answer_bytes(len(response.tokens.tokens) * self._bytes_per_token)
-        self._record_tokens(response)
-        async for messages in in_slices(response.tokens.tokens, wire.TOKENS_PER_SLICE):
-            tokens = [wire.token_from_wire(message) for message in messages]
-            for chosen in tokens:
-                if chosen.finish:
-                    self._unfinished.pop(chosen.choice, None)
-                elif chosen.choice in self._unfinished:
-                    self._unfinished[chosen.choice].append(chosen.token.id)
-            self._received.put_nowait(tokens)
-
-    def _record_tokens(self, response: FromDecode) -> None:
-        now = time.monotonic()
-        if self._last_token_at is None:
-            self._record_first_token(response, now)
+        self._context.account.hold_answer_bytes(len(sent) * self._bytes_per_token)
+        if self._has_tokens:
+            self._record_later_tokens(sent)
         else:
-            # One message may hold the tokens of several steps.
-            steps = max(Counter(chosen.choice for chosen in response.tokens.tokens).values())
-            for _ in range(steps):
-                self._metrics.inter_token_latency.observe((now - self._last_token_at) / steps)
+            self._record_first_token(response)
+        async for messages in in_slices(sent, wire.TOKENS_PER_SLICE):
+            tokens = [wire.token_from_wire(message) for message in messages]
+            self._keep_for_failover(tokens)
+            self._queue((tokens, None))
+
+    def _receive_tokens(self, tokens: list[ChoiceToken]) -> None:
+        self._record_later_tokens(tokens)
+        self._keep_for_failover(tokens)
+        deltas = None
+        if self.try_send and self._is_caught_up and len(tokens) <= wire.TOKENS_PER_SLICE:
+            deltas = self._deltas(tokens)
+            if not deltas or self.try_send(deltas):
+                self._acknowledge(len(tokens))
+                return
+        self._context.account.hold_answer_bytes(len(tokens) * self._bytes_per_token)
+        self._has_deltas_queued |= deltas is not None
+        for start in range(0, len(tokens), wire.TOKENS_PER_SLICE):
+            self._queue((tokens[start : start + wire.TOKENS_PER_SLICE], deltas))
+
+    def _queue(self, batch: _Batch | Exception) -> None:
+        self._is_caught_up = False
+        self._received.put_nowait(batch)
+
+    def _keep_for_failover(self, tokens: list[ChoiceToken]) -> None:
+        for chosen in tokens:
+            if chosen.finish:
+                self._unfinished.pop(chosen.choice, None)
+            elif chosen.choice in self._unfinished:
+                self._unfinished[chosen.choice].append(chosen.token.id)
+
+    def _record_later_tokens(self, tokens: Sequence[ChoiceToken | EngineToken]) -> None:
+        """One message may hold the tokens of several steps."""
+        steps = len(tokens)
+        if self._placement.sampling.n > 1:
+            steps = max(Counter(chosen.choice for chosen in tokens).values())
+        now = time.monotonic()
+        assert self._last_token_at is not None
+        self._metrics.inter_token_latency.observe((now - self._last_token_at) / steps, times=steps)
         self._last_token_at = now
 
-    def _record_first_token(self, response: FromDecode, now: float) -> None:
+    def _record_first_token(self, response: FromDecode) -> None:
+        now = self._last_token_at = time.monotonic()
         self.usage.cached_tokens = response.tokens.cached_tokens
         self._context.num_begun += 1
         self._fleet.backlog.remove(self._media_debt)

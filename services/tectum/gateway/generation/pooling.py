@@ -13,6 +13,7 @@ from tectum.gateway.generation.failover import RunningRequest
 from tectum.gateway.generation.placement import Placement
 from tectum.gateway.generation.usage import Usage
 from tectum.protocol import wire
+from tectum.protocol.sampling import ChoiceToken
 from tectum.runtime.errors import RequestError
 from tectum.runtime.settings import Settings
 from tectum.runtime.tasks import run_all
@@ -43,6 +44,9 @@ class _PoolingRequest(RunningRequest):
             usage = Usage.of(self._placement.prompt)
             usage.cached_tokens = response.pooled.cached_tokens
             self.result = PooledPrompt(wire.vector_from_wire(response.pooled.values), usage)
+
+    def _receive_tokens(self, tokens: list[ChoiceToken]) -> None:
+        raise RequestError("decode sent tokens in the place of a vector")
 
 
 async def pool_all(
