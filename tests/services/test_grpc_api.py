@@ -22,6 +22,26 @@ def request(*parts, **fields):
     return api.GenerateRequest(**fields)
 
 
+def test_merged_responses_add_up_to_those_of_one_token_each(tiny_server):
+    sampling = {"max_tokens": 60, "seed": 3, "n": 2, "logprobs": 1, "ignore_eos": True}
+
+    def answer(merge_tokens):
+        call = request(sampling=sampling, merge_tokens=merge_tokens, cache_salt=str(merge_tokens))
+        responses = list(tiny_server.stub.Generate(call))
+        choices, texts = [api.GenerateResponse(), api.GenerateResponse()], ["", ""]
+        for response in responses:
+            choices[response.index].MergeFrom(response)
+            choices[response.index].text = texts[response.index] = (
+                texts[response.index] + response.text
+            )
+        return len(responses), choices
+
+    assert answer(False) == (120, answer(True)[1])
+    # A beam search sends all of its tokens together, however slow its steps are.
+    beams = request(sampling=sampling | {"use_beam_search": True}, merge_tokens=True)
+    assert [len(response.token_ids) for response in tiny_server.stub.Generate(beams)] == [60, 60]
+
+
 def test_grpc_gives_what_http_gives(tiny_server):
     scenes = [picture(1), picture(2)]
     sampling = {"max_tokens": 9, "temperature": 0.7, "seed": 3, "n": 2, "top_k": 50, "top_p": 0.9}

@@ -12,6 +12,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from tectum.runtime.errors import error_body
 
 KEEP_ALIVE_SECONDS = 75
+# An ASGI extension of our own. It has `BoundedProtocol.try_write_chunk`.
+CHUNK_WRITER = "tectum.chunk_writer"
 _MAX_HEADER_BYTES = 2**16
 _REAL_PROGRESS_BYTES = 1024
 
@@ -90,7 +92,19 @@ class BoundedProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._header_bytes = None
         self._table.await_client(self, math.inf)  # The route that reads the body has a time limit.
+        self.scope["extensions"] = {CHUNK_WRITER: {"try_write": self.try_write_chunk}}
         super().on_headers_complete()
+
+    def try_write_chunk(self, body: bytes) -> bool:
+        """Add to a chunked response that has begun, unless that would have to wait for the client.
+
+        It spares a stream's every token the waking of a task, and ASGI's layers of coroutines.
+        """
+        # If the client has sent its next request already, the cycle is that one's, and not begun.
+        if self.flow.write_paused or not self.cycle.chunked_encoding or self.transport.is_closing():
+            return False
+        self.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+        return True
 
     def on_body(self, body: bytes) -> None:
         if len(body) >= _REAL_PROGRESS_BYTES and self._is_answering:

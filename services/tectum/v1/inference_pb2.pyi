@@ -64,6 +64,7 @@ class GenerateRequest(_message.Message):
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     SEPARATE_REASONING_FIELD_NUMBER: _builtins.int
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    MERGE_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model, or one of its LoRA adapters. Empty means the served model."""
     prompt: _builtins.str
@@ -89,6 +90,10 @@ class GenerateRequest(_message.Message):
     reasoning_effort: _builtins.str
     """"none", "minimal", "low", "medium", "high", "xhigh" or "max". Sets the template's variables
     reasoning_effort and enable_thinking, unless chat_template_kwargs does.
+    """
+    merge_tokens: _builtins.bool
+    """Each response has one token, unless this is set. Then a choice's tokens that reached the gateway
+    together (see --stream-delay) share a response, which costs both ends much less.
     """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
@@ -142,10 +147,11 @@ class GenerateRequest(_message.Message):
         continue_final_message: _builtins.bool = ...,
         separate_reasoning: _builtins.bool | None = ...,
         reasoning_effort: _builtins.str = ...,
+        merge_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_separate_reasoning", b"_separate_reasoning", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "chat_template_kwargs", b"chat_template_kwargs", "media_io_kwargs", b"media_io_kwargs", "mm_processor_kwargs", b"mm_processor_kwargs", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_separate_reasoning", b"_separate_reasoning", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "media", b"media", "media_io_kwargs", b"media_io_kwargs", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "reasoning_effort", b"reasoning_effort", "return_prompt_token_ids", b"return_prompt_token_ids", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_add_special_tokens", b"_add_special_tokens", "_separate_reasoning", b"_separate_reasoning", "add_generation_prompt", b"add_generation_prompt", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "continue_final_message", b"continue_final_message", "media", b"media", "media_io_kwargs", b"media_io_kwargs", "merge_tokens", b"merge_tokens", "messages", b"messages", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "reasoning_effort", b"reasoning_effort", "return_prompt_token_ids", b"return_prompt_token_ids", "sampling", b"sampling", "separate_reasoning", b"separate_reasoning", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015

@@ -181,6 +181,8 @@ class _PostEndpoint:
             # Sending the error times out too if it was the client that stopped reading.
             with contextlib.suppress(RequestError):
                 await connection.send_error(rpc.report(cause))
+        finally:
+            connection.close()
 
     async def _answer(
         self, body: bytearray, connection: Connection, context: RequestContext

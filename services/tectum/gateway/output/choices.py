@@ -1,7 +1,7 @@
 """One choice's tokens, turned into what the client sees: reasoning, text, calls and a finish."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tectum.gateway.output.detokenizer import Detokenizer, TokenBytes
 from tectum.gateway.output.reasoning import REASONING_TAGS, Phase, ReasoningParser
@@ -12,9 +12,11 @@ from tectum.gateway.request import GenerationOptions, ToolCall
 from tectum.protocol.sampling import ChoiceToken, Finish, Token
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
-    """A choice's next token, and what can be sent because of it."""
+class Delta(NamedTuple):
+    """A choice's next token, and what can be sent because of it.
+
+    One is made for every token, and a frozen dataclass takes five times as long to make.
+    """
 
     choice: int
     text: str
@@ -61,12 +63,16 @@ class ChoiceProcessor:
         self._tool_parser = tool_parser
         # Whether it may finish the choice before decode does, and so needs each token soon.
         self.may_stop_early = bool(options.stop or (tool_parser and tool_parser.takes_one_call))
+        has_parser = bool(reasoning_parser or tool_parser)
+        self._only_detokenizes = not (has_parser or options.stop or options.max_tokens == 0)
 
     def process(self, chosen: ChoiceToken) -> Delta:
         """The delta may finish a choice that decode has not, at a stop string or a tool call."""
         options = self._options
         token = chosen.token
         finish = chosen.finish
+        if self._only_detokenizes and not finish:
+            return Delta(chosen.choice, self._detokenizer.add(token.id), token, None)
         if options.max_tokens == 0:
             return Delta(chosen.choice, text="", token=None, finish=Finish.LENGTH)
 
@@ -96,34 +102,39 @@ class ChoiceProcessor:
             if has_just_closed and may_stop and parser.end_tag in options.stop:
                 stop_reason, text = parser.end_tag, ""
 
-        text = self._stop_strings.feed(text, last=finish is not None, may_stop=may_stop)
+        if options.stop:
+            text = self._stop_strings.feed(text, last=finish is not None, may_stop=may_stop)
         stop_reason = stop_reason or self._stop_strings.stopped_by
         if stop_reason is not None:
             finish = Finish.STOP
         elif is_stop_token and token.id in options.stop_token_ids:
             stop_reason = token.id
 
-        parsed, finish = self._separate_calls(text, finish)
+        call_deltas: Sequence[ToolCallDelta] = ()
+        calls: Sequence[ToolCall] = ()
+        if self._tool_parser:
+            parsed, finish = _separate_calls(self._tool_parser, text, finish)
+            text, call_deltas, calls = parsed.text, parsed.deltas, parsed.calls
         return Delta(
             chosen.choice,
-            parsed.text,
+            text,
             token,
             finish,
             reasoning=reasoning,
             is_reasoning_token=is_reasoning_token,
-            tool_call_deltas=parsed.deltas,
-            tool_calls=parsed.calls,
+            tool_call_deltas=call_deltas,
+            tool_calls=calls,
             stop_reason=stop_reason,
         )
 
-    def _separate_calls(self, text: str, finish: Finish | None) -> tuple[ParsedText, Finish | None]:
-        parser = self._tool_parser
-        if parser is None:
-            return ParsedText(text), finish
-        parsed = parser.feed(text, last=finish is not None)
-        # A call that max_tokens cut off is over too, but the client must hear why.
-        if parser.has_its_one_call and (finish is None or parsed.calls):
-            finish = Finish.STOP
-        if finish is Finish.STOP and parser.has_well_formed_call:
-            finish = Finish.TOOL_CALLS
-        return parsed, finish
+
+def _separate_calls(
+    parser: ToolParser, text: str, finish: Finish | None
+) -> tuple[ParsedText, Finish | None]:
+    parsed = parser.feed(text, last=finish is not None)
+    # A call that max_tokens cut off is over too, but the client must hear why.
+    if parser.has_its_one_call and (finish is None or parsed.calls):
+        finish = Finish.STOP
+    if finish is Finish.STOP and parser.has_well_formed_call:
+        finish = Finish.TOOL_CALLS
+    return parsed, finish

@@ -38,6 +38,7 @@ class TokenBytes:
         )
         # With logprobs, this is asked for 21 tokens in the place of each one.
         self.text_and_bytes = lru_cache(_CACHED_TOKENS)(self._text_and_bytes)
+        self.ordinary_text = lru_cache(_CACHED_TOKENS)(self._ordinary_text)
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self._added and self._added[token_id].special
@@ -62,6 +63,13 @@ class TokenBytes:
         exact = self.bytes_of(token_id)
         return exact.decode(errors="replace"), exact
 
+    def _ordinary_text(self, token_id: int) -> str:
+        """The text of a token that is whole characters and is not special. Otherwise, nothing."""
+        try:
+            return "" if self.is_special(token_id) else self.bytes_of(token_id).decode()
+        except UnicodeDecodeError:
+            return ""
+
 
 class Detokenizer:
     """Incremental detokenization for one choice."""
@@ -80,14 +88,19 @@ class Detokenizer:
         self._tags = {token_bytes.id_of(tag): text for tag, text in (tags or {}).items()}
         self._strip_leading_space = token_bytes.has_prefix_space and not continues_text
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._is_in_mid_character = False
 
     def add(self, token_id: int) -> str:
         """The characters that this token completes."""
         if token_id in self._tags:
             return self.flush() + self._tags[token_id]
-        if self._skip_special_tokens and self._token_bytes.is_special(token_id):
-            return ""
-        text = self._utf8.decode(self._token_bytes.bytes_of(token_id))
+        text = "" if self._is_in_mid_character else self._token_bytes.ordinary_text(token_id)
+        if not text:
+            if self._skip_special_tokens and self._token_bytes.is_special(token_id):
+                return ""
+            text = self._utf8.decode(self._token_bytes.bytes_of(token_id))
+            pending, _ = self._utf8.getstate()
+            self._is_in_mid_character = bool(pending)
         if text and self._strip_leading_space:
             text = text.removeprefix(" ")
             self._strip_leading_space = False

@@ -38,6 +38,7 @@ _FEW_PARTS = 1024
 class GenerateCall:
     request: RenderedRequest
     return_prompt_token_ids: bool
+    merge_tokens: bool
 
 
 def is_short(data: bytes, message_type: type[Message]) -> bool:
@@ -74,7 +75,7 @@ def read_generate(data: bytes, renderer: PromptRenderer, max_model_len: int) -> 
     message = parse(api.GenerateRequest, data)
     check_prompt_length(len(message.messages), max_model_len, counted_all=False)
     (request,) = renderer.render([generation_request(message)], max_model_len)
-    return GenerateCall(request, message.return_prompt_token_ids)
+    return GenerateCall(request, message.return_prompt_token_ids, message.merge_tokens)
 
 
 def read_embed(data: bytes, renderer: PromptRenderer, max_model_len: int) -> RenderedEmbedding:

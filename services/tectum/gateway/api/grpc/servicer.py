@@ -1,6 +1,7 @@
 """The handlers of `InferenceService`."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,9 +12,10 @@ from tectum.gateway.api.admission import Admission
 from tectum.gateway.api.grpc import reading
 from tectum.gateway.api.grpc.arrivals import ArrivingMessages
 from tectum.gateway.api.status import gather_status
-from tectum.gateway.api.timeouts import wait_for_client
+from tectum.gateway.api.timeouts import WriteDeadline, wait_for_client
 from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway
+from tectum.gateway.generation.generation import Generation
 from tectum.gateway.memory import ProcessMemory
 from tectum.gateway.output.choices import Delta
 from tectum.gateway.output.pooling import ranking
@@ -30,7 +32,6 @@ from tectum.v1 import inference_pb2 as api
 SERVICE_NAME = "tectum.v1.InferenceService"
 
 _FINISH_REASONS = {
-    None: api.FINISH_REASON_UNSPECIFIED,
     Finish.STOP: api.FINISH_REASON_STOP,
     Finish.LENGTH: api.FINISH_REASON_LENGTH,
     Finish.TOOL_CALLS: api.FINISH_REASON_TOOL_CALLS,
@@ -110,12 +111,19 @@ class InferenceServicer:
         self, messages: AsyncIterator[bytes], call: rpc.Context, context: RequestContext
     ) -> None:
         parsed = await self._read(messages, api.GenerateRequest, reading.read_generate, context)
-        with_logprobs = parsed.request.options.logprobs is not None
         (generation,) = await self._gateway.prepare([parsed.request], context, streams=True)
-        is_first = True
         async with generation:
+            await self._stream(parsed, generation, call)
+
+    async def _stream(
+        self, parsed: reading.GenerateCall, generation: Generation, call: rpc.Context
+    ) -> None:
+        with_logprobs = parsed.request.options.logprobs is not None
+        is_first = True
+        with closing(WriteDeadline(self._settings.max_wait)) as deadline:
             async for deltas in generation:
-                responses = [self._response(delta, with_logprobs=with_logprobs) for delta in deltas]
+                groups = _by_choice(deltas) if parsed.merge_tokens else [[one] for one in deltas]
+                responses = [self._response(group, with_logprobs=with_logprobs) for group in groups]
                 if is_first:
                     is_first = False
                     if parsed.return_prompt_token_ids:
@@ -125,8 +133,7 @@ class InferenceServicer:
                 if generation.finished:
                     responses[-1].usage.CopyFrom(api.Usage(**vars(generation.usage)))
                 for response in responses:
-                    writing = call.write(response.SerializeToString())
-                    await wait_for_client(writing, self._settings.max_wait)
+                    await deadline.wait_for(call.write(response.SerializeToString()))
 
     async def _embed(
         self, messages: AsyncIterator[bytes], _: rpc.Context, context: RequestContext
@@ -193,31 +200,32 @@ class InferenceServicer:
         pods = await gather_status(self._address, self._admission, self._gateway.fleet)
         return api.StatusResponse(pods=pods).SerializeToString()
 
-    def _response(self, delta: Delta, *, with_logprobs: bool) -> api.GenerateResponse:
+    def _response(self, deltas: Sequence[Delta], *, with_logprobs: bool) -> api.GenerateResponse:
+        """The deltas are those of one choice."""
+        last = deltas[-1]
+        tokens = [delta.token for delta in deltas if delta.token]
         response = api.GenerateResponse(
-            index=delta.choice,
-            text=delta.text,
-            reasoning=delta.reasoning or "",
-            tool_call_deltas=[
-                api.ToolCallDelta(
-                    index=call.index, id=call.id, name=call.name, arguments=call.arguments
-                )
-                for call in delta.tool_call_deltas
-            ],
-            tool_calls=[
-                api.ToolCall(id=call.id, name=call.name, arguments=call.arguments)
-                for call in delta.tool_calls
-            ],
-            finish_reason=_FINISH_REASONS[delta.finish],
+            index=last.choice,
+            text="".join([delta.text for delta in deltas]),
+            token_ids=[token.id for token in tokens],
         )
-        if delta.token:
-            response.token_ids.append(delta.token.id)
-            if with_logprobs:
-                response.logprobs.append(self._logprobs(delta.token))
-        if isinstance(delta.stop_reason, str):
-            response.stop_string = delta.stop_reason
-        elif delta.stop_reason is not None:
-            response.stop_token_id = delta.stop_reason
+        if with_logprobs:
+            response.logprobs.extend(map(self._logprobs, tokens))
+        for delta in deltas:
+            if delta.reasoning:
+                response.reasoning += delta.reasoning
+            for piece in delta.tool_call_deltas:
+                response.tool_call_deltas.add(
+                    index=piece.index, id=piece.id, name=piece.name, arguments=piece.arguments
+                )
+            for call in delta.tool_calls:
+                response.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments)
+        if last.finish:
+            response.finish_reason = _FINISH_REASONS[last.finish]
+        if isinstance(last.stop_reason, str):
+            response.stop_string = last.stop_reason
+        elif last.stop_reason is not None:
+            response.stop_token_id = last.stop_reason
         return response
 
     def _logprobs(self, token: Token) -> api.TokenLogprobs:
@@ -227,3 +235,10 @@ class InferenceServicer:
     def _logprob(self, token_id: int, logprob: float) -> api.Logprob:
         text, exact = self._gateway.token_bytes.text_and_bytes(token_id)
         return api.Logprob(token_id=token_id, token=text, token_bytes=exact, logprob=logprob)
+
+
+def _by_choice(deltas: list[Delta]) -> Iterable[list[Delta]]:
+    by_choice: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        by_choice.setdefault(delta.choice, []).append(delta)
+    return by_choice.values()

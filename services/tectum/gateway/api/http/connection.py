@@ -10,9 +10,10 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from tectum.gateway.api.http.lazy_json import encode_in_pieces
-from tectum.gateway.api.timeouts import UploadDeadline, wait_for_client
+from tectum.gateway.api.timeouts import UploadDeadline, WriteDeadline
 from tectum.gateway.context import CountBytes
 from tectum.gateway.request import Json
+from tectum.runtime.connections import CHUNK_WRITER
 from tectum.runtime.errors import Overloaded, RequestError
 from tectum.runtime.http_errors import error_body_for
 from tectum.runtime.settings import Settings
@@ -37,12 +38,17 @@ class Connection:
         self._scope = scope
         self._receive = receive
         self._send = send
+        self._try_write: Callable[[bytes], bool] = scope["extensions"][CHUNK_WRITER]["try_write"]
         self._settings = settings
+        self._deadline = WriteDeadline(settings.max_wait)
         self._has_status = False
         self._streaming = False
         self._is_in_mid_value = False
         self._sending = asyncio.Lock()  # The prompts of one call share its stream.
         self._failure_events: Callable[[RequestError], list[Json]] | None = None
+
+    def close(self) -> None:
+        self._deadline.close()
 
     def use_named_events(self, on_failure: Callable[[RequestError], list[Json]]) -> None:
         """Each event is named by its `type`, and the stream has last events of its own.
@@ -90,6 +96,10 @@ class Connection:
             pieces = _event_pieces(events, named=self._failure_events is not None, done=done)
             await self._send_text(pieces, 200, _STREAM_HEADERS, done=done)
 
+    def try_send_event(self, encoded: str) -> bool:
+        """One more event of a stream that has begun, if it can go at once. It is JSON in ASCII."""
+        return not self._sending.locked() and self._try_write(f"data: {encoded}\n\n".encode())
+
     async def send_error(self, error: RequestError) -> None:
         body = error_body_for(
             self._scope, error.http_status, str(error), error.param, error.openai_code
@@ -125,15 +135,14 @@ class Connection:
     async def _send_part(
         self, body: bytes, status: int, headers: Mapping[str, str], *, done: bool
     ) -> None:
-        max_wait = self._settings.max_wait
         if not self._has_status:
             self._has_status = True
             length = {"content-length": str(len(body))} if done else {}
             raw = Headers({**headers, **length, **self.response_headers}).raw
             start = {"type": "http.response.start", "status": status, "headers": raw}
-            await wait_for_client(self._send(start), max_wait)
+            await self._deadline.wait_for(self._send(start))
         message = {"type": "http.response.body", "body": body, "more_body": not done}
-        await wait_for_client(self._send(message), max_wait)
+        await self._deadline.wait_for(self._send(message))
 
 
 def _event_pieces(events: Iterable[Json], *, named: bool, done: bool) -> Iterator[str]:

@@ -1,13 +1,15 @@
 """Response bodies for chat and for completions, whole or as the chunks of a stream."""
 
 import asyncio
+import json
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from json.encoder import encode_basestring_ascii as json_string
 from typing import ClassVar
 
 from tectum.gateway.api.http.lazy_json import NUMBERS_STEP, LazyArray, array_of, token_id_array
@@ -59,6 +61,8 @@ class ResponseBuilder(ABC):
         self._echoes: dict[Generation, list[Delta]] = {}
         self._sent: defaultdict[int, _SentSoFar] = defaultdict(_SentSoFar)  # By choice index.
         self._first_only: Json = {}  # Fields of the whole response, or of a stream's first chunk.
+        empty_chunk = {**self._common_fields, "object": self.chunk_object, "choices": []}
+        self._chunk_opening = json.dumps(empty_chunk, separators=(",", ":")).removesuffix("]}")
 
     def show_prompt_token_ids(self, generation: Generation) -> None:
         """Put them beside the choices too, which is where vLLM has them in a chat."""
@@ -110,8 +114,33 @@ class ResponseBuilder(ABC):
         sent.characters += sum(len(delta.text) for delta in shown)
         return choice
 
+    def try_plain_chunk(
+        self, try_send: Callable[[str], bool], index: int, deltas: Sequence[Delta]
+    ) -> bool:
+        """Send the JSON of `chunk([choice(...)])` without building it, if it has only more text."""
+        sent = self._sent[index]
+        if not sent.chunks or self._with_logprobs or self._with_token_ids or deltas[-1].finish:
+            return False
+        text = reasoning = ""
+        for delta in deltas:
+            if delta.tool_call_deltas:
+                return False
+            text += delta.text
+            reasoning += delta.reasoning or ""
+        content = self._encode_content(text, reasoning)
+        choice = f'{{"index":{index},{content},"logprobs":null,"finish_reason":null}}'
+        if not try_send(f"{self._chunk_opening}{choice}]}}"):
+            return False
+        sent.chunks += 1
+        sent.characters += len(text)
+        return True
+
     @abstractmethod
     def _content(self, deltas: Sequence[Delta], sent: _SentSoFar) -> Json: ...
+
+    @abstractmethod
+    def _encode_content(self, text: str, reasoning: str) -> str:
+        """The members that `_content` gives in the middle of a stream."""
 
     @abstractmethod
     def _logprobs(self, deltas: Sequence[Delta], offset: int, *, is_echoed: bool) -> Json: ...
@@ -156,6 +185,13 @@ class ChatResponseBuilder(ResponseBuilder):
             message["tool_calls"] = [self._tool_call(call) for call in calls]
         return {"delta" if self._stream else "message": message}
 
+    def _encode_content(self, text: str, reasoning: str) -> str:
+        members = f'"content":{json_string(text)}'
+        if reasoning:
+            encoded = json_string(reasoning)
+            members += f',"reasoning":{encoded},"reasoning_content":{encoded}'
+        return f'"delta":{{{members}}}'
+
     def _tool_call(self, call: ToolCallDelta) -> Json:
         if not call.id:  # Clients join every string in a call's pieces, its id and name too.
             return {"index": call.index, "function": {"arguments": call.arguments}}
@@ -175,6 +211,9 @@ class CompletionResponseBuilder(ResponseBuilder):
 
     def _content(self, deltas: Sequence[Delta], sent: _SentSoFar) -> Json:
         return {"text": "".join(delta.text for delta in deltas)}
+
+    def _encode_content(self, text: str, reasoning: str) -> str:
+        return f'"text":{json_string(text)}'
 
     def _logprobs(self, deltas: Sequence[Delta], offset: int, *, is_echoed: bool) -> Json:
         tokens = _tokens_of(deltas)

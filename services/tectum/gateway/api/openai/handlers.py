@@ -1,6 +1,7 @@
 """What answers chat, completions, and the routes for tokens."""
 
 from collections import defaultdict
+from functools import partial
 
 from tectum.gateway.api.http.connection import Connection
 from tectum.gateway.api.http.lazy_json import LazyArray, token_id_array
@@ -46,6 +47,10 @@ async def generate(
 
     async def consume(generation: Generation, first_index: int) -> None:
         must_echo = call.echo
+        if call.stream and options.n == 1 and not usages_in_chunks:
+            generation.try_send = partial(
+                builder.try_plain_chunk, connection.try_send_event, first_index
+            )
         async with generation:
             async for deltas in generation:
                 if must_echo:
