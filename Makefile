@@ -16,7 +16,7 @@ RELEASED := 014fd86
 
 .PHONY: help run install tools test test-quick test-slow test-gpu bench-gpu parity chaos soak stress lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
-	bench-kernels bench-scheduler bench-idle bench-footprint bench-release bench-scaling bench-qwen3-5 \
+	bench-gateway bench-kernels bench-scheduler bench-idle bench-footprint bench-release bench-scaling bench-qwen3-5 \
 	bench-quantization race record-release
 
 help: ## List the targets
@@ -151,6 +151,9 @@ check-aarch64: $(ARM_OBJECTS) ## Test the Arm kernels; needs Debian's g++-aarch6
 
 bench-kernels: install ## Time the kernels against torch; ARGS="--kernels NAME" picks a build
 	$(BIN)/python -m benchmarks.bench_kernels $(ARGS)
+
+bench-gateway: install ## Measure the gateway's processor time for a token and a request, against the last release
+	$(BIN)/python -m benchmarks.bench_gateway $(ARGS)
 
 bench-scheduler: install ## Time the scheduling of a step under load
 	$(BIN)/python -m benchmarks.bench_scheduler
