@@ -34,7 +34,9 @@ class Deployment(contextlib.ExitStack):
         if role != "gateway":  # It loads no kernels, and `install` has checked its imports.
             files = [mapped.path for mapped in psutil.Process(pod.process.pid).memory_maps()]
             (kernels,) = [file for file in files if "tectum_kernels/_native" in file]
-            assert kernels.startswith(str(self._release.environment)) == (version == "old")
+            assert kernels.startswith(str(self._release.environment.resolve())) == (
+                version == "old"
+            )
         return pod
 
     def gateway(self, version, encoder, *decodes):
