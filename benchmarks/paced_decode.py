@@ -3,6 +3,7 @@
 Its service, engine and scheduler are the real ones. It needs a checkpoint's config, but no weights.
 """
 
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -13,7 +14,14 @@ from tokenizers import Tokenizer
 from tectum.cli.main import main
 from tectum.decode import main as decode
 from tectum.decode.engine.config import EngineConfig
-from tectum.decode.engine.runner_api import BlockCopy, RunnerOutput
+from tectum.decode.engine.runner_api import (
+    NO_CONTINUATIONS,
+    BlockCopy,
+    Continuations,
+    RunnerInput,
+    RunnerOutput,
+    StepOutput,
+)
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.protocol.limits import DecodeLimits
@@ -33,24 +41,25 @@ _LIMITS = DecodeLimits(
 
 
 class PacedRunner:
-    """Each answer is a passage of the project's manual, so its tokens are those of real text."""
+    """It deals out the tokens of a page of the manual, which are as varied as an answer's."""
 
     has_lm_head = True
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         text = (Path(__file__).parents[1] / "docs/scheduler.md").read_text()
-        token_ids = tokenizer.encode(text, add_special_tokens=False).ids
-        self._outputs = [RunnerOutput(tokens=(Token(token_id),)) for token_id in token_ids]
+        self._token_ids = itertools.cycle(tokenizer.encode(text, add_special_tokens=False).ids)
         self._next_step_at = 0.0
 
     def copy_blocks(self, copy: BlockCopy) -> None:
         pass
 
-    def execute_model(self, inputs: list[Any]) -> list[RunnerOutput]:
+    def execute_model(
+        self, inputs: list[RunnerInput], continuations: Continuations = NO_CONTINUATIONS
+    ) -> StepOutput:
         time.sleep(max(0, self._next_step_at - time.monotonic()))
         self._next_step_at = time.monotonic() + STEP_SECONDS
-        count = len(self._outputs)
-        return [self._outputs[(97 * item.request_id + item.end) % count] for item in inputs]
+        outputs = [RunnerOutput((Token(next(self._token_ids)),)) for _ in inputs]
+        return StepOutput(outputs, [next(self._token_ids) for _ in continuations.places])
 
 
 def load(service: Service) -> Any:
