@@ -136,7 +136,10 @@ def block_hash(
     rows: range,
 ) -> bytes:
     """Covers the units in these rows too, since a placeholder's token id says nothing of them."""
-    fields = [parent, *(array("i", numbers).tobytes() for numbers in (token_ids, *positions))]
+    numbers = array("i", token_ids)  # Each axis is as long, so one field can hold them all.
+    for axis in positions:
+        numbers.extend(axis)
+    fields = [parent, numbers.tobytes()]
     index = bisect_right(plan.spans, rows.start, key=lambda span: span.end)
     while index < len(plan.spans) and plan.spans[index].start < rows.stop:
         span = plan.spans[index]

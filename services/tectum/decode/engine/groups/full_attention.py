@@ -49,10 +49,11 @@ class FullAttentionGroup(CacheGroup):
         size = self._block_size
         for index in self._newly_full(sequence):
             block_hash = sequence.block_hashes[index]
-            rows = request.uncuttable_span_ends(index * size, (index + 1) * size - 1)
-            ends = [request.prefix_hash(sequence, index * size, row) for row in rows]
-            self._unit_ends.update(dict.fromkeys(ends, block_hash))
-            forget = partial(self._forget, ends, block_hash) if ends else None
+            forget = None
+            if rows := request.uncuttable_span_ends(index * size, (index + 1) * size - 1):
+                ends = [request.prefix_hash(sequence, index * size, row) for row in rows]
+                self._unit_ends.update(dict.fromkeys(ends, block_hash))
+                forget = partial(self._forget, ends, block_hash)
             self._pool.cache(block_hash, (sequence.block_table[index],), on_evict=forget)
 
     def longest_hit(self, request: Request, sequence: Sequence, hit: int, limit: int) -> int:
