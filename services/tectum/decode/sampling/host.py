@@ -67,7 +67,7 @@ class LogitsRow:
             kth_largest = np.partition(self.values, -sampling.top_k)[-sampling.top_k]
             weights[self.values < kth_largest] = 0
         if sampling.top_p < 1:
-            descending = np.sort(weights)[::-1]
+            descending = np.sort(weights[weights > 0])[::-1]
             mass = np.cumsum(descending)
             last_kept = np.searchsorted(mass, sampling.top_p * mass[-1])
             weights[weights < descending[last_kept]] = 0
