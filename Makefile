@@ -16,7 +16,7 @@ RELEASED := 014fd86
 
 .PHONY: help run install tools test test-quick test-slow test-gpu bench-gpu parity chaos soak stress lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
-	bench-gateway bench-kernels bench-scheduler bench-idle bench-footprint bench-release bench-scaling bench-qwen3-5 \
+	bench-gateway bench-kernels bench-scheduler bench-host bench-idle bench-footprint bench-release bench-scaling bench-qwen3-5 \
 	bench-quantization race record-release
 
 help: ## List the targets
@@ -157,6 +157,9 @@ bench-gateway: install ## Measure the gateway's processor time for a token and a
 
 bench-scheduler: install ## Time the scheduling of a step under load
 	$(BIN)/python -m benchmarks.bench_scheduler
+
+bench-host: install ## Time the host's part of a GPU's decode step, against the last release
+	$(BIN)/python -m benchmarks.bench_host
 
 bench-scaling: install ## Measure what ten times the input costs, and the first of sixteen photos
 	$(BIN)/python -m benchmarks.bench_scaling
