@@ -35,7 +35,7 @@ QUANTIZED = {
 INTERPRETED = {
     ("qwen3_vl", torch.float32, False),
     ("mllama", torch.float16, True),
-    ("awq", torch.float32, True),
+    ("awq", torch.float32, False),
 }
 
 

@@ -111,7 +111,7 @@ def test_what_a_decode_step_uploads_does_not_depend_on_the_context(tiny, monkeyp
     ids=["a prefill among decodes", "a video among decodes", "short prefills", "one stream"],
 )
 def test_at_least_half_of_attentions_programs_have_work(monkeypatch, spans):
-    """On Qwen2.5-VL-7B's heads. tests/gpu checks that the programs share the work as counted here."""
+    """On Qwen2.5-VL-7B's heads. tests/gpu checks that the programs do all of the work."""
     grids = []
 
     def record(kernel, *arguments, grid, warmup, **constants):
