@@ -42,7 +42,8 @@ class StepExecution:
             return self._run_together(work, places, failures)
         except Exception as error:
             if len(work) == 1:
-                failures.append((*work, error))
+                (request,) = work
+                failures.append((request, error))
                 return Results()
         # The halves run outside the handler, whose traceback holds the failed batch's tensors.
         failed = {request for request, _ in failures}

@@ -59,7 +59,7 @@ class DecodeGraphs:
     def can_replay(self, batch: DecoderBatch) -> bool:
         if batch.media or batch.cross or not can_capture_adapters(self._decoder, batch):
             return False
-        return batch.attention.most_rows == 1 and len(batch.positions[0]) <= self._max_rows
+        return batch.attention.most_rows == 1 and len(batch.slot_mapping) <= self._max_rows
 
     def replay(self, batch: DecoderBatch, tables: TableUpdate, token_ids: Tensor | None) -> Tensor:
         """The hidden states after the last layer. The next call overwrites them.

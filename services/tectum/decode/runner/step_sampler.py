@@ -1,4 +1,4 @@
-"""Samples a step's logits: row by row on a CPU, and on a GPU all at once, running ahead meanwhile."""
+"""Samples a step's logits: row by row on a CPU, and on a GPU all at once, running ahead."""
 
 import logging
 from collections.abc import Mapping

@@ -63,10 +63,11 @@ class DeviceSampler:
         self._states[seat] = state
         self._stream_keys[seat] = stream_key(sampling.seed, state.choice)
         self._is_random[seat] = is_random = sampling.temperature > 0
-        filters = (sampling.top_k, sampling.top_p, sampling.min_p) if is_random else (0, 1, 0)
         self._settings[seat] = SamplingRow(
             min(_MAX_TEMPERATURE, max(_MIN_TEMPERATURE, sampling.temperature)),
-            *filters,
+            sampling.top_k if is_random else 0,
+            sampling.top_p if is_random else 1,
+            sampling.min_p if is_random else 0,
             sampling.repetition_penalty,
             sampling.presence_penalty,
             sampling.frequency_penalty,

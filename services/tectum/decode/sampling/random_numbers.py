@@ -19,4 +19,5 @@ def uniforms(keys: Sequence[bytes], positions: Sequence[int]) -> NDArray[np.floa
     """A number in [0, 1) for each stream, at its position."""
     pairs = zip(keys, positions, strict=True)
     digests = b"".join([sha256(key + position.to_bytes(8)).digest() for key, position in pairs])
-    return (np.frombuffer(digests, ">u8")[::4] >> 11) / 2**53  # A double has 53 bits of precision.
+    bits = np.frombuffer(digests, ">u8")[::4] >> 11  # A double has 53 bits of precision.
+    return np.asarray(bits / 2**53, np.float64)
