@@ -1,7 +1,7 @@
 """What the kernels of recurrent layers are given: paged states, and a step's sequences."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -36,11 +36,14 @@ class StateBatch:
     sources: Tensor  # [sequences, blocks of a state]
     targets: Tensor  # [sequences, blocks of a state]
     most_rows: int  # Of any one sequence.
+    # Set by `moved`, so that the lengths can be read with no wait for the device.
+    host_row_starts: Tensor | None = field(default=None, repr=False, compare=False)
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "StateBatch":
         """The same batch with `move` applied to each tensor, as for a copy to the device."""
         tensors = (move(self.row_starts), move(self.sources), move(self.targets))
-        return StateBatch(*tensors, self.most_rows)
+        on_host = self.row_starts if self.row_starts.is_cpu else self.host_row_starts
+        return StateBatch(*tensors, self.most_rows, on_host)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from tectum_kernels.gpu.flash_linear import installed_flash_linear
+from tectum_kernels import StateBatch, Transfers
+from tectum_kernels.gpu.flash_linear import Prefills, installed_flash_linear
 from tests.support.server import ROOT
 
 
@@ -25,6 +27,14 @@ def test_the_real_library_prefills_from_and_into_our_states(tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert "flash-linear-attention" in result.stdout
+
+
+def test_a_steps_prefills_are_found_with_no_wait_for_the_device():
+    """A meta tensor cannot be read, so a wait would fail."""
+    transfers, tables = Transfers(torch.device("meta")), torch.zeros(3, 2, dtype=torch.int32)
+    batch = StateBatch(torch.tensor([0, 70, 71, 74], dtype=torch.int32), tables, tables, 70)
+    prefills = Prefills.of(batch.moved(transfers.upload), transfers)
+    assert (len(prefills.rows), len(prefills.sources), len(prefills.chunk_indices)) == (73, 2, 3)
 
 
 def test_a_library_that_is_missing_or_too_old_is_left_out(monkeypatch, caplog):

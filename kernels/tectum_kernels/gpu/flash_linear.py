@@ -41,8 +41,9 @@ class Prefills:
 
     @classmethod
     def of(cls, batch: StateBatch, transfers: Transfers) -> Self:
-        """This waits for the device, which only a step that is not captured may do."""
-        lengths = batch.row_starts.cpu().diff()
+        """This waits for the device only if the batch was made there, and not moved there."""
+        on_host = batch.host_row_starts
+        lengths = (batch.row_starts.cpu() if on_host is None else on_host).diff()
         is_prefill = lengths > 1
         sequences = transfers.upload(is_prefill.nonzero().flatten())
         rows = is_prefill.repeat_interleave(lengths).nonzero().flatten()
