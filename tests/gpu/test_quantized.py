@@ -81,25 +81,38 @@ def test_a_float32_result_is_not_rounded_on_its_way(backend, dtype, rows):
     assert (backend.linear(x, weights, torch.float32) == 2049).all()
 
 
+def scaled_mm_on_the_host(left, right, left_scales, right_scales, out_dtype):
+    """What torch documents, on the layouts that it asks for."""
+    assert all(each.is_contiguous() for each in (left, right.T, left_scales.T, right_scales))
+    assert len(left) % 4 == 0
+    group = left.shape[1] // len(right_scales)
+    left, right = Fp8Weight(left, left_scales, group), Fp8Weight(right.T, right_scales.T, group)
+    return (left.dequantized() @ right.dequantized().T).to(out_dtype)
+
+
 @pytest.fixture
-def fp8_units(monkeypatch):
-    """Where there are none, the kernels multiply the same codes in float16."""
-    monkeypatch.setattr(fp8_gemm, "has_fp8_units", lambda _: True)
+def fp8_units(backend, monkeypatch):
+    if backend.device.type != "cuda":
+        monkeypatch.setattr(fp8_gemm, "has_product", lambda *_: True)
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm_on_the_host)
 
 
 @pytest.mark.usefixtures("fp8_units")
-@pytest.mark.parametrize("group", [128, 272])
-def test_w8a8_rounds_each_group_of_a_large_batch_to_fp8(backend, dtype, monkeypatch, group):
-    monkeypatch.setattr(fp8_gemm, "_ROW_TILES_TOGETHER", 2)
-    weight, bias = random_fp8(130, 272, group), torch.randn(130).to(dtype)
-    x = torch.randn(257, 272).to(dtype)
+@pytest.mark.parametrize(("inputs", "group"), [(384, 128), (2304, 2304)])
+def test_w8a8_rounds_each_group_of_a_large_batch_to_fp8(backend, dtype, inputs, group):
+    weight, bias = random_fp8(144, inputs, group), torch.randn(144).to(dtype) / 2
+    x = torch.randn(67, inputs).to(dtype)
     x[1], x[2, :128] = 0, x[2, :128] / 100
     on_device = x.to(backend.device)
     out = backend.linear(on_device, backend.pack(replace(weight, fp8_activations=True), bias))
-    if dtype is torch.float32:
+    if dtype is torch.float32 or not fp8_gemm.has_product(on_device.device, dtype, group < inputs):
+        is_hopper = out.is_cuda and torch.cuda.get_device_capability()[0] == 9
+        assert not (is_hopper and dtype is torch.bfloat16 and torch.version.cuda >= "12.9")
         assert torch.equal(out, backend.linear(on_device, backend.pack(weight, bias)))
         return
     codes, scales = (part.cpu() for part in fp8_gemm.quantize_rows(on_device, group))
+    assert not codes[67:].any()
+    codes, scales = codes[:67], scales[:, :67]
     largest = torch.stack([part.abs().amax(1) for part in x.float().split(group, 1)])
     torch.testing.assert_close(scales * 448, largest, rtol=1e-6, atol=1e-19)
     rounded = Fp8Weight(codes.view(FP8), scales.T, group).dequantized()
@@ -111,10 +124,13 @@ def test_w8a8_rounds_each_group_of_a_large_batch_to_fp8(backend, dtype, monkeypa
 
 
 @pytest.mark.usefixtures("fp8_units")
-@pytest.mark.parametrize(("rows", "is_w8a8"), [(3, True), (257, False)])
+@pytest.mark.parametrize(
+    ("rows", "group", "is_w8a8"), [(64, 128, True), (65, 64, True), (65, 128, False)]
+)
 @pytest.mark.parametrize("dtype", [torch.float16])
-def test_small_batches_and_w8a16_keep_their_activations(agree, dtype, rows, is_w8a8):
-    compare_product(agree, dtype, rows, replace(random_fp8(40, 128, 128), fp8_activations=is_w8a8))
+def test_other_fp8_products_keep_their_activations(agree, dtype, rows, group, is_w8a8):
+    weight = replace(random_fp8(48, 256, group), fp8_activations=is_w8a8)
+    compare_product(agree, dtype, rows, weight)
 
 
 @pytest.mark.parametrize("biased", [False, True])

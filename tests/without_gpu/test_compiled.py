@@ -89,7 +89,6 @@ HELPERS = {
     "dequantized_tile",
     "decode_fp8",
     "encode_fp8",
-    "dot_fp8",
     "unscaled_tile",
     "_offset_nibble",
     "state_places",
@@ -158,7 +157,7 @@ def launch_quantized_layers(backend, weights):
 def launch_w8a8_layers(backend):
     x = meta(512, 3584, dtype=backend.dtype)
     for group in (128, 3584):
-        fp8_gemm.multiply(x, backend.pack(fp8_weight(3584, 3584, group)), torch.empty_like(x))
+        fp8_gemm.multiply(x, backend.pack(fp8_weight(3584, 3584, group)), 3584, x.dtype)
 
 
 def launch_paged_attention(backend, size, cache, most_rows):
@@ -265,12 +264,8 @@ def test_every_kernel_compiles_within_the_shared_memory(
     launch_quantized_layers(backend, [int4_weight(3584, 3584, 32), fp8_weight(3584, 3584, 128)])
     launch_recurrent_layers(backend)
     launch_experts(backend)
-    expected = {k.__name__ for k in KERNELS} - HELPERS
-    if capability >= 89:
-        launch_w8a8_layers(backend)
-    else:
-        expected -= {"_quantize_rows", "_fp8_gemm"}  # They are only for FP8 matrix units.
-    assert {kernel.name for kernel in compiled} == expected
+    launch_w8a8_layers(backend)
+    assert {kernel.name for kernel in compiled} == {k.__name__ for k in KERNELS} - HELPERS
     if dtype is not torch.float32:
         assert [k.name for k in compiled[dense:] if spilled_bytes(k, tmp_path)] == []
 
@@ -290,7 +285,9 @@ def test_wide_heads_and_each_packed_form_compile_for_each_gpu(compiled, capabili
     ]
     launch_quantized_layers(backend, weights)
     launch_w8a8_layers(backend)
-    assert bool(re.search(r"mma\S*\.e4m3", compiled[-1].asm["ptx"])) == (capability >= 89)
+    # Only the device's conversion from float32 rounds once.
+    narrowings = set(re.findall(r"cvt\S*\.e4m3x2\.(\w+)", compiled[-1].asm["ptx"]))
+    assert narrowings == ({"f32"} if capability >= 90 else set())
 
 
 class OneDevice(torch.overrides.TorchFunctionMode):

@@ -100,7 +100,7 @@ def w8a8_weight(*shape):
 @pytest.mark.parametrize("outputs", [512, 3584, 37888])
 @pytest.mark.parametrize("make", [int4_weight, fp8_weight, w8a8_weight])
 def test_quantized_products_at_any_row_count(backend, monkeypatch, make, outputs):
-    monkeypatch.setattr(fp8_gemm, "has_fp8_units", lambda _: True)
+    monkeypatch.setattr(fp8_gemm, "has_product", lambda *_: True)
     weights = backend.pack(make(outputs, 3584, 128))
     x = meta(max(WARM_ROWS), 3584, dtype=backend.dtype)
     assert cold_rows(lambda rows: backend.linear(x[:rows], weights)) == []

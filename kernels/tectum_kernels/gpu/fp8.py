@@ -17,15 +17,21 @@ def as_codes(tensor: Tensor) -> Tensor:
 
 
 @triton.constexpr_function
-def _device_has_fp8() -> bool:
+def _device_decodes() -> bool:
     # The interpreter's own conversion would make NaN a number.
     return not triton.knobs.runtime.interpret and cuda_capability_geq(8, 9)
+
+
+@triton.constexpr_function
+def _device_encodes() -> bool:
+    # For sm_89 Triton narrows to float16 first, which would round twice.
+    return not triton.knobs.runtime.interpret and cuda_capability_geq(9, 0)
 
 
 @triton.jit
 def decode_fp8(codes):
     """As float16, which holds every value exactly."""
-    if _device_has_fp8():
+    if _device_decodes():
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
         wide = codes.to(tl.uint16)
@@ -39,25 +45,11 @@ def decode_fp8(codes):
 @triton.jit
 def encode_fp8(values):
     """The nearest codes, with ties to even. What is beyond 448 becomes 448, and NaN stays NaN."""
-    if _device_has_fp8():
+    if _device_encodes():
         codes = values.to(tl.float32).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         codes = _encode_by_bits(values)
     return codes
-
-
-@triton.jit
-def dot_fp8(left, right, left_mask, right_mask):
-    """The float32 product of two tiles, given as pointers to their codes."""
-    if _device_has_fp8():
-        # Tiles that are loaded as FP8 go from shared memory straight to the matrix units.
-        fp8_pointer: tl.constexpr = tl.pointer_type(tl.float8e4nv)
-        left = tl.load(left.to(fp8_pointer), left_mask, 0.0)
-        right = tl.load(right.to(fp8_pointer), right_mask, 0.0)
-    else:
-        left = decode_fp8(tl.load(left, left_mask, 0))
-        right = decode_fp8(tl.load(right, right_mask, 0))
-    return tl.dot(left, right)
 
 
 @triton.jit

@@ -28,6 +28,8 @@ from tectum_kernels.gpu.fp8 import as_codes, decode_fp8
 from tectum_kernels.interface import LinearWeights
 from tectum_kernels.quantized import Fp8Weight, Int4Weight
 
+# Up to here FP8 matrix units would gain nothing, so activations are not rounded for them.
+_MAX_ROWS_BOUND_BY_MEMORY = 64
 # With more rows, each tile would be dequantized many times. It is then done once, for cuBLAS.
 _MAX_FUSED_ROWS = 256
 _MAX_DEQUANTIZED_BYTES = 256 * 2**20
@@ -49,12 +51,12 @@ class Tiling:
 
 
 # By the most rows that each takes. Those are powers of two, so that a warm-up at each power of two
-# compiles every variant.
+# compiles every variant. They were timed on an H100, on Qwen2.5-VL-7B's layers, but for 32 rows.
 _TILINGS = {
-    16: Tiling(16, 64, 128, 4, 4, 1024),
-    32: Tiling(32, 64, 128, 4, 4, 1024),
-    64: Tiling(64, 64, 128, 4, 3, 512),
-    256: Tiling(128, 128, 64, 8, 3, 256),
+    16: Tiling(16, 64, 128, 4, 4, 528),
+    32: Tiling(32, 64, 128, 4, 4, 528),
+    64: Tiling(64, 64, 128, 4, 3, 264),
+    256: Tiling(128, 64, 128, 4, 3, 264),
 }
 
 
@@ -165,11 +167,12 @@ def _offset_nibble(halves, SHIFT: tl.constexpr, DTYPE: tl.constexpr):
 
 def quantized_gemm(x: Tensor, weights: LinearWeights, dtype: torch.dtype | None = None) -> Tensor:
     """The product with its bias, before any activation, in `dtype` or else in that of `x`."""
-    out = x.new_empty(len(x), product_width(weights), dtype=dtype)
+    outputs, dtype = product_width(weights), dtype or x.dtype
+    if len(x) > _MAX_ROWS_BOUND_BY_MEMORY and fp8_gemm.takes(x, weights, outputs, dtype):
+        return fp8_gemm.multiply(x, weights, outputs, dtype)
+    out = x.new_empty(len(x), outputs, dtype=dtype)
     if len(x) <= _MAX_FUSED_ROWS:
         _multiply_fused(x, weights, out, next(t for most, t in _TILINGS.items() if len(x) <= most))
-    elif fp8_gemm.takes(x, weights):
-        fp8_gemm.multiply(x, weights, out)
     elif out.dtype is x.dtype:
         _dequantize_and_multiply(x, weights, out)
     else:  # The result of cuBLAS would be rounded to the dtype of `x` on its way.

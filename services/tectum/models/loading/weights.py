@@ -51,7 +51,7 @@ def open_weights(
     if method and ranks.rank == 0 and not for_tower:
         logger.info(
             "quantization: %s. The checkpoint's scales for activations and the KV cache are not "
-            "used. Activations stay in %s, except in W8A8 prefills on FP8 matrix units",
+            "used. Activations stay in %s, except in large W8A8 steps on FP8 matrix units",
             method.name,
             identity.dtype,
         )
