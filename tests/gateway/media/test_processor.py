@@ -5,7 +5,7 @@ import base64
 import numpy as np
 import pytest
 
-from tectum.gateway.media.video import decoding
+from tectum.gateway.media.video import files
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import InvalidRequest
@@ -103,7 +103,7 @@ def test_a_long_video_is_not_decoded_from_its_start_again_and_again(
     tiny, monkeypatch, spill_bytes, most_passes
 ):
     decoded = []  # Every frame's size is checked once.
-    monkeypatch.setattr(decoding, "check_pixels", lambda *size: decoded.append(size))
+    monkeypatch.setattr(files, "check_pixels", lambda *size: decoded.append(size))
     model = RegisteredModel(Checkpoint(tiny("qwen2_vl")))
     settings = Settings(pixel_cache_bytes=2 * 2**20, pixel_spill_bytes=spill_bytes)
     prompt = prompt_for(model, user(video_part(panning_video(1520, (56, 56)))), settings=settings)
