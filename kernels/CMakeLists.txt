@@ -29,3 +29,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tectum_kernels)
+
+# The gateway resizes images with this. It is outside tectum_kernels, which imports torch.
+nanobind_add_module(_resize NOMINSIZE NOSTRIP csrc/resize.cpp)
+target_compile_options(_resize PRIVATE -O3 -Wall -Wextra)
+install(TARGETS _resize LIBRARY DESTINATION tectum/models)

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
 from PIL.Image import Image, Resampling
 from pydantic import Field
 
 from tectum.models.families.gemma3.spec import Gemma3Spec
 from tectum.models.planner import Cut, MediaKind, Planner, ProcessorKwargs, UnitShape
+from tectum.models.resizing import resize
 from tectum.protocol.plan import Pixels
 from tectum.runtime.arithmetic import ceil_div
 
@@ -62,8 +62,8 @@ class Gemma3Planner(Planner[Gemma3Options]):
         return self._unit(image, self._shape)
 
     def _unit(self, image: Image, shape: UnitShape) -> Iterator[str | Cut]:
-        square = image.resize((self._size, self._size), self._filter)
-        yield from (f"\n\n{_START}", Cut(Pixels(np.asarray(square)[None]), shape), f"{_END}\n\n")
+        square = resize([image], (self._size, self._size), self._filter)
+        yield from (f"\n\n{_START}", Cut(Pixels(square), shape), f"{_END}\n\n")
 
 
 def _pan_and_scan(size: tuple[int, int], options: Gemma3Options, most_crops: int) -> list[Box]:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-import numpy as np
 from PIL.Image import Image, Resampling
 
 from tectum.models.families.gemma4.spec import TOKEN_BUDGETS, Gemma4Spec
@@ -18,6 +17,7 @@ from tectum.models.planner import (
     VideoPlanner,
     scale_to_pixels,
 )
+from tectum.models.resizing import resize
 from tectum.protocol.plan import Pixels
 
 _START, _END = "<|image>", "<image|>"
@@ -93,8 +93,8 @@ class Gemma4Planner(VideoPlanner[Gemma4Options]):
 
     def _resize(self, image: Image, shape: UnitShape, resample: int) -> Pixels:
         side = self._spec.token_size
-        resized = image.resize((shape.width * side, shape.height * side), Resampling(resample))
-        return Pixels(np.asarray(resized)[None])
+        size = (shape.width * side, shape.height * side)
+        return Pixels(resize([image], size, Resampling(resample)))
 
 
 load_planner = Gemma4Planner

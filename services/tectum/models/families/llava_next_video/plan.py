@@ -8,6 +8,7 @@ from PIL.Image import Image, Resampling
 
 from tectum.models.families.llava_next_video.spec import LlavaSpec
 from tectum.models.planner import Clip, Cut, MediaKind, UnitShape, VideoOptions, VideoPlanner
+from tectum.models.resizing import resize, resized_image
 from tectum.protocol.plan import Pixels
 
 # A thinner frame is cropped before it is resized, which would otherwise enlarge all of it.
@@ -37,15 +38,15 @@ class LlavaPlanner(VideoPlanner[VideoOptions]):
             width = min(width, math.ceil(image.width * (height / image.height)))
         canvas = np.zeros((down * tile, across * tile, 3), dtype=np.uint8)
         top, left = (down * tile - height) // 2, (across * tile - width) // 2
-        resized = np.asarray(image.resize((width, height), self._filter))
+        (resized,) = resize([image], (width, height), self._filter)
         canvas[top : top + height, left : left + width] = resized
 
         tiles = (
             canvas.reshape(down, tile, across, tile, 3).swapaxes(1, 2).reshape(-1, tile, tile, 3)
         )
-        overview = np.asarray(image.resize((tile, tile), self._filter))
+        overview = resize([image], (tile, tile), self._filter)
         layout = (down, across, *self._padding(image, down, across))
-        pixels = Pixels(np.concatenate([overview[None], tiles]), layout)
+        pixels = Pixels(np.concatenate([overview, tiles]), layout)
         yield Cut(pixels, UnitShape(1, self._spec.image_rows(*layout)))
 
     def lay_out_video(self, clip: Clip, options: VideoOptions) -> Iterator[str | UnitShape]:
@@ -59,7 +60,7 @@ class LlavaPlanner(VideoPlanner[VideoOptions]):
         longest = _MAX_ASPECT * min(frame.size)
         frame = _center_crop(frame, min(frame.width, longest), min(frame.height, longest))
         width, height = (int(tile * edge / min(frame.size)) for edge in frame.size)
-        square = _center_crop(frame.resize((width, height), self._filter), tile, tile)
+        square = _center_crop(resized_image(frame, (width, height), self._filter), tile, tile)
         return Pixels(np.asarray(square)[None])
 
     def _fit(self, image: Image, grid: tuple[int, int]) -> tuple[int, int]:

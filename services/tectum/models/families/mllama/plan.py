@@ -9,6 +9,7 @@ from PIL.Image import Image, Resampling
 
 from tectum.models.families.mllama.spec import MllamaSpec
 from tectum.models.planner import Cut, MediaKind, Planner, ProcessorKwargs, UnitShape
+from tectum.models.resizing import resize
 from tectum.protocol.plan import OPEN_END, CrossSpan, Pixels, Plan, Span, consecutive_positions
 
 
@@ -39,9 +40,7 @@ class MllamaPlanner(Planner[MllamaOptions]):
         else:
             width = min(width, max(1, math.floor(image.width * (height / image.height))))
         canvas = np.zeros((1, down * tile, across * tile, 3), dtype=np.uint8)
-        canvas[0, :height, :width] = np.asarray(
-            image.resize((width, height), Resampling(spec.resample))
-        )
+        canvas[:, :height, :width] = resize([image], (width, height), Resampling(spec.resample))
         padding = (spec.tile_slots - down * across) * spec.tile_rows
         yield Cut(Pixels(canvas), UnitShape(spec.tile_slots, spec.tile_rows, padding_rows=padding))
 

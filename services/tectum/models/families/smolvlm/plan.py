@@ -6,7 +6,6 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 from num2words import num2words
 from PIL.Image import Image, Resampling
 from pydantic import Field
@@ -22,6 +21,7 @@ from tectum.models.planner import (
     VideoOptions,
     VideoPlanner,
 )
+from tectum.models.resizing import resize, resized_image
 from tectum.protocol.plan import Pixels
 
 _BORDER, _WHOLE_IMAGE = "<fake_token_around_image>", "<global-img>"
@@ -70,7 +70,7 @@ class SmolVlmPlanner(VideoPlanner[SmolVlmOptions]):
             columns, rows = self._grid_within_limit(image.size)
             shape = replace(shape, was_scaled=(columns, rows) != _tile_grid(*image.size, tile))
         if columns:
-            image = image.resize((columns * tile, rows * tile), self._filter)
+            image = resized_image(image, (columns * tile, rows * tile), self._filter)
             for row in range(rows):
                 for column in range(columns):
                     left, top = column * tile, row * tile
@@ -111,7 +111,7 @@ class SmolVlmPlanner(VideoPlanner[SmolVlmOptions]):
         return 0, 0
 
     def _as_tile(self, image: Image) -> Pixels:
-        return Pixels(np.asarray(image.resize((self._tile, self._tile), self._filter))[None])
+        return Pixels(resize([image], (self._tile, self._tile), self._filter))
 
     def _fit(self, image: Image, longest_edge: int) -> Image:
         """Scale up or down to the longest edge, with the other edge even."""
@@ -119,7 +119,7 @@ class SmolVlmPlanner(VideoPlanner[SmolVlmOptions]):
         shorter = max(1, shorter + shorter % 2)
         wide = image.width >= image.height
         size = (longest_edge, shorter) if wide else (shorter, longest_edge)
-        return image.resize(size, self._filter)
+        return resized_image(image, size, self._filter)
 
 
 def _shorter_edge(width: int, height: int, longest_edge: int) -> int:

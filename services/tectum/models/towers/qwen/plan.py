@@ -21,6 +21,7 @@ from tectum.models.planner import (
     VideoPlanner,
     scale_to_pixels,
 )
+from tectum.models.resizing import resize
 from tectum.models.towers.qwen.spec import MAX_FRAME_PIXELS, PixelRange, QwenVlSpec
 from tectum.protocol.plan import Pixels, Plan, Span
 from tectum.runtime.arithmetic import ceil_div
@@ -161,7 +162,7 @@ class QwenVlPlanner(VideoPlanner[QwenVlOptions]):
         side = self._spec.token_size
         resample = Resampling(self._spec.resample)
         size = (shape.width * side, shape.height * side)
-        return Pixels(np.stack([np.asarray(frame.resize(size, resample)) for frame in frames]))
+        return Pixels(resize(frames, size, resample))
 
 
 def _pixel_range(default: PixelRange, options: QwenVlOptions, frames: int) -> PixelRange:
