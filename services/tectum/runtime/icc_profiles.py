@@ -27,7 +27,7 @@ class ProfileConverter:
     mode: str
 
     def convert(self, image: Image.Image) -> Image.Image:
-        return self.transform.apply(image.convert(self.mode))
+        return self.transform.apply(image if image.mode == self.mode else image.convert(self.mode))
 
 
 def read_profile(data: bytes, mode: str) -> ProfileConverter | ColourSpace | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import struct
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -14,6 +15,7 @@ from tectum.runtime.icc_profiles import ProfileConverter
 from tectum.runtime.image_colour import note_colour, note_colour_of_open_file, stated_colour
 from tectum.runtime.image_formats import load_pixels, open_image, why_unreadable
 from tectum.runtime.image_repair import ImageFileData, may_be_cut_short, repair
+from tectum.runtime.jpeg_segments import PROGRESSIVE_FRAMES, START_OF_IMAGE, frame_header
 from tectum.runtime.tiff_pages import image_pages as image_pages
 
 # JPEG's own limit. Resizing takes memory in proportion to a side, so a one-pixel strip could
@@ -36,6 +38,7 @@ _CONVERTING_BYTES = 12  # For each pixel that is kept: its colours, its turn and
 # A larger image is converted in strips, so that only its decoded form is ever held whole.
 _MAX_WHOLE_PIXELS = 2**24
 _STRIP_PIXELS = 2**21
+_JPEG_FRAME = struct.Struct(">BHHB")  # Bits, height, width and components.
 
 
 def check_pixels(width: int, height: int, max_pixels: int) -> None:
@@ -85,6 +88,23 @@ def decode_image(
         raise InvalidRequest(why_unreadable(data, page)) from None
     except Exception as error:  # Decoders raise many kinds of error for a damaged file.
         raise InvalidRequest(f"the image is damaged: {str(error).strip()}") from None
+
+
+def memory_for_jpeg(start: bytes, pixels_needed: int) -> int:
+    """What `decode_image` will usually require beside the file, told from the file's start.
+
+    It is 0 for any other format, and for a JPEG so large that it is shrunk as it is decoded.
+    No native code reads the bytes, so this is safe outside a worker.
+    """
+    frame = frame_header(start) if start.startswith(START_OF_IMAGE) else None
+    if frame is None or len(frame.body) < _JPEG_FRAME.size:
+        return 0
+    _, height, width, bands = _JPEG_FRAME.unpack_from(frame.body)
+    pixels = width * height
+    if pixels >= 4 * pixels_needed:
+        return 0
+    held_bands = min(bands, 4) if frame.marker in PROGRESSIVE_FRAMES else 0
+    return _memory_for("JPEG", pixels, pixels * held_bands, 1)
 
 
 def as_displayed(image: Image.Image) -> Image.Image:
@@ -152,10 +172,13 @@ def _shrink_factor(image: Image.Image, pixels_needed: int) -> int:
 
 
 def _memory_to_decode(image: Image.Image, coded_pixels: int, shrink_factor: int) -> int:
-    pixels = image.width * image.height
-    decoding = pixels * _DECODING_BYTES.get(image.format or "", _OTHER_DECODING_BYTES)
-    if image.info.get("progressive"):  # All of its coefficients are held, at its full size.
-        decoding += coded_pixels * 2 * len(image.getbands())
+    # All the coefficients of a progressive JPEG are held, at its full size.
+    coefficients = coded_pixels * len(image.getbands()) if image.info.get("progressive") else 0
+    return _memory_for(image.format or "", image.width * image.height, coefficients, shrink_factor)
+
+
+def _memory_for(format_name: str, pixels: int, coefficients: int, shrink_factor: int) -> int:
+    decoding = pixels * _DECODING_BYTES.get(format_name, _OTHER_DECODING_BYTES) + 2 * coefficients
     return decoding + _CONVERTING_BYTES * pixels // shrink_factor**2 + 32 * _STRIP_PIXELS
 
 

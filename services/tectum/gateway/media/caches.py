@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from cachetools import LRUCache
 
 from tectum.gateway.media import jobs, pages
+from tectum.gateway.media.images import memory_for_photo
 from tectum.gateway.media.items import (
     FetchedMedia,
     ImageItem,
@@ -127,6 +128,8 @@ class ProcessorCache:
         # Until its header has been read, only the size of a file is known.
         frame_size = subject.metadata.size if isinstance(subject, VideoItem) else (0, 0)
         memory = memory_to_decode(frame_size, nbytes)
+        if isinstance(subject, ImageItem):
+            memory += memory_for_photo(media.source)
         job = Job("decoding it", function, nbytes, memory, answer=self._answer, cached=cached)
         return await self.pool.run(job, self.zygote, place)
 

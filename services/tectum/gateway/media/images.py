@@ -6,18 +6,34 @@ from functools import partial
 from PIL import Image
 
 from tectum.gateway.media.items import ImageItem
-from tectum.gateway.media.sources.data_urls import file_bytes
-from tectum.gateway.request import File, Frames, RawImage
+from tectum.gateway.media.sources.data_urls import file_bytes, file_start
+from tectum.gateway.request import File, Frames, RawImage, Source
 from tectum.models.planner import Cut
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.file_formats import is_pdf
-from tectum.runtime.images import check_pixels, decode_image, image_pages
+from tectum.runtime.images import check_pixels, decode_image, image_pages, memory_for_jpeg
 from tectum.runtime.media_libraries import importing
 
 # No family uses more of one image, so a far larger one is shrunk while it is decoded.
 _PIXELS_NEEDED = 2**24
+_PHOTO_HEADER_BYTES = 2**17  # A camera's metadata comes before the picture's size.
 
 RequireMemory = Callable[[int], None]  # See `Link.require_memory`.
+
+
+def memory_for_photo(source: Source) -> int:
+    """What a JPEG's job will usually ask for, or else 0.
+
+    A job that asks for more than it was given starts again in a new worker, and the file is sent
+    and taken out of base64 a second time.
+    """
+    if not isinstance(source, str | bytes):
+        return 0
+    try:
+        start = file_start(source, _PHOTO_HEADER_BYTES)
+    except InvalidRequest:  # The job says what is wrong with it.
+        return 0
+    return memory_for_jpeg(start, _PIXELS_NEEDED)
 
 
 def cut_image(item: ImageItem, require_memory: RequireMemory) -> Iterator[str | Cut]:

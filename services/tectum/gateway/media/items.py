@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, cast
 
 from blake3 import blake3
 
@@ -112,7 +112,8 @@ def hash_pixels(pixels: Pixels, cache_salt: bytes) -> bytes:
     Gateways of different releases share encoders during an upgrade, so this must not change.
     """
     shape = repr((pixels.rgb.shape, pixels.layout)).encode()
-    return digest(cache_salt, shape, pixels.rgb.tobytes(), using=blake3)
+    contents = cast(bytes, pixels.rgb.ravel().data)  # A view, since a photo is 36 MB.
+    return digest(cache_salt, shape, contents, using=blake3)
 
 
 def hash_source(source: Source) -> bytes:
@@ -123,5 +124,5 @@ def hash_source(source: Source) -> bytes:
         case RawImage(width, height, rgb):
             return digest(b"raw", b"%dx%d" % (width, height), rgb, using=blake3)
         case str():
-            return digest(b"url", source.encode(errors="replace"))
+            return digest(b"url", source.encode(errors="replace"), using=blake3)
     return digest(b"file", source, using=blake3)

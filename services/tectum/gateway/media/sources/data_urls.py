@@ -57,12 +57,12 @@ def file_bytes(file: str | bytes) -> bytes:
     return data
 
 
-def file_start(file: str | bytes) -> bytes:
-    """Enough of it to tell its format by, without decoding the rest."""
+def file_start(file: str | bytes, nbytes: int = _START_BYTES) -> bytes:
+    """By default, enough of it to tell its format by. The rest is not decoded."""
     if isinstance(file, bytes):
-        return file[:_START_BYTES]
-    header, comma, payload = file[: 2 * _START_BYTES].partition(",")
-    if len(file) > 2 * _START_BYTES:  # The cut may fall inside an escape, or a group of four.
+        return file[:nbytes]
+    header, comma, payload = file[: 2 * nbytes].partition(",")
+    if len(file) > 2 * nbytes:  # The cut may fall inside an escape, or a group of four.
         payload = "".join(unquote(payload).split())[:-4]
         payload = payload[: len(payload) // 4 * 4]
     return _read_data_url(header + comma + payload)
