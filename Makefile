@@ -17,7 +17,7 @@ RELEASED := 014fd86
 .PHONY: help run install tools test test-quick test-slow test-gpu bench-gpu parity chaos soak stress lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
 	bench-gateway bench-kernels bench-scheduler bench-host bench-idle bench-footprint bench-release bench-scaling bench-qwen3-5 \
-	bench-quantization race record-release
+	bench-quantization bench-photo race record-release
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -184,6 +184,9 @@ bench-qwen3-5: install ## Measure Qwen3.5 and experts at their real shapes; ARGS
 
 bench-quantization: install ## Measure FP8 and 4-bit weights against bfloat16; ARGS="--kernels NAME" picks a build
 	$(BIN)/python -m benchmarks.bench_quantization $(ARGS)
+
+bench-photo: install ## Measure the gateway's processor time for a 12-megapixel JPEG against the last release
+	$(BIN)/python -m benchmarks.bench_photo
 
 bench-release: install ## Time decoding against the last release, in one run
 	$(BIN)/python -m benchmarks.versus_release

@@ -2,12 +2,18 @@
 
 import base64
 import io
+import struct
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, ImageCms
 
 _FRAME_RATE = 30
+_P3_COLORANTS = {
+    b"rXYZ": (0.5151, 0.2412, -0.0011),
+    b"gXYZ": (0.2920, 0.6922, 0.0419),
+    b"bXYZ": (0.1571, 0.0666, 0.7841),
+}
 
 
 def photo(width: int, height: int) -> Image.Image:
@@ -22,10 +28,22 @@ def photo(width: int, height: int) -> Image.Image:
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
-def photo_part(width: int, height: int) -> dict[str, Any]:
+def photo_part(width: int, height: int, **metadata: bytes) -> dict[str, Any]:
     file = io.BytesIO()
-    photo(width, height).save(file, "JPEG", quality=92)
+    photo(width, height).save(file, "JPEG", quality=92, **metadata)
     return _part("image_url", "image/jpeg", file.getvalue())
+
+
+def upright_iphone_metadata() -> dict[str, bytes]:
+    """For `photo_part`: the picture lies on its side, and its colours are in Display P3."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    for tag, xyz in _P3_COLORANTS.items():
+        (offset,) = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, offset + 8, *(round(value * 2**16) for value in xyz))
+    named = profile.replace("sRGB".encode("utf-16-be"), "P3  ".encode("utf-16-be"))
+    return {"exif": exif.tobytes(), "icc_profile": bytes(named)}
 
 
 def video_part(width: int, height: int, seconds: int) -> dict[str, Any]:
