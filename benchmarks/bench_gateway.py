@@ -103,7 +103,7 @@ async def token_cost(
 ) -> float:
     requests_alone = await cpu_seconds(gateway, streams(gateway, arguments.streams, 1))
     whole = await cpu_seconds(gateway, streams(gateway, arguments.streams, 1 + arguments.tokens))
-    return (whole - requests_alone) / (arguments.streams * arguments.tokens)
+    return (whole - requests_alone) / int(arguments.streams * arguments.tokens)
 
 
 async def request_cost(gateway: RunningService, arguments: argparse.Namespace) -> float:

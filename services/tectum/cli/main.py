@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -51,6 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("model", nargs="?", metavar="MODEL", help=model_help)
         command.add_argument("--model", dest="--model", help=argparse.SUPPRESS)
         command.add_argument("--exit-with-stdin", action="store_true", help=argparse.SUPPRESS)
+        command.add_argument("--api-server-rank", type=int, help=argparse.SUPPRESS)
         config_help = "a YAML file of flags, as in vLLM; the command line wins"
         command.add_argument("--config", action="append", metavar="FILE", help=config_help)
         flags.add_flags(command, declared)
@@ -111,6 +113,12 @@ def _run(arguments: argparse.Namespace, settings: Settings) -> int:
         from tectum.cli.serve import serve
 
         return serve(settings)
+    if arguments.api_server_rank is not None:
+        settings = replace(settings, api_server_rank=int(arguments.api_server_rank))
+    elif settings.api_server_count > 1:
+        from tectum.cli.api_servers import run_api_servers
+
+        return run_api_servers(settings)
     from tectum.runtime.service import run_service
 
     role, _ = _SERVICES[arguments.command]

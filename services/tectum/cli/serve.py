@@ -1,18 +1,10 @@
 """`tectum serve`: three child processes that live and die together."""
 
-import contextlib
 import logging
-import math
-import os
-import queue
-import signal
-import subprocess
-import sys
-import threading
 import time
 from dataclasses import replace
 
-from tectum.cli.flags import command_line, secret_variables
+from tectum.cli.children import Children
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.quantization.methods import method_of
 from tectum.models.registry import family_of
@@ -21,13 +13,6 @@ from tectum.runtime.http_get import http_get
 from tectum.runtime.settings import Role, Settings
 
 logger = logging.getLogger(__name__)
-
-_STOP_SECONDS = 5
-_WAKE_SECONDS = 0.5
-
-Children = dict[str, subprocess.Popen[bytes]]
-# Each item is the name of a child that has exited, or the number of a signal that has arrived.
-Endings = queue.SimpleQueue[str | int]
 
 
 def serve(settings: Settings) -> int:
@@ -38,28 +23,15 @@ def serve(settings: Settings) -> int:
     checkpoint = Checkpoint.of(settings, with_weights=True)
     services = service_settings(settings, checkpoint)
 
-    endings: Endings = queue.SimpleQueue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: endings.put(received))
-    children: Children = {}
-    try:
+    with Children() as children:
         for role, own in services.items():
-            name = str(role.name).lower()
-            arguments = command_line(own, role)
-            children[name] = _start(name, arguments, secret_variables(settings), endings)
-        while endings.empty() and not _is_ready(services):
+            children.start(str(role.name).lower(), role, own)
+        while not children.must_end and not _is_ready(services):
             time.sleep(0.1)
-        if endings.empty():
+        if not children.must_end:
             _announce(settings, time.monotonic() - started)
-        ended = _next_ending(endings)
-        if ended == signal.SIGTERM:
-            _drain(children, endings, settings.drain_seconds)
-        if isinstance(ended, int):
-            return 0
-        logger.error("%s exited with status %d; stopping the rest", ended, children[ended].wait())
-        return 1
-    finally:
-        _stop(children)
+        # Only the gateway drains, because its running requests need the other two.
+        return children.wait(["gateway"], settings.drain_seconds)
 
 
 def _announce(settings: Settings, seconds: float) -> None:
@@ -108,53 +80,3 @@ def _is_ready(services: dict[Role, Settings]) -> bool:
         )
         for role, s in services.items()
     )
-
-
-def _start(
-    name: str, arguments: list[str], variables: dict[str, str], endings: Endings
-) -> subprocess.Popen[bytes]:
-    # -P keeps the working directory off the import path. In its own process group, a child does
-    # not hear Ctrl-C, so its exit is never taken for a crash.
-    command = [sys.executable, "-P", "-m", "tectum", name, "--exit-with-stdin", *arguments]
-    child = subprocess.Popen(
-        command, stdin=subprocess.PIPE, env=os.environ | variables, start_new_session=True
-    )
-
-    def report_exit() -> None:
-        child.wait()
-        endings.put(name)
-
-    threading.Thread(target=report_exit, daemon=True).start()
-    return child
-
-
-def _drain(children: Children, endings: Endings, seconds: float) -> None:
-    """The gateway goes first, because its running requests need the other two."""
-    children["gateway"].terminate()
-    deadline = time.monotonic() + seconds + _STOP_SECONDS
-    with contextlib.suppress(TimeoutError):
-        while _next_ending(endings, deadline) == signal.SIGTERM:
-            pass
-
-
-def _next_ending(endings: Endings, deadline: float = math.inf) -> str | int:
-    """Waits in short turns, because the system may give a signal to any thread.
-
-    Python runs the handler only in the main thread, and does not wake it for that.
-    """
-    while time.monotonic() < deadline:
-        with contextlib.suppress(queue.Empty):
-            return endings.get(timeout=_WAKE_SECONDS)
-    raise TimeoutError
-
-
-def _stop(children: Children) -> None:
-    for child in children.values():
-        child.send_signal(signal.SIGINT)
-    deadline = time.monotonic() + _STOP_SECONDS
-    for child in children.values():
-        try:
-            child.wait(max(0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            child.kill()
-            child.wait()

@@ -15,6 +15,8 @@ from tectum.gateway.api.openai import pooling_bodies
 from tectum.gateway.api.openai import reading as openai_reading
 from tectum.gateway.api.openai.responses import body as responses_body
 from tectum.gateway.api.routes import add_routes
+from tectum.gateway.api.siblings import Siblings, Topic
+from tectum.gateway.api.status import own_status
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.tier import Tier
 from tectum.gateway.gateway import Gateway
@@ -30,6 +32,7 @@ from tectum.gateway.prompt.text_workers import TextWorkers
 from tectum.gateway.workers.pool import WorkerPool
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
+from tectum.runtime.addresses import join_address
 from tectum.runtime.errors import StartupError
 from tectum.runtime.host import map_large_buffers, usable_cores
 from tectum.runtime.metrics import Metrics
@@ -49,13 +52,17 @@ async def serve(service: Service) -> None:
     # The event loop gives up the GIL at every read and write, and would wait 5 ms to get it back.
     sys.setswitchinterval(0.001)
     map_large_buffers()
+    siblings = Siblings(settings, service.metrics.registry)
+    if settings.api_server_count > 1:
+        await siblings.listen()
+        service.metrics_page = siblings.metrics_page
     logger.info("loading the tokenizer")
     model = await in_daemon_thread(
         lambda: RegisteredModel(Checkpoint.of(settings, with_weights=False)), "load"
     )
     fleet = Fleet(settings, model.checkpoint.config_digest())
     budget = MemoryBudget.of(settings)
-    workers = min(_MAX_WORKERS, max(2, usable_cores()))
+    workers = min(_MAX_WORKERS, max(2, usable_cores() // settings.api_server_count))
     pool = WorkerPool(workers, budget.worker_bytes, settings.max_wait)
     gateway = await _load_gateway(model, fleet, pool, settings)
     memory = ProcessMemory(settings)
@@ -69,7 +76,12 @@ async def serve(service: Service) -> None:
     _export_gauges(service, admission, fleet, takes_media=model.family.takes_media)
     _export_worker_gauges(service.metrics, pool)
     service.routes = add_routes(service.http, gateway, admission, settings)
-    InferenceServicer(gateway, admission, memory, settings).add_to(service.grpc)
+    address = join_address(settings.host, settings.grpc_port)
+    siblings.answers |= {
+        Topic.IS_READY: lambda: b"yes" if fleet.ready else b"",
+        Topic.STATUS: lambda: own_status(address, admission, fleet).SerializeToString(),
+    }
+    InferenceServicer(gateway, admission, memory, siblings, settings).add_to(service.grpc)
     if settings.include_metrics:
         # This is `tectum serve`, where only the gateway is probed, and a restart of it restarts all
         # three services. So it answers for their health too.
@@ -77,7 +89,9 @@ async def serve(service: Service) -> None:
     service.loaded(SERVICE_NAME)
     logger.info("listening; ready as soon as its pods are")
     await asyncio.gather(
-        _find_pods(settings, fleet), _report_readiness(service, fleet), admission.stalls.run()
+        _find_pods(settings, fleet),
+        _report_readiness(service, fleet, siblings),
+        admission.stalls.run(),
     )
 
 
@@ -123,10 +137,15 @@ def _discover(settings: Settings, fleet: Fleet, loop: asyncio.AbstractEventLoop)
     Discovery(settings, lambda listing: loop.call_soon_threadsafe(fleet.update, listing)).run()
 
 
-async def _report_readiness(service: Service, fleet: Fleet) -> None:
+async def _report_readiness(service: Service, fleet: Fleet, siblings: Siblings) -> None:
+    """A client may reach any process, so none reports that it is ready before all have been."""
+    were_all_ready = False
     while True:
         await fleet.changed.wait()
         fleet.changed.clear()
+        if fleet.ready and not were_all_ready:
+            await siblings.wait_until_all_are_ready()
+            were_all_ready = True
         await service.set_ready(fleet.ready)
 
 

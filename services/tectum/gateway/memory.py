@@ -33,15 +33,18 @@ class MemoryBudget:
         total = settings.gateway_memory_bytes
         if total is None:  # Under `tectum serve`, the other two services need the rest.
             total = usable_memory() // 2 if settings.include_metrics else usable_memory()
+        count = settings.api_server_count
+        total //= count
         # gRPC copies a message twice as it hands it over, before anything can count it.
         set_aside = _FIXED_BYTES + settings.pixel_cache_bytes + 2 * settings.max_request_bytes
         to_divide = max(_LEAST_TO_DIVIDE, total - set_aside)
         if set_aside + to_divide > total:
             logger.warning(
                 "the gateway has %s of memory, but under heavy use may take %s; raise its limit, "
-                "or lower --max-request-bytes and --pixel-cache-bytes",
-                format_bytes(total),
-                format_bytes(set_aside + to_divide),
+                "or lower %s--max-request-bytes and --pixel-cache-bytes",
+                format_bytes(count * total),
+                format_bytes(count * (set_aside + to_divide)),
+                "--api-server-count, " if count > 1 else "",
             )
         request_bytes = min(settings.max_queued_bytes, 2 * to_divide // 5)
         return cls(request_bytes, to_divide - request_bytes)

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
+from tectum.runtime.errors import Unavailable
 from tectum.runtime.http_get import http_get
 
 logger = logging.getLogger(__name__)
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 def probe_routes(
     problem: Callable[[], str],
     is_ready: Callable[[], bool],
-    registry: CollectorRegistry,
+    own_metrics: Callable[[], Awaitable[bytes]],
     included: Sequence[str],
 ) -> APIRouter:
     router = APIRouter()
@@ -35,7 +36,10 @@ def probe_routes(
     async def metrics() -> Response:
         # Each metric belongs to one kind of service, so the pages can simply be joined.
         others = await asyncio.gather(*(asyncio.to_thread(_scrape, peer) for peer in included))
-        page = b"".join([generate_latest(registry), *others])
+        try:
+            page = b"".join([await own_metrics(), *others])
+        except Unavailable as error:
+            return PlainTextResponse(f"{error}\n", 503)
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     return router

@@ -93,7 +93,7 @@ def new_server(
         # A message somewhat over the limit gets through, to be refused with the flag's name.
         "grpc.max_receive_message_length": min(2 * settings.max_request_bytes, 2**31 - 1),
         # With SO_REUSEPORT, a second server on a taken port would silently get half of the calls.
-        "grpc.so_reuseport": 0,
+        "grpc.so_reuseport": int(is_public and settings.api_server_count > 1),
         # Clients may ping to keep a long, silent call alive, and we ping to find dead clients.
         "grpc.http2.min_ping_interval_without_data_ms": 5_000,
         "grpc.http2.max_ping_strikes": 0,

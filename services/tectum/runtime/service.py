@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NoReturn
 
 import grpc
@@ -61,6 +61,7 @@ class Service:
     def __init__(self, settings: Settings, role: Role) -> None:
         self.settings = settings
         self.metrics = Metrics()
+        self.metrics_page: Callable[[], Awaitable[bytes]] = self.metrics.page
         self.watchdog = Watchdog(settings.step_timeout)
         self.problem: Callable[[], str] = self.watchdog.problem
         # While this holds, a draining service keeps taking calls.
@@ -90,12 +91,13 @@ class Service:
             probe_routes(
                 lambda: self.problem(),
                 lambda: self.ready,
-                self.metrics.registry,
+                lambda: self.metrics_page(),
                 settings.include_metrics,
             )
         )
         keys = settings.api_key
-        self._socket = listen(settings.host, settings.port, "--port")
+        shares_ports = self._is_public and settings.api_server_count > 1
+        self._socket = listen(settings.host, settings.port, "--port", is_shared=shares_ports)
         # A quarter of the descriptors is left for pods, workers, and the media that is fetched.
         descriptors = raise_descriptor_limit()
         guarded = HttpAccess(self.http, keys) if keys else self.http
@@ -115,8 +117,10 @@ class Service:
         self.grpc: Any = _RunningServer(self._server)
         self._server.add_generic_rpc_handlers([_WhileLoading(lambda: not self._names)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        # gRPC does not say why a port cannot be had, so find out with a plain socket.
-        listen(settings.host, settings.grpc_port, "--grpc-port").close()
+        # gRPC does not say why a port cannot be had, so find out with a plain socket. For a shared
+        # port, the parent process has done that.
+        if not shares_ports:
+            listen(settings.host, settings.grpc_port, "--grpc-port").close()
         address = join_address(settings.host, settings.grpc_port)
         if credentials:
             self._server.add_secure_port(address, credentials)

@@ -97,11 +97,15 @@ _Quantization = Literal[
 @dataclass(frozen=True)
 class Settings:
     model: str = DEFAULT_MODEL
+    api_server_rank: int = 0  # Which of the --api-server-count processes this is.
 
     # Running a service
     host: Host = _flag("127.0.0.1", _ALL, "the address to listen on")
     port: Port = _flag(8000, _ALL, "the HTTP port")
     grpc_port: Port = _flag(50051, _ALL, "the gRPC port")
+    api_server_count: Annotated[int, Interval(ge=1, le=64)] = _flag(
+        1, _GATEWAY, "gateway processes that share the two ports, on Linux"
+    )
     log_level: Literal["debug", "info", "warning", "error"] = _flag(
         "info", _ALL, "the least to log"
     )

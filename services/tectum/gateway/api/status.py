@@ -5,6 +5,7 @@ import asyncio
 import grpc
 
 from tectum.gateway.api.admission import Admission
+from tectum.gateway.api.siblings import Siblings, Topic
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import RemotePod
 from tectum.v1.inference_pb2 import PodStatus
@@ -12,8 +13,8 @@ from tectum.v1.inference_pb2 import PodStatus
 _TIMEOUT_SECONDS = 1
 
 
-async def gather_status(address: str, admission: Admission, fleet: Fleet) -> list[PodStatus]:
-    own = PodStatus(
+def own_status(address: str, admission: Admission, fleet: Fleet) -> PodStatus:
+    return PodStatus(
         role="gateway",
         address=address,
         state="ready" if fleet.ready else "not ready",
@@ -21,12 +22,22 @@ async def gather_status(address: str, admission: Admission, fleet: Fleet) -> lis
         running=admission.num_running,
         waiting=admission.stalls.listing(),
     )
+
+
+async def gather_status(address: str, siblings: Siblings, fleet: Fleet) -> list[PodStatus]:
+    """Each of the gateway's processes has a row."""
+    gateways = [
+        PodStatus.FromString(answer)
+        if answer
+        else PodStatus(role="gateway", address=address, state="not answering")
+        for answer in await siblings.ask_all(Topic.STATUS)
+    ]
     others = [
         _status_of(pod, role=tier.name)
         for tier in (fleet.encoders, fleet.decoders)
         for pod in tier.pods.values()
     ]
-    return [own, *await asyncio.gather(*others)]
+    return [*gateways, *await asyncio.gather(*others)]
 
 
 async def _status_of(pod: RemotePod, *, role: str) -> PodStatus:

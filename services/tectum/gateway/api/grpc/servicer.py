@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from tectum.gateway.api.admission import Admission
 from tectum.gateway.api.grpc import reading
 from tectum.gateway.api.grpc.arrivals import ArrivingMessages
+from tectum.gateway.api.siblings import Siblings
 from tectum.gateway.api.status import gather_status
 from tectum.gateway.api.timeouts import WriteDeadline, wait_for_client
 from tectum.gateway.context import RequestContext
@@ -46,10 +47,16 @@ _VECTORS_PER_SLICE = 16
 
 class InferenceServicer:
     def __init__(
-        self, gateway: Gateway, admission: Admission, memory: ProcessMemory, settings: Settings
+        self,
+        gateway: Gateway,
+        admission: Admission,
+        memory: ProcessMemory,
+        siblings: Siblings,
+        settings: Settings,
     ) -> None:
         self._gateway = gateway
         self._admission = admission
+        self._siblings = siblings
         self._settings = settings
         self._address = join_address(settings.host, settings.grpc_port)
         self._arriving = ArrivingMessages(memory, admission.ledger.max_bytes)
@@ -197,7 +204,7 @@ class InferenceServicer:
         return api.ListModelsResponse(models=models, version=own_version()).SerializeToString()
 
     async def _status(self, messages: AsyncIterator[bytes], call: rpc.Context) -> bytes:
-        pods = await gather_status(self._address, self._admission, self._gateway.fleet)
+        pods = await gather_status(self._address, self._siblings, self._gateway.fleet)
         return api.StatusResponse(pods=pods).SerializeToString()
 
     def _response(self, deltas: Sequence[Delta], *, with_logprobs: bool) -> api.GenerateResponse:
