@@ -74,8 +74,9 @@ BARE := TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 \
 	PYTHONPATH="$(CURDIR)/services:$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}" \
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 
+# With -n, each worker's idle OpenMP threads would spin on every core, and a test would take minutes.
 test-gpu: ## Check the GPU kernels, and each family through the engine
-	$(BARE) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
+	OMP_NUM_THREADS=1 $(BARE) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
 
 bench-gpu: ## Measure serving and the kernels on a GPU; ARGS="--only PART" picks parts
 	$(BARE) -m benchmarks.bench_gpu $(ARGS)
