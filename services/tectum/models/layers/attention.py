@@ -2,9 +2,7 @@
 
 from functools import partial
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tectum.models.layers.batch import DecoderBatch, LayerCache
@@ -30,12 +28,6 @@ class RotaryEmbedding:
         return self._backend.rotary_cos_sin(
             positions, self._frequencies, self._axes, self._amplitude
         )
-
-
-def rotary_cos_sin(spec: RotarySpec, positions: NDArray[np.int32], backend: Backend) -> CosSin:
-    """The same for positions that are on the host."""
-    on_host = torch.from_numpy(np.ascontiguousarray(positions, np.int32))
-    return RotaryEmbedding(spec, backend)(backend.transfers.upload(on_host))
 
 
 def qk_norms(loader: Loader, name: str, spec: DecoderSpec) -> tuple[Norm, Norm]:
