@@ -81,6 +81,9 @@ class FakePrompt:
 class TokensAsDeltas:
     may_stop_early = False
 
+    def plain_text(self, token_ids):
+        return None if token_ids[0] % 2 else " ".join(map(str, token_ids))
+
     def process(self, chosen):
         return Delta(chosen.choice, "", chosen.token, chosen.finish)
 
@@ -255,7 +258,9 @@ class FleetWorld:
         fleet, tokens, error = gateway.fleet, [], None
 
         def take(deltas):
-            tokens.extend(ChoiceToken(d.choice, d.token, d.finish) for d in deltas)
+            for delta in deltas:
+                own = [delta.token] if delta.token else map(Token, map(int, delta.text.split()))
+                tokens.extend(ChoiceToken(delta.choice, token, delta.finish) for token in own)
 
         def try_send(deltas):
             can_send = len(tokens) % 5 and not any(delta.finish for delta in deltas)

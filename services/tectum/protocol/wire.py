@@ -186,14 +186,26 @@ def write_plain_tokens(
     message.finishes.extend([_FINISH_TO_WIRE[chosen.finish] for chosen in tokens])
 
 
+@dataclasses.dataclass(slots=True)
+class TokenColumns:
+    """One call's part of a message's plain tokens. Most readers need no object for each token."""
+
+    choices: list[int]
+    ids: list[int]
+    finishes: list[Any]  # As on the wire, where 0 is none.
+
+    def tokens(self) -> list[ChoiceToken]:
+        return list(map(_plain_token, self.choices, self.ids, self.finishes))
+
+
 def read_plain_tokens(
     message: decode_pb2.MultiplexResponse.PlainTokens,
-) -> Iterator[tuple[int, list[ChoiceToken]]]:
-    tokens = list(map(_plain_token, message.choices[:], message.ids[:], message.finishes[:]))
-    start = 0
+) -> Iterator[tuple[int, TokenColumns]]:
+    choices, ids, finishes = message.choices[:], message.ids[:], message.finishes[:]
+    end = 0
     for call, count in zip(message.calls[:], message.counts[:], strict=True):
-        yield call, tokens[start : start + count]
-        start += count
+        start, end = end, end + count
+        yield call, TokenColumns(choices[start:end], ids[start:end], finishes[start:end])
 
 
 @lru_cache(_CACHED_TOKENS)

@@ -49,8 +49,8 @@ class Stream(contextlib.AbstractContextManager):
         while not condition() and (message := next(self._call, None)) is not None:
             self.messages += 1
             self.accepted += message.accepted
-            for call, tokens in wire.read_plain_tokens(message.plain_tokens):
-                self.tokens[call] += tokens
+            for call, columns in wire.read_plain_tokens(message.plain_tokens):
+                self.tokens[call] += columns.tokens()
             for entry in message.responses:
                 self.tokens[entry.call] += map(wire.token_from_wire, entry.response.tokens.tokens)
             self.endings |= {ending.call: ending for ending in message.endings}

@@ -40,6 +40,23 @@ def test_any_tokens_stream_to_the_text_that_they_decode_to(tokenizer):
         assert "".join(stream(tokenizer, ids)) == tokenizer.backend.decode(ids), ids
 
 
+@pytest.mark.parametrize("family", ["qwen2_vl", "llava_next_video"])
+def test_tokens_that_are_only_looked_up_give_what_adding_them_would(tiny, family):
+    backend = ChatTokenizer(Checkpoint(tiny(family))).backend
+    token_bytes, rng, looked_up = TokenBytes(backend), random.Random(0), 0
+    tags = {backend.id_to_token(token_id): "a tag" for token_id in range(100, 120)}
+    for _ in range(300):
+        short, long = Detokenizer(token_bytes, tags=tags), Detokenizer(token_bytes, tags=tags)
+        for _ in range(6):
+            ids = [rng.randrange(backend.get_vocab_size()) for _ in range(rng.randint(1, 3))]
+            text = short.plain_text(ids)
+            looked_up += text is not None
+            if text is None:
+                text = "".join(map(short.add, ids))
+            assert text == "".join(map(long.add, ids)), ids
+    assert looked_up > 100
+
+
 @pytest.mark.parametrize(
     ("stops", "expected"),
     [

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Protocol
 import grpc
 
 from tectum.protocol import wire
-from tectum.protocol.sampling import ChoiceToken
 from tectum.runtime import rpc, tracing
 from tectum.runtime.errors import PodLost, error_for_code
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
@@ -24,7 +23,7 @@ from tectum.v1.decode_pb2 import MultiplexRequest, MultiplexResponse
 if TYPE_CHECKING:
     from tectum.v1.decode_pb2_grpc import DecodeServiceAsyncStub
 
-TokenReceiver = Callable[[list[ChoiceToken]], None]
+TokenReceiver = Callable[[wire.TokenColumns], None]
 
 
 class Declined(PodLost):
@@ -81,7 +80,7 @@ class MultiplexedCall:
         self._multiplexer = multiplexer
         self._receive_tokens = receive_tokens
         # Bounded by decode, which pauses a request whose tokens are not acknowledged.
-        self._inbox: deque[FromDecode | list[ChoiceToken]] = deque()
+        self._inbox: deque[FromDecode | wire.TokenColumns] = deque()
         self._is_reading = False  # A response has been taken, and is still being handled.
         self._has_news = asyncio.Event()
         self._has_ended = False
@@ -101,7 +100,7 @@ class MultiplexedCall:
             if not self._inbox:
                 self._has_news.clear()
                 await self._has_news.wait()
-            elif isinstance(item := self._inbox.popleft(), list):
+            elif isinstance(item := self._inbox.popleft(), wire.TokenColumns):
                 self._receive_tokens(item)
             else:
                 self._is_reading = True
@@ -121,7 +120,7 @@ class MultiplexedCall:
         self._inbox.append(response)
         self._has_news.set()
 
-    def on_plain_tokens(self, tokens: list[ChoiceToken]) -> None:
+    def on_plain_tokens(self, tokens: wire.TokenColumns) -> None:
         """They skip the inbox, and the waking of a task, unless they would overtake something."""
         if self._inbox or self._is_reading:
             self._inbox.append(tokens)

@@ -13,7 +13,6 @@ from tectum.gateway.fleet.rollout import Superseded
 from tectum.gateway.generation.decode_stream import DecodeStream
 from tectum.gateway.generation.placement import Placement
 from tectum.protocol import wire
-from tectum.protocol.sampling import ChoiceToken
 from tectum.runtime.errors import Overloaded, PodLost, Unavailable
 from tectum.runtime.settings import Settings
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
@@ -56,7 +55,7 @@ class RunningRequest(ABC):
     async def _receive(self, response: FromDecode) -> None: ...
 
     @abstractmethod
-    def _receive_tokens(self, tokens: list[ChoiceToken]) -> None:
+    def _receive_tokens(self, tokens: wire.TokenColumns) -> None:
         """Tokens after the first may come this way instead."""
 
     @property

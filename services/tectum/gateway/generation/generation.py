@@ -19,7 +19,6 @@ from tectum.runtime.settings import Settings
 from tectum.runtime.threads import in_slices
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
-from tectum.v1.decode_pb2 import EngineToken
 
 # Decode pauses a request whose client does not read. This is far below the backlog that it allows.
 _ACKNOWLEDGE_EVERY_TOKENS = 128
@@ -61,12 +60,13 @@ class Generation(RunningRequest):
         self.prompt_logprobs: list[Token] = []
         self.usage = Usage.of(prompt)
         # While the client keeps up, deltas are offered here first, and yielded only if it refuses.
-        # It must refuse those that finish a choice.
+        # It must refuse those that finish a choice. Their text may come joined, with no token.
         self.try_send: Callable[[list[Delta]], bool] | None = None
         self._streams = streams  # Otherwise the API holds every delta until the answer is whole.
         self._prompt_seconds = time.monotonic() - context.place.arrival  # Media included.
         # The choices whose end the client has not seen, by their index.
         self._open_outputs = dict(enumerate(outputs))
+        self._only_output = outputs[0] if len(outputs) == 1 else None
         # The choices that decode has not finished, each with the tokens that a failover resumes at.
         self._unfinished: dict[int, list[int]] = {choice: [] for choice in self._open_outputs}
         # Bounded by decode, which pauses a request whose tokens are not acknowledged.
@@ -177,7 +177,7 @@ class Generation(RunningRequest):
             return
         self._context.account.hold_answer_bytes(len(sent) * self._bytes_per_token)
         if self._has_tokens:
-            self._record_later_tokens(sent)
+            self._record_later_tokens([chosen.choice for chosen in sent])
         else:
             self._record_first_token(response)
         async for messages in in_slices(sent, wire.TOKENS_PER_SLICE):
@@ -185,8 +185,11 @@ class Generation(RunningRequest):
             self._keep_for_failover(tokens)
             self._queue((tokens, None))
 
-    def _receive_tokens(self, tokens: list[ChoiceToken]) -> None:
-        self._record_later_tokens(tokens)
+    def _receive_tokens(self, columns: wire.TokenColumns) -> None:
+        self._record_later_tokens(columns.choices)
+        if self._try_send_as_text(columns):
+            return
+        tokens = columns.tokens()
         self._keep_for_failover(tokens)
         deltas = None
         if self.try_send and self._is_caught_up and len(tokens) <= wire.TOKENS_PER_SLICE:
@@ -199,6 +202,22 @@ class Generation(RunningRequest):
         for start in range(0, len(tokens), wire.TOKENS_PER_SLICE):
             self._queue((tokens[start : start + wire.TOKENS_PER_SLICE], deltas))
 
+    def _try_send_as_text(self, columns: wire.TokenColumns) -> bool:
+        """The commonest case: the one choice's tokens only add to its text, and need no deltas."""
+        if not (self.try_send and self._is_caught_up and self._only_output) or any(
+            columns.finishes
+        ):
+            return False
+        text = self._only_output.plain_text(columns.ids)
+        if text is None or not self.try_send([Delta(0, text, None, None)]):
+            return False
+        count = len(columns.ids)
+        self._unfinished[0] += columns.ids
+        self.usage.completion_tokens += count
+        self._metrics.tokens["completion"] += count
+        self._acknowledge(count)
+        return True
+
     def _queue(self, batch: _Batch | Exception) -> None:
         self._is_caught_up = False
         self._received.put_nowait(batch)
@@ -210,11 +229,9 @@ class Generation(RunningRequest):
             elif chosen.choice in self._unfinished:
                 self._unfinished[chosen.choice].append(chosen.token.id)
 
-    def _record_later_tokens(self, tokens: Sequence[ChoiceToken | EngineToken]) -> None:
+    def _record_later_tokens(self, choices: list[int]) -> None:
         """One message may hold the tokens of several steps."""
-        steps = len(tokens)
-        if self._placement.sampling.n > 1:
-            steps = max(Counter(chosen.choice for chosen in tokens).values())
+        steps = len(choices) if self._only_output else max(Counter(choices).values())
         now = time.monotonic()
         assert self._last_token_at is not None
         self._metrics.inter_token_latency.observe((now - self._last_token_at) / steps, times=steps)

@@ -13,7 +13,6 @@ from tectum.gateway.generation.failover import RunningRequest
 from tectum.gateway.generation.placement import Placement
 from tectum.gateway.generation.usage import Usage
 from tectum.protocol import wire
-from tectum.protocol.sampling import ChoiceToken
 from tectum.runtime.errors import RequestError
 from tectum.runtime.settings import Settings
 from tectum.runtime.tasks import run_all
@@ -45,7 +44,7 @@ class _PoolingRequest(RunningRequest):
             usage.cached_tokens = response.pooled.cached_tokens
             self.result = PooledPrompt(wire.vector_from_wire(response.pooled.values), usage)
 
-    def _receive_tokens(self, tokens: list[ChoiceToken]) -> None:
+    def _receive_tokens(self, tokens: wire.TokenColumns) -> None:
         raise RequestError("decode sent tokens in the place of a vector")
 
 

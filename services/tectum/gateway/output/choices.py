@@ -66,6 +66,10 @@ class ChoiceProcessor:
         has_parser = bool(reasoning_parser or tool_parser)
         self._only_detokenizes = not (has_parser or options.stop or options.max_tokens == 0)
 
+    def plain_text(self, token_ids: Sequence[int]) -> str | None:
+        """The text of tokens that end nothing, if `process` would do no more than look it up."""
+        return self._detokenizer.plain_text(token_ids) if self._only_detokenizes else None
+
     def process(self, chosen: ChoiceToken) -> Delta:
         """The delta may finish a choice that decode has not, at a stop string or a tool call."""
         options = self._options

@@ -6,8 +6,8 @@ sent, when a run of byte tokens turns out not to be UTF-8.
 
 import codecs
 import re
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 
 from tokenizers import Tokenizer
 
@@ -38,7 +38,8 @@ class TokenBytes:
         )
         # With logprobs, this is asked for 21 tokens in the place of each one.
         self.text_and_bytes = lru_cache(_CACHED_TOKENS)(self._text_and_bytes)
-        self.ordinary_text = lru_cache(_CACHED_TOKENS)(self._ordinary_text)
+        # The vocabulary bounds it. A cache that evicts would touch far more memory for a hit.
+        self.ordinary_text = cache(self._ordinary_text)
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self._added and self._added[token_id].special
@@ -105,6 +106,13 @@ class Detokenizer:
             text = text.removeprefix(" ")
             self._strip_leading_space = False
         return text
+
+    def plain_text(self, token_ids: Sequence[int]) -> str | None:
+        """What `add` would give for all of these, if that would change nothing here."""
+        if self._is_in_mid_character or self._strip_leading_space:
+            return None
+        texts = list(map(self._token_bytes.ordinary_text, token_ids))
+        return "".join(texts) if all(texts) and self._tags.keys().isdisjoint(token_ids) else None
 
     def flush(self) -> str:
         """What is left when the choice ends."""
