@@ -5,7 +5,7 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -72,11 +72,11 @@ class ResponseBuilder(ABC):
         """Begin each of its choices with the prompt. Call it once the first deltas have come."""
         self._echoes[generation] = await asyncio.to_thread(self._echoed, generation)
 
-    def full_response(self, choices: Iterable[Json], usages: Sequence[Usage]) -> Json:
+    def full_response(self, choices: list[Json] | LazyArray, usages: Sequence[Usage]) -> Json:
         return {
             **self._common_fields,
             "object": self.response_object,
-            "choices": LazyArray(choices, step=1),
+            "choices": choices,
             "usage": _total_usage(usages),
             **self._first_only,
         }

@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import partial
 
 from tectum.gateway.api.http.connection import Connection
-from tectum.gateway.api.http.lazy_json import LazyArray, token_id_array
+from tectum.gateway.api.http.lazy_json import LazyArray, array_of, token_id_array
 from tectum.gateway.api.http.usage import media_headers
 from tectum.gateway.api.openai import reading
 from tectum.gateway.api.openai.completions import (
@@ -15,6 +15,7 @@ from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway
 from tectum.gateway.generation.generation import Generation, token_bytes_held
 from tectum.gateway.output.choices import Delta
+from tectum.gateway.request import Json
 from tectum.runtime.tasks import run_all
 
 _TOKEN_STRS_STEP = 4096
@@ -65,18 +66,20 @@ async def generate(
                         for index, new in by_index.items()
                     )
 
-    await run_all(
-        consume(generation, number * options.n) for number, generation in enumerate(generations)
-    )
+    if len(generations) == 1:
+        await consume(generations[0], 0)
+    else:
+        await run_all(consume(one, number * options.n) for number, one in enumerate(generations))
     if call.stream:
         if call.stream_options.include_usage:
             await connection.send_events([builder.chunk([], usages)])
         await connection.send_events([], done=True)
     else:
-        choices = (
-            builder.choice(index, collected.pop(index), generations[index // options.n])
-            for index in sorted(collected)
-        )
+
+        def whole_choice(index: int) -> Json:
+            return builder.choice(index, collected.pop(index), generations[index // options.n])
+
+        choices = array_of(whole_choice, sorted(collected), step=1)
         await connection.send_json(builder.full_response(choices, usages))
 
 

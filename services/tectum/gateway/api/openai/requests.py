@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Any, Literal
 
-from pydantic import Field, StrictInt, field_validator
+from pydantic import ConfigDict, Field, StrictInt, field_validator
 
 from tectum.gateway.api.http.objects import NestedObject, OpenAIBaseModel
 from tectum.gateway.api.openai.messages import Chat, ChatMessage, TemplateOptions
@@ -46,20 +46,28 @@ _IGNORED = {
 }
 # vLLM's older names for the fields of structured_outputs.
 _GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}
+# For each request, pydantic would make a deep copy of a default that is not frozen.
+_FROZEN = ConfigDict(frozen=True)
 
 
 class StreamOptions(NestedObject):
+    model_config = _FROZEN
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class NamedSchema(NestedObject):
+    model_config = _FROZEN
+
     json_schema: Json | None = Field(default=None, alias="schema")
     description: str = ""  # The model is shown neither this nor the schema.
     strict: bool | None = None
 
 
 class ResponseFormat(NestedObject):
+    model_config = _FROZEN
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema = NamedSchema()
     strict: bool = True  # It belongs in json_schema, but some clients put it here.
