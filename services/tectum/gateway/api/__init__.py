@@ -7,5 +7,6 @@ openai/    OpenAI's HTTP API
 anthropic/ Anthropic's HTTP API
 grpc/      the public gRPC API
 timeouts   the limits on how long a client may keep the gateway waiting
+siblings   the gateway's other processes, if it has several
 status     what `tectum status` shows
 """

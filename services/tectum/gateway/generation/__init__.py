@@ -5,6 +5,6 @@ pooling        a vector for each prompt, for embeddings and reranking
 failover       runs either on a decode pod, and moves it to another
 usage          what a prompt and its answer took
 placement      chooses the decode pod, at first and after each failover
-decode_stream  one gRPC stream with one decode pod
+decode_stream  one call to one decode pod
 unit_supplier  has an encoder encode each unit that the decode pod needs
 """
