@@ -12,9 +12,12 @@ from tectum.protocol.sampling import ChoiceToken
 from tectum.runtime import rpc
 from tectum.runtime.errors import PodLost
 from tectum.runtime.tasks import run_until_first_ends
+from tectum.runtime.threads import in_slices
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
 from tectum.v1.decode_pb2 import MultiplexRequest, MultiplexResponse
+
+_ENTRIES_PER_SLICE = 32
 
 
 class _NextMessage:
@@ -49,18 +52,23 @@ class MultiplexServer:
 
     async def _read(self, requests: AsyncIterator[MultiplexRequest]) -> None:
         async for request in requests:
-            for entry in request.entries:
-                if entry.call not in self._calls and entry.request.HasField("start"):
-                    self._open(MultiplexedCaller(self, entry.call, dict(entry.metadata)))
-                if entry.call not in self._calls:  # It ended while this was on its way.
-                    continue
-                inbox, task = self._calls[entry.call]
-                if entry.cancel:
-                    task.cancel()
-                    del self._calls[entry.call]
-                    self._wake_if_closing()
-                else:
-                    inbox.send(entry.request)
+            # One message may start a thousand calls, and tokens must not wait for all.
+            async for entries in in_slices(request.entries, _ENTRIES_PER_SLICE):
+                for entry in entries:
+                    self._handle(entry)
+
+    def _handle(self, entry: MultiplexRequest.Entry) -> None:
+        if entry.call not in self._calls and entry.request.HasField("start"):
+            self._open(MultiplexedCaller(self, entry.call, dict(entry.metadata)))
+        if entry.call not in self._calls:  # It ended while this was on its way.
+            return
+        inbox, task = self._calls[entry.call]
+        if entry.cancel:
+            task.cancel()
+            del self._calls[entry.call]
+            self._wake_if_closing()
+        else:
+            inbox.send(entry.request)
 
     def _open(self, call: "MultiplexedCaller") -> None:
         inbox: rpc.SendQueue[ToDecode] = rpc.SendQueue()
