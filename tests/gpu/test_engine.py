@@ -103,6 +103,15 @@ def test_an_fp8_cache_errs_no_more_than_the_references(backend, checkpoint, name
     assert 0 < (run(backend, True) - exact).norm() < 2 * (run(reference, True) - exact).norm()
 
 
+def route_to_every_expert(side):
+    """In 16 bits a near tie may go to either expert, which changes far more than rounding does.
+
+    With no choice to make, only the arithmetic is compared. float32 checks the choices.
+    """
+    route = side.route
+    side.route = lambda logits, _, **options: route(logits, logits.shape[1], **options)
+
+
 def compare_a_mixed_batch(backend, checkpoint, name, eager):
     on_gpu = backend.device.type == "cuda"
     model, adapters = checkpoint(name)
@@ -115,6 +124,8 @@ def compare_a_mixed_batch(backend, checkpoint, name, eager):
     ]
 
     def run(side, jobs):
+        if backend.dtype is not torch.float32:
+            route_to_every_expert(side)
         return Offline(model, side, adapters=adapters).start(tokens=24, eager=eager).run(jobs)
 
     exact = run(ReferenceBackend(torch.float32), jobs)
