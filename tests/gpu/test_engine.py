@@ -146,7 +146,7 @@ def compare_a_mixed_batch(backend, checkpoint, name, eager):
         logprobs(run(side, forced)) - logprobs(exact)
         for side in (backend, ReferenceBackend(backend.dtype))
     )
-    # The reference rounds each layer's result once. A GPU also rounds each product, and the logits.
+    # The reference rounds each layer's result once. A GPU also rounds each product.
     assert ours.norm() < 3 * rounded.norm()
 
 

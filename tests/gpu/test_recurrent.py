@@ -78,6 +78,24 @@ def test_the_delta_rule_carries_its_state_from_step_to_step(agree, dtype, monkey
     run_steps(agree, dtype, DeltaRule(*shape), conversation(6))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16])
+@pytest.mark.parametrize("spread", [1, 0.05], ids=["random keys", "keys that are alike"])
+def test_a_prefill_of_several_chunks_with_a_long_memory(agree, dtype, spread):
+    """An image of one colour gives keys that are almost the same, and hardly any decay."""
+    queries, keys = (torch.randn(2, 1, 128) + spread * torch.randn(2, 150, 128)).to(dtype)
+    values, b = torch.randn(150, 32).to(dtype), (2 + torch.randn(150, 1)).to(dtype)
+    no_state = torch.full([1, 1], NO_STATE, dtype=torch.int32)
+    batch = StateBatch(torch.tensor([0, 150], dtype=torch.int32), no_state, no_state, 150)
+
+    def compute(side, put):
+        weights = DeltaRuleWeights(put(torch.tensor([1e-3])), put(torch.zeros(1)), 128)
+        state = StatePages(put(torch.zeros(1, 1, 4096)), 0)
+        inputs = map(put, (queries, keys, values, b, b))
+        return 128**0.5 * side.gated_delta_rule(*inputs, weights, state, batch.moved(put))
+
+    agree(compute)
+
+
 @pytest.mark.parametrize("shape", [QWEN3_5_0_8B, QWEN3_5_35B, QWEN3_5_122B], ids=str)
 def test_published_shapes(agree, backend, dtype, shape):
     if backend.device.type != "cuda":

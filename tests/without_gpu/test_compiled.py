@@ -29,6 +29,7 @@ from tectum_kernels import (
 from tectum_kernels.gpu import (
     GpuBackend,
     attention,
+    chunked_delta_rule,
     convolution,
     delta_rule,
     experts,
@@ -51,6 +52,7 @@ KERNELS = [
     v
     for m in (
         attention,
+        chunked_delta_rule,
         convolution,
         delta_rule,
         experts,
@@ -84,7 +86,10 @@ HELPERS = {
     "_bisect",
     "_draw_filtered",
     "_conv_inputs",
-    "_softplus",
+    "softplus",
+    "_inverse",
+    "_inverse_norms",
+    "_precise_dot",
     "_find_tile",
     "dequantized_tile",
     "decode_fp8",

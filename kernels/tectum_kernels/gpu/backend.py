@@ -11,6 +11,7 @@ from torch.nn import functional
 from tectum_kernels.experts import Routing
 from tectum_kernels.gpu import (
     attention,
+    chunked_delta_rule,
     convolution,
     delta_rule,
     linear,
@@ -243,15 +244,18 @@ class GpuBackend(Backend):
         queries, keys, values, a, b = map(_checked_rows, (queries, keys, values, a, b))
         arguments = queries, keys, values, a, b, weights, state
         library = self._flash_linear
-        if not (
-            library and batch.most_rows > 1 and library.takes(self.dtype, weights.key_head_size)
-        ):
+        if library and not library.takes(self.dtype, weights.key_head_size):
+            library = None
+        if batch.most_rows == 1 or not (library or chunked_delta_rule.takes(values, weights)):
             return delta_rule.gated_delta_rule(*arguments, batch)
+        # The decodes beside a prefill stay with the recurrence.
+        out = delta_rule.gated_delta_rule(*arguments, batch, decodes_only=True)
+        if library is None:
+            chunked_delta_rule.fill_in_prefills(*arguments, batch, out)
+            return out
         # Every layer of a step is given the same batch.
         if self._prefills is None or self._prefills.batch is not batch:
             self._prefills = Prefills.of(batch, self.transfers)
-        # The decodes beside a prefill stay with our kernel, which copies no state.
-        out = delta_rule.gated_delta_rule(*arguments, batch, decodes_only=True)
         out[self._prefills.rows] = library.gated_delta_rule(*arguments, self._prefills)
         return out
 

@@ -79,7 +79,7 @@ def _gated_delta_rule(
         beta = tl.sigmoid(tl.load(b + row * b_stride + head).to(tl.float32))
         q *= tl.rsqrt(tl.sum(q * q, 1, keep_dims=True) + 1e-6) * scale
         k *= tl.rsqrt(tl.sum(k * k, 1, keep_dims=True) + 1e-6)
-        state *= tl.exp(-decay_rate * _softplus(dt))
+        state *= tl.exp(-decay_rate * softplus(dt))
         state += beta * (v.to(tl.float32) - tl.sum(state * k, 1, keep_dims=True)) * k
         result = tl.sum(state * q, 1, keep_dims=True)
         tl.store(out + row * (HEADS * VALUE) + value_columns, result, value_mask)
@@ -89,7 +89,7 @@ def _gated_delta_rule(
 
 
 @triton.jit
-def _softplus(x):
+def softplus(x):
     """log(1 + exp(x)), precise where it is tiny: a head with a long memory lives there."""
     small = tl.exp(-tl.abs(x))
     # 1 + small would round away the digits that matter, so that case takes the series of log1p.
