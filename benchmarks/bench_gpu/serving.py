@@ -37,7 +37,6 @@ _SMOKE_SIZES = LoadSizes(
     seconds_between_media=0,
 )
 _SPARE_SECONDS = 45  # For a load, beyond those that are measured.
-_API_SERVERS = 4
 _STOP_SECONDS = 8
 _LOG_LINES = 60
 
@@ -87,7 +86,6 @@ def measure(options: argparse.Namespace, flags: list[str], scratch: Path, log: P
         name, gpu_busy = gpu.name, nvml_utilization(str(gpu.uuid))
         ceilings = measure_ceilings(torch.device("cuda", 0), 8192)
         torch.cuda.empty_cache()
-        flags = [f"--api-server-count={_API_SERVERS}", *flags]  # A later flag wins.
     else:
         name, gpu_busy, ceilings = "CPU", None, measure_ceilings(torch.device("cpu"), 64)
         flags = ["--kernels=reference", "--threads=1", *flags]  # They need no build.
