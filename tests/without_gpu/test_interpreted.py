@@ -34,6 +34,26 @@ def test_the_gpu_tests_pass_with_only_torch_triton_and_transformers(marks, fewes
     assert int(re.search(r"(\d+) passed", result.stdout)[1]) >= fewest
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(3000)
+def test_the_kernels_pass_and_compile_with_the_oldest_triton(tmp_path):
+    # Its interpreter takes an array of one for an integer, which numpy 2.4 refuses.
+    install = ["pip", "install", "-q", "--no-deps", "--target", tmp_path]
+    subprocess.run([sys.executable, "-m", *install, "triton==3.6.0", "numpy==2.3.5"], check=True)
+    for environment, arguments in [
+        (INTERPRETING, ["--confcutdir=tests/gpu", "tests/gpu"]),
+        (os.environ, ["tests/without_gpu/test_compiled.py", "-k", "every_kernel"]),
+    ]:
+        result = subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", *arguments],
+            cwd=ROOT,
+            env=environment | {"PYTHONPATH": str(tmp_path)},
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+
+
 def test_a_tiny_model_is_served_through_the_gpu_back_end(tiny_vlm):
     case, reference = Case((picture(0), "Hi"), {"do_image_splitting": False}), Reference(tiny_vlm)
     with serving(
