@@ -39,12 +39,13 @@ def chunks(data: bytes | bytearray | memoryview) -> Iterator[bytes]:
     return (bytes(data[start : start + CHUNK_BYTES]) for start in starts)
 
 
-def pixel_chunks(pixels: Pixels) -> Iterator[encoder_pb2.PixelChunk]:
+def pixel_requests(pixels: Pixels) -> Iterator[encoder_pb2.EncodeRequest]:
     frames, height, width, _ = pixels.rgb.shape
+    header = encoder_pb2.PixelChunk(frames=frames, height=height, width=width, layout=pixels.layout)
     for data in chunks(pixels.rgb.reshape(-1).data):
-        yield encoder_pb2.PixelChunk(
-            frames=frames, height=height, width=width, layout=pixels.layout, data=data
-        )
+        request = encoder_pb2.EncodeRequest(pixels=header)
+        request.pixels.data = data  # In the header, it would be copied twice more.
+        yield request
 
 
 def place_to_wire(place: Place, now: float) -> common_pb2.Place:

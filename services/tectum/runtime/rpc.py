@@ -53,6 +53,7 @@ class SendQueue(Generic[M]):
     async def messages(self) -> AsyncIterator[M]:
         while (message := await self._queue.get()) is not None:
             yield message
+            del message  # The next may be long in coming.
 
 
 def internal_channel(address: str, settings: Settings) -> grpc.aio.Channel:

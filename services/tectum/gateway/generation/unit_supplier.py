@@ -14,7 +14,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 import grpc
 
@@ -24,7 +24,7 @@ from tectum.gateway.fleet.pods import EncoderPod
 from tectum.gateway.prompt.prompt import Prompt
 from tectum.protocol import wire
 from tectum.protocol.place import Place
-from tectum.protocol.plan import Unit
+from tectum.protocol.plan import Pixels, Unit
 from tectum.runtime import rpc, tracing
 from tectum.runtime.errors import Overloaded, PodLost, Unavailable
 from tectum.v1.common_pb2 import ModelIdentity
@@ -32,6 +32,7 @@ from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest
 from tectum.v1.encoder_pb2 import EncodeRequest
 
 Ready = DecodeServiceGenerateRequest.Ready
+_EncodeQueue = rpc.SendQueue[EncodeRequest | Pixels]
 
 # Enough to keep an encoder busy, and few enough that a long video lets other requests in.
 _UNITS_PER_ENCODER = 4
@@ -109,7 +110,7 @@ class UnitSupplier:
             self._ready.pop(ticket, None)
 
     async def _encode_and_hold_lease(self, ticket: int, unit: Unit) -> None:
-        send_queue: rpc.SendQueue[EncodeRequest] = rpc.SendQueue()
+        send_queue: _EncodeQueue = rpc.SendQueue()
         with contextlib.ExitStack() as stack:
             stack.callback(send_queue.close)
             try:
@@ -124,7 +125,7 @@ class UnitSupplier:
                             unit=wire.unit_to_wire(unit), place=place, model=self._identity
                         )
                     )
-                    call = pod.stub.Encode(send_queue.messages(), metadata=tracing.metadata())
+                    call = pod.stub.Encode(_requests(send_queue), metadata=tracing.metadata())
                     stack.callback(call.cancel)
                     stack.enter_context(pod.track_call(call.cancel))
                     responses = aiter(call)
@@ -152,13 +153,11 @@ class UnitSupplier:
                 # Only the call was cancelled, because the encoder has a problem.
                 self._count_loss(unit, pod, PodLost(f"the encoder pod is {pod.state}"))
 
-    async def _send_pixels(self, unit: Unit, send_queue: rpc.SendQueue[EncodeRequest]) -> None:
+    async def _send_pixels(self, unit: Unit, send_queue: _EncodeQueue) -> None:
         async with self._getting_pixels:
             pixels = await self._prompt.pixels(unit.key, self._place)
         self._pixels_sent.add(unit.key)
-        for chunk in wire.pixel_chunks(pixels):
-            send_queue.send(EncodeRequest(pixels=chunk))
-            await asyncio.sleep(0)  # One unit can have fifty megabytes.
+        send_queue.send(pixels)
 
     def _count_loss(self, unit: Unit, pod: EncoderPod, loss: PodLost) -> None:
         """A unit whose pixels kill or hang encoders must not be offered to all of them."""
@@ -173,3 +172,11 @@ class UnitSupplier:
                 f"{loss}; one image or frame has lost {lost} encoders, over the limit of "
                 f"{self._max_failovers} (--max-failovers)"
             )
+
+
+async def _requests(send_queue: _EncodeQueue) -> AsyncIterator[EncodeRequest]:
+    """A chunk is made only when the last has been written, so that it reuses that one's memory."""
+    async for item in send_queue.messages():
+        for request in wire.pixel_requests(item) if isinstance(item, Pixels) else [item]:
+            yield request
+        del item, request  # The stream stays open for as long as the lease does.
