@@ -7,6 +7,8 @@ from functools import partial
 import grpc
 from grpc.aio import AioRpcError, Metadata
 
+from tectum.v1.encoder_pb2 import EncodeRequest
+
 
 class Aborted(BaseException):
     """Unwinds a handler that has set its status."""
@@ -107,6 +109,8 @@ class FakeCall:
 
     async def _serve(self, method, requests):
         await self._channel.network.delay()
+        if method == "Encode":  # The gateway serializes these itself.
+            requests = (EncodeRequest.FromString(request) async for request in requests)
         with contextlib.suppress(Aborted):
             if response := await getattr(self._pod.servicer, method)(requests, self):
                 await self.write(response)

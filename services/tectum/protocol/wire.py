@@ -23,6 +23,7 @@ CHUNK_BYTES = 2**20
 TOKENS_PER_SLICE = 128
 
 _CACHED_TOKENS = 2**15
+_LENGTH_DELIMITED = 2  # One of protobuf's wire types.
 _INT32 = np.dtype("<i4")
 _FLOAT32 = np.dtype("<f4")
 _SAMPLING_FIELDS = [field.name for field in dataclasses.fields(Sampling)]
@@ -39,13 +40,29 @@ def chunks(data: bytes | bytearray | memoryview) -> Iterator[bytes]:
     return (bytes(data[start : start + CHUNK_BYTES]) for start in starts)
 
 
-def pixel_requests(pixels: Pixels) -> Iterator[encoder_pb2.EncodeRequest]:
+def serialized_pixel_requests(pixels: Pixels) -> Iterator[bytes]:
+    """The `EncodeRequest`s that carry the pixels. protobuf would copy them three more times."""
     frames, height, width, _ = pixels.rgb.shape
     header = encoder_pb2.PixelChunk(frames=frames, height=height, width=width, layout=pixels.layout)
-    for data in chunks(pixels.rgb.reshape(-1).data):
-        request = encoder_pb2.EncodeRequest(pixels=header)
-        request.pixels.data = data  # In the header, it would be copied twice more.
-        yield request
+    rgb = pixels.rgb.reshape(-1).data
+    for start in range(0, len(rgb), CHUNK_BYTES):
+        data = rgb[start : start + CHUNK_BYTES]
+        chunk = header.SerializeToString() + _field_start(header.DATA_FIELD_NUMBER, len(data))
+        request = _field_start(
+            encoder_pb2.EncodeRequest.PIXELS_FIELD_NUMBER, len(chunk) + len(data)
+        )
+        yield b"".join([request, chunk, data])
+
+
+def _field_start(number: int, length: int) -> bytes:
+    """What protobuf puts before a field of bytes or a message: its tag and length, as varints."""
+    encoded = bytearray()
+    for value in (number << 3 | _LENGTH_DELIMITED, length):
+        while value > 0x7F:
+            encoded.append(value & 0x7F | 0x80)
+            value >>= 7
+        encoded.append(value)
+    return bytes(encoded)
 
 
 def place_to_wire(place: Place, now: float) -> common_pb2.Place:

@@ -144,6 +144,13 @@ class EncoderPod(RemotePod):
     def __init__(self, address: str, settings: Settings) -> None:
         super().__init__(address, settings)
         self.stub = encoder_pb2_grpc.EncoderServiceStub(self.channel)
+        # As `stub.Encode`, but for requests that are serialized already.
+        self.encode: grpc.aio.StreamStreamMultiCallable[bytes, encoder_pb2.EncodeResponse] = (
+            self.channel.stream_stream(
+                "/tectum.v1.EncoderService/Encode",
+                response_deserializer=encoder_pb2.EncodeResponse.FromString,
+            )
+        )
         self.uploads = encoder_pb2_grpc.UploadServiceStub(self.channel)
         # An older pod leaves these at 0.
         self._tower_steps = 0

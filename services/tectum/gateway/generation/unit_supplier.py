@@ -125,7 +125,7 @@ class UnitSupplier:
                             unit=wire.unit_to_wire(unit), place=place, model=self._identity
                         )
                     )
-                    call = pod.stub.Encode(_requests(send_queue), metadata=tracing.metadata())
+                    call = pod.encode(_requests(send_queue), metadata=tracing.metadata())
                     stack.callback(call.cancel)
                     stack.enter_context(pod.track_call(call.cancel))
                     responses = aiter(call)
@@ -174,9 +174,12 @@ class UnitSupplier:
             )
 
 
-async def _requests(send_queue: _EncodeQueue) -> AsyncIterator[EncodeRequest]:
+async def _requests(send_queue: _EncodeQueue) -> AsyncIterator[bytes]:
     """A chunk is made only when the last has been written, so that it reuses that one's memory."""
     async for item in send_queue.messages():
-        for request in wire.pixel_requests(item) if isinstance(item, Pixels) else [item]:
-            yield request
-        del item, request  # The stream stays open for as long as the lease does.
+        if isinstance(item, Pixels):
+            for request in wire.serialized_pixel_requests(item):
+                yield request
+            del item, request  # The stream stays open for as long as the lease does.
+        else:
+            yield item.SerializeToString()
