@@ -51,7 +51,17 @@ def is_short(body: bytearray) -> bool:
     if len(body) - position > text_left:
         return False
     quotes += body.count(b'"', position)
-    return quotes <= _FEW_QUOTES and body.count(b",") <= _FEW_COMMAS
+    return quotes <= _FEW_QUOTES and _has_few_commas(body)
+
+
+def _has_few_commas(body: bytearray) -> bool:
+    """Searching passes over a photo's base64 far faster than counting does."""
+    position = -1
+    for _ in range(_FEW_COMMAS + 1):
+        position = body.find(b",", position + 1)
+        if position < 0:
+            return True
+    return False
 
 
 def check_message_count(messages: Any, info: ValidationInfo) -> Any:
