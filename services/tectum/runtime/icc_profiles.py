@@ -25,8 +25,11 @@ _SRGB_TOLERANCE = 4
 class ProfileConverter:
     transform: ImageCms.ImageCmsTransform
     mode: str
+    may_overwrite: bool = False  # The image that it is given, which saves the memory for a second.
 
     def convert(self, image: Image.Image) -> Image.Image:
+        if self.may_overwrite and image.mode == self.mode == "RGB":
+            return self.transform.apply_in_place(image)
         return self.transform.apply(image if image.mode == self.mode else image.convert(self.mode))
 
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 import struct
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -78,7 +79,11 @@ def decode_image(
         colour = stated_colour(image)
         table_bytes = TABLE_BYTES if isinstance(colour, ColourSpace) else 0
         require_memory(held_bytes + table_bytes + _memory_to_decode(image, coded_pixels, factor))
-        return _display(load_pixels(image, file.data), colour, factor)
+        loaded = load_pixels(image, file.data)
+        # Turning makes a new image, so the overwritten one and its metadata are never seen.
+        if isinstance(colour, ProfileConverter) and _upright_turn(loaded) is not None:
+            colour = replace(colour, may_overwrite=True)
+        return _display(loaded, colour, factor)
 
     try:
         return _decode_or_repair(data, decode)

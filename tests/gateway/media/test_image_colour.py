@@ -172,6 +172,15 @@ def test_tags_that_mean_srgb_or_nothing_change_no_pixel(chunks):
     assert np.array_equal(shown(with_chunks(encode(picture(0)), *chunks)), picture(0))
 
 
+def test_a_turned_photo_is_converted_as_an_upright_one_is():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    photo, profile = picture(0, (64, 48)), linear_profile()
+    turned = encode(photo, "JPEG", icc_profile=profile, exif=exif)
+    upright = images.decode_image(encode(photo, "JPEG", icc_profile=profile), 2**20)
+    assert np.array_equal(images.decode_image(turned, 2**20), np.rot90(upright, -1))
+
+
 def test_strips_are_converted_as_the_whole_picture_is(monkeypatch):
     data = with_chunks(encode(picture(0)), cicp(9, 18))
     whole = shown(data)
