@@ -19,7 +19,7 @@ namespace nb = nanobind;
 namespace {
 
 constexpr int kWeightBits = 22;
-constexpr size_t kLanes = 16;  // The pixels that are summed at once.
+constexpr size_t kLanes = 16;  // The lines that are filtered across at once.
 
 using Pixel = uint32_t;  // As Pillow holds it: red, green and blue, and a byte that is not used.
 static_assert(std::endian::native == std::endian::little);
@@ -52,38 +52,38 @@ struct Resize {
   bool down_first;
 };
 
-Pixel to_byte(int32_t sum) { return std::min(std::max(sum >> kWeightBits, 0), 255); }
+// A register of each instruction set. With a wider vector than it has, GCC falls back on scalars.
+using Sums4 = int32_t __attribute__((vector_size(16)));
+using Sums8 = int32_t __attribute__((vector_size(32)));
 
-// `Lanes` pixels of one output. `input(n)` is where those of input n begin.
-template <size_t Lanes, typename Input>
-void weighted_sum(const int32_t* row, Input input, Pixel* __restrict target) {
-  int32_t red[Lanes], green[Lanes], blue[Lanes];
-  for (size_t lane = 0; lane < Lanes; ++lane) {
-    red[lane] = green[lane] = blue[lane] = 1 << (kWeightBits - 1);
-  }
+// As many pixels of one output as `Sum` has numbers. `input(n)` is where those of input n begin.
+template <typename Sum, typename Input>
+void weighted_sum(const int32_t* row, Input input, Pixel* target) {
+  Sum sums[3] = {}, pixels;
   for (int32_t tap = 0; tap < row[1]; ++tap) {
-    const Pixel* pixels = input(size_t(row[0] + tap));
-    const int32_t weight = row[2 + tap];
-#pragma GCC unroll 2  // Unrolled in full, the loop would not be vectorized.
-    for (size_t lane = 0; lane < Lanes; ++lane) {
-      red[lane] += weight * int32_t(pixels[lane] & 255);
-      green[lane] += weight * int32_t(pixels[lane] >> 8 & 255);
-      blue[lane] += weight * int32_t(pixels[lane] >> 16 & 255);
+    std::memcpy(&pixels, input(size_t(row[0] + tap)), sizeof(Sum));
+    for (int colour = 0; colour < 3; ++colour) {
+      sums[colour] += row[2 + tap] * (pixels >> 8 * colour & 255);
     }
   }
-#pragma GCC unroll 2
-  for (size_t lane = 0; lane < Lanes; ++lane) {
-    target[lane] = to_byte(red[lane]) | to_byte(green[lane]) << 8 | to_byte(blue[lane]) << 16;
+  pixels = Sum{};
+  for (int colour = 0; colour < 3; ++colour) {
+    Sum level = (sums[colour] + (1 << (kWeightBits - 1))) >> kWeightBits;
+    level = level < 0 ? 0 : level;
+    level = level > 255 ? 255 : level;
+    pixels |= level << 8 * colour;
   }
+  std::memcpy(target, &pixels, sizeof(Sum));
 }
 
 // One line. `line(y)` is where input line y begins.
-template <typename Line>
+template <typename Sums, typename Line>
 void filter_down(const int32_t* row, Line line, size_t width, Pixel* target) {
   size_t x = 0;
   const auto input = [&](size_t y) { return line(y) + x; };
-  for (; x + kLanes <= width; x += kLanes) weighted_sum<kLanes>(row, input, target + x);
-  for (; x < width; ++x) weighted_sum<1>(row, input, target + x);
+  constexpr size_t step = sizeof(Sums) / sizeof(Pixel);
+  for (; x + step <= width; x += step) weighted_sum<Sums>(row, input, target + x);
+  for (; x < width; ++x) weighted_sum<int32_t>(row, input, target + x);
 }
 
 // Swaps the lines and the columns of four by four pixels.
@@ -119,15 +119,18 @@ void transpose(const Pixel* source, size_t source_stride, size_t width, size_t h
 
 // Up to kLanes lines. They are turned on their side in `columns`, so that a column fills the lanes.
 // The target has room for kLanes lines.
+template <typename Sums>
 void filter_across(const Resize& resize, const Pixel* lines, size_t count, Pixel* columns,
                    Pixel* target) {
   transpose(lines, resize.source_width, resize.source_width, count, columns, kLanes);
-  const auto column = [=](size_t x) { return columns + x * kLanes; };
   for (size_t left = 0; left < resize.width; left += kLanes) {
     const size_t outputs = std::min(kLanes, resize.width - left);
     Pixel sums[kLanes * kLanes];
     for (size_t x = 0; x < outputs; ++x) {
-      weighted_sum<kLanes>(resize.across.row(left + x), column, sums + x * kLanes);
+      for (size_t lane = 0; lane < kLanes; lane += sizeof(Sums) / sizeof(Pixel)) {
+        const auto column = [=](size_t input) { return columns + input * kLanes + lane; };
+        weighted_sum<Sums>(resize.across.row(left + x), column, sums + x * kLanes + lane);
+      }
     }
     transpose(sums, kLanes, kLanes, outputs, target + left, resize.width);
   }
@@ -136,13 +139,20 @@ void filter_across(const Resize& resize, const Pixel* lines, size_t count, Pixel
 // Writes lines of the result, with three bytes for a pixel.
 void write_lines(const Resize& resize, size_t top, const Pixel* lines, size_t count) {
   uint8_t* __restrict target = resize.target + 3 * top * resize.width;
-  const size_t last = count * resize.width - 1;
-  // The next pixel overwrites the fourth byte.
-  for (size_t x = 0; x < last; ++x) std::memcpy(target + 3 * x, lines + x, 4);
-  std::memcpy(target + 3 * last, lines + last, 3);
+  const size_t pixels = count * resize.width;
+  size_t x = 0;
+  for (; x + 6 <= pixels; x += 4) {  // Later pixels overwrite the last four of the sixteen bytes.
+    uint8_t __attribute__((vector_size(16))) b;
+    std::memcpy(&b, lines + x, 16);
+    b = decltype(b){b[0],  b[1],  b[2],  b[4],  b[5], b[6], b[8],  b[9],
+                    b[10], b[12], b[13], b[14], b[3], b[7], b[11], b[15]};
+    std::memcpy(target + 3 * x, &b, 16);
+  }
+  for (; x < pixels; ++x) std::memcpy(target + 3 * x, lines + x, 3);
 }
 
 // Either pass may be absent.
+template <typename Sums>
 void down_then_across(const Resize& resize) {
   const size_t width = resize.source_width;
   const auto source_line = [&](size_t y) { return resize.source + y * width; };
@@ -152,16 +162,17 @@ void down_then_across(const Resize& resize) {
     const size_t count = std::min(kLanes, resize.height - top);
     const Pixel* lines = resize.down.table ? after_down.data() : source_line(top);
     for (size_t y = 0; resize.down.table && y < count; ++y) {
-      filter_down(resize.down.row(top + y), source_line, width, &after_down[y * width]);
+      filter_down<Sums>(resize.down.row(top + y), source_line, width, &after_down[y * width]);
     }
     if (resize.across.table) {
-      filter_across(resize, lines, count, columns.data(), after_across.data());
+      filter_across<Sums>(resize, lines, count, columns.data(), after_across.data());
       lines = after_across.data();
     }
     write_lines(resize, top, lines, count);
   }
 }
 
+template <typename Sums>
 void across_then_down(const Resize& resize) {
   const size_t width = resize.width;
   // A ring of the latest lines that were filtered across. Its size is a power of two.
@@ -171,28 +182,29 @@ void across_then_down(const Resize& resize) {
   const auto line = [=, lines = ring.data()](size_t y) {
     return lines + (y & (ring_lines - 1)) * width;
   };
-  size_t filtered = 0;
+  size_t filtered = resize.down.row(0)[0] / kLanes * kLanes;
   for (size_t y = 0; y < resize.height; ++y) {
     const int32_t* row = resize.down.row(y);
     for (; filtered < size_t(row[0] + row[1]); filtered += kLanes) {
-      filter_across(resize, resize.source + filtered * resize.source_width,
-                    std::min(kLanes, resize.source_height - filtered), columns.data(),
-                    line(filtered));
+      filter_across<Sums>(resize, resize.source + filtered * resize.source_width,
+                          std::min(kLanes, resize.source_height - filtered), columns.data(),
+                          line(filtered));
     }
-    filter_down(row, line, width, after_down.data());
+    filter_down<Sums>(row, line, width, after_down.data());
     write_lines(resize, y, after_down.data(), 1);
   }
 }
 
+template <typename Sums>
 void run(const Resize& resize) {
   const bool has_both = resize.across.table && resize.down.table;
-  if (has_both && !resize.down_first) return across_then_down(resize);
-  down_then_across(resize);
+  if (has_both && !resize.down_first) return across_then_down<Sums>(resize);
+  down_then_across<Sums>(resize);
 }
 
 #if defined(__x86_64__)
 // Everything that it calls is inlined, and so is compiled for AVX2 too.
-[[gnu::target("avx2"), gnu::flatten]] void run_avx2(const Resize& resize) { run(resize); }
+[[gnu::target("avx2"), gnu::flatten]] void run_avx2(const Resize& resize) { run<Sums8>(resize); }
 #endif
 
 Filter checked_filter(const FilterTable& table, size_t inputs, size_t outputs) {
@@ -221,10 +233,17 @@ const Pixel* checked_pixels(const nb::capsule& source, size_t pixels) {
   return static_cast<const Pixel*>(bytes->buffers[1]);
 }
 
+// The target may be a band of the result, from line `top` on. `down` then has only the band's rows.
 void resize_into(Array<uint8_t, -1, -1, 3> target, nb::capsule source, size_t source_width,
-                 size_t source_height, FilterTable across, FilterTable down, bool down_first) {
+                 size_t source_height, FilterTable across, FilterTable down, bool down_first,
+                 size_t top) {
   if (!target.size()) throw nb::value_error("the target is empty");
-  const Resize resize{checked_pixels(source, source_width * source_height),
+  const Pixel* pixels = checked_pixels(source, source_width * source_height);
+  if (!down && top < source_height) {  // The band's lines are then the source's own.
+    pixels += top * source_width;
+    source_height = std::min(source_height - top, target.shape(0));
+  }
+  const Resize resize{pixels,
                       source_width,
                       source_height,
                       target.data(),
@@ -237,7 +256,7 @@ void resize_into(Array<uint8_t, -1, -1, 3> target, nb::capsule source, size_t so
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2")) return run_avx2(resize);
 #endif
-  run(resize);
+  run<Sums4>(resize);
 }
 
 }  // namespace
@@ -247,5 +266,5 @@ NB_MODULE(_resize, module) {
   module.attr("WEIGHT_BITS") = kWeightBits;
   // A converted target would be a copy, and the result would be lost.
   module.def("resize_into", resize_into, "target"_a.noconvert(), "source"_a, "source_width"_a,
-             "source_height"_a, "across"_a.none(), "down"_a.none(), "down_first"_a);
+             "source_height"_a, "across"_a.none(), "down"_a.none(), "down_first"_a, "top"_a = 0);
 }

@@ -7,6 +7,7 @@ from PIL.Image import Resampling
 
 from tectum.models import _resize, resizing
 from tectum.models.resizing import is_native, resize
+from tectum.runtime.shared_arrays import is_worth_sharing
 
 FILTERS = [Resampling.BILINEAR, Resampling.BICUBIC, Resampling.LANCZOS]
 
@@ -37,12 +38,23 @@ def test_a_photo_gets_pillows_bytes_whichever_pass_is_first(size):
     assert_as_pillow(noise(1000, 750), size, Resampling.BICUBIC)
 
 
+@pytest.mark.parametrize(
+    "size", [(1000, 750), (1004, 748), (996, 752), (1000, 801), (1100, 750), (2000, 370)]
+)
+def test_frames_that_are_resized_in_bands_get_pillows_bytes(size):
+    frames = [noise(1000, 750, seed) for seed in range(2)]
+    resized = resize(frames, size, Resampling.LANCZOS)
+    assert is_worth_sharing(resized.shape)
+    assert np.array_equal(resized, [frame.resize(size, Resampling.LANCZOS) for frame in frames])
+
+
 def test_an_image_that_pillow_holds_in_several_pieces_is_resized():
-    Image.core.set_use_block_allocator(0)
+    block_size = Image.core.get_block_size()
+    Image.core.set_block_size(2**20)
     try:
         image = noise(64, 64).resize((2100, 2100), Resampling.NEAREST)
     finally:
-        Image.core.set_use_block_allocator(1)
+        Image.core.set_block_size(block_size)
     assert_as_pillow(image, (28, 28), Resampling.BILINEAR)
 
 

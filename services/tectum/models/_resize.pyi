@@ -13,4 +13,5 @@ def resize_into(
     across: NDArray[np.int32] | None,
     down: NDArray[np.int32] | None,
     down_first: bool,
+    top: int = 0,
 ) -> None: ...

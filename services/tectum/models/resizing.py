@@ -9,7 +9,7 @@ import functools
 import math
 import mmap
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 
 import numpy as np
@@ -17,25 +17,32 @@ import PIL.Image
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
+from tectum.runtime.shared_arrays import is_worth_sharing, shared_array
+
 Rgb = NDArray[np.uint8]
 _Floats = NDArray[np.float64]
 
 # A square of noise, and sizes for it on each side of every choice that Pillow makes.
 _PROBE_SIDE = 16
 _PROBE_SIZES = ((13, 10), (13, 9), (19, 15), (19, 17))
+_BAND_LINES = 128  # Few enough to stay in the processor's cache until they are copied.
 _CACHED_FILTERS = 8  # A video's frames share theirs.
 
 # Pillow can lend an image's memory only if it is in one piece.
-PIL.Image.core.set_use_block_allocator(1)  # type: ignore[attr-defined]
+PIL.Image.core.set_block_size(2**30)  # type: ignore[attr-defined]
 
 
 def resize(images: Sequence[Image], size: tuple[int, int], resample: Resampling) -> Rgb:
-    """RGB images at this width and height, as [images, height, width, 3]."""
+    """RGB images at this width and height, as [images, height, width, 3]. Treat it as read-only."""
     width, height = size
-    pixels = _empty_array((len(images), height, width, 3))
+    shape = (len(images), height, width, 3)
+    is_ours = all(image.mode == "RGB" for image in images) and is_native(resample)
+    if is_ours and is_worth_sharing(shape):
+        return shared_array(shape, _bands(images, size, resample))
+    pixels = _empty_array(shape)
     for image, target in zip(images, pixels, strict=True):
-        if image.mode == "RGB" and is_native(resample):
-            _resize_into(target, image, resample)
+        if is_ours:
+            _line_writer(image, size, resample)(target, 0)
         else:
             target[...] = image if image.size == size else image.resize(size, resample)
     return pixels
@@ -57,7 +64,7 @@ def is_native(resample: Resampling) -> bool:
     probe = PIL.Image.frombytes("RGB", (_PROBE_SIDE, _PROBE_SIDE), noise)
     for width, height in _PROBE_SIZES:
         ours = np.empty((height, width, 3), np.uint8)
-        _resize_into(ours, probe, resample)
+        _line_writer(probe, (width, height), resample)(ours, 0)
         if ours.tobytes() != probe.resize((width, height), resample).tobytes():
             return False
     return True
@@ -72,10 +79,24 @@ def _empty_array(shape: tuple[int, ...]) -> Rgb:
         raise MemoryError from error
 
 
-def _resize_into(target: Rgb, image: Image, resample: Resampling) -> None:
+def _bands(images: Sequence[Image], size: tuple[int, int], resample: Resampling) -> Iterator[Rgb]:
+    """The result, some lines at a time. Each band overwrites the one before."""
+    width, height = size
+    band = np.empty((_BAND_LINES, width, 3), np.uint8)
+    for image in images:
+        write_lines = _line_writer(image, size, resample)
+        for top in range(0, height, _BAND_LINES):
+            write_lines(band[: height - top], top)
+            yield band[: height - top]
+
+
+def _line_writer(
+    image: Image, size: tuple[int, int], resample: Resampling
+) -> Callable[[Rgb, int], None]:
+    """A function that fills an array with the resized image's lines, from the given one on."""
     from tectum.models import _resize
 
-    height, width, _ = target.shape
+    width, height = size
     try:
         _, source = image.__arrow_c_array__()
     except ValueError:  # It is in several pieces, as it was made before this module was imported.
@@ -85,7 +106,13 @@ def _resize_into(target: Rgb, image: Image, resample: Resampling) -> None:
     # The order changes the rounding. Pillow goes down first if it drops lines, and over twice as
     # many as it drops columns.
     down_first = image.height - height > max(0, 2 * (image.width - width))
-    _resize.resize_into(target, source, *image.size, across, down, down_first)
+    source_size = image.size
+
+    def write_lines(target: Rgb, top: int) -> None:
+        rows = None if down is None else down[top : top + len(target)]
+        _resize.resize_into(target, source, *source_size, across, rows, down_first, top)
+
+    return write_lines
 
 
 @functools.lru_cache(_CACHED_FILTERS)

@@ -1,13 +1,17 @@
 """The pool on real worker processes."""
 
 import asyncio
+import gc
+import mmap
+import os
 import threading
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
 
-from tectum.gateway.workers.job import CpuLimit, Job
+from tectum.gateway.workers.job import MAX_KEPT_BYTES, CpuLimit, Job
 from tectum.gateway.workers.pool import SMALL_JOB_BYTES, WorkerPool
 from tectum.gateway.workers.zygote import Zygote
 from tectum.protocol.place import Place
@@ -16,6 +20,7 @@ from tests.support import worker_jobs
 from tests.support.server import ROOT, eventually
 
 GIB = 2**30
+PHOTO_BYTES = 48 * 2**20
 
 
 class Jobs:
@@ -111,6 +116,73 @@ def test_a_job_is_held_to_its_reservation_and_run_again_with_a_larger_one(zygote
     assert len(attempts) == 2
     with pytest.raises(InvalidRequest, match=r"more than the 1GiB .*--gateway-memory-bytes"):
         asyncio.run(Jobs(zygote).run(partial(worker_jobs.allocate, 2 * GIB)))
+
+
+def test_a_shared_array_arrives_uncopied_and_leaves_no_descriptor_open(zygote):
+    def open_files():
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        links = [link for p in family for link in Path(f"/proc/{p.pid}/fd").iterdir()]
+        return sum("tectum-pixels" in os.path.realpath(link) for link in links)
+
+    before = open_files()
+    whole, part = asyncio.run(Jobs(zygote).run(partial(worker_jobs.share, 5)))
+    assert (range(5) == whole.T).all()
+    assert (part.T == [1, 2]).all()
+    assert open_files() > before
+    del whole, part
+    gc.collect()
+    eventually(lambda: open_files() <= before)
+
+
+def test_a_shared_array_counts_against_the_reservation(zygote):
+    share = partial(worker_jobs.share, 512)
+    with pytest.raises(InvalidRequest, match="more than the 192MiB"):
+        asyncio.run(Jobs(zygote).run(share, most_memory=SMALL_JOB_BYTES))
+
+
+def after_image(jobs, nbytes, **fields):
+    """The worker that has filled an image of so many bytes."""
+    return psutil.Process(asyncio.run(jobs.run(partial(worker_jobs.fill_image, nbytes), **fields)))
+
+
+def page_faults(process):
+    return int(Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[7])
+
+
+def test_a_second_image_takes_the_memory_of_the_first(zygote):
+    jobs = Jobs(zygote)
+    worker = after_image(jobs, PHOTO_BYTES, keep_seconds=600)
+    before = page_faults(worker)
+    assert after_image(jobs, PHOTO_BYTES, keep_seconds=600) == worker
+    assert page_faults(worker) - before < PHOTO_BYTES // mmap.PAGESIZE // 10
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "keep_seconds"), [(PHOTO_BYTES, 0), (PHOTO_BYTES, 0.1), (2 * MAX_KEPT_BYTES, 600)]
+)
+def test_a_worker_keeps_neither_too_much_memory_nor_for_too_long(zygote, nbytes, keep_seconds):
+    worker = after_image(Jobs(zygote), 4096)
+    at_rest = worker.memory_info().rss
+    assert after_image(Jobs(zygote), nbytes, keep_seconds=keep_seconds) == worker
+    eventually(lambda: worker.memory_info().rss < at_rest + PHOTO_BYTES // 4)
+
+
+def test_an_idle_worker_that_keeps_memory_is_ended_when_jobs_need_the_room(zygote):
+    async def run():
+        jobs = Jobs(zygote)
+        for name in "abc":
+            await jobs.add(name, keep_seconds=600)
+        await jobs.wait_until_started(3)
+        await jobs.end(*"abc")
+        keepers = [psutil.Process(jobs.tasks[name].result()) for name in "abc"]
+        await jobs.add("large", memory=GIB)
+        await jobs.wait_until_started(4)
+        assert all(keeper.is_running() for keeper in keepers)
+        await jobs.add("small")  # Now all the memory is reserved, and one keeper is idle.
+        await asyncio.to_thread(eventually, lambda: sum(k.is_running() for k in keepers) == 2)
+        await jobs.end("large", "small")
+
+    asyncio.run(run())
 
 
 def test_a_crash_costs_only_its_own_job(zygote):

@@ -39,6 +39,7 @@ _MAX_LAYOUT_PIECES = 2**17
 _MAX_KEYFRAMES = 2**18
 # What a video's metadata counts for beside its keyframes, so that short videos are bounded too.
 _METADATA_OVERHEAD = 64
+_KEEP_SECONDS = 30  # A worker that has had no photo for so long gives back the last one's memory.
 
 
 class _ThreadSafeLru(Generic[V]):
@@ -128,9 +129,16 @@ class ProcessorCache:
         # Until its header has been read, only the size of a file is known.
         frame_size = subject.metadata.size if isinstance(subject, VideoItem) else (0, 0)
         memory = memory_to_decode(frame_size, nbytes)
-        if isinstance(subject, ImageItem):
-            memory += memory_for_photo(media.source)
-        job = Job("decoding it", function, nbytes, memory, answer=self._answer, cached=cached)
+        for_photo = memory_for_photo(media.source) if isinstance(subject, ImageItem) else 0
+        job = Job(
+            "decoding it",
+            function,
+            nbytes,
+            memory + for_photo,
+            answer=self._answer,
+            cached=cached,
+            keep_seconds=_KEEP_SECONDS if for_photo else 0,
+        )
         return await self.pool.run(job, self.zygote, place)
 
     def _answer(self, message: jobs.NewPixels | jobs.KnownFrames) -> bytes:

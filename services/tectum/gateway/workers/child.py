@@ -1,46 +1,84 @@
 """What a zygote and its workers run.
 
-A zygote loads what its jobs need once, and forks a worker for each socket that it is sent. So a
-worker starts in milliseconds and shares those pages, and killing one loses nothing.
+A zygote loads what its jobs need once, and forks a worker for each socket pair that it is sent. So
+a worker starts in milliseconds and shares those pages, and killing one loses nothing.
 """
 
 import importlib
+import mmap
 import os
 import pickle
 import resource
+import select
 import signal
 import socket
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import psutil
 
-from tectum.gateway.workers.job import CpuLimit, MemoryLimit, NeedsMemory, Outcome, Question
-from tectum.runtime.errors import as_request_error
+from tectum.gateway.workers.job import (
+    MAX_KEPT_BYTES,
+    CpuLimit,
+    MemoryLimit,
+    NeedsMemory,
+    Outcome,
+    Question,
+)
+from tectum.gateway.workers.kept_memory import KeptMemory
+from tectum.runtime.errors import Unavailable, as_request_error
 from tectum.runtime.host import release_freed_memory, settle_memory
+from tectum.runtime.shared_arrays import descriptor_of, map_received
 
 # The limit counts the stacks of the decoders' threads in full, though little of them is touched.
 _THREAD_STACK_BYTES = 96 * 2**20
 
 
 class PickleChannel:
-    """Pickles over a socket. Large bytes and arrays pass without a copy, and without the GIL."""
+    """Pickles over a socket. Large bytes and arrays pass without a copy, and without the GIL.
 
-    def __init__(self, connection: socket.socket) -> None:
+    With `side`, a shared array passes as its descriptor alone. That needs a socket of its own,
+    because a buffered read would discard it.
+    """
+
+    def __init__(self, connection: socket.socket, side: socket.socket | None = None) -> None:
         self._connection = connection
+        self._side = side
         self._reader = connection.makefile("rb")
 
     def send(self, value: Any) -> None:
         with self._connection.makefile("wb") as writer:
-            pickle.dump(value, writer, protocol=5)
+            pickle.dump(value, writer, protocol=5, buffer_callback=self._is_in_band)
 
     def receive(self) -> Any:
-        return pickle.load(self._reader)
+        return pickle.load(self._reader, buffers=self._shared_buffers())
+
+    def has_message_within(self, seconds: float) -> bool:
+        """Call it only when all that the peer has sent so far has been received."""
+        return bool(select.select([self._connection], [], [], seconds)[0])
 
     def close(self) -> None:
         self._reader.close()
         self._connection.close()
+        if self._side:
+            self._side.close()
+
+    def _is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        descriptor = descriptor_of(memoryview(buffer).obj)
+        if self._side is None or descriptor is None:
+            return True
+        socket.send_fds(self._side, [b"+"], [descriptor])
+        return False
+
+    def _shared_buffers(self) -> Iterator[mmap.mmap]:
+        while self._side:
+            # It was sent before the part of the pickle that refers to it, so this never waits.
+            descriptors = socket.recv_fds(self._side, 1, 1)[1]
+            if not descriptors:
+                raise Unavailable("the gateway has too many open files to take a worker's pixels")
+            yield map_received(descriptors[0])
 
 
 class _WorkerLink:
@@ -74,11 +112,13 @@ def run_zygote(descriptor: int) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The system then reaps the workers.
         channel.send("ready")
-        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        while descriptors := socket.recv_fds(control, 1, 2)[1]:
             if os.fork() == 0:
                 channel.close()
-                _run_worker(PickleChannel(socket.socket(fileno=descriptors[0])), preloaded)
-            os.close(descriptors[0])
+                sockets = [socket.socket(fileno=each) for each in descriptors]
+                _run_worker(PickleChannel(*sockets), preloaded)
+            for each in descriptors:
+                os.close(each)
     except (EOFError, ConnectionError):
         pass
     # The gateway has gone, however it died. This process leads the group that has its workers.
@@ -91,16 +131,27 @@ def _run_worker(channel: PickleChannel, preloaded: Any) -> NoReturn:
         # What libraries print about a bad file would break the log's format, or quote a client.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         channel.send(os.getpid())
+        kept = KeptMemory()
         while True:
-            channel.send(_run_job(channel, preloaded))
+            limit = channel.receive()
+            if limit.keep_seconds:
+                kept.start()
+            else:
+                kept.release()
+            _limit_memory(limit.nbytes - kept.nbytes)
+            channel.send(_run_job(channel, preloaded, limit))
             release_freed_memory()
+            is_too_much = kept.nbytes > MAX_KEPT_BYTES
+            if kept.is_keeping and (
+                is_too_much or not channel.has_message_within(limit.keep_seconds)
+            ):
+                kept.release()
+                release_freed_memory()
     finally:
         os._exit(1)  # To the gateway, every way for a worker to end looks the same.
 
 
-def _run_job(channel: PickleChannel, preloaded: Any) -> Outcome:
-    limit = channel.receive()
-    _limit_memory(limit.nbytes)
+def _run_job(channel: PickleChannel, preloaded: Any, limit: MemoryLimit) -> Outcome:
     try:
         function = channel.receive()
         return Outcome(function(_WorkerLink(channel, preloaded, limit)))

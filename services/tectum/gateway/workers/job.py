@@ -8,6 +8,8 @@ from tectum.runtime.errors import RequestError
 
 R = TypeVar("R")
 
+MAX_KEPT_BYTES = 64 * 2**20  # By one idle worker. It is a decoded photo of 16 megapixels.
+
 
 class NeedsMemory(MemoryError):
     """A job has found that its reservation is too small. It is run again with this many bytes."""
@@ -54,6 +56,8 @@ class Job(Generic[R]):
     # Asked just before the job starts, since another may have had the same result meanwhile.
     cached: Callable[[], R | None] = lambda: None
     cpu_limit: CpuLimit | None = None
+    # For so long afterwards, its worker may keep the decoded image's memory for another such job.
+    keep_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class MemoryLimit:
 
     nbytes: int
     can_grow: bool
+    keep_seconds: float = 0
 
 
 @dataclass(frozen=True)

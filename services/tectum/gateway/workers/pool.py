@@ -5,7 +5,8 @@ and calls that have the fewest running. One more worker is an express lane: it t
 job of the tenant that has the fewest, and sends it back to the queue if it turns out not to be
 short, or if a tenant with fewer jobs is waiting. So a small image never waits for a large one.
 
-A job that needs more memory gives up what it has before it queues for more.
+A job that needs more memory gives up what it has before it queues for more. What idle workers
+keep must fit in the memory that no job has reserved.
 """
 
 import asyncio
@@ -14,11 +15,11 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
-from tectum.gateway.workers.job import Job, MemoryLimit, NeedsMemory, Outcome
+from tectum.gateway.workers.job import MAX_KEPT_BYTES, Job, MemoryLimit, NeedsMemory, Outcome
 from tectum.gateway.workers.zygote import Worker, WorkerDied, Zygote, ZygoteDied
 from tectum.protocol.place import Place
 from tectum.runtime.errors import InvalidRequest, Unavailable
@@ -81,6 +82,7 @@ class WorkerPool:
         self._waiting: list[_QueuedJob] = []
         self._running: list[_QueuedJob] = []
         self._express: _QueuedJob | None = None
+        self._keeping: dict[Worker, Zygote] = {}  # Idle ones that may hold memory, oldest first.
         # Each running job has a thread that talks to its worker.
         self._threads = ThreadPoolExecutor(workers + 1, "worker")
 
@@ -100,7 +102,7 @@ class WorkerPool:
         zygotes_lost = 0
         while True:
             await zygote.wait_until_ready()
-            limit = MemoryLimit(queued.memory, can_grow=queued.memory < most)
+            limit = MemoryLimit(queued.memory, queued.memory < most, job.keep_seconds)
             try:
                 async with self._turn(queued):
                     cached = job.cached()
@@ -173,6 +175,8 @@ class WorkerPool:
 
     async def _run_once(self, queued: _QueuedJob, zygote: Zygote, limit: MemoryLimit) -> Any:
         worker = await self._take_worker(zygote)
+        self._keeping.pop(worker, None)
+        self._end_workers_that_keep_too_much()
         clock = _JobClock(worker)
         talk = self._threads.submit(worker.run, queued.job, limit, self._note_progress)
         ended = asyncio.wrap_future(talk)
@@ -191,6 +195,8 @@ class WorkerPool:
             is_sound = outcome and isinstance(outcome.error, InvalidRequest | None)
             if is_sound and not worker.is_demoted:
                 zygote.idle.append(worker)
+                if limit.keep_seconds:
+                    self._keeping[worker] = zygote
             else:
                 worker.kill()
                 ended.cancel()
@@ -198,6 +204,15 @@ class WorkerPool:
         if outcome.error:
             raise outcome.error from RuntimeError(outcome.traceback) if outcome.traceback else None
         return outcome.result
+
+    def _end_workers_that_keep_too_much(self) -> None:
+        unreserved = self._memory + SMALL_JOB_BYTES - self.reserved_bytes
+        while len(self._keeping) * MAX_KEPT_BYTES > unreserved:
+            worker = next(iter(self._keeping))
+            with suppress(ValueError):  # Another job has just taken it.
+                self._keeping.pop(worker).idle.remove(worker)
+                worker.kill()
+                worker.close()
 
     async def _take_worker(self, zygote: Zygote) -> Worker:
         taking = self._threads.submit(zygote.take_worker)

@@ -123,10 +123,11 @@ class Zygote:
         assert control is not None
         assert process is not None
         ours, theirs = socket.socketpair()
-        channel = PickleChannel(ours)
+        our_side, their_side = socket.socketpair()
+        channel = PickleChannel(ours, our_side)
         try:
-            with theirs:
-                socket.send_fds(control, [b"+"], [theirs.fileno()])
+            with theirs, their_side:
+                socket.send_fds(control, [b"+"], [theirs.fileno(), their_side.fileno()])
             return Worker(channel)
         except (*_PEER_DIED, OSError, psutil.NoSuchProcess):
             channel.close()
