@@ -55,6 +55,7 @@ struct Resize {
 // A register of each instruction set. With a wider vector than it has, GCC falls back on scalars.
 using Sums4 = int32_t __attribute__((vector_size(16)));
 using Sums8 = int32_t __attribute__((vector_size(32)));
+using Sums16 = int32_t __attribute__((vector_size(64)));
 
 // As many pixels of one output as `Sum` has numbers. `input(n)` is where those of input n begin.
 template <typename Sum, typename Input>
@@ -203,8 +204,11 @@ void run(const Resize& resize) {
 }
 
 #if defined(__x86_64__)
-// Everything that it calls is inlined, and so is compiled for AVX2 too.
+// Everything that it calls is inlined, and so is compiled for the instruction set too.
 [[gnu::target("avx2"), gnu::flatten]] void run_avx2(const Resize& resize) { run<Sums8>(resize); }
+[[gnu::target("avx512f,avx512bw,avx512vl"), gnu::flatten]] void run_avx512(const Resize& resize) {
+  run<Sums16>(resize);
+}
 #endif
 
 Filter checked_filter(const FilterTable& table, size_t inputs, size_t outputs) {
@@ -254,6 +258,9 @@ void resize_into(Array<uint8_t, -1, -1, 3> target, nb::capsule source, size_t so
                       down_first};
   nb::gil_scoped_release released;
 #if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    return run_avx512(resize);
+  }
   if (__builtin_cpu_supports("avx2")) return run_avx2(resize);
 #endif
   run<Sums4>(resize);

@@ -31,7 +31,7 @@ def share(mebibytes, link):
 
 
 def fill_image(nbytes, link):
-    resize([Image.new("RGB", (1024, nbytes // 4096), "red")], (1, 1), Image.Resampling.NEAREST)
+    resize([Image.new("RGB", (1024, nbytes // 4096), "red")], (1, 1), Image.Resampling.BILINEAR)
     return os.getpid()
 
 

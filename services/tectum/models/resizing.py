@@ -17,6 +17,7 @@ import PIL.Image
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
+from tectum.runtime.pillow_memory import allocate_in_one_piece, sparing_kept_image
 from tectum.runtime.shared_arrays import is_worth_sharing, shared_array
 
 Rgb = NDArray[np.uint8]
@@ -28,8 +29,7 @@ _PROBE_SIZES = ((13, 10), (13, 9), (19, 15), (19, 17))
 _BAND_LINES = 128  # Few enough to stay in the processor's cache until they are copied.
 _CACHED_FILTERS = 8  # A video's frames share theirs.
 
-# Pillow can lend an image's memory only if it is in one piece.
-PIL.Image.core.set_block_size(2**30)  # type: ignore[attr-defined]
+allocate_in_one_piece()
 
 
 def resize(images: Sequence[Image], size: tuple[int, int], resample: Resampling) -> Rgb:
@@ -56,6 +56,7 @@ def resized_image(image: Image, size: tuple[int, int], resample: Resampling) -> 
 
 
 @functools.cache
+@sparing_kept_image()
 def is_native(resample: Resampling) -> bool:
     """Whether our C++ is built, and agrees with the installed Pillow."""
     if resample not in _KERNELS or not find_spec("tectum.models._resize"):

@@ -55,6 +55,11 @@ def keep_freed_memory() -> None:
     _set_malloc_thresholds(mmap=32 * 2**20, trim=128 * 2**20)
 
 
+def keep_freed_files() -> None:
+    """Leave the few copies of a photo's file on glibc's heap, until `release_freed_memory`."""
+    _set_malloc_thresholds(mmap=16 * 2**20, trim=32 * 2**20)
+
+
 def map_large_buffers() -> None:
     """Let a large buffer grow without being copied, and go back to the system when it is freed.
 

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageCms
 
 from tectum.runtime.colour import HLG, PQ, ColourSpace
+from tectum.runtime.pillow_memory import sparing_kept_image
 
 MAX_PROFILE_BYTES = 2**24
 
@@ -61,6 +62,7 @@ def _hdr_space(data: bytes) -> ColourSpace | None:
     return None
 
 
+@sparing_kept_image()
 def _is_srgb(profile: ImageCms.ImageCmsProfile, mode: str) -> bool:
     """The name does not settle it: linear profiles have names such as "sRGB-elle-V4-g10"."""
     if not (profile.profile.profile_description or "").startswith("sRGB"):

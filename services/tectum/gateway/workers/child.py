@@ -29,7 +29,7 @@ from tectum.gateway.workers.job import (
 )
 from tectum.gateway.workers.kept_memory import KeptMemory
 from tectum.runtime.errors import Unavailable, as_request_error
-from tectum.runtime.host import release_freed_memory, settle_memory
+from tectum.runtime.host import settle_memory
 from tectum.runtime.shared_arrays import descriptor_of, map_received
 
 # The limit counts the stacks of the decoders' threads in full, though little of them is touched.
@@ -136,17 +136,13 @@ def _run_worker(channel: PickleChannel, preloaded: Any) -> NoReturn:
             limit = channel.receive()
             if limit.keep_seconds:
                 kept.start()
-            else:
+            elif kept.is_keeping:
                 kept.release()
             _limit_memory(limit.nbytes - kept.nbytes)
             channel.send(_run_job(channel, preloaded, limit))
-            release_freed_memory()
-            is_too_much = kept.nbytes > MAX_KEPT_BYTES
-            if kept.is_keeping and (
-                is_too_much or not channel.has_message_within(limit.keep_seconds)
-            ):
+            may_keep = kept.is_keeping and kept.nbytes <= MAX_KEPT_BYTES
+            if not (may_keep and channel.has_message_within(limit.keep_seconds)):
                 kept.release()
-                release_freed_memory()
     finally:
         os._exit(1)  # To the gateway, every way for a worker to end looks the same.
 

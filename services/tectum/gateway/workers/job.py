@@ -8,7 +8,7 @@ from tectum.runtime.errors import RequestError
 
 R = TypeVar("R")
 
-MAX_KEPT_BYTES = 64 * 2**20  # By one idle worker. It is a decoded photo of 16 megapixels.
+MAX_KEPT_BYTES = 80 * 2**20  # By one idle worker. A photo of 12 megapixels decodes to 47 MiB.
 
 
 class NeedsMemory(MemoryError):

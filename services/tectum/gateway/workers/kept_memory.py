@@ -1,13 +1,16 @@
 """Lets a worker decode a photo into the memory that its last photo took.
 
 Faulting in fresh pages costs half as much as decoding into them, and in a virtual machine it can
-cost several times more. Pillow can keep a freed image's memory for the next image.
+cost several times more. Pillow can keep a freed image's memory for the next image,
+and glibc that of the file.
 """
 
 import sys
 
 import psutil
-from PIL import Image
+
+from tectum.runtime.host import keep_freed_files, release_freed_memory
+from tectum.runtime.pillow_memory import keep_freed_image
 
 
 class KeptMemory:
@@ -18,11 +21,13 @@ class KeptMemory:
     def start(self) -> None:
         if not self.is_keeping:
             self.is_keeping, self._bytes_at_start = True, _data_bytes()
-            Image.core.set_blocks_max(1)  # type: ignore[attr-defined]
+            keep_freed_image(True)
+            keep_freed_files()
 
     def release(self) -> None:
         self.is_keeping = False
-        Image.core.set_blocks_max(0)  # type: ignore[attr-defined]
+        keep_freed_image(False)
+        release_freed_memory()
 
     @property
     def nbytes(self) -> int:
