@@ -15,6 +15,10 @@ def picture(seed, size=(96, 64)):
 
 
 def encode(image, format="PNG", **options):
+    if format == "HEIF":  # Tectum imports this library only when it meets such a file.
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
     file = io.BytesIO()
     image.save(file, format, **options)
     return file.getvalue()
