@@ -140,6 +140,12 @@ def test_a_shared_array_counts_against_the_reservation(zygote):
         asyncio.run(Jobs(zygote).run(share, most_memory=SMALL_JOB_BYTES))
 
 
+@pytest.fixture
+def no_job_is_long(monkeypatch):
+    """Page faults can be slow enough to make a job long, and its worker is then not used again."""
+    monkeypatch.setattr("tectum.gateway.workers.pool._SHORT_JOB_SECONDS", 600)
+
+
 def after_image(jobs, nbytes, **fields):
     """The worker that has filled an image of so many bytes."""
     return psutil.Process(asyncio.run(jobs.run(partial(worker_jobs.fill_image, nbytes), **fields)))
@@ -149,6 +155,7 @@ def page_faults(process):
     return int(Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[7])
 
 
+@pytest.mark.usefixtures("no_job_is_long")
 def test_a_second_image_takes_the_memory_of_the_first(zygote):
     jobs = Jobs(zygote)
     worker = after_image(jobs, PHOTO_BYTES, keep_seconds=600)
@@ -160,6 +167,7 @@ def test_a_second_image_takes_the_memory_of_the_first(zygote):
 @pytest.mark.parametrize(
     ("nbytes", "keep_seconds"), [(PHOTO_BYTES, 0), (PHOTO_BYTES, 0.1), (2 * MAX_KEPT_BYTES, 600)]
 )
+@pytest.mark.usefixtures("no_job_is_long")
 def test_a_worker_keeps_neither_too_much_memory_nor_for_too_long(zygote, nbytes, keep_seconds):
     worker = after_image(Jobs(zygote), 4096)
     at_rest = worker.memory_info().rss
