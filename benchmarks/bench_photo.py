@@ -26,7 +26,7 @@ from tectum.models.resizing import is_native
 from tests.support import tiny_families
 from tests.support.released import RELEASED, install
 
-ROUNDS = 5
+ROUNDS = 15
 MAX_PIXELS = 12845056
 # The system forgets the processor time of a child that it reaps itself, as it does the workers. In
 # both servers, this has their parent wait for them instead.
