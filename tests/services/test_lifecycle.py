@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
@@ -10,6 +11,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from tectum import Client, RequestError, Unavailable
 from tectum.runtime.addresses import free_ports
 from tectum.v1.inference_pb2 import GenerateRequest
 from tests.support.media import image_part, picture, user
@@ -114,6 +116,28 @@ def test_sigterm_makes_it_unready_at_once_and_lets_a_running_stream_finish(tiny_
             eventually(lambda: server.status_of("/readyz") is None)
         assert list(call)[-1].usage.completion_tokens == 4000
         assert server.process.wait(60) == 0
+
+
+def test_a_call_that_crosses_the_gateways_last_word_is_sent_again_not_cancelled(tiny_llama):
+    """With no other gateway to take it, it then finds that the server has gone."""
+
+    def first_error(client):
+        try:
+            while True:
+                answered.append(client.models())
+        except RequestError as error:
+            return error
+
+    answered = []
+    with (
+        serving(tiny_llama) as server,
+        Client(server.address) as client,
+        ThreadPoolExecutor(32) as threads,
+    ):
+        errors = threads.map(first_error, [client] * 32)
+        eventually(lambda: len(answered) > 64)
+        server.process.terminate()
+        assert {type(error) for error in errors} == {Unavailable}
 
 
 def test_a_service_is_healthy_but_unavailable_while_it_loads(tiny_llama, tmp_path):
