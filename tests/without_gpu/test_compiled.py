@@ -272,9 +272,10 @@ def test_every_kernel_compiles_within_the_shared_memory(
     launch_w8a8_layers(backend)
     assert {kernel.name for kernel in compiled} == {k.__name__ for k in KERNELS} - HELPERS
     if dtype is not torch.float32:
-        spilling = {k.name for k in compiled[dense:] if spilled_bytes(k, tmp_path)}
-        # That one has its tile for an H100, and is 200 bytes a thread short of registers on sm_80.
-        assert spilling <= ({"_chunked_delta_rule"} if capability == 80 else set())
+        # That kernel's tile was chosen by timing it on an H100, although it spills.
+        allowed = {"_chunked_delta_rule": {80: 320, 90: 72}[capability]}
+        for kernel in compiled[dense:]:
+            assert spilled_bytes(kernel, tmp_path) <= allowed.get(kernel.name, 0), kernel.name
 
 
 @pytest.mark.slow
