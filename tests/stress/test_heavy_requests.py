@@ -145,7 +145,7 @@ def test_a_photo_that_the_tower_cannot_finish_in_time_is_scaled_and_the_response
 
 
 def test_a_worker_is_killed_when_its_client_leaves(server, gateway):
-    parts = [{"video": {"data": inputs.panning_video(800)}}]
+    parts = [{"video": {"data": inputs.panning_video(800, (1280, 720))}}]
     call = server.stub.Generate(GenerateRequest(messages=[{"role": "user", "parts": parts}]))
     (worker,) = eventually(lambda: [w for w in workers_of(gateway) if w.nice() > gateway.nice()])
     worker.suspend()
