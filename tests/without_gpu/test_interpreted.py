@@ -79,7 +79,8 @@ def test_the_gpu_targets_fail_when_there_is_no_gpu(target, arguments):
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode != 0
     # The benchmark's first part does not keep the second from running.
-    assert result.stderr.count("torch finds no GPU") == (2 if arguments else 1)
+    complaints = re.findall("torch finds no GPU$", result.stderr, re.M)
+    assert len(complaints) == (2 if arguments else 1)
 
 
 def test_asking_for_a_gpu_that_is_not_there_fails_at_start_up(tiny_llama):
