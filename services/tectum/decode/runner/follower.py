@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import StartupError
+from tectum.runtime.host import settle_memory
 from tectum.runtime.logs import configure_logging
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ def follow(rank: int, messages: Messages) -> NoReturn:
 
     ranks = Ranks(rank, settings.tensor_parallel_size)
     executor = load_rank(model, settings, ranks, rendezvous_file).executor
+    settle_memory()
     with torch.inference_mode():
         while True:
             method, *arguments = messages.get()

@@ -83,9 +83,6 @@ def load_rank(
     if device.type == "cuda":
         logger.info("compiling kernels and capturing CUDA graphs")
         warm_up(executor, config.limits)
-    # A full collection would otherwise walk all of torch's objects, and hold up every stream.
-    gc.collect()
-    gc.freeze()
     return LoadedRank(identity, config, executor)
 
 
