@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tectum.decode.runner.device_tables import DeviceBlockTables, TableUpdate
 from tectum.decode.runner.kv_tensors import KvTensors
+from tectum.decode.runner.static_rows import StaticRows
 from tectum.models.layers.batch import DecoderBatch, WindowBatch
 from tectum.models.layers.decoder import Decoder
 from tectum_kernels import KEY_ALIGNMENT, NO_ADAPTER, NO_STATE, LoraBatch, PagedBatch, StateBatch
@@ -42,8 +43,7 @@ class DecodeGraphs:
         self._padding = np.zeros((_POSITIONS + spec.position_axes, rows), np.int32)
         self._padding[_SLOTS], self._padding[_ADAPTER_IDS] = PAD_SLOT_ID, NO_ADAPTER
         self._integers = torch.zeros(self._padding.shape, dtype=torch.int32, device=device)
-        self._hidden_states = torch.zeros(rows, spec.hidden_size, device=device)
-        self._row_inputs = static_row_inputs(decoder, rows)
+        self._rows = StaticRows(decoder, kv_cache, rows)
         self._query_start_loc = torch.arange(rows + 1, dtype=torch.int32, device=device)
         self._page_table = torch.zeros(rows, max_blocks, dtype=torch.int32, device=device)
         self._state_sources, self._state_targets = torch.zeros(
@@ -90,7 +90,7 @@ class DecodeGraphs:
         if not self._decoder.backend.is_asynchronous:
             self._start_step(size, tables.width)
         self._run(rows, size, has_adapters=batch.adapters is not None)
-        return self._hidden_states[:rows]
+        return self._rows.hidden_states[:rows]
 
     def capture(self, size: int, *, has_adapters: bool) -> None:
         """On padding alone, so that no request has to wait for it."""
@@ -115,23 +115,18 @@ class DecodeGraphs:
         """What comes before the layers. It is torch's work, which only a CUDA graph can hold."""
         batch, seats = self._batch(size), self._integers[_SEATS, :size]
         self._page_table[:size, :width] = self._tables.pages[:, :width].index_select(0, seats)
-        embedded = self._decoder.embed(batch)
-        self._hidden_states[:size] = embedded
-        row_inputs = self._decoder.row_inputs(batch, embedded)
-        for static, values in zip(self._row_inputs, row_inputs, strict=True):
-            static[:size] = values
+        self._rows.fill(batch)
 
     def _step(self, size: int, *, has_adapters: bool) -> Callable[[], None]:
         batch = self._batch(size)
         if has_adapters:
             batch = replace(batch, adapters=LoraBatch(self._integers[_ADAPTER_IDS, :size]))
-        hidden_states = self._hidden_states[:size]
-        row_inputs = [static[:size] for static in self._row_inputs]
+        run_layers = self._rows.layers_for(batch)
 
         def step() -> None:
             if self._decoder.backend.is_asynchronous:
                 self._start_step(size, self._page_table.shape[1])
-            self._decoder.run_layers(hidden_states, batch, row_inputs, self._kv_cache.layers)
+            run_layers()
 
         return step
 
@@ -171,12 +166,3 @@ def can_capture_adapters(decoder: Decoder, batch: DecoderBatch) -> bool:
     in_batch = {adapter_id for adapter_id, _ in batch.adapters.rows or ()}
     of_experts = (decoder.adapter_ids[name] for name in decoder.expert_adapters)
     return bool(decoder.backend.piecewise_sizes) and in_batch.isdisjoint(of_experts)
-
-
-def static_row_inputs(decoder: Decoder, rows: int) -> list[Tensor]:
-    """Buffers for `Decoder.row_inputs`. Those of one token show how many there are and how wide."""
-    zero = torch.zeros(1, dtype=torch.int32, device=decoder.backend.device)
-    positions = zero.repeat(decoder.spec.position_axes, 1)
-    batch = DecoderBatch(zero, positions, (), zero, PagedBatch(zero, zero, zero))
-    of_one = decoder.row_inputs(batch, decoder.embed(batch))
-    return [like.new_zeros(rows, like.shape[1]) for like in of_one]

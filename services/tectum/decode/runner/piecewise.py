@@ -11,13 +11,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tectum.decode.runner.graphs import (
-    PAD_SLOT_ID,
-    can_capture_adapters,
-    sizes_up_to,
-    static_row_inputs,
-)
+from tectum.decode.runner.graphs import PAD_SLOT_ID, can_capture_adapters, sizes_up_to
 from tectum.decode.runner.kv_tensors import KvTensors
+from tectum.decode.runner.static_rows import StaticRows
 from tectum.models.layers.batch import DecoderBatch, Mixer, WindowBatch
 from tectum.models.layers.decoder import Decoder
 from tectum_kernels import NO_ADAPTER, LoraBatch, PagedBatch
@@ -27,15 +23,13 @@ class PiecewiseGraphs:
     def __init__(self, decoder: Decoder, kv_cache: KvTensors, max_tokens: int) -> None:
         self.capture_sizes = sizes_up_to(decoder.backend.piecewise_sizes, max_tokens)
         self._decoder = decoder
-        self._kv_cache = kv_cache
         self._dtype = decoder.backend.dtype
         self._graphs: dict[tuple[int, bool], Callable[[], None]] = {}
         self._batch: DecoderBatch | None = None  # The one that is being replayed.
 
         rows = self._max_rows = max(self.capture_sizes, default=0)
         device = decoder.backend.device
-        self._hidden_states = torch.zeros(rows, decoder.spec.hidden_size, device=device)
-        self._row_inputs = static_row_inputs(decoder, rows)
+        self._rows = StaticRows(decoder, kv_cache, rows)
         self._adapter_ids = torch.zeros(rows, dtype=torch.int32, device=device)
         # The slot mapping, and then those of the sliding layers.
         self._slots = self._adapter_ids.new_zeros(1 + kv_cache.sliding_blocks, rows)
@@ -55,11 +49,7 @@ class PiecewiseGraphs:
     def replay(self, batch: DecoderBatch) -> Tensor:
         """The hidden states of a batch that is on the device. The next call overwrites them."""
         rows = len(batch.slot_mapping)
-        embedded = self._decoder.embed(batch)
-        self._hidden_states[:rows] = embedded
-        row_inputs = self._decoder.row_inputs(batch, embedded)
-        for static, values in zip(self._row_inputs, row_inputs, strict=True):
-            static[:rows] = values
+        self._rows.fill(batch)
         self._slots[0, :rows] = batch.slot_mapping
         if batch.window:
             self._slots[1:, :rows] = batch.window.slot_mappings
@@ -71,14 +61,14 @@ class PiecewiseGraphs:
             self._run(rows, size, has_adapters=batch.adapters is not None)
         finally:
             self._batch = None
-        return self._hidden_states[:rows]
+        return self._rows.hidden_states[:rows]
 
     def capture(self, size: int, *, has_adapters: bool) -> None:
         """On padding alone, so that no request has to wait for it."""
         self._run(0, size, has_adapters=has_adapters)
 
     def _run(self, rows: int, size: int, *, has_adapters: bool) -> None:
-        self._hidden_states[rows:size].zero_()
+        self._rows.hidden_states[rows:size].zero_()
         self._slots[:, rows:size].fill_(PAD_SLOT_ID)
         if has_adapters:
             self._adapter_ids[rows:size].fill_(NO_ADAPTER)
@@ -103,11 +93,7 @@ class PiecewiseGraphs:
             window=WindowBatch(slots[1:], slots[1:], unread),
             between_pieces=self._between_pieces,
         )
-        hidden_states = self._hidden_states[:size]
-        row_inputs = [static[:size] for static in self._row_inputs]
-        return lambda: self._decoder.run_layers(
-            hidden_states, batch, row_inputs, self._kv_cache.layers
-        )
+        return self._rows.layers_for(batch)
 
     def _between_pieces(self, mixer: Mixer, width: int, inputs: Sequence[Tensor]) -> Tensor:
         size = len(inputs[0])
@@ -128,6 +114,6 @@ class PiecewiseGraphs:
 
     def _handover(self, number: int, width: int) -> Tensor:
         if (number, width) not in self._handovers:
-            buffer = self._hidden_states.new_zeros(self._max_rows, width, dtype=self._dtype)
+            buffer = self._rows.hidden_states.new_zeros(self._max_rows, width, dtype=self._dtype)
             self._handovers[number, width] = buffer
         return self._handovers[number, width]
