@@ -56,6 +56,12 @@ class AnySizeTower(Tower, Protocol):
         """Times a little work. The result estimates the seconds for a unit of so many rows."""
 
 
+def encode_at_once(tower: AnySizeTower, units: Sequence[Pixels]) -> Sequence[Tensor]:
+    """`Tower.encode`, by way of `encode_in_steps`."""
+    (rows,) = (rows for rows in tower.encode_in_steps(units) if rows is not None)
+    return rows.split_with_sizes([tower.rows_for(u.rgb.shape[:3], u.layout) or 0 for u in units])
+
+
 @dataclass(frozen=True)
 class BlockLayout:
     """The names of a block's parts, and how they differ from CLIP's."""

@@ -14,7 +14,13 @@ from tectum.models.layers.norm import Norm
 from tectum.models.layers.padding import PaddedMlp, tower_mlp
 from tectum.models.layers.patches import by_squares, gather_patches, joined, patch_grid, upload
 from tectum.models.layers.sandwich import USUAL_NAMES
-from tectum.models.layers.vision import PixelShape, TowerBlock, average_pooled, grid_rotary
+from tectum.models.layers.vision import (
+    PixelShape,
+    TowerBlock,
+    average_pooled,
+    encode_at_once,
+    grid_rotary,
+)
 from tectum.models.loading.loader import ALL, Loader, OutputShard
 from tectum.protocol.plan import Pixels
 from tectum_kernels import Activation
@@ -154,9 +160,7 @@ class Gemma4Tower:
         return rows if rows <= self.largest_unit_rows else None
 
     def encode(self, units: Sequence[Pixels]) -> Sequence[Tensor]:
-        (rows,) = (rows for rows in self.encode_in_steps(units) if rows is not None)
-        token_pixels = self._spec.token_size**2
-        return rows.split_with_sizes([unit.rgb[0, ..., 0].size // token_pixels for unit in units])
+        return encode_at_once(self, units)
 
     def measure_speed(self) -> Callable[[int], float]:
         per_patch, per_pair = self._blocks[0].measure_speed()

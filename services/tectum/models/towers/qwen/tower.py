@@ -20,6 +20,7 @@ from tectum.models.layers.vision import (
     BlockLayout,
     PixelShape,
     VisionBlock,
+    encode_at_once,
     grid_rotary,
     patch_embedding,
 )
@@ -113,9 +114,7 @@ class QwenVlTower:
         return height * width // side**2
 
     def encode(self, units: Sequence[Pixels]) -> Sequence[Tensor]:
-        (rows,) = (rows for rows in self.encode_in_steps(units) if rows is not None)
-        token_pixels = self._spec.token_size**2
-        return rows.split_with_sizes([unit.rgb[0, ..., 0].size // token_pixels for unit in units])
+        return encode_at_once(self, units)
 
     def measure_speed(self) -> Callable[[int], float]:
         spec = self._spec
