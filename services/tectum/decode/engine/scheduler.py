@@ -18,7 +18,7 @@ from tectum.decode.engine.request import CrossTable, Request, RequestStatus, Seq
 from tectum.decode.engine.step import Chunk, CrossChunk, SchedulingBudget, Step, Work
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.limits import DecodeLimits
-from tectum.runtime.arithmetic import ceil_div
+from tectum.runtime.arithmetic import round_up
 
 _order = attrgetter("order")
 # Looking an enum's member up is slow enough to show when hundreds of requests are decoding.
@@ -254,7 +254,7 @@ class Scheduler:
             chunks.append(chunk)
             is_alone = len(request.sequences) == 1 and not request.beam_search
             if is_alone and (recurrent is None or owns_state):
-                chunk.room = ceil_div(end, self._limits.block_size) * self._limits.block_size
+                chunk.room = round_up(end, self._limits.block_size)
                 self._decodes[request] = chunk
         budget.spend(adapter, len(chunks), len(chunks))
         return chunks

@@ -8,7 +8,7 @@ import torch
 from tectum.models.layers.ranks import ALONE, Ranks
 from tectum.models.spec import DecoderSpec
 from tectum.protocol.limits import DecodeLimits
-from tectum.runtime.arithmetic import ceil_div
+from tectum.runtime.arithmetic import ceil_div, round_up
 from tectum_kernels import Backend
 
 # A block is padded so as to waste least on a sequence of this many windows.
@@ -62,7 +62,7 @@ class KvLayout:
         # A layer cannot be split between blocks. Room for one more may save more than it wastes.
         sizes = (max(full, sliding), ceil_div(max(full, sliding), sliding) * sliding)
         return min(
-            (ceil_div(size, multiple) * multiple for size in sizes),
+            (round_up(size, multiple) for size in sizes),
             key=lambda size: size * (_USUAL_WINDOWS + self._sliding_blocks_of(size)),
         )
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from tectum.models.layers.linear import Linear
 from tectum.models.layers.mlp import Mlp
 from tectum.models.loading.loader import Loader
-from tectum.runtime.arithmetic import ceil_div
+from tectum.runtime.arithmetic import round_up
 from tectum_kernels import Activation, Backend
 
 _LEAST_MULTIPLE = 16
@@ -23,7 +23,7 @@ _PADDED_MULTIPLE = 64  # 128 bytes, which is a line of a GPU's cache.
 def padded_width(width: int, backend: Backend) -> int:
     if not backend.is_asynchronous or width % _LEAST_MULTIPLE == 0:
         return width
-    return ceil_div(width, _PADDED_MULTIPLE) * _PADDED_MULTIPLE
+    return round_up(width, _PADDED_MULTIPLE)
 
 
 def padded_linear(backend: Backend, weight: Tensor, bias: Tensor | None) -> Linear:

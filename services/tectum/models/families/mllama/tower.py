@@ -22,7 +22,7 @@ from tectum.models.layers.patches import (
 from tectum.models.layers.vision import BlockLayout, PixelShape, VisionBlock, patch_embedding
 from tectum.models.loading.loader import Loader
 from tectum.protocol.plan import Pixels
-from tectum.runtime.arithmetic import ceil_div
+from tectum.runtime.arithmetic import round_up
 
 _LOCAL = BlockLayout(
     norms=("input_layernorm", "post_attention_layernorm"),
@@ -97,7 +97,7 @@ class MllamaTower:
         grids = upload(np.array([spec.grids.index(grid) for grid in tile_grids]), backend)
         tile_counts = np.array([down * across for down, across in tile_grids])
         is_filled = np.arange(spec.tile_slots) < tile_counts[:, None]
-        slot_rows = ceil_div(spec.tile_rows, _ROW_MULTIPLE) * _ROW_MULTIPLE
+        slot_rows = round_up(spec.tile_rows, _ROW_MULTIPLE)
         order, visible, kept = (
             upload(indices, backend) for indices in self._real_rows_first(is_filled, slot_rows)
         )

@@ -24,7 +24,7 @@ from tectum.models.planner import (
 from tectum.models.resizing import resize
 from tectum.models.towers.qwen.spec import MAX_FRAME_PIXELS, PixelRange, QwenVlSpec
 from tectum.protocol.plan import Pixels, Plan, Span
-from tectum.runtime.arithmetic import ceil_div
+from tectum.runtime.arithmetic import ceil_div, round_up
 
 _START, _END = "<|vision_start|>", "<|vision_end|>"
 _IMAGE, _VIDEO = "<|image_pad|>", "<|video_pad|>"
@@ -127,7 +127,7 @@ class QwenVlPlanner(VideoPlanner[QwenVlOptions]):
         side = self._spec.token_size
         frames = 1
         if self._spec.traits.clip_budget:
-            frames = ceil_div(clip.count, self.frames_per_unit) * self.frames_per_unit
+            frames = round_up(clip.count, self.frames_per_unit)
             if min(size) < side:
                 size = (int(size[0] * (side / min(size))), int(size[1] * (side / min(size))))
         return self._shape(size, _pixel_range(self._spec.video_pixels, options, frames), frames)
