@@ -104,7 +104,6 @@ class WindowTable:
 class SequenceInput:
     """The next rows of one sequence: a chunk of a prefill, or the one row of a decode."""
 
-    request_id: int
     start: int  # The rows before this one are in the KV cache already.
     token_ids: tuple[int, ...]
     positions: tuple[tuple[int, ...], ...]  # [axes, rows]

@@ -27,7 +27,6 @@ def runner_input(request: Request, chunk: Chunk | CrossChunk) -> RunnerInput:
     pooling = request.sampling.pooling
     wanted = _wanted_rows(request, chunk) if request.wanted_rows else None
     return SequenceInput(
-        request_id=request.id,
         start=chunk.start,
         token_ids=request.token_ids(sequence, chunk.start, chunk.end),
         positions=request.positions(chunk.start, chunk.end),

@@ -103,11 +103,10 @@ def _dummy_step(
         table = (0,) * ceil_div(rows, layout.block_size)
         inputs.append(CrossKeysInput(unit, bytearray(unit.nbytes), table, adapter))
         cross_keys = (CrossKeys(CrossSpan(0, OPEN_END, rows, unit), table),)
-    for number, length in enumerate(lengths):
+    for length in lengths:
         pages = ceil_div(length, layout.block_size)
         inputs.append(
             SequenceInput(
-                request_id=number,
                 start=0,
                 token_ids=(0,) * length,
                 positions=(tuple(range(length)),) * spec.position_axes,
