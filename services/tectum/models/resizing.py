@@ -65,10 +65,7 @@ def is_native(resample: Resampling) -> bool:
     probe = PIL.Image.frombytes("RGB", (_PROBE_SIDE, _PROBE_SIDE), noise)
     for width, height in _PROBE_SIZES:
         ours = np.empty((height, width, 3), np.uint8)
-        try:
-            _line_writer(probe, (width, height), resample)(ours, 0)
-        except TypeError:  # It was built from older source, and takes other arguments.
-            return False
+        _line_writer(probe, (width, height), resample)(ours, 0)
         if ours.tobytes() != probe.resize((width, height), resample).tobytes():
             return False
     return True
