@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -137,7 +136,7 @@ def plan_from_wire(message: decode_pb2.Plan, vocab_size: int, axes: int, row_byt
 
 def sampling_to_wire(sampling: Sampling) -> decode_pb2.EngineSampling:
     # Not `asdict`, which makes a deep copy of every value.
-    fields = dict(zip(_SAMPLING_FIELDS, attrgetter(*_SAMPLING_FIELDS)(sampling), strict=True))
+    fields = {name: getattr(sampling, name) for name in _SAMPLING_FIELDS}
     if sampling.pooling:
         fields["pooling"] = dataclasses.asdict(sampling.pooling)
     return decode_pb2.EngineSampling(**fields)
