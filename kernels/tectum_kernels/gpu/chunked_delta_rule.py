@@ -17,7 +17,7 @@ from tectum_kernels.gpu.delta_rule import softplus
 from tectum_kernels.gpu.states import BATCH_ARGUMENTS, state_arguments, state_places
 from tectum_kernels.recurrent import DeltaRuleWeights, StateBatch, StatePages
 
-# Rows, value features and warps. Longer chunks spill registers, and one of those that were tried on
+# Rows, value features and warps. Longer chunks spill more registers, and one that was tried on
 # an H100 under Triton 3.6 ended in an illegal address.
 _TILE = (16, 32, 4)
 _MAX_KEY_SIZE = 128  # Wider keys would not fit in registers.
