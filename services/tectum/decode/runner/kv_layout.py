@@ -60,7 +60,7 @@ class KvLayout:
         # A page is numbered by its place in the pool, so a block is whole pages of either kind.
         multiple = lcm(page, self.heads_and_page_elements(self._sliding_spec)[1])
         # A layer cannot be split between blocks. Room for one more may save more than it wastes.
-        sizes = (max(full, sliding), ceil_div(max(full, sliding), sliding) * sliding)
+        sizes = (max(full, sliding), round_up(max(full, sliding), sliding))
         return min(
             (round_up(size, multiple) for size in sizes),
             key=lambda size: size * (_USUAL_WINDOWS + self._sliding_blocks_of(size)),
@@ -92,7 +92,7 @@ class KvLayout:
         if recurrent is None:
             return 0, 0
         conv, delta = recurrent.conv_floats(ranks), recurrent.delta_floats(ranks)
-        return ceil_div(conv, 16) * 16, ceil_div(delta, 16) * 16  # As `StatePages` requires.
+        return round_up(conv, 16), round_up(delta, 16)  # As `StatePages` requires.
 
     @property
     def spare_blocks(self) -> int:
