@@ -403,6 +403,8 @@ class Media(_message.Message):
     MAX_PIXELS_FIELD_NUMBER: _builtins.int
     FPS_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
     url: _builtins.str
     """A data:, http(s):// or file:// URL, or one that Upload returned."""
     data: _builtins.bytes
@@ -416,6 +418,9 @@ class Media(_message.Message):
     """The rate at which to sample a video."""
     pages: _builtins.str
     """The pages to use of a document, counted from 1, such as "1-3,7,10-". By default, all."""
+    start: _builtins.float
+    """The part to use of a video, in seconds from its beginning. By default, all."""
+    end: _builtins.float
     @_builtins.property
     def pixels(self) -> Global___RgbImage: ...
     @_builtins.property
@@ -434,25 +439,35 @@ class Media(_message.Message):
         max_pixels: _builtins.int | None = ...,
         fps: _builtins.float | None = ...,
         pages: _builtins.str = ...,
+        start: _builtins.float | None = ...,
+        end: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "data", b"data", "fps", b"fps", "frames", b"frames", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "pixels", b"pixels", "source", b"source", "url", b"url"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_fps", b"_fps", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "_start", b"_start", "data", b"data", "end", b"end", "fps", b"fps", "frames", b"frames", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "pixels", b"pixels", "source", b"source", "start", b"start", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "data", b"data", "fps", b"fps", "frames", b"frames", "low_detail", b"low_detail", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "pages", b"pages", "pixels", b"pixels", "source", b"source", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_fps", b"_fps", "_max_pixels", b"_max_pixels", "_min_pixels", b"_min_pixels", "_start", b"_start", "data", b"data", "end", b"end", "fps", b"fps", "frames", b"frames", "low_detail", b"low_detail", "max_pixels", b"max_pixels", "min_pixels", b"min_pixels", "pages", b"pages", "pixels", b"pixels", "source", b"source", "start", b"start", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__end: _TypeAlias = _typing.Literal["end"]  # noqa: Y015
+    _WhichOneofArgType__end: _TypeAlias = _typing.Literal["_end", b"_end"]  # noqa: Y015
     _WhichOneofReturnType__fps: _TypeAlias = _typing.Literal["fps"]  # noqa: Y015
     _WhichOneofArgType__fps: _TypeAlias = _typing.Literal["_fps", b"_fps"]  # noqa: Y015
     _WhichOneofReturnType__max_pixels: _TypeAlias = _typing.Literal["max_pixels"]  # noqa: Y015
     _WhichOneofArgType__max_pixels: _TypeAlias = _typing.Literal["_max_pixels", b"_max_pixels"]  # noqa: Y015
     _WhichOneofReturnType__min_pixels: _TypeAlias = _typing.Literal["min_pixels"]  # noqa: Y015
     _WhichOneofArgType__min_pixels: _TypeAlias = _typing.Literal["_min_pixels", b"_min_pixels"]  # noqa: Y015
+    _WhichOneofReturnType__start: _TypeAlias = _typing.Literal["start"]  # noqa: Y015
+    _WhichOneofArgType__start: _TypeAlias = _typing.Literal["_start", b"_start"]  # noqa: Y015
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["url", "data", "pixels", "frames"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__end) -> _WhichOneofReturnType__end | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__fps) -> _WhichOneofReturnType__fps | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_pixels) -> _WhichOneofReturnType__max_pixels | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__min_pixels) -> _WhichOneofReturnType__min_pixels | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__start) -> _WhichOneofReturnType__start | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
@@ -935,6 +950,482 @@ class Usage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
+
+@_typing.final
+class WatchRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Start(_message.Message):
+        """The fields that GenerateRequest has too mean the same as there."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        WINDOW_FRAMES_FIELD_NUMBER: _builtins.int
+        MIN_CHANGE_FIELD_NUMBER: _builtins.int
+        SYSTEM_FIELD_NUMBER: _builtins.int
+        LOW_DETAIL_FIELD_NUMBER: _builtins.int
+        MODEL_FIELD_NUMBER: _builtins.int
+        CACHE_SALT_FIELD_NUMBER: _builtins.int
+        PRIORITY_FIELD_NUMBER: _builtins.int
+        MM_PROCESSOR_KWARGS_FIELD_NUMBER: _builtins.int
+        CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+        window_frames: _builtins.int
+        """The most frames that a question is about. By default, 16."""
+        min_change: _builtins.float
+        """The part of the picture, from 0 to 1, in which a frame must differ from the last kept one.
+        0 keeps every frame. By default, 0.002.
+        """
+        system: _builtins.str
+        low_detail: _builtins.bool
+        """As in Media. By default true, unless there are mm_processor_kwargs."""
+        model: _builtins.str
+        cache_salt: _builtins.str
+        priority: _builtins.int
+        @_builtins.property
+        def mm_processor_kwargs(self) -> _struct_pb2.Struct: ...
+        @_builtins.property
+        def chat_template_kwargs(self) -> _struct_pb2.Struct: ...
+        def __init__(
+            self,
+            *,
+            window_frames: _builtins.int | None = ...,
+            min_change: _builtins.float | None = ...,
+            system: _builtins.str = ...,
+            low_detail: _builtins.bool | None = ...,
+            model: _builtins.str = ...,
+            cache_salt: _builtins.str = ...,
+            priority: _builtins.int = ...,
+            mm_processor_kwargs: _struct_pb2.Struct | None = ...,
+            chat_template_kwargs: _struct_pb2.Struct | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_low_detail", b"_low_detail", "_min_change", b"_min_change", "_window_frames", b"_window_frames", "chat_template_kwargs", b"chat_template_kwargs", "low_detail", b"low_detail", "min_change", b"min_change", "mm_processor_kwargs", b"mm_processor_kwargs", "window_frames", b"window_frames"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_low_detail", b"_low_detail", "_min_change", b"_min_change", "_window_frames", b"_window_frames", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "low_detail", b"low_detail", "min_change", b"min_change", "mm_processor_kwargs", b"mm_processor_kwargs", "model", b"model", "priority", b"priority", "system", b"system", "window_frames", b"window_frames"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__low_detail: _TypeAlias = _typing.Literal["low_detail"]  # noqa: Y015
+        _WhichOneofArgType__low_detail: _TypeAlias = _typing.Literal["_low_detail", b"_low_detail"]  # noqa: Y015
+        _WhichOneofReturnType__min_change: _TypeAlias = _typing.Literal["min_change"]  # noqa: Y015
+        _WhichOneofArgType__min_change: _TypeAlias = _typing.Literal["_min_change", b"_min_change"]  # noqa: Y015
+        _WhichOneofReturnType__window_frames: _TypeAlias = _typing.Literal["window_frames"]  # noqa: Y015
+        _WhichOneofArgType__window_frames: _TypeAlias = _typing.Literal["_window_frames", b"_window_frames"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__low_detail) -> _WhichOneofReturnType__low_detail | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__min_change) -> _WhichOneofReturnType__min_change | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__window_frames) -> _WhichOneofReturnType__window_frames | None: ...
+
+    @_typing.final
+    class Frame(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        DATA_FIELD_NUMBER: _builtins.int
+        PIXELS_FIELD_NUMBER: _builtins.int
+        TIME_FIELD_NUMBER: _builtins.int
+        KEEP_FIELD_NUMBER: _builtins.int
+        data: _builtins.bytes
+        """Any image file."""
+        time: _builtins.float
+        """In seconds. By default, the clock runs on from the last frame that had a time, or else from
+        0 at the first frame.
+        """
+        keep: _builtins.bool
+        """Keep it even if nothing has changed."""
+        @_builtins.property
+        def pixels(self) -> Global___RgbImage: ...
+        def __init__(
+            self,
+            *,
+            data: _builtins.bytes = ...,
+            pixels: Global___RgbImage | None = ...,
+            time: _builtins.float | None = ...,
+            keep: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_time", b"_time", "data", b"data", "pixels", b"pixels", "source", b"source", "time", b"time"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_time", b"_time", "data", b"data", "keep", b"keep", "pixels", b"pixels", "source", b"source", "time", b"time"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__time: _TypeAlias = _typing.Literal["time"]  # noqa: Y015
+        _WhichOneofArgType__time: _TypeAlias = _typing.Literal["_time", b"_time"]  # noqa: Y015
+        _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "pixels"]  # noqa: Y015
+        _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__time) -> _WhichOneofReturnType__time | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+    @_typing.final
+    class Ask(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ID_FIELD_NUMBER: _builtins.int
+        TEXT_FIELD_NUMBER: _builtins.int
+        SAMPLING_FIELD_NUMBER: _builtins.int
+        REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+        WAIT_FOR_FRAMES_FIELD_NUMBER: _builtins.int
+        EVERY_FIELD_NUMBER: _builtins.int
+        ON_CHANGE_FIELD_NUMBER: _builtins.int
+        ONLY_CHANGES_FIELD_NUMBER: _builtins.int
+        id: _builtins.str
+        """Names the question in its events. No two open questions may have the same."""
+        text: _builtins.str
+        reasoning_effort: _builtins.str
+        """As in GenerateRequest."""
+        wait_for_frames: _builtins.bool
+        """By default true: the answer takes in the last frame that was sent before the question. If
+        false, it is about the frames that are prefilled already.
+        """
+        every: _builtins.float
+        """Either of these makes a standing question, which is asked until it is cancelled: at this
+        interval in seconds, and whenever a frame is kept.
+        """
+        on_change: _builtins.bool
+        only_changes: _builtins.bool
+        """Send a standing question's answer only if its text differs from the last, and no deltas."""
+        @_builtins.property
+        def sampling(self) -> Global___Sampling:
+            """n must be 1."""
+
+        def __init__(
+            self,
+            *,
+            id: _builtins.str = ...,
+            text: _builtins.str = ...,
+            sampling: Global___Sampling | None = ...,
+            reasoning_effort: _builtins.str = ...,
+            wait_for_frames: _builtins.bool | None = ...,
+            every: _builtins.float | None = ...,
+            on_change: _builtins.bool = ...,
+            only_changes: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_wait_for_frames", b"_wait_for_frames", "every", b"every", "sampling", b"sampling", "wait_for_frames", b"wait_for_frames"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_every", b"_every", "_wait_for_frames", b"_wait_for_frames", "every", b"every", "id", b"id", "on_change", b"on_change", "only_changes", b"only_changes", "reasoning_effort", b"reasoning_effort", "sampling", b"sampling", "text", b"text", "wait_for_frames", b"wait_for_frames"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__every: _TypeAlias = _typing.Literal["every"]  # noqa: Y015
+        _WhichOneofArgType__every: _TypeAlias = _typing.Literal["_every", b"_every"]  # noqa: Y015
+        _WhichOneofReturnType__wait_for_frames: _TypeAlias = _typing.Literal["wait_for_frames"]  # noqa: Y015
+        _WhichOneofArgType__wait_for_frames: _TypeAlias = _typing.Literal["_wait_for_frames", b"_wait_for_frames"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__every) -> _WhichOneofReturnType__every | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__wait_for_frames) -> _WhichOneofReturnType__wait_for_frames | None: ...
+
+    @_typing.final
+    class Cancel(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ID_FIELD_NUMBER: _builtins.int
+        id: _builtins.str
+        """Of a question. If that has ended already, nothing happens."""
+        def __init__(
+            self,
+            *,
+            id: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    START_FIELD_NUMBER: _builtins.int
+    FRAME_FIELD_NUMBER: _builtins.int
+    ASK_FIELD_NUMBER: _builtins.int
+    CANCEL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def start(self) -> Global___WatchRequest.Start: ...
+    @_builtins.property
+    def frame(self) -> Global___WatchRequest.Frame: ...
+    @_builtins.property
+    def ask(self) -> Global___WatchRequest.Ask: ...
+    @_builtins.property
+    def cancel(self) -> Global___WatchRequest.Cancel: ...
+    def __init__(
+        self,
+        *,
+        start: Global___WatchRequest.Start | None = ...,
+        frame: Global___WatchRequest.Frame | None = ...,
+        ask: Global___WatchRequest.Ask | None = ...,
+        cancel: Global___WatchRequest.Cancel | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "cancel", b"cancel", "frame", b"frame", "message", b"message", "start", b"start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ask", b"ask", "cancel", b"cancel", "frame", b"frame", "message", b"message", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["start", "frame", "ask", "cancel"]  # noqa: Y015
+    _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
+
+Global___WatchRequest: _TypeAlias = WatchRequest  # noqa: Y015
+
+@_typing.final
+class WatchResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Started(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SESSION_ID_FIELD_NUMBER: _builtins.int
+        WINDOW_FRAMES_FIELD_NUMBER: _builtins.int
+        MIN_CHANGE_FIELD_NUMBER: _builtins.int
+        IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+        session_id: _builtins.str
+        """The same id as in the logs, the traces and Status."""
+        window_frames: _builtins.int
+        min_change: _builtins.float
+        idle_seconds: _builtins.float
+        """The session ends if the client sends nothing for so long, and waits for no answer."""
+        def __init__(
+            self,
+            *,
+            session_id: _builtins.str = ...,
+            window_frames: _builtins.int = ...,
+            min_change: _builtins.float = ...,
+            idle_seconds: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["idle_seconds", b"idle_seconds", "min_change", b"min_change", "session_id", b"session_id", "window_frames", b"window_frames"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Frame(_message.Message):
+        """Each frame gets this event or an error with its index, in the order of the frames. That of a
+        kept frame comes when it has been prefilled, or before the first answer that is about it.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        INDEX_FIELD_NUMBER: _builtins.int
+        KEPT_FIELD_NUMBER: _builtins.int
+        REASON_FIELD_NUMBER: _builtins.int
+        TIME_FIELD_NUMBER: _builtins.int
+        CHANGE_FIELD_NUMBER: _builtins.int
+        WINDOW_START_FIELD_NUMBER: _builtins.int
+        index: _builtins.int
+        """Frames are numbered from 0 as they arrive, kept or not."""
+        kept: _builtins.bool
+        reason: _builtins.str
+        """Why not: "still", or "overtaken" by a newer frame before its turn came.
+        The fields below are not set for a frame that was overtaken.
+        """
+        time: _builtins.float
+        """As the model is told it, to a tenth of a second."""
+        change: _builtins.float
+        """The part of the picture that differs from the last kept frame."""
+        window_start: _builtins.int
+        """The index of the oldest frame in the window."""
+        def __init__(
+            self,
+            *,
+            index: _builtins.int = ...,
+            kept: _builtins.bool = ...,
+            reason: _builtins.str = ...,
+            time: _builtins.float | None = ...,
+            change: _builtins.float | None = ...,
+            window_start: _builtins.int | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_change", b"_change", "_time", b"_time", "_window_start", b"_window_start", "change", b"change", "time", b"time", "window_start", b"window_start"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_change", b"_change", "_time", b"_time", "_window_start", b"_window_start", "change", b"change", "index", b"index", "kept", b"kept", "reason", b"reason", "time", b"time", "window_start", b"window_start"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__change: _TypeAlias = _typing.Literal["change"]  # noqa: Y015
+        _WhichOneofArgType__change: _TypeAlias = _typing.Literal["_change", b"_change"]  # noqa: Y015
+        _WhichOneofReturnType__time: _TypeAlias = _typing.Literal["time"]  # noqa: Y015
+        _WhichOneofArgType__time: _TypeAlias = _typing.Literal["_time", b"_time"]  # noqa: Y015
+        _WhichOneofReturnType__window_start: _TypeAlias = _typing.Literal["window_start"]  # noqa: Y015
+        _WhichOneofArgType__window_start: _TypeAlias = _typing.Literal["_window_start", b"_window_start"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__change) -> _WhichOneofReturnType__change | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__time) -> _WhichOneofReturnType__time | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__window_start) -> _WhichOneofReturnType__window_start | None: ...
+
+    @_typing.final
+    class Waiting(_message.Message):
+        """Sent each second while a question waits for its first token. See WaitingRequest."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ID_FIELD_NUMBER: _builtins.int
+        REASON_FIELD_NUMBER: _builtins.int
+        DETAIL_FIELD_NUMBER: _builtins.int
+        id: _builtins.str
+        reason: _builtins.str
+        detail: _builtins.str
+        def __init__(
+            self,
+            *,
+            id: _builtins.str = ...,
+            reason: _builtins.str = ...,
+            detail: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "id", b"id", "reason", b"reason"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Delta(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ID_FIELD_NUMBER: _builtins.int
+        TEXT_FIELD_NUMBER: _builtins.int
+        REASONING_FIELD_NUMBER: _builtins.int
+        id: _builtins.str
+        text: _builtins.str
+        reasoning: _builtins.str
+        def __init__(
+            self,
+            *,
+            id: _builtins.str = ...,
+            text: _builtins.str = ...,
+            reasoning: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "reasoning", b"reasoning", "text", b"text"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Answer(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ID_FIELD_NUMBER: _builtins.int
+        TEXT_FIELD_NUMBER: _builtins.int
+        REASONING_FIELD_NUMBER: _builtins.int
+        FRAMES_FIELD_NUMBER: _builtins.int
+        TIMES_FIELD_NUMBER: _builtins.int
+        FINISH_REASON_FIELD_NUMBER: _builtins.int
+        USAGE_FIELD_NUMBER: _builtins.int
+        TOKEN_IDS_FIELD_NUMBER: _builtins.int
+        LOGPROBS_FIELD_NUMBER: _builtins.int
+        TIME_TO_FIRST_TOKEN_FIELD_NUMBER: _builtins.int
+        id: _builtins.str
+        text: _builtins.str
+        reasoning: _builtins.str
+        finish_reason: Global___FinishReason.ValueType
+        time_to_first_token: _builtins.float
+        """In seconds, from when the gateway took up the question."""
+        @_builtins.property
+        def frames(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """The index and the time of each frame that it is about."""
+
+        @_builtins.property
+        def times(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+        @_builtins.property
+        def usage(self) -> Global___Usage: ...
+        @_builtins.property
+        def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        @_builtins.property
+        def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
+            """One for each of token_ids, if asked for."""
+
+        def __init__(
+            self,
+            *,
+            id: _builtins.str = ...,
+            text: _builtins.str = ...,
+            reasoning: _builtins.str = ...,
+            frames: _abc.Iterable[_builtins.int] | None = ...,
+            times: _abc.Iterable[_builtins.float] | None = ...,
+            finish_reason: Global___FinishReason.ValueType = ...,
+            usage: Global___Usage | None = ...,
+            token_ids: _abc.Iterable[_builtins.int] | None = ...,
+            logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
+            time_to_first_token: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "frames", b"frames", "id", b"id", "logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "time_to_first_token", b"time_to_first_token", "times", b"times", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Error(_message.Message):
+        """The session goes on. An error that ends it is the call's status instead."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        CODE_FIELD_NUMBER: _builtins.int
+        MESSAGE_FIELD_NUMBER: _builtins.int
+        ID_FIELD_NUMBER: _builtins.int
+        INDEX_FIELD_NUMBER: _builtins.int
+        WILL_RETRY_FIELD_NUMBER: _builtins.int
+        code: _builtins.str
+        """The name of a gRPC status code, such as "INVALID_ARGUMENT"."""
+        message: _builtins.str
+        id: _builtins.str
+        """The question or the frame that it is about, if any."""
+        index: _builtins.int
+        will_retry: _builtins.bool
+        """The question is a standing one, and will be asked again."""
+        def __init__(
+            self,
+            *,
+            code: _builtins.str = ...,
+            message: _builtins.str = ...,
+            id: _builtins.str | None = ...,
+            index: _builtins.int | None = ...,
+            will_retry: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_id", b"_id", "_index", b"_index", "id", b"id", "index", b"index"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_id", b"_id", "_index", b"_index", "code", b"code", "id", b"id", "index", b"index", "message", b"message", "will_retry", b"will_retry"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__id: _TypeAlias = _typing.Literal["id"]  # noqa: Y015
+        _WhichOneofArgType__id: _TypeAlias = _typing.Literal["_id", b"_id"]  # noqa: Y015
+        _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
+        _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__id) -> _WhichOneofReturnType__id | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__index) -> _WhichOneofReturnType__index | None: ...
+
+    STARTED_FIELD_NUMBER: _builtins.int
+    FRAME_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    DELTA_FIELD_NUMBER: _builtins.int
+    ANSWER_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def started(self) -> Global___WatchResponse.Started: ...
+    @_builtins.property
+    def frame(self) -> Global___WatchResponse.Frame: ...
+    @_builtins.property
+    def waiting(self) -> Global___WatchResponse.Waiting: ...
+    @_builtins.property
+    def delta(self) -> Global___WatchResponse.Delta: ...
+    @_builtins.property
+    def answer(self) -> Global___WatchResponse.Answer: ...
+    @_builtins.property
+    def error(self) -> Global___WatchResponse.Error: ...
+    def __init__(
+        self,
+        *,
+        started: Global___WatchResponse.Started | None = ...,
+        frame: Global___WatchResponse.Frame | None = ...,
+        waiting: Global___WatchResponse.Waiting | None = ...,
+        delta: Global___WatchResponse.Delta | None = ...,
+        answer: Global___WatchResponse.Answer | None = ...,
+        error: Global___WatchResponse.Error | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "delta", b"delta", "error", b"error", "event", b"event", "frame", b"frame", "started", b"started", "waiting", b"waiting"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "delta", b"delta", "error", b"error", "event", b"event", "frame", b"frame", "started", b"started", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["started", "frame", "waiting", "delta", "answer", "error"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
 
 @_typing.final
 class EmbedRequest(_message.Message):
@@ -1456,6 +1947,7 @@ class PodStatus(_message.Message):
     EMBEDDING_BYTES_FIELD_NUMBER: _builtins.int
     EMBEDDING_BYTES_IN_USE_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
+    SESSIONS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"gateway", "encoder" or "decode"."""
     address: _builtins.str
@@ -1473,6 +1965,10 @@ class PodStatus(_message.Message):
     def waiting(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingRequest]:
         """The 200 requests that have gone longest without advancing."""
 
+    @_builtins.property
+    def sessions(self) -> _containers.RepeatedCompositeFieldContainer[Global___SessionStatus]:
+        """A gateway's live sessions."""
+
     def __init__(
         self,
         *,
@@ -1486,14 +1982,57 @@ class PodStatus(_message.Message):
         embedding_bytes: _builtins.int = ...,
         embedding_bytes_in_use: _builtins.int = ...,
         waiting: _abc.Iterable[Global___WaitingRequest] | None = ...,
+        sessions: _abc.Iterable[Global___SessionStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "embedding_bytes", b"embedding_bytes", "embedding_bytes_in_use", b"embedding_bytes_in_use", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "load", b"load", "role", b"role", "running", b"running", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "embedding_bytes", b"embedding_bytes", "embedding_bytes_in_use", b"embedding_bytes_in_use", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "load", b"load", "role", b"role", "running", b"running", "sessions", b"sessions", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PodStatus: _TypeAlias = PodStatus  # noqa: Y015
+
+@_typing.final
+class SessionStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    FRAMES_KEPT_FIELD_NUMBER: _builtins.int
+    FRAMES_IN_WINDOW_FIELD_NUMBER: _builtins.int
+    WINDOW_BYTES_FIELD_NUMBER: _builtins.int
+    QUESTIONS_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.str
+    age_seconds: _builtins.float
+    idle_seconds: _builtins.float
+    """Since the client last sent something."""
+    frames: _builtins.int
+    frames_kept: _builtins.int
+    frames_in_window: _builtins.int
+    window_bytes: _builtins.int
+    questions: _builtins.int
+    """Those that are being answered, and the standing ones."""
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.str = ...,
+        age_seconds: _builtins.float = ...,
+        idle_seconds: _builtins.float = ...,
+        frames: _builtins.int = ...,
+        frames_kept: _builtins.int = ...,
+        frames_in_window: _builtins.int = ...,
+        window_bytes: _builtins.int = ...,
+        questions: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "frames", b"frames", "frames_in_window", b"frames_in_window", "frames_kept", b"frames_kept", "idle_seconds", b"idle_seconds", "questions", b"questions", "session_id", b"session_id", "window_bytes", b"window_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SessionStatus: _TypeAlias = SessionStatus  # noqa: Y015
 
 @_typing.final
 class WaitingRequest(_message.Message):

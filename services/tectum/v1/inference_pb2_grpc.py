@@ -39,6 +39,11 @@ class InferenceServiceStub:
                 request_serializer=tectum_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tectum_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Watch = channel.stream_stream(
+                '/tectum.v1.InferenceService/Watch',
+                request_serializer=tectum_dot_v1_dot_inference__pb2.WatchRequest.SerializeToString,
+                response_deserializer=tectum_dot_v1_dot_inference__pb2.WatchResponse.FromString,
+                _registered_method=True)
         self.Embed = channel.unary_unary(
                 '/tectum.v1.InferenceService/Embed',
                 request_serializer=tectum_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
@@ -85,6 +90,15 @@ class InferenceServiceServicer:
         Errors name their cause: INVALID_ARGUMENT for a request that can never be served, NOT_FOUND
         for an unknown model, RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE for a request that
         waited too long or a server that is not ready.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Watch(self, request_iterator, context):
+        """A live session: frames are encoded as they come, so a question pays only for its own words.
+        The first message is a start. A message that is refused gets an error event, and the session
+        goes on. When the client ends its stream, the open questions are answered, and the call ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -144,6 +158,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=tectum_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=tectum_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Watch': grpc.stream_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=tectum_dot_v1_dot_inference__pb2.WatchRequest.FromString,
+                    response_serializer=tectum_dot_v1_dot_inference__pb2.WatchResponse.SerializeToString,
             ),
             'Embed': grpc.unary_unary_rpc_method_handler(
                     servicer.Embed,
@@ -208,6 +227,33 @@ class InferenceService:
             '/tectum.v1.InferenceService/Generate',
             tectum_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             tectum_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Watch(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tectum.v1.InferenceService/Watch',
+            tectum_dot_v1_dot_inference__pb2.WatchRequest.SerializeToString,
+            tectum_dot_v1_dot_inference__pb2.WatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,11 @@ class InferenceServiceStub:
     for an unknown model, RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE for a request that
     waited too long or a server that is not ready.
     """
+    Watch: _grpc.StreamStreamMultiCallable[_inference_pb2.WatchRequest, _inference_pb2.WatchResponse]
+    """A live session: frames are encoded as they come, so a question pays only for its own words.
+    The first message is a start. A message that is refused gets an error event, and the session
+    goes on. When the client ends its stream, the open questions are answered, and the call ends.
+    """
     Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
     """A vector for each input: by default its last token's hidden state after the final norm, scaled
     to length 1. A checkpoint's own pooling config wins over that.
@@ -61,6 +66,11 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     Errors name their cause: INVALID_ARGUMENT for a request that can never be served, NOT_FOUND
     for an unknown model, RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE for a request that
     waited too long or a server that is not ready.
+    """
+    Watch: _aio.StreamStreamMultiCallable[_inference_pb2.WatchRequest, _inference_pb2.WatchResponse]  # type: ignore[assignment]
+    """A live session: frames are encoded as they come, so a question pays only for its own words.
+    The first message is a start. A message that is refused gets an error event, and the session
+    goes on. When the client ends its stream, the open questions are answered, and the call ends.
     """
     Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
     """A vector for each input: by default its last token's hidden state after the final norm, scaled
@@ -88,6 +98,17 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         Errors name their cause: INVALID_ARGUMENT for a request that can never be served, NOT_FOUND
         for an unknown model, RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE for a request that
         waited too long or a server that is not ready.
+        """
+
+    @_abc_1.abstractmethod
+    def Watch(
+        self,
+        request_iterator: _MaybeAsyncIterator[_inference_pb2.WatchRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.WatchResponse], _abc.AsyncIterator[_inference_pb2.WatchResponse]]:
+        """A live session: frames are encoded as they come, so a question pays only for its own words.
+        The first message is a start. A message that is refused gets an error event, and the session
+        goes on. When the client ends its stream, the open questions are answered, and the call ends.
         """
 
     @_abc_1.abstractmethod
