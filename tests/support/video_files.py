@@ -12,6 +12,7 @@ from tectum.gateway.media.video.decoding import decode_frames, probe_video
 from tectum.gateway.media.video.display import FrameConverter
 from tectum.gateway.media.video.sampling import sample_frames
 from tests.support.media import picture
+from tests.support.prompts import Prompts
 
 MAX_PIXELS = 10**7
 
@@ -88,6 +89,11 @@ def plain_decode(data):
         return np.stack([converter.to_image(frame) for frame in container.decode(stream)])
 
 
+def text_of(model, prompt):
+    """What the model reads around a video's frames."""
+    return Prompts(model).renderer.tokenizer.backend.decode(prompt.plan.token_ids.tolist())
+
+
 @dataclass(frozen=True)
 class Reading:
     frames: list
@@ -97,8 +103,8 @@ class Reading:
 def read(data, fps=10, first_frame=0, require_memory=lambda _: None):
     """What the gateway takes from a file."""
     media = FetchedMedia(data, b"", processor_kwargs=None, cache_salt=b"", max_pixels=MAX_PIXELS)
-    metadata = probe_video(media, fps, 3600, require_memory)
-    clip = sample_frames(metadata, Fraction(fps), -1)
+    metadata = probe_video(media, fps, require_memory)
+    clip = sample_frames(metadata, Fraction(fps))
     counts = []
     images = decode_frames(
         media,

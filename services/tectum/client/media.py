@@ -40,16 +40,24 @@ class Image:
 
 @dataclass(frozen=True)
 class Video:
-    """A file, or its frames. Frames with no `fps` are taken to be at the model's own rate."""
+    """A file, or its frames. Frames with no `fps` are taken to be at the model's own rate.
+
+    `start` and `end` choose a part of it, in seconds from its beginning.
+    """
 
     source: VideoSource
     fps: float | None = None
+    start: float | None = None
+    end: float | None = None
 
     def part(self) -> api.Part:
         if isinstance(self.source, str | os.PathLike | bytes):
-            return api.Part(video=_media(self.source))
-        frames = api.Frames(images=[_media(frame) for frame in self.source], fps=self.fps)
-        return api.Part(video=api.Media(frames=frames))
+            media = _media(self.source)
+        else:
+            frames = api.Frames(images=[_media(frame) for frame in self.source], fps=self.fps)
+            media = api.Media(frames=frames)
+        media.MergeFrom(api.Media(start=self.start, end=self.end))
+        return api.Part(video=media)
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,10 @@ _MESSAGE_FIELDS = (
     "tool_call_id",
 )
 _FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
+# qwen-vl-utils' names for a video's fields, and ours.
+_QWEN_NAMES = {"video_start": "start", "video_end": "end"}
 # These may be on a part, or inside its URL object.
-_MEDIA_FIELDS = ("detail", "min_pixels", "max_pixels", "fps", "pages")
+_MEDIA_FIELDS = ("detail", "min_pixels", "max_pixels", "fps", "pages", "start", "end", *_QWEN_NAMES)
 _DETAILS = ("auto", "low", "high", "original")
 # A part has one of these.
 _CONTENT_FIELDS = (
@@ -184,6 +186,11 @@ def _set_options(media: api.Media, options: dict[str, Any], path: str) -> None:
         raise InvalidRequest(
             f"{path}: detail is {quoted(detail)}, and must be one of {', '.join(_DETAILS)}"
         )
+    for alias in options.keys() & _QWEN_NAMES:
+        name, seconds = _QWEN_NAMES[alias], options.pop(alias)
+        if name in options and options[name] != seconds:
+            raise InvalidRequest(f"{path}: {name} is {options[name]}, but {alias} is {seconds}")
+        options[name] = seconds
     if "pages" in options:
         options["pages"] = str(PageRanges.parse(options["pages"]))
     try:

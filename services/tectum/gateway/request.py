@@ -40,7 +40,17 @@ class StructuredOutputs(BaseModel, extra="forbid", frozen=True):
         return self
 
 
-class VideoIo(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+class TimeRange(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    """The part of a video to use, in seconds from its beginning. By default, all of it."""
+
+    start: float | None = Field(default=None, ge=0)
+    end: float | None = Field(default=None, ge=0)
+
+
+WHOLE_VIDEO = TimeRange()
+
+
+class VideoIo(TimeRange, frozen=True):
     num_frames: int | None = Field(default=None, ge=-1)  # An upper limit, or -1 for none.
     fps: float | None = Field(default=None, ge=0.001, le=1000)
 
@@ -145,10 +155,18 @@ class MediaPart:
     # The part's own min_pixels, max_pixels and fps, which win over `mm_processor_kwargs`.
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     pages: PageRanges = ALL_PAGES  # An image's file may be a document, whose pages are images.
+    time_range: TimeRange = WHOLE_VIDEO
 
     def __post_init__(self) -> None:
         if self.kind is MediaKind.VIDEO and self.pages != ALL_PAGES:
             raise InvalidRequest(f"pages is {quoted(str(self.pages))}, but a video has no pages")
+
+
+def refuse_time_range(time_range: TimeRange, subject: str) -> None:
+    """For a `subject` that is not a video."""
+    if given := time_range.model_dump(exclude_none=True):
+        name, seconds = next(iter(given.items()))
+        raise InvalidRequest(f"{name} is {seconds}, but {subject} has no start or end")
 
 
 Parts = tuple[str | MediaPart, ...]

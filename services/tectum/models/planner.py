@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -32,15 +33,34 @@ class MediaKind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Clip:
-    """The frames chosen from a video, before any is decoded."""
+    """The frames chosen from a video, before any is decoded.
 
-    count: int
-    rate: Fraction  # Frames a second.
-    duration: float
+    They lie on a grid of times that begins where the video does. Frame `i` is the picture on screen
+    after `ticks[i]` steps of that grid.
+    """
+
+    ticks: Sequence[int]  # Rising. A `range`, unless frames were left out between them.
+    rate: Fraction  # The grid's steps in a second.
+    duration: float  # Of the whole video, even if the frames are from a part of it.
     size: tuple[int, int]  # Width and height, as displayed or in low detail.
 
+    @property
+    def count(self) -> int:
+        return len(self.ticks)
+
     def time_of(self, frame: int) -> float:
-        return float(frame / self.rate)
+        """In seconds from the video's beginning."""
+        return float(self.ticks[frame] / self.rate)
+
+    def units(self, frames_per_unit: int) -> list[range]:
+        """The frames of each unit.
+
+        Units are aligned to the grid and not to the first frame, so that overlapping clips have the
+        same ones. The first and the last may therefore have too few frames.
+        """
+        places = [tick // frames_per_unit for tick in self.ticks]
+        firsts = [frame for frame in range(1, self.count) if places[frame] != places[frame - 1]]
+        return [range(*ends) for ends in pairwise([0, *firsts, self.count])]
 
     def in_low_detail(self) -> Self:
         """For OpenAI's `"detail": "low"`."""
@@ -167,5 +187,5 @@ class VideoPlanner(Planner[VideoOptionsT]):
     def video_pixels(self, frames: Sequence[Image], clip: Clip, options: VideoOptionsT) -> Pixels:
         """One unit's pixels. Of `clip`, they may depend only on the count and the size.
 
-        The last unit may have too few frames.
+        The first and the last unit may have too few frames.
         """

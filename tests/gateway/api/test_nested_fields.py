@@ -5,6 +5,7 @@ Most cases reach the validated request both ways: as an HTTP body, and from the 
 
 import copy
 import json
+import math
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from openai.types.chat import ParsedChatCompletionMessage
 from tectum.client.requests import chat_request
 from tectum.gateway.api.grpc.requests import generation_request
 from tectum.gateway.api.openai.requests import ChatBody, DetokenizeBody
-from tectum.gateway.request import Message, Tool, ToolCall, validating
+from tectum.gateway.request import Message, TimeRange, Tool, ToolCall, validating
 from tectum.runtime.errors import InvalidRequest
 from tectum.v1 import inference_pb2 as api
 
@@ -161,6 +162,22 @@ def test_a_parts_option_that_is_wrong_or_given_two_values_is_refused(read):
     assert "max_pixels is 0" in refusal(read, changed(BODY, IMAGE, max_pixels=0))
     assert "max_pixels" in refusal(read, changed(BODY, IMAGE, max_pixels="many"))
     assert "detail is 'some'" in refusal(read, changed(BODY, IMAGE, detail="some"))
+
+
+@both_ways
+@pytest.mark.parametrize("path", [VIDEO, f"{VIDEO}.video_url"])
+@pytest.mark.parametrize("ends", [{"start": 0, "end": 2.5}, {"video_start": 0, "video_end": 2.5}])
+def test_a_video_sets_its_own_start_and_end(read, path, ends):
+    _, video = read(changed(BODY, path, **ends)).media
+    assert (video.time_range, video.processor_kwargs) == (TimeRange(start=0, end=2.5), {})
+
+
+@both_ways
+def test_a_start_or_an_end_that_is_no_time_or_is_given_two_values_is_refused(read):
+    assert "start is -1" in refusal(read, changed(BODY, VIDEO, start=-1))
+    assert "end is inf" in refusal(read, changed(BODY, VIDEO, end=math.inf))
+    assert "start is nan" in refusal(read, changed(BODY, VIDEO, video_start=math.nan))
+    assert "but video_end is 2" in refusal(read, changed(BODY, VIDEO, end=1, video_end=2))
 
 
 def test_the_fps_beside_a_list_of_frames_is_their_rate():

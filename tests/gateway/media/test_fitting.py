@@ -6,7 +6,7 @@ import pytest
 
 from tectum.gateway.media.fitting import UnfittedVideo, fit_videos
 from tectum.gateway.media.items import FetchedMedia, VideoItem, VideoMetadata, unit_shapes
-from tectum.gateway.media.video.sampling import sample_frames
+from tectum.gateway.media.video.sampling import sample_frames, thin_evenly
 from tectum.gateway.media.video.units import video_layout
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
@@ -29,8 +29,9 @@ def fit_1080p(model, seconds, context, may_thin=True, **kwargs):
     options = planner.default_options.model_copy(update=PUBLISHED | kwargs)
     metadata = VideoMetadata(duration=Fraction(seconds), size=(1920, 1080))
     media = FetchedMedia(b"", b"", options, b"", 2**28)
-    item = VideoItem(planner, media, metadata, sample_frames(metadata, Fraction(2), 768))
-    video = UnfittedVideo(item, Fraction(2), may_thin)
+    sampled = sample_frames(metadata, Fraction(2))
+    item = VideoItem(planner, media, metadata, thin_evenly(sampled, 768))
+    video = UnfittedVideo(item, sampled, may_thin)
 
     def count_tokens(layouts):
         return 30 + sum(shape.rows for shape in unit_shapes(layouts[0]))

@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 from cachetools import LRUCache
 
 from tectum.gateway.media import jobs, pages
-from tectum.gateway.media.images import memory_for_photo
+from tectum.gateway.media.change import Thumbnail
+from tectum.gateway.media.images import frame_thumbnail, memory_for_photo
 from tectum.gateway.media.items import (
     FetchedMedia,
     ImageItem,
@@ -22,12 +23,12 @@ from tectum.gateway.media.items import (
 from tectum.gateway.media.pages import ImageFile, PageLimits
 from tectum.gateway.media.pixel_store import PixelStore
 from tectum.gateway.media.video.memory import memory_to_decode
-from tectum.gateway.request import source_bytes
+from tectum.gateway.request import File, source_bytes
 from tectum.gateway.workers.job import Job, Link
 from tectum.gateway.workers.pool import WorkerPool
 from tectum.gateway.workers.zygote import Zygote
 from tectum.models.planner import Planner
-from tectum.protocol.page_ranges import PageRanges
+from tectum.protocol.page_ranges import ALL_PAGES, PageRanges
 from tectum.protocol.place import Place
 from tectum.protocol.plan import Pixels
 from tectum.runtime.settings import Settings
@@ -57,6 +58,10 @@ class _ThreadSafeLru(Generic[V]):
             with self._lock:
                 self._entries[key] = value
 
+    def discard(self, key: bytes) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+
 
 class ProcessorCache:
     """A miss costs only time: every entry can be computed again from the item that it came from."""
@@ -64,7 +69,6 @@ class ProcessorCache:
     def __init__(self, planner: Planner[Any], settings: Settings, pool: WorkerPool) -> None:
         self.pool = pool
         self.zygote = Zygote([jobs.__name__, pages.__name__, type(planner).__module__])
-        self._max_video_seconds = settings.max_video_seconds
         # Thanks to these three, a file that was seen lately is not even decoded.
         self._image_files = _ThreadSafeLru[ImageFile](
             _MAX_LAYOUT_PIECES, lambda file: sum(_count_pieces(p) for p in file.pages.values())
@@ -81,14 +85,14 @@ class ProcessorCache:
     async def image_file(
         self, item: ImageItem, chosen: PageRanges, limits: PageLimits, place: Place
     ) -> ImageFile:
-        key = item.media.cache_key("image", item.low_detail, item.planner.token_limits, chosen)
+        key = _image_key(item, chosen)
         cut = partial(pages.cut_pages, item, chosen, limits)
         return await self._get_or_compute(self._image_files, key, cut, item, place)
 
     async def video_metadata(
         self, media: FetchedMedia, default_fps: float, place: Place
     ) -> VideoMetadata:
-        probe = partial(jobs.video_metadata, media, default_fps, self._max_video_seconds)
+        probe = partial(jobs.video_metadata, media, default_fps)
         key = media.cache_key(default_fps)
         return await self._get_or_compute(self._metadata, key, probe, media, place)
 
@@ -102,6 +106,17 @@ class ProcessorCache:
         pixels = in_memory() or await asyncio.to_thread(self._pixels.spill.get, origin.pixel_hash)
         decode = partial(jobs.pixels_again, origin, self._pixel_room)
         return pixels or await self._run(decode, in_memory, origin.item, place)
+
+    async def thumbnail(self, frame: File, max_pixels: int, place: Place) -> Thumbnail:
+        nbytes = source_bytes(frame)
+        job = Job("decoding it", partial(frame_thumbnail, frame, max_pixels), nbytes, 2 * nbytes)
+        return await self.pool.run(job, self.zygote, place)
+
+    def forget(self, origin: UnitOrigin) -> None:
+        """For a unit of an image that will not be sent again."""
+        assert isinstance(origin.item, ImageItem)
+        self._image_files.discard(_image_key(origin.item, ALL_PAGES))
+        self._pixels.discard(origin.pixel_hash)
 
     async def _get_or_compute(
         self,
@@ -149,6 +164,10 @@ class ProcessorCache:
         if message.frames_hash:
             self._pixel_hashes.put(message.frames_hash, message.pixel_hash)
         return b""
+
+
+def _image_key(item: ImageItem, chosen: PageRanges) -> bytes:
+    return item.media.cache_key("image", item.low_detail, item.planner.token_limits, chosen)
 
 
 def _count_pieces(units: ItemUnits) -> int:

@@ -6,14 +6,13 @@ A family that has a budget for video first makes the frames smaller. Only then a
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 
 from tectum.gateway.media.items import Layout, VideoItem
-from tectum.gateway.media.video.sampling import sample_frames
+from tectum.gateway.media.video.sampling import thin_evenly
 from tectum.gateway.media.video.units import video_layout
+from tectum.models.planner import Clip
 from tectum.protocol.limits import check_prompt_length
 
-# The tokens left for an answer that has no max_tokens, but never over a quarter of the context.
 _DEFAULT_ANSWER_TOKENS = 512
 
 # The length in tokens of the whole prompt, given the layout of each of its items.
@@ -31,7 +30,7 @@ class VideoFit:
 @dataclass(frozen=True, slots=True)
 class UnfittedVideo:
     item: VideoItem  # Sampled as if the context had no limit.
-    rate: Fraction  # Frames a second, before any thinning.
+    sampled: Clip  # Before any thinning.
     may_thin: bool  # False if the request chose the frames, which are then used or refused.
 
     def without_file(self) -> "UnfittedVideo":
@@ -44,12 +43,17 @@ class UnfittedVideo:
     def fitted(self, fit: VideoFit) -> VideoItem:
         item = self.item
         if self.may_thin and item.clip.count > fit.max_frames:
-            thinned = sample_frames(item.metadata, self.rate, fit.max_frames)
+            thinned = thin_evenly(self.sampled, fit.max_frames)
             item = replace(item, clip=replace(thinned, size=item.clip.size))
         if fit.smaller_frames:
             kwargs = item.planner.within_video_budget(item.clip, item.media.processor_kwargs)
             item = replace(item, media=replace(item.media, processor_kwargs=kwargs))
         return item
+
+
+def room_for_answer(max_model_len: int) -> int:
+    """The tokens that media leave for an answer whose length is not known."""
+    return min(_DEFAULT_ANSWER_TOKENS, max_model_len // 4)
 
 
 def fit_videos(
@@ -72,7 +76,7 @@ def fit_videos(
         return count_prompt_tokens(layouts)
 
     context = max_model_len
-    room = context - (max_tokens or min(_DEFAULT_ANSWER_TOKENS, context // 4))
+    room = context - (max_tokens or room_for_answer(context))
     videos = [item.item for item in items if isinstance(item, UnfittedVideo)]
     # Every unit takes a token at least, which bounds the search however long a video is.
     most = max(min(video.clip.count, context * video.planner.frames_per_unit) for video in videos)

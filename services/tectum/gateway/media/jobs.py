@@ -52,10 +52,8 @@ class KnownFrames:
     frames_hash: bytes
 
 
-def video_metadata(
-    media: FetchedMedia, default_fps: float, max_seconds: float, link: Link
-) -> VideoMetadata:
-    return probe_video(media, default_fps, max_seconds, link.require_memory)
+def video_metadata(media: FetchedMedia, default_fps: float, link: Link) -> VideoMetadata:
+    return probe_video(media, default_fps, link.require_memory)
 
 
 def video_units(item: VideoItem, link: Link) -> ItemUnits:

@@ -14,7 +14,9 @@ from tectum.gateway.request import (
     Json,
     MediaIo,
     MediaPart,
+    TimeRange,
     VideoIo,
+    refuse_time_range,
     validating,
 )
 from tectum.models.planner import MediaKind, Planner
@@ -30,6 +32,7 @@ class ItemOptions:
 
     processor_kwargs: Any  # Of the family's own type.
     requested: VideoIo  # The sampling that the part or the request chose, without the flags'.
+    time_range: TimeRange
 
 
 class MediaOptions:
@@ -43,6 +46,8 @@ class MediaOptions:
                 )
             with validating("--media-io-kwargs"):
                 self.video_io = MediaIo.model_validate(settings.media_io_kwargs or {}).video
+            with errors_name("--media-io-kwargs"):
+                _time_range(self.video_io)
         except InvalidRequest as error:
             raise StartupError(str(error)) from None
 
@@ -78,13 +83,18 @@ class MediaOptions:
         items = []
         for number, part in enumerate(parts, start=1):
             listed = next(for_videos) if part.kind is MediaKind.VIDEO else {}
+            requested = options.media_io_kwargs.video
+            time_range = part.time_range
             with errors_name_item(number, part.kind), validating():
                 kwargs: Any = _overridden(for_all, {**listed, **part.processor_kwargs})
-            requested = options.media_io_kwargs.video
+                if part.kind is MediaKind.VIDEO:
+                    time_range = _time_range(time_range, requested, self.video_io)
+                else:
+                    refuse_time_range(time_range, "an image or a document")
             in_kwargs = "fps" in asked or "fps" in listed
             if "fps" in part.processor_kwargs or (in_kwargs and not requested.fps):
                 requested = requested.model_copy(update={"fps": kwargs.fps})
-            items.append(ItemOptions(kwargs, requested))
+            items.append(ItemOptions(kwargs, requested, time_range))
         return items
 
 
@@ -100,6 +110,15 @@ def errors_name(subject: str) -> Iterator[None]:
         raise  # It is about the whole prompt, and clients know it by its first words.
     except InvalidRequest as error:
         raise InvalidRequest(f"{subject}: {error}") from None
+
+
+def _time_range(*choices: TimeRange) -> TimeRange:
+    """Each end is taken from the first of `choices` that sets it."""
+    start = next((choice.start for choice in choices if choice.start is not None), 0.0)
+    end = next((choice.end for choice in choices if choice.end is not None), None)
+    if end is not None and end <= start:
+        raise InvalidRequest(f"start is {start} and end is {end}, but end must be after start")
+    return TimeRange(start=start, end=end)
 
 
 def _one_for_each_video(fps_list: Sequence[object], videos: int) -> list[Json]:

@@ -19,11 +19,11 @@ from tectum.gateway.media.items import (
     hash_source,
     unit_shapes,
 )
-from tectum.gateway.media.options import MediaOptions, errors_name_item
+from tectum.gateway.media.options import ItemOptions, MediaOptions, errors_name_item
 from tectum.gateway.media.pages import PageLimits, count_image_tokens
 from tectum.gateway.media.sources.fetcher import SourceFetcher
-from tectum.gateway.media.video.sampling import as_rate, sample_frames
-from tectum.gateway.request import Frames, GenerationOptions, MediaPart, Source, VideoIo
+from tectum.gateway.media.video.sampling import as_rate, check_length, sample_frames, thin_evenly
+from tectum.gateway.request import Frames, GenerationOptions, MediaPart, Source
 from tectum.gateway.workers.job import CpuLimit
 from tectum.gateway.workers.pool import WorkerPool
 from tectum.models.planner import MediaKind, Planner, TokenLimits, UnitShape, VideoPlanner
@@ -150,7 +150,7 @@ class MultiModalProcessor:
                     min_tokens += sum(count_image_tokens(page, units) for page, units in pages)
                 else:
                     assert isinstance(planner, VideoPlanner)
-                    video = await self._probe_video(planner, media, own.requested, context.place)
+                    video = await self._probe_video(planner, media, own, context.place)
                     opened.append(video.in_low_detail() if part.low_detail else video)
                     if not video.may_thin:  # Each of its units takes a token at least.
                         min_tokens += video.item.clip.count // planner.frames_per_unit
@@ -166,14 +166,15 @@ class MultiModalProcessor:
         return source, source_hash
 
     async def _probe_video(
-        self, planner: VideoPlanner[Any], media: FetchedMedia, requested: VideoIo, place: Place
+        self, planner: VideoPlanner[Any], media: FetchedMedia, own: ItemOptions, place: Place
     ) -> UnfittedVideo:
         """Sample it as the request says, or else as the flags say, or else as the family does."""
-        by_flag = self._options.video_io
+        requested, by_flag = own.requested, self._options.video_io
         fps = requested.fps or by_flag.fps or media.processor_kwargs.fps or planner.default_fps
         max_frames = requested.num_frames or by_flag.num_frames or planner.default_max_frames
 
         metadata = await self.cache.video_metadata(media, fps, place)
+        check_length(metadata, own.time_range, self._settings.max_video_seconds)
         is_list = isinstance(media.source, Frames)
         rate = as_rate(fps)
         if is_list and not media.processor_kwargs.do_sample_frames:
@@ -181,7 +182,8 @@ class MultiModalProcessor:
         elif is_list and not requested.fps:
             rate = metadata.frame_rate  # The client has sampled a list of frames itself.
         chose_frames = requested.fps or requested.num_frames or is_list
-        clip = sample_frames(metadata, rate, max_frames)
+        sampled = sample_frames(metadata, rate, own.time_range)
+        clip = thin_evenly(sampled, max_frames)
         ceiling = self._settings.max_video_frames
         if ceiling and clip.count > ceiling:
             if chose_frames:
@@ -189,9 +191,9 @@ class MultiModalProcessor:
                     f"the request asks for {clip.count} frames, over the limit of {ceiling} "
                     "(--max-video-frames)"
                 )
-            clip = sample_frames(metadata, rate, ceiling)
+            clip = thin_evenly(sampled, ceiling)
         item = VideoItem(planner, media, metadata, clip)
-        return UnfittedVideo(item, rate, may_thin=not chose_frames)
+        return UnfittedVideo(item, sampled, may_thin=not chose_frames)
 
     async def _cut_video(self, video: UnfittedVideo, fit: VideoFit, place: Place) -> ProcessedItem:
         item = video.fitted(fit)

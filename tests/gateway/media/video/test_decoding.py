@@ -6,7 +6,8 @@ from PIL import Image
 
 from tectum.gateway.media.items import FetchedMedia
 from tectum.gateway.media.video.decoding import decode_frames, probe_video
-from tectum.gateway.media.video.sampling import sample_frames
+from tectum.gateway.media.video.sampling import check_length, sample_frames, thin_evenly
+from tectum.gateway.request import WHOLE_VIDEO
 from tectum.runtime.arithmetic import ceil_div
 from tectum.runtime.errors import InvalidRequest
 from tests.support.media import clip, encode, picture
@@ -22,8 +23,9 @@ from tests.support.media_variants import (
 
 def sampled(data, max_frames=64, fps=1, max_seconds=3600, max_pixels=10**7):
     media = FetchedMedia(data, b"", processor_kwargs=None, cache_salt=b"", max_pixels=max_pixels)
-    metadata = probe_video(media, fps, max_seconds, lambda _: None)
-    chosen = sample_frames(metadata, Fraction(fps), max_frames)
+    metadata = probe_video(media, fps, lambda _: None)
+    check_length(metadata, WHOLE_VIDEO, max_seconds)
+    chosen = thin_evenly(sample_frames(metadata, Fraction(fps)), max_frames)
     frames = list(decode_frames(media, metadata, chosen, lambda _: None))
     assert {frame.size for frame in frames} == {chosen.size}
     return chosen, np.stack(frames).astype(int)

@@ -9,7 +9,14 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from tectum.gateway.api.http.objects import NestedObject, any_of_types, in_a_list, model_of
 from tectum.gateway.api.openai.parts import WithMediaFields, upload_url
-from tectum.gateway.request import Json, MediaPart, Message, MessageRole, ToolCall
+from tectum.gateway.request import (
+    Json,
+    MediaPart,
+    Message,
+    MessageRole,
+    ToolCall,
+    refuse_time_range,
+)
 from tectum.models.planner import MediaKind
 from tectum.runtime.audio import audio_refusal
 from tectum.runtime.errors import InvalidRequest, quoted
@@ -111,6 +118,7 @@ class DocumentBlock(_Block, WithMediaFields):
             return [*about, self.media_part(MediaKind.IMAGE, source.as_url())]
         if self.pages is not None or source.url or source.file_id:
             raise ValueError(f"a document of the type {source.type!r} has no pages, URL or file")
+        refuse_time_range(self.media_part(MediaKind.IMAGE, "").time_range, "a document")
         return [*about, *([source.data] if source.data else []), *_flat(source.content)]
 
 

@@ -26,6 +26,7 @@ from tectum.gateway.request import (
     ReasoningEffort,
     RerankRequest,
     Source,
+    TimeRange,
     Tool,
     ToolCall,
     ToolMode,
@@ -117,17 +118,20 @@ def _prompt(request: api.GenerateRequest) -> Conversation | RawPrompt:
 
 
 def _options(request: api.GenerateRequest) -> GenerationOptions:
+    fields = sampling_fields(request.sampling) | _shared_options(request)
+    return GenerationOptions.model_validate(fields)
+
+
+def sampling_fields(sampling: api.Sampling) -> Json:
     # Sampling's fields have the options' names. ListFields gives only those that the client set,
     # so the model's defaults apply to the others.
-    sampling = request.sampling
     fields: Json = {field.name: value for field, value in sampling.ListFields()}
-    fields |= {
+    return fields | {
         "stop": list(sampling.stop),
         "stop_token_ids": list(sampling.stop_token_ids),
         "logit_bias": dict(sampling.logit_bias),
         "structured_outputs": _structured_outputs(sampling.structured_outputs),
     }
-    return GenerationOptions.model_validate(fields | _shared_options(request))
 
 
 def _shared_options(request: api.GenerateRequest | api.EmbedRequest | api.RerankRequest) -> Json:
@@ -135,8 +139,8 @@ def _shared_options(request: api.GenerateRequest | api.EmbedRequest | api.Rerank
         "model": request.model,
         "priority": request.priority,
         "cache_salt": request.cache_salt,
-        "mm_processor_kwargs": _struct_as_json(request.mm_processor_kwargs, "mm_processor_kwargs"),
-        "media_io_kwargs": _struct_as_json(request.media_io_kwargs, "media_io_kwargs"),
+        "mm_processor_kwargs": struct_as_json(request.mm_processor_kwargs, "mm_processor_kwargs"),
+        "media_io_kwargs": struct_as_json(request.media_io_kwargs, "media_io_kwargs"),
     }
 
 
@@ -147,7 +151,7 @@ def _structured_outputs(message: api.StructuredOutputs) -> Json | None:
     return fields | {"choice": list(message.choice) or None}
 
 
-def _struct_as_json(struct: Struct, name: str) -> Json:
+def struct_as_json(struct: Struct, name: str) -> Json:
     try:
         return dict(json.loads(json.dumps(MessageToDict(struct)), parse_float=_int_if_whole))
     except ValueError as error:
@@ -180,9 +184,7 @@ def _conversation(request: api.GenerateRequest) -> Conversation:
         add_generation_prompt = request.add_generation_prompt
     else:
         add_generation_prompt = not request.continue_final_message
-    with validating("reasoning_effort"):
-        effort = _EFFORT.validate_python(request.reasoning_effort or None)
-    variables = _struct_as_json(request.chat_template_kwargs, "chat_template_kwargs")
+    variables = struct_as_json(request.chat_template_kwargs, "chat_template_kwargs")
     return Conversation(
         messages=tuple(_message(message) for message in request.messages),
         tool_use=ToolUse(
@@ -193,11 +195,16 @@ def _conversation(request: api.GenerateRequest) -> Conversation:
             allowed=frozenset(choice.allowed_tools) or None,
             broken_calls_as_text=True,
         ),
-        chat_template_kwargs=variables_for_effort(effort) | variables,
+        chat_template_kwargs=effort_variables(request.reasoning_effort) | variables,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=request.continue_final_message,
         separate_reasoning=_separate_reasoning(request),
     )
+
+
+def effort_variables(reasoning_effort: str) -> Json:
+    with validating("reasoning_effort"):
+        return variables_for_effort(_EFFORT.validate_python(reasoning_effort or None))
 
 
 def _separate_reasoning(request: api.GenerateRequest) -> bool | None:
@@ -253,8 +260,9 @@ def _media_part(kind: MediaKind, media: api.Media) -> MediaPart:
     kwargs.pop("low_detail", None)
     pages = PageRanges.parse(kwargs.pop("pages")) if media.pages else ALL_PAGES
     with validating(kind):
+        time_range = TimeRange(start=kwargs.pop("start", None), end=kwargs.pop("end", None))
         PartKwargs.model_validate(kwargs)
-    return MediaPart(kind, _source(media), media.low_detail, processor_kwargs=kwargs, pages=pages)
+    return MediaPart(kind, _source(media), media.low_detail, kwargs, pages, time_range)
 
 
 def _fields_beside_source(media: api.Media) -> Json:
@@ -268,6 +276,10 @@ def _fields_beside_source(media: api.Media) -> Json:
         fields["fps"] = media.fps
     if media.pages:
         fields["pages"] = media.pages
+    if media.HasField("start"):
+        fields["start"] = media.start
+    if media.HasField("end"):
+        fields["end"] = media.end
     return fields
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, PlainValidator, StrictInt
+from pydantic import BeforeValidator, Field, PlainValidator, StrictInt
 
 from tectum.gateway.api.http.objects import NestedObject, any_of_types, model_of
 from tectum.gateway.media.sources.data_urls import scheme_of
 from tectum.gateway.media.sources.files import by_its_format
-from tectum.gateway.request import Json, MediaPart, PartKwargs
+from tectum.gateway.request import Json, MediaPart, PartKwargs, TimeRange
 from tectum.models.planner import MediaKind
 from tectum.protocol.file_data import as_data_url
 from tectum.protocol.page_ranges import ALL_PAGES, PageRanges
@@ -40,6 +40,11 @@ class WithMediaFields(ContentPart, PartKwargs):
 
     detail: Literal["auto", "low", "high", "original"] | None = None
     pages: str | StrictInt | list[StrictInt] | None = None
+    start: float | None = Field(default=None, ge=0)
+    end: float | None = Field(default=None, ge=0)
+    # qwen-vl-utils' names for those two.
+    video_start: float | None = Field(default=None, ge=0)
+    video_end: float | None = Field(default=None, ge=0)
 
     def media_part(
         self, kind: MediaKind, url: str, inner: "WithMediaFields | None" = None, path: str = ""
@@ -51,10 +56,16 @@ class WithMediaFields(ContentPart, PartKwargs):
                 raise ValueError(f"{name} is {fields[name]}, but {path}.{name} is {value}")
         low_detail = fields.pop("detail", None) == "low"
         pages = PageRanges.parse(fields.pop("pages")) if "pages" in fields else ALL_PAGES
-        return MediaPart(kind, url, low_detail, processor_kwargs=fields, pages=pages)
+        time_range = TimeRange(start=fields.pop("start", None), end=fields.pop("end", None))
+        return MediaPart(kind, url, low_detail, fields, pages, time_range)
 
     def _media_fields(self) -> Json:
-        return self.model_dump(include=set(WithMediaFields.model_fields), exclude_none=True)
+        fields = self.model_dump(include=set(WithMediaFields.model_fields), exclude_none=True)
+        for name in ("start", "end"):
+            seconds = fields.pop(f"video_{name}", None)
+            if seconds is not None and fields.setdefault(name, seconds) != seconds:
+                raise ValueError(f"{name} is {fields[name]}, but video_{name} is {seconds}")
+        return fields
 
 
 class Url(WithMediaFields):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tectum.gateway.media.sources.data_urls import file_bytes, file_start, scheme_of
-from tectum.gateway.request import MediaPart
+from tectum.gateway.request import MediaPart, refuse_time_range
 from tectum.models.planner import MediaKind
 from tectum.protocol.page_ranges import ALL_PAGES
 from tectum.runtime.errors import InvalidRequest, quoted
@@ -36,6 +36,7 @@ def by_its_format(part: MediaPart) -> str | MediaPart:
 def _text_of(part: MediaPart, data: bytes) -> str:
     if part.pages != ALL_PAGES:
         raise InvalidRequest(f"pages is {quoted(str(part.pages))}, but a text file has no pages")
+    refuse_time_range(part.time_range, "a text file")
     try:
         return data.decode("utf-8-sig")
     except UnicodeError as error:

@@ -14,9 +14,12 @@ from tectum.models.planner import Clip
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.media_libraries import importing
 
+# Over 30 years. Only wrong timestamps give more, and a prompt could not spell some of those times.
+_MAX_DURATION_SECONDS = 10**9
+
 
 def probe_video(
-    media: FetchedMedia, default_fps: float, max_seconds: float, require_memory: RequireMemory
+    media: FetchedMedia, default_fps: float, require_memory: RequireMemory
 ) -> VideoMetadata:
     """A list of frames that has no rate of its own is taken to have `default_fps`."""
     source = media.source
@@ -28,10 +31,10 @@ def probe_video(
         with importing("av", "a video file"):
             from tectum.gateway.media.video.files import probe_file
         metadata = probe_file(file_bytes(source), media.max_pixels, require_memory)
-    if metadata.duration > max_seconds:
+    if metadata.duration > _MAX_DURATION_SECONDS:
         raise InvalidRequest(
-            f"it lasts {float(metadata.duration):.0f} s, over the limit of "
-            f"{max_seconds:g} (--max-video-seconds)"
+            f"the video is damaged: by its timestamps it lasts {float(metadata.duration):.0f} s, "
+            f"over the limit of {_MAX_DURATION_SECONDS}"
         )
     return metadata
 
@@ -53,9 +56,8 @@ def decode_frames(
     source = media.source
     if isinstance(source, RawImage | Frames):
         images = source.images if isinstance(source, Frames) else (source,)
-        for number in range(first_frame, clip.count):
-            seconds = number / clip.rate
-            image = images[math.floor(seconds * metadata.frame_rate)]
+        for tick in clip.ticks[first_frame:]:
+            image = images[math.floor(tick / clip.rate * metadata.frame_rate)]
             yield read_image(image, media.max_pixels, require_memory)
         return
     with importing("av", "a video file"):

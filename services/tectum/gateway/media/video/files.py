@@ -68,8 +68,8 @@ def file_frames(
             alpha = playing.enter_context(
                 play(open_alpha, metadata.without_keyframes(), check_frame)
             )
-        for number in range(first_frame, clip.count):
-            seconds = number / clip.rate + TIMESTAMP_TOLERANCE
+        for tick in clip.ticks[first_frame:]:
+            seconds = tick / clip.rate + TIMESTAMP_TOLERANCE
             pts = metadata.first_pts + math.floor(seconds / metadata.time_base)
             picture = converter.to_image(colour.frame_at(pts))
             if alpha is not None:

@@ -25,18 +25,19 @@ def frames_by_unit(
     first_unit: int = 0,
     report_unreadable: Callable[[int], None] | None = None,
 ) -> Iterator[list[Image]]:
-    """The full-size frames of each unit. The last unit may have fewer than the others."""
-    per_unit = item.planner.frames_per_unit
+    """The full-size frames of each unit. The first and the last may have fewer than the others."""
+    units = item.clip.units(item.planner.frames_per_unit)[first_unit:]
     frames = decode_frames(
         item.media,
         item.metadata,
         item.clip,
         require_memory,
-        first_frame=first_unit * per_unit,
+        first_frame=units[0].start,
         report_unreadable=report_unreadable,
     )
-    while unit_frames := list(islice(frames, per_unit)):
-        yield unit_frames
+    for unit in units:
+        yield list(islice(frames, len(unit)))
+    next(frames, None)  # The unreadable frames are reported after the last picture.
 
 
 def resize_frames(item: VideoItem, frames: Sequence[Image]) -> Pixels:

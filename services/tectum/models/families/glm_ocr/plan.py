@@ -19,7 +19,7 @@ class GlmOcrPlanner(QwenVlPlanner):
         self.placeholders = {"<|image|>": MediaKind.IMAGE}
 
     def cut_image(self, image: Image, options: QwenVlOptions) -> Iterator[str | Cut]:
-        shape = self._video_shape(Clip(1, Fraction(1), 1, image.size), options)
+        shape = self._video_shape(Clip(range(1), Fraction(1), 1, image.size), options)
         yield Cut(self._resize([image], shape), shape)
 
 

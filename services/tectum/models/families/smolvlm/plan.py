@@ -88,7 +88,8 @@ class SmolVlmPlanner(VideoPlanner[SmolVlmOptions]):
         return options.size.longest_edge / max(size)
 
     def lay_out_video(self, clip: Clip, options: SmolVlmOptions) -> Iterator[str | UnitShape]:
-        # The model was trained on exactly this wording.
+        # The model was trained on exactly this wording. For a part of a video, the length is still
+        # that of the whole, so that the frames' times lie within it.
         count = num2words(clip.count)
         length = timedelta(seconds=int(clip.duration))
         yield f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"  # noqa: E501

@@ -76,15 +76,18 @@ class QwenVlPlanner(VideoPlanner[QwenVlOptions]):
         per_unit = self.frames_per_unit
         # The time positions between units. It is float32, as in transformers: its multiples are
         # truncated to whole positions, so another rounding would move some of them.
-        step = np.float32(clip.time_of(per_unit)) * np.float32(self._spec.positions_per_second)
-        for index, first in enumerate(range(0, clip.count, per_unit)):
+        step = np.float32(float(per_unit / clip.rate)) * np.float32(self._spec.positions_per_second)
+        for index, frames in enumerate(clip.units(per_unit)):
+            first, last = frames[0], frames[-1]
             if self._timestamps:
-                last = min(clip.count, first + per_unit) - 1
                 yield f"<{(clip.time_of(first) + clip.time_of(last)) / 2:.1f} seconds>{_START}"
                 yield shape
                 yield _END
             else:
-                offset = int(np.float32(index) * step) if step else index
+                # Positions count from the first unit, wherever in the video that is. In training,
+                # a video's positions always followed those of the text before it with no gap.
+                steps = clip.ticks[first] // per_unit - clip.ticks[0] // per_unit
+                offset = int(np.float32(steps) * step) if step else index
                 yield replace(shape, time_offset=offset if index else None)
 
     def within_video_budget(self, clip: Clip, options: QwenVlOptions) -> QwenVlOptions:
