@@ -149,6 +149,7 @@ class Settings:
         "the time that a client has for its headers, and for each 16 KiB of its body",
     )
     max_connection_age: Seconds = _flag(300.0, _GATEWAY, "ask clients to reconnect after this long")
+    disable_page: bool = _flag(False, _GATEWAY, "do not serve the page at `/`")
 
     # Finding the other services
     encoder: tuple[Address, ...] = _flag(
@@ -258,6 +259,16 @@ class Settings:
     pixel_cache_bytes: Bytes = _flag(128 * 2**20, _GATEWAY, "resized media kept for the encoders")
     pixel_spill_bytes: Bytes = _flag(
         2 * 2**30, _GATEWAY, "a temporary file for what that cache drops before it was encoded"
+    )
+
+    # Live sessions
+    max_live_sessions: Count = _flag(
+        64, _GATEWAY, "sessions in each gateway process; 0 allows none"
+    )
+    max_live_window_frames: PositiveCount = _flag(256, _GATEWAY, "the longest window of a session")
+    max_live_frame_bytes: Bytes = _flag(32 * 2**20, _GATEWAY, "the largest frame of a session")
+    live_idle_timeout: Seconds = _flag(
+        300.0, _GATEWAY, "end a session whose client sends nothing for this long"
     )
 
     # Admission
