@@ -1,8 +1,10 @@
 """API keys, checked before anything else of a request is read."""
 
+import base64
 import hashlib
 import hmac
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import grpc
@@ -16,6 +18,10 @@ from tectum.runtime.root_path import route_path
 
 # These need no key, because the kubelet and Prometheus have none.
 OPEN_PATHS = ("/health", "/healthz", "/readyz", "/metrics")
+# The page holds no data, and it is the page that asks for the key.
+_PAGE_FILES = "/page/"
+# A browser cannot set a WebSocket's headers, so the key comes as one of its subprotocols.
+_KEY_SUBPROTOCOL = "tectum-key."
 _OPEN_SERVICE = "/grpc.health.v1.Health/"
 _REFUSAL = (
     "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY' "
@@ -27,14 +33,22 @@ def _matching_key(headers: Mapping[str, str], keys: Sequence[str]) -> str:
     """Empty if there is none. Anthropic's clients use x-api-key, and some send both headers."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    subprotocols = headers.get("sec-websocket-protocol", "").split(",")
+    offered += [text for text in subprotocols if _KEY_SUBPROTOCOL in text][:1]
     # Every key is compared, so that the time taken does not tell which one matched.
     matches = [
         key
         for text in offered
         for key in keys
-        if hmac.compare_digest(text.strip().encode(), key.encode())
+        for form in (key, _as_subprotocol(key))
+        if hmac.compare_digest(text.strip().encode(), form.encode())
     ]
     return matches[0] if matches else ""
+
+
+@cache
+def _as_subprotocol(key: str) -> str:
+    return _KEY_SUBPROTOCOL + base64.urlsafe_b64encode(key.encode()).decode().rstrip("=")
 
 
 def tenant_of(headers: Mapping[str, str], keys: Sequence[str]) -> str:
@@ -45,12 +59,15 @@ def tenant_of(headers: Mapping[str, str], keys: Sequence[str]) -> str:
 
 
 class HttpAccess:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], *, has_page: bool = False) -> None:
         self._app = app
+        self._has_page = has_page
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if route_path(scope) in OPEN_PATHS or _matching_key(Headers(scope=scope), self._keys):
+        path = route_path(scope)
+        is_page = self._has_page and (path == "/" or path.startswith(_PAGE_FILES))
+        if path in OPEN_PATHS or is_page or _matching_key(Headers(scope=scope), self._keys):
             await self._app(scope, receive, send)
             return
         status = Unauthenticated.http_status

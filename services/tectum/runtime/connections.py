@@ -16,6 +16,7 @@ KEEP_ALIVE_SECONDS = 75
 CHUNK_WRITER = "tectum.chunk_writer"
 _MAX_HEADER_BYTES = 2**16
 _REAL_PROGRESS_BYTES = 1024
+_LAST_BYTES_SECONDS = 1  # For a WebSocket that is closing to send what it has left.
 
 
 class ConnectionTable:
@@ -31,6 +32,7 @@ class ConnectionTable:
         self._open: set[BoundedProtocol] = set()
         # When each is closed if nothing happens. Those that have waited longest come first.
         self._waiting: OrderedDict[BoundedProtocol, float] = OrderedDict()
+        self._upgraded: set[BoundedProtocol] = set()
 
     @property
     def is_crowded(self) -> bool:
@@ -61,7 +63,15 @@ class ConnectionTable:
     def stop_waiting(self, connection: "BoundedProtocol") -> None:
         self._waiting.pop(connection, None)
 
+    def note_upgrade(self, connection: "BoundedProtocol") -> None:
+        """It is a WebSocket now, whose protocol is uvicorn's own, and will not report its end."""
+        self.stop_waiting(connection)
+        self._upgraded.add(connection)
+
     def close_overdue(self) -> None:
+        for connection in [c for c in self._upgraded if c.transport.is_closing()]:
+            self._upgraded.remove(connection)
+            self.await_client(connection, _LAST_BYTES_SECONDS)
         now = time.monotonic()
         for connection in [c for c, deadline in self._waiting.items() if deadline < now]:
             self.remove(connection)
@@ -94,6 +104,10 @@ class BoundedProtocol(HttpToolsProtocol):
         self._table.await_client(self, math.inf)  # The route that reads the body has a time limit.
         self.scope["extensions"] = {CHUNK_WRITER: {"try_write": self.try_write_chunk}}
         super().on_headers_complete()
+
+    def handle_websocket_upgrade(self) -> None:
+        self._table.note_upgrade(self)
+        super().handle_websocket_upgrade()
 
     def try_write_chunk(self, body: bytes) -> bool:
         """Add to a chunked response that has begun, unless that would have to wait for the client.

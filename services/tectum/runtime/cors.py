@@ -1,6 +1,6 @@
 """--allowed-origins: the web pages that a browser lets call this server."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -26,3 +26,12 @@ def allowing(origins: Sequence[str], app: ASGIApp) -> ASGIApp:
         allow_private_network=True,
         expose_headers=_EXPOSED,
     )
+
+
+def may_open_websocket(headers: Mapping[str, str], origins: Sequence[str]) -> bool:
+    """A browser lets any page open a WebSocket anywhere, and only says which page it is."""
+    origin = headers.get("origin", "").lower()
+    if not origin or "*" in origins or origin in origins:
+        return True
+    own_hosts = (headers.get(name, "").lower() for name in ("host", "x-forwarded-host"))
+    return any(origin in (f"http://{host}", f"https://{host}") for host in own_hosts)

@@ -24,6 +24,7 @@ from tectum.runtime.settings import Settings
 
 _REMEMBERED_CONNECTIONS = 2**16
 _KEEPALIVE_SECONDS = 60
+_MESSAGE_SLACK_BYTES = 2**20
 
 
 class HttpServer(uvicorn.Server):
@@ -43,6 +44,9 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            # A frame somewhat over the limit gets through, to be refused with the flag's name.
+            ws_max_size=2 * settings.max_live_frame_bytes + _MESSAGE_SLACK_BYTES,
+            ws_per_message_deflate=False,  # Frames are compressed already.
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
         )

@@ -64,6 +64,8 @@ class Service:
         self.metrics_page: Callable[[], Awaitable[bytes]] = self.metrics.page
         self.watchdog = Watchdog(settings.step_timeout)
         self.problem: Callable[[], str] = self.watchdog.problem
+        # Set after SIGTERM, once routers have had time to notice. Live sessions then end.
+        self.leaving = asyncio.Event()
         # While this holds, a draining service keeps taking calls.
         self.is_needed: Callable[[], bool] = lambda: False
         # Set when a draining service stops taking calls. A stream that never ends must then end.
@@ -100,7 +102,9 @@ class Service:
         self._socket = listen(settings.host, settings.port, "--port", is_shared=shares_ports)
         # A quarter of the descriptors is left for pods, workers, and the media that is fetched.
         descriptors = raise_descriptor_limit()
-        guarded = HttpAccess(self.http, keys) if keys else self.http
+        guarded = (
+            HttpAccess(self.http, keys, has_page=not settings.disable_page) if keys else self.http
+        )
         self._http_server = HttpServer(
             cors.allowing(settings.allowed_origins or (), guarded),
             settings,
@@ -178,6 +182,7 @@ class Service:
         try:
             async with asyncio.timeout(seconds):
                 await asyncio.sleep(self.settings.drain_delay)
+                self.leaving.set()
                 while self.is_needed():  # noqa: ASYNC110
                     await asyncio.sleep(_DRAIN_POLL_SECONDS)
                 # Both servers now refuse new calls, and wait for those that are running.
