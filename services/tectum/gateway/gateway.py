@@ -16,12 +16,15 @@ from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.generation.generation import Generation, token_bytes_held
 from tectum.gateway.generation.placement import Placement, affinity_key
 from tectum.gateway.generation.pooling import PooledPrompt, pool_all
+from tectum.gateway.generation.prefill import Prefill
+from tectum.gateway.media.fitting import room_for_answer
 from tectum.gateway.media.uploads import Uploads
 from tectum.gateway.output.choices import ChoiceProcessor
 from tectum.gateway.output.detokenizer import TokenBytes
 from tectum.gateway.output.pooling import as_embedding
 from tectum.gateway.output.reasoning import ReasoningParser
 from tectum.gateway.output.tools.parser import ToolParser
+from tectum.gateway.prompt.branch_points import branching_after_media
 from tectum.gateway.prompt.builder import PromptBuilder
 from tectum.gateway.prompt.pooling import (
     PoolingPrompts,
@@ -173,17 +176,27 @@ class Gateway:
             await asyncio.sleep(0)
         return await pool_all(placements, context, self.fleet, self._settings)
 
+    async def place_prefix(self, request: RenderedRequest, context: RequestContext) -> Placement:
+        """For a prompt that later ones extend after its last image. They must have room to."""
+        adapter = await self._begin(request, "prefill", context)
+        context.place = replace(context.place, priority=context.place.priority + 1)
+        return await self._place(request, adapter, context, is_prefix=True)
+
+    async def prefill(self, placement: Placement, context: RequestContext) -> None:
+        context.account.hold_bytes(placement.prompt.plan.nbytes)
+        await Prefill(placement, context, self.fleet, self._settings, was_admitted=False).run()
+
     async def _begin(self, first: RenderedRequest, operation: str, context: RequestContext) -> str:
         """Gives the call its place and its trace's name, and returns its adapter."""
         context.place = replace(context.place, priority=first.options.priority)
-        adapter = await self._adapter(first.options.model)
+        adapter = await self.adapter_of(first.options.model)
         context.record_operation(operation, adapter or self.model_names[0])
         return adapter
 
     async def tokenize(
         self, request: RenderedRequest, context: RequestContext
     ) -> NDArray[np.int32]:
-        adapter = await self._adapter(request.options.model)
+        adapter = await self.adapter_of(request.options.model)
         # Nothing is encoded, so the decode pod needs no encoder beside it even for media.
         pod = await self._largest_decoder(adapter, context, has_media=False)
         prompt = await self._build_prompt(request, pod.limits.max_model_len, pod.identity, context)
@@ -195,6 +208,8 @@ class Gateway:
         adapter: str,
         context: RequestContext,
         pooling: Pooling | None = None,
+        *,
+        is_prefix: bool = False,
     ) -> Placement:
         pod = await self._largest_decoder(
             adapter, context, has_media=bool(request.media), pools=bool(pooling)
@@ -207,6 +222,10 @@ class Gateway:
 
         if pooling:
             sampling = Sampling(max_tokens=1, pooling=pooling)
+        elif is_prefix:
+            limits.check(prompt.plan, Sampling(max_tokens=room_for_answer(limits.max_model_len)))
+            prompt = replace(prompt, plan=branching_after_media(prompt.plan))
+            sampling = Sampling(max_tokens=1, temperature=0)
         else:
             sampling = self._sampling_defaults.resolve(request, prompt.plan, limits)
             context.record_sampling(sampling)
@@ -267,7 +286,7 @@ class Gateway:
             is_chat=request.is_chat,
         )
 
-    async def _adapter(self, model: str) -> str:
+    async def adapter_of(self, model: str) -> str:
         """The LoRA adapter that a model name stands for, or an empty string for the base model."""
         if model and model not in self.model_names:  # Only the pods know all the adapters.
             await self.fleet.decoders.wait_for(self.fleet.decoders.loaded)

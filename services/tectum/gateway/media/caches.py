@@ -23,6 +23,7 @@ from tectum.gateway.media.items import (
 from tectum.gateway.media.pages import ImageFile, PageLimits
 from tectum.gateway.media.pixel_store import PixelStore
 from tectum.gateway.media.video.memory import memory_to_decode
+from tectum.gateway.media.video.stills import ChangedFrames
 from tectum.gateway.request import File, source_bytes
 from tectum.gateway.workers.job import Job, Link
 from tectum.gateway.workers.pool import WorkerPool
@@ -38,7 +39,8 @@ V = TypeVar("V")
 _MAX_FRAME_HASHES = 2**17
 _MAX_LAYOUT_PIECES = 2**17
 _MAX_KEYFRAMES = 2**18
-# What a video's metadata counts for beside its keyframes, so that short videos are bounded too.
+_MAX_CHANGED_FRAMES = 2**18
+# What an entry counts for beside its keyframes or its frames, so that short videos are bounded too.
 _METADATA_OVERHEAD = 64
 _KEEP_SECONDS = 30  # A worker that has had no photo for so long gives back the last one's memory.
 
@@ -69,13 +71,16 @@ class ProcessorCache:
     def __init__(self, planner: Planner[Any], settings: Settings, pool: WorkerPool) -> None:
         self.pool = pool
         self.zygote = Zygote([jobs.__name__, pages.__name__, type(planner).__module__])
-        # Thanks to these three, a file that was seen lately is not even decoded.
+        # Thanks to these four, a file that was seen lately is not even decoded.
         self._image_files = _ThreadSafeLru[ImageFile](
             _MAX_LAYOUT_PIECES, lambda file: sum(_count_pieces(p) for p in file.pages.values())
         )
         self._video_units = _ThreadSafeLru[ItemUnits](_MAX_LAYOUT_PIECES, _count_pieces)
         self._metadata = _ThreadSafeLru[VideoMetadata](
             _MAX_KEYFRAMES, lambda metadata: _METADATA_OVERHEAD + len(metadata.keyframe_pts)
+        )
+        self._changed_frames = _ThreadSafeLru[ChangedFrames](
+            _MAX_CHANGED_FRAMES, lambda changed: _METADATA_OVERHEAD + changed.clip.count
         )
         # By the hash of a unit's decoded frames, so that an overlapping clip is not resized again.
         self._pixel_hashes = _ThreadSafeLru[bytes](_MAX_FRAME_HASHES)
@@ -95,6 +100,13 @@ class ProcessorCache:
         probe = partial(jobs.video_metadata, media, default_fps)
         key = media.cache_key(default_fps)
         return await self._get_or_compute(self._metadata, key, probe, media, place)
+
+    async def changed_frames(
+        self, item: VideoItem, min_change: float, place: Place
+    ) -> ChangedFrames:
+        key = item.media.cache_key(item.clip, item.metadata.frame_rate, min_change)
+        find = partial(jobs.changed_frames, item, min_change)
+        return await self._get_or_compute(self._changed_frames, key, find, item, place)
 
     async def video_units(self, item: VideoItem, place: Place) -> ItemUnits:
         key = item.media.cache_key(item.clip, item.metadata.frame_rate, item.planner.token_limits)
@@ -156,8 +168,10 @@ class ProcessorCache:
         )
         return await self.pool.run(job, self.zygote, place)
 
-    def _answer(self, message: jobs.NewPixels | jobs.KnownFrames) -> bytes:
+    def _answer(self, message: jobs.NewPixels | jobs.KnownFrames | jobs.NotStuck) -> bytes:
         """It runs on the thread that talks to the worker."""
+        if isinstance(message, jobs.NotStuck):
+            return b""
         if isinstance(message, jobs.KnownFrames):
             return self._pixel_hashes.get(message.frames_hash) or b""
         self._pixels.put(message.pixel_hash, message.pixels)

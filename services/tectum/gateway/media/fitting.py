@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from tectum.gateway.media.items import Layout, VideoItem
 from tectum.gateway.media.video.sampling import thin_evenly
+from tectum.gateway.media.video.stills import thin_changes
 from tectum.gateway.media.video.units import video_layout
 from tectum.models.planner import Clip
 from tectum.protocol.limits import check_prompt_length
@@ -30,8 +31,14 @@ class VideoFit:
 @dataclass(frozen=True, slots=True)
 class UnfittedVideo:
     item: VideoItem  # Sampled as if the context had no limit.
-    sampled: Clip  # Before any thinning.
+    sampled: Clip  # Before any thinning, but without still frames if they are to be left out.
     may_thin: bool  # False if the request chose the frames, which are then used or refused.
+    unreadable_frames: int = 0  # Those that were found while looking for still frames.
+
+    @property
+    def frames_to_fit(self) -> int:
+        """How many each try at a fit goes through. A clip with no gaps is thinned by arithmetic."""
+        return (self.sampled if self.sampled.has_gaps else self.item.clip).count
 
     def without_file(self) -> "UnfittedVideo":
         """All that fitting needs, which is little enough to send to a worker."""
@@ -40,11 +47,19 @@ class UnfittedVideo:
     def in_low_detail(self) -> "UnfittedVideo":
         return replace(self, item=replace(self.item, clip=self.item.clip.in_low_detail()))
 
-    def fitted(self, fit: VideoFit) -> VideoItem:
+    def thinned(self, max_frames: int) -> "UnfittedVideo":
+        """A `max_frames` of -1 means no limit."""
         item = self.item
-        if self.may_thin and item.clip.count > fit.max_frames:
-            thinned = thin_evenly(self.sampled, fit.max_frames)
-            item = replace(item, clip=replace(thinned, size=item.clip.size))
+        if max_frames == -1 or item.clip.count <= max_frames:
+            return self
+        if self.sampled.has_gaps:
+            clip = thin_changes(self.sampled, max_frames, item.planner.frames_per_unit)
+        else:
+            clip = thin_evenly(self.sampled, max_frames)
+        return replace(self, item=replace(item, clip=replace(clip, size=item.clip.size)))
+
+    def fitted(self, fit: VideoFit) -> VideoItem:
+        item = self.thinned(fit.max_frames).item if self.may_thin else self.item
         if fit.smaller_frames:
             kwargs = item.planner.within_video_budget(item.clip, item.media.processor_kwargs)
             item = replace(item, media=replace(item.media, processor_kwargs=kwargs))

@@ -5,9 +5,11 @@ from functools import partial
 
 from PIL import Image
 
+from tectum.gateway.media.change import Thumbnail, thumbnail
 from tectum.gateway.media.items import ImageItem
 from tectum.gateway.media.sources.data_urls import file_bytes, file_start
 from tectum.gateway.request import File, Frames, RawImage, Source
+from tectum.gateway.workers.job import Link
 from tectum.models.planner import Cut
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.file_formats import is_pdf
@@ -16,6 +18,7 @@ from tectum.runtime.media_libraries import importing
 
 # No family uses more of one image, so a far larger one is shrunk while it is decoded.
 _PIXELS_NEEDED = 2**24
+_PIXELS_FOR_THUMBNAIL = 2**16
 _PHOTO_HEADER_BYTES = 2**17  # A camera's metadata comes before the picture's size.
 
 RequireMemory = Callable[[int], None]  # See `Link.require_memory`.
@@ -54,8 +57,19 @@ def cut_image(item: ImageItem, require_memory: RequireMemory) -> Iterator[str | 
     return item.planner.cut_image(image, media.processor_kwargs)
 
 
+def frame_thumbnail(file: File, max_pixels: int, link: Link) -> Thumbnail:
+    """A worker's job for each frame of a live session. A JPEG is decoded at a part of its size."""
+    image = read_image(file, max_pixels, link.require_memory, pixels_needed=_PIXELS_FOR_THUMBNAIL)
+    return thumbnail(image)
+
+
 def read_image(
-    file: File, max_pixels: int, require_memory: RequireMemory, page: int | None = None
+    file: File,
+    max_pixels: int,
+    require_memory: RequireMemory,
+    page: int | None = None,
+    *,
+    pixels_needed: int = _PIXELS_NEEDED,
 ) -> Image.Image:
     """Without `page`, as for a frame of a video, the file must hold only one image."""
     if not isinstance(file, RawImage):
@@ -64,7 +78,7 @@ def read_image(
             data,
             max_pixels,
             page=_only_page(data) if page is None else page,
-            pixels_needed=_PIXELS_NEEDED,
+            pixels_needed=pixels_needed,
             require_memory=require_memory,
         )
     check_pixels(file.width, file.height, max_pixels)

@@ -47,6 +47,11 @@ class PixelStore:
             held.was_read = True
             return held.pixels
 
+    def discard(self, pixel_hash: bytes) -> None:
+        with self._lock:
+            if held := self._held.pop(pixel_hash, None):
+                self._used -= held.pixels.rgb.nbytes
+
     def put(self, pixel_hash: bytes, pixels: Pixels) -> None:
         """It may write to the disk."""
         evicted = []
