@@ -120,6 +120,10 @@ class Generation(RunningRequest):
             self._acknowledge(len(tokens))
         self._metrics.duration.observe(time.monotonic() - self._context.watched.began)
 
+    def hold_streamed(self, tokens: int) -> None:
+        """A streamed token counts as gone, unless an API that keeps it for the end says so here."""
+        self._context.account.hold_answer_bytes(tokens * self._bytes_per_token)
+
     def _acknowledge(self, tokens: int) -> None:
         self._unacknowledged += tokens
         if self._unacknowledged >= _ACKNOWLEDGE_EVERY_TOKENS:

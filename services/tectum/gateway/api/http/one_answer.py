@@ -13,7 +13,7 @@ from tectum.gateway.api.http.lazy_json import token_id_array
 from tectum.gateway.api.http.usage import media_headers
 from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway
-from tectum.gateway.generation.generation import Generation, token_bytes_held
+from tectum.gateway.generation.generation import Generation
 from tectum.gateway.output.choices import Delta
 from tectum.gateway.request import Json
 from tectum.runtime.errors import RequestError
@@ -71,7 +71,6 @@ async def send_answer(
     connection.response_headers |= media_headers(generation.usage)
     builder = builder_type(call, generation, gateway, context.id)
     connection.use_named_events(on_failure=builder.fail)
-    bytes_per_token = token_bytes_held(call.request.options.logprobs)
     has_started = False
     async with generation:
         async for deltas in generation:
@@ -80,8 +79,7 @@ async def send_answer(
             events += builder.add(deltas)
             has_started = True
             if call.stream:
-                # The generation takes a streamed token to be gone, but the builder keeps it.
-                context.account.hold_answer_bytes(len(deltas) * bytes_per_token)
+                generation.hold_streamed(len(deltas))
                 await connection.send_events(events)
     if call.stream:
         await connection.send_events([], done=True)

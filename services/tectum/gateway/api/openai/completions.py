@@ -77,7 +77,7 @@ class ResponseBuilder(ABC):
             **self._common_fields,
             "object": self.response_object,
             "choices": choices,
-            "usage": _total_usage(usages),
+            "usage": total_usage(usages),
             **self._first_only,
         }
 
@@ -86,7 +86,7 @@ class ResponseBuilder(ABC):
         chunk |= self._first_only
         self._first_only = {}
         if usages:
-            chunk["usage"] = _total_usage(usages)
+            chunk["usage"] = total_usage(usages)
         return chunk
 
     def choice(self, index: int, deltas: Sequence[Delta], generation: Generation) -> Json:
@@ -255,7 +255,7 @@ def _tokens_of(deltas: Sequence[Delta]) -> list[Token]:
     return [delta.token for delta in deltas if delta.token]
 
 
-def _total_usage(usages: Sequence[Usage]) -> Json:
+def total_usage(usages: Sequence[Usage]) -> Json:
     prompt_tokens = sum(usage.prompt_tokens for usage in usages)
     completion_tokens = sum(usage.completion_tokens for usage in usages)
     return {

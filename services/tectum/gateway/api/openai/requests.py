@@ -153,19 +153,24 @@ class GenerationBody(WithOptions):
     def generation_requests(self) -> list[GenerationRequest]: ...
 
 
-class ChatBody(GenerationBody, Chat):
+class ChatSampling(WithOptions):
     max_tokens: int | None = Field(default=None, ge=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
 
-    def generation_requests(self) -> list[GenerationRequest]:
+    def chat_options(self) -> GenerationOptions:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest(f"top_logprobs is {self.top_logprobs}, so logprobs must be true")
-        options = self.options(
+        return self.options(
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
+
+
+class ChatBody(GenerationBody, ChatSampling, Chat):
+    def generation_requests(self) -> list[GenerationRequest]:
+        options = self.chat_options()
         return [GenerationRequest(self.conversation(), options)]
 
 
