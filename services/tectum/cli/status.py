@@ -5,7 +5,6 @@ import json
 import time
 
 import grpc
-from google.protobuf.json_format import MessageToDict
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.table import Table
@@ -13,6 +12,7 @@ from rich.text import Text
 
 from tectum.cli import connect
 from tectum.cli.console import report_console
+from tectum.protocol.status_json import status_json
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import Settings
 from tectum.runtime.sizes import format_bytes
@@ -34,13 +34,7 @@ def status(arguments: argparse.Namespace, settings: Settings) -> int:
 
     if arguments.json:
         while True:
-            fields = MessageToDict(
-                ask(),
-                always_print_fields_with_no_presence=True,
-                preserving_proto_field_name=True,
-                unquote_int64_if_possible=True,
-            )
-            print(json.dumps(fields), flush=True)
+            print(json.dumps(status_json(ask())), flush=True)
             if not arguments.watch:
                 return 0
             time.sleep(_REFRESH_SECONDS)
@@ -86,4 +80,22 @@ def _report(response: api.StatusResponse) -> RenderableType:
                 f"\n  {request.detail}\n  remedy: {request.remedy}",
             )
         )
+    if sessions := [session for pod in response.pods for session in pod.sessions]:
+        return Group(pods, Text(), _session_table(sessions), *lines)
     return Group(pods, *lines)
+
+
+def _session_table(sessions: list[api.SessionStatus]) -> Table:
+    headings = ("Live session", "Age", "Idle", "Frames", "Kept", "Window", "Questions")
+    table = Table(*headings, box=None, pad_edge=False)
+    for session in sessions:
+        table.add_row(
+            session.session_id[:8],
+            f"{session.age_seconds:.0f} s",
+            f"{session.idle_seconds:.0f} s",
+            str(session.frames),
+            str(session.frames_kept),
+            f"{session.frames_in_window} ({format_bytes(session.window_bytes)})",
+            str(session.questions),
+        )
+    return table

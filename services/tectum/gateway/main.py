@@ -9,17 +9,22 @@ from typing import Any
 from tectum.gateway.accounts import Ledger
 from tectum.gateway.api.admission import Admission
 from tectum.gateway.api.anthropic import body as anthropic_body
+from tectum.gateway.api.arrivals import ArrivingMessages
 from tectum.gateway.api.grpc import reading as grpc_reading
 from tectum.gateway.api.grpc.servicer import SERVICE_NAME, InferenceServicer
+from tectum.gateway.api.live import window as live_window
+from tectum.gateway.api.live.sessions import LiveSessions
+from tectum.gateway.api.live.websocket import LiveEndpoint
 from tectum.gateway.api.openai import pooling_bodies
 from tectum.gateway.api.openai import reading as openai_reading
 from tectum.gateway.api.openai.responses import body as responses_body
 from tectum.gateway.api.routes import add_routes
 from tectum.gateway.api.siblings import Siblings, Topic
-from tectum.gateway.api.status import own_status
+from tectum.gateway.api.status import ClusterStatus, own_status
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.tier import Tier
 from tectum.gateway.gateway import Gateway
+from tectum.gateway.media.caches import ProcessorCache
 from tectum.gateway.media.processor import MultiModalProcessor
 from tectum.gateway.media.sources.fetcher import SourceFetcher
 from tectum.gateway.media.uploads import Uploads
@@ -64,7 +69,7 @@ async def serve(service: Service) -> None:
     budget = MemoryBudget.of(settings)
     workers = min(_MAX_WORKERS, max(2, usable_cores() // settings.api_server_count))
     pool = WorkerPool(workers, budget.worker_bytes, settings.max_wait)
-    gateway = await _load_gateway(model, fleet, pool, settings)
+    gateway, media_cache = await _load_gateway(model, fleet, pool, settings)
     memory = ProcessMemory(settings)
     ledger: Ledger = Ledger(
         settings,
@@ -72,16 +77,26 @@ async def serve(service: Service) -> None:
         seq_slots=lambda: sum(pod.limits.seq_slots for pod in fleet.decoders.loaded()),
         on_close=lambda nbytes: memory.note_release(nbytes, lambda: ledger.bytes.used),
     )
-    admission = Admission(ledger, GatewayMetrics(service.metrics), lambda: fleet.backlog.seconds)
+    metrics = GatewayMetrics(service.metrics)
+    admission = Admission(ledger, metrics, lambda: fleet.backlog.seconds)
+    address = join_address(settings.host, settings.grpc_port)
+    status = ClusterStatus(address, siblings, fleet)
+    sessions = LiveSessions(gateway, admission, media_cache, status, metrics, service.leaving)
+    # The HTTP server's shutdown would cut them off, so their open questions are answered first.
+    service.is_needed = lambda: sessions.num_started > 0
+    service.metrics.gauge("tectum_live_sessions", "Open live sessions.", lambda: sessions.num_open)
     _export_gauges(service, admission, fleet, takes_media=model.family.takes_media)
     _export_worker_gauges(service.metrics, pool)
-    service.routes = add_routes(service.http, gateway, admission, settings)
-    address = join_address(settings.host, settings.grpc_port)
+    arriving = ArrivingMessages(memory, ledger.max_bytes)
+    live = LiveEndpoint(sessions, arriving, gateway.token_bytes, settings)
+    service.routes = add_routes(service.http, gateway, admission, status, live, settings)
     siblings.answers |= {
         Topic.IS_READY: lambda: b"yes" if fleet.ready else b"",
-        Topic.STATUS: lambda: own_status(address, admission, fleet).SerializeToString(),
+        Topic.STATUS: lambda: own_status(
+            address, admission, fleet, sessions.listing()
+        ).SerializeToString(),
     }
-    InferenceServicer(gateway, admission, memory, siblings, settings).add_to(service.grpc)
+    InferenceServicer(gateway, admission, sessions, arriving, status, settings).add_to(service.grpc)
     if settings.include_metrics:
         # This is `tectum serve`, where only the gateway is probed, and a restart of it restarts all
         # three services. So it answers for their health too.
@@ -97,10 +112,10 @@ async def serve(service: Service) -> None:
 
 async def _load_gateway(
     model: RegisteredModel, fleet: Fleet, pool: WorkerPool, settings: Settings
-) -> Gateway:
+) -> tuple[Gateway, ProcessorCache | None]:
     uploads = Uploads(fleet.encoders)
     readers = (grpc_reading, openai_reading, pooling_bodies, responses_body, anthropic_body)
-    job_modules = [module.__name__ for module in (*readers, expansion)]
+    job_modules = [module.__name__ for module in (*readers, expansion, live_window)]
     text = await in_daemon_thread(lambda: TextWorkers(model, settings, pool, job_modules), "load")
     processor = None
     if media_options := text.renderer.media_options:
@@ -114,7 +129,8 @@ async def _load_gateway(
     if sampling_defaults.values:
         logger.info("sampling defaults (--generation-config): %s", sampling_defaults.values)
     prompt_builder = PromptBuilder(text, processor)
-    return Gateway(settings, text, prompt_builder, sampling_defaults, fleet, uploads)
+    gateway = Gateway(settings, text, prompt_builder, sampling_defaults, fleet, uploads)
+    return gateway, processor.cache if processor else None
 
 
 async def _find_pods(settings: Settings, fleet: Fleet) -> None:

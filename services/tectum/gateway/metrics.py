@@ -1,8 +1,11 @@
 """The gateway's metrics, which measure requests as their clients see them."""
 
 from collections.abc import Mapping
+from typing import Literal, get_args
 
 from tectum.runtime.metrics import SECONDS, Metrics
+
+FrameOutcome = Literal["kept", "still", "overtaken", "refused"]
 
 _STATUS_CODES = (
     "OK",
@@ -54,6 +57,26 @@ class GatewayMetrics:
         )
         for phase in ("media", "encode", "fetch", "queue", "prefill"):
             self._phases.labels(phase)
+
+        self.session_codes = dict.fromkeys(_STATUS_CODES, 0)
+        self.live_frames: dict[str, int] = dict.fromkeys(get_args(FrameOutcome), 0)
+        metrics.counters(
+            "tectum_live_sessions_ended_total",
+            "Live sessions that have ended or were refused, by gRPC status code.",
+            "code",
+            lambda: self.session_codes,
+        )
+        metrics.counters(
+            "tectum_live_frames_total",
+            "Frames of live sessions, by what became of them.",
+            "outcome",
+            lambda: self.live_frames,
+        )
+        self.live_frame_delay = metrics.histogram(
+            "tectum_live_frame_delay_seconds",
+            "From a kept frame's arrival until it is prefilled.",
+            SECONDS,
+        )
 
     def observe_time_to_first_token(self, seconds: float, phases: Mapping[str, float]) -> None:
         self._time_to_first_token.observe(seconds)

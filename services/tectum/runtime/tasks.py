@@ -1,8 +1,26 @@
 """Coroutines that run together, and none of which outlives the call that started them."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
+
+
+class Signal:
+    """Tasks wait for conditions on some shared state, and whoever changes that state notifies them.
+
+    It is `asyncio.Condition` without the lock, so that a plain function or a timer can notify.
+    """
+
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+
+    def notify(self) -> None:
+        self._changed.set()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
 
 
 async def run_all(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:

@@ -1,7 +1,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from tectum.gateway.api.grpc.arrivals import ArrivingMessages
+from tectum.gateway.api.arrivals import ArrivingMessages
 from tectum.runtime.errors import Overloaded
 
 
@@ -17,7 +17,7 @@ def test_grpc_messages_that_never_finish_arriving_are_ended_before_memory_runs_o
 
     async def run():
         arriving = ArrivingMessages(memory, 2**30)
-        reads = [arriving.next_of(messages()) for messages in (never, never, whole)]
+        reads = [arriving.wait_for(anext(messages(), None)) for messages in (never, never, whole)]
         return await asyncio.gather(*reads, return_exceptions=True)
 
     *slow, short = asyncio.run(run())

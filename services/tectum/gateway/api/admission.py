@@ -50,8 +50,13 @@ class Admission:
         return sum(1 for context in self._open if context.is_running)
 
     @contextmanager
-    def admit(self, name: str, headers: Mapping[str, str]) -> Iterator[RequestContext]:
-        """Whatever the call takes is freed when the block ends. A refusal is counted too."""
+    def admit(
+        self, name: str, headers: Mapping[str, str], *, is_counted: bool = True
+    ) -> Iterator[RequestContext]:
+        """Whatever the call takes is freed when the block ends. A refusal is counted too.
+
+        Work in the background is not counted, because it would hide how clients' calls end.
+        """
         code = "OK"
         began = time.monotonic()
         account = Account(self.ledger, tenant_of(headers, self.ledger.settings.api_key))
@@ -70,7 +75,7 @@ class Admission:
                 error.retry_after = self._retry_after()
             raise
         finally:
-            self._metrics.status_codes[code] += 1
+            self._metrics.status_codes[code] += is_counted
             logger.debug("%s ended with %s after %.3f s", name, code, time.monotonic() - began)
 
     def _retry_after(self) -> int:

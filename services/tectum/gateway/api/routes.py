@@ -11,7 +11,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from tectum.gateway.api.admission import Admission
@@ -21,17 +21,22 @@ from tectum.gateway.api.http.bodies import is_short
 from tectum.gateway.api.http.connection import Connection, Disconnected
 from tectum.gateway.api.http.one_answer import send_answer
 from tectum.gateway.api.http.openapi import Operation, openapi_document
+from tectum.gateway.api.live.websocket import LIVE_PATH, LiveEndpoint
 from tectum.gateway.api.openai import handlers, pooling_bodies, pooling_handlers, reading, requests
 from tectum.gateway.api.openai.responses.answer import ResponsesAnswer
 from tectum.gateway.api.openai.responses.body import ResponsesBody, read_response
+from tectum.gateway.api.page import add_page
+from tectum.gateway.api.status import ClusterStatus
 from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway, ServedModel
 from tectum.gateway.request import Json
+from tectum.protocol.status_json import status_json
 from tectum.runtime import installation, rpc
 from tectum.runtime.audio import AUDIO_IS_NOT_SERVED
 from tectum.runtime.errors import NotFound, RequestError, error_body
 from tectum.runtime.settings import Settings
 from tectum.runtime.tasks import run_until_first_ends
+from tectum.v1.inference_pb2 import StatusResponse
 
 Handler = Callable[[Gateway, Any, Connection, RequestContext], Coroutine[Any, Any, None]]
 
@@ -98,6 +103,7 @@ _OPERATIONS = [
     *(route.operation for route in _POSTS),
     Operation("/v1/models", "The model and its adapters"),
     Operation("/v1/models/{name}", "One of them"),
+    Operation("/status", "Each pod's load, and why each request waits"),
     Operation("/version", "Tectum's version"),
     Operation("/health", "Whether requests can be served"),
     Operation("/metrics", "Metrics for Prometheus"),
@@ -106,7 +112,12 @@ _OPERATIONS = [
 
 
 def add_routes(
-    app: FastAPI, gateway: Gateway, admission: Admission, settings: Settings
+    app: FastAPI,
+    gateway: Gateway,
+    admission: Admission,
+    status: ClusterStatus,
+    live: LiveEndpoint,
+    settings: Settings,
 ) -> list[str]:
     """Returns each route's method and path."""
     created = int(time.time())
@@ -126,6 +137,15 @@ def add_routes(
     async def audio() -> JSONResponse:
         return JSONResponse(error_body(400, AUDIO_IS_NOT_SERVED), 400)
 
+    @app.get(LIVE_PATH)
+    async def not_upgraded() -> JSONResponse:
+        message = f"{LIVE_PATH} is a WebSocket; a proxy in front must pass on the Upgrade header"
+        return JSONResponse(error_body(426, message), 426, {"upgrade": "websocket"})
+
+    @app.get("/status")
+    async def cluster_status() -> JSONResponse:
+        return JSONResponse(status_json(StatusResponse(pods=await status.recent())))
+
     @app.get("/version")
     async def own_version() -> Json:
         return {"version": installation.own_version()}
@@ -141,7 +161,11 @@ def add_routes(
         endpoint = _PostEndpoint(route, gateway, admission, settings)
         for path in (route.operation.path, *route.other_paths):
             app.router.routes.append(Route(path, endpoint, methods=["POST"]))
-    return [f"{'POST' if o.body else 'GET'} {o.path}" for o in _OPERATIONS]
+    app.router.routes.append(WebSocketRoute(LIVE_PATH, live))
+    if not settings.disable_page:
+        add_page(app)
+    listed = [f"{'POST' if o.body else 'GET'} {o.path}" for o in _OPERATIONS]
+    return [*listed, f"WebSocket {LIVE_PATH}"]
 
 
 @cache

@@ -9,21 +9,20 @@ import grpc
 from google.protobuf.message import Message
 
 from tectum.gateway.api.admission import Admission
+from tectum.gateway.api.arrivals import ArrivingMessages
 from tectum.gateway.api.grpc import reading
-from tectum.gateway.api.grpc.arrivals import ArrivingMessages
-from tectum.gateway.api.siblings import Siblings
-from tectum.gateway.api.status import gather_status
+from tectum.gateway.api.grpc.responses import FINISH_REASONS, add_logprobs, token_logprobs
+from tectum.gateway.api.grpc.watch import WatchStream
+from tectum.gateway.api.live.sessions import LiveSessions
+from tectum.gateway.api.status import ClusterStatus
 from tectum.gateway.api.timeouts import WriteDeadline, wait_for_client
 from tectum.gateway.context import RequestContext
 from tectum.gateway.gateway import Gateway
 from tectum.gateway.generation.generation import Generation
-from tectum.gateway.memory import ProcessMemory
 from tectum.gateway.output.choices import Delta
 from tectum.gateway.output.pooling import ranking
 from tectum.gateway.prompt.renderer import PromptRenderer
-from tectum.protocol.sampling import Finish, Token
 from tectum.runtime import rpc
-from tectum.runtime.addresses import join_address
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.installation import own_version
 from tectum.runtime.settings import Settings
@@ -32,16 +31,9 @@ from tectum.v1 import inference_pb2 as api
 
 SERVICE_NAME = "tectum.v1.InferenceService"
 
-_FINISH_REASONS = {
-    Finish.STOP: api.FINISH_REASON_STOP,
-    Finish.LENGTH: api.FINISH_REASON_LENGTH,
-    Finish.TOOL_CALLS: api.FINISH_REASON_TOOL_CALLS,
-}
-
 Method = Callable[[AsyncIterator[bytes], rpc.Context, RequestContext], Awaitable[Message | None]]
 T = TypeVar("T")
 
-_LOGPROBS_PER_SLICE = 32
 _VECTORS_PER_SLICE = 16
 
 
@@ -50,16 +42,17 @@ class InferenceServicer:
         self,
         gateway: Gateway,
         admission: Admission,
-        memory: ProcessMemory,
-        siblings: Siblings,
+        sessions: LiveSessions,
+        arriving: ArrivingMessages,
+        status: ClusterStatus,
         settings: Settings,
     ) -> None:
         self._gateway = gateway
         self._admission = admission
-        self._siblings = siblings
+        self._sessions = sessions
+        self._arriving = arriving
+        self._cluster_status = status
         self._settings = settings
-        self._address = join_address(settings.host, settings.grpc_port)
-        self._arriving = ArrivingMessages(memory, admission.ledger.max_bytes)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """The handlers take and give bytes, and parse messages themselves.
@@ -71,6 +64,7 @@ class InferenceServicer:
         unary = grpc.stream_unary_rpc_method_handler
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Generate": grpc.stream_stream_rpc_method_handler(self._admitted(self._generate)),
+            "Watch": grpc.stream_stream_rpc_method_handler(self._watch),
             "Embed": unary(self._admitted(self._embed)),
             "Rerank": unary(self._admitted(self._rerank)),
             "Tokenize": unary(self._admitted(self._tokenize)),
@@ -97,6 +91,10 @@ class InferenceServicer:
 
         return handle
 
+    async def _next_of(self, messages: AsyncIterator[bytes]) -> bytes | None:
+        arrival = self._arriving.wait_for(anext(messages, None))
+        return await wait_for_client(arrival, self._settings.max_wait)
+
     async def _read(
         self,
         messages: AsyncIterator[bytes],
@@ -104,7 +102,7 @@ class InferenceServicer:
         read_body: Callable[[bytes, PromptRenderer, int], T],
         context: RequestContext,
     ) -> T:
-        data = await wait_for_client(self._arriving.next_of(messages), self._settings.max_wait)
+        data = await self._next_of(messages)
         if data is None:
             raise InvalidRequest("the call has no message")
         context.account.count_input(len(data))
@@ -135,12 +133,20 @@ class InferenceServicer:
                     is_first = False
                     if parsed.return_prompt_token_ids:
                         responses[0].prompt_token_ids.extend(generation.prompt_token_ids.tolist())
-                    async for tokens in in_slices(generation.prompt_logprobs, _LOGPROBS_PER_SLICE):
-                        responses[0].prompt_logprobs.extend(map(self._logprobs, tokens))
+                    await add_logprobs(
+                        responses[0].prompt_logprobs,
+                        generation.prompt_logprobs,
+                        self._gateway.token_bytes,
+                    )
                 if generation.finished:
                     responses[-1].usage.CopyFrom(api.Usage(**vars(generation.usage)))
                 for response in responses:
                     await deadline.wait_for(call.write(response.SerializeToString()))
+
+    async def _watch(self, messages: AsyncIterator[bytes], call: rpc.Context) -> None:
+        stream = WatchStream(messages, call, self._arriving, self._gateway.token_bytes)
+        async with rpc.errors_as_status(call):
+            await self._sessions.serve("watch", rpc.headers(call), stream.read, stream.write)
 
     async def _embed(
         self, messages: AsyncIterator[bytes], _: rpc.Context, context: RequestContext
@@ -184,10 +190,7 @@ class InferenceServicer:
         self, chunks: AsyncIterator[bytes], _: rpc.Context, context: RequestContext
     ) -> Message:
         pieces = []
-        max_wait = self._settings.max_wait
-        while (
-            chunk := await wait_for_client(self._arriving.next_of(chunks), max_wait)
-        ) is not None:
+        while (chunk := await self._next_of(chunks)) is not None:
             context.account.count_input(len(chunk))
             pieces.append(reading.parse(api.UploadRequest, chunk).data)
         context.enter_queue()
@@ -204,7 +207,7 @@ class InferenceServicer:
         return api.ListModelsResponse(models=models, version=own_version()).SerializeToString()
 
     async def _status(self, messages: AsyncIterator[bytes], call: rpc.Context) -> bytes:
-        pods = await gather_status(self._address, self._siblings, self._gateway.fleet)
+        pods = await self._cluster_status.gather()
         return api.StatusResponse(pods=pods).SerializeToString()
 
     def _response(self, deltas: Sequence[Delta], *, with_logprobs: bool) -> api.GenerateResponse:
@@ -217,7 +220,8 @@ class InferenceServicer:
             token_ids=[token.id for token in tokens],
         )
         if with_logprobs:
-            response.logprobs.extend(map(self._logprobs, tokens))
+            token_bytes = self._gateway.token_bytes
+            response.logprobs.extend(token_logprobs(token, token_bytes) for token in tokens)
         for delta in deltas:
             if delta.reasoning:
                 response.reasoning += delta.reasoning
@@ -228,20 +232,12 @@ class InferenceServicer:
             for call in delta.tool_calls:
                 response.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments)
         if last.finish:
-            response.finish_reason = _FINISH_REASONS[last.finish]
+            response.finish_reason = FINISH_REASONS[last.finish]
         if isinstance(last.stop_reason, str):
             response.stop_string = last.stop_reason
         elif last.stop_reason is not None:
             response.stop_token_id = last.stop_reason
         return response
-
-    def _logprobs(self, token: Token) -> api.TokenLogprobs:
-        top = [self._logprob(*alternative) for alternative in token.alternatives]
-        return api.TokenLogprobs(chosen=self._logprob(token.id, token.logprob), top=top)
-
-    def _logprob(self, token_id: int, logprob: float) -> api.Logprob:
-        text, exact = self._gateway.token_bytes.text_and_bytes(token_id)
-        return api.Logprob(token_id=token_id, token=text, token_bytes=exact, logprob=logprob)
 
 
 def _by_choice(deltas: list[Delta]) -> Iterable[list[Delta]]:

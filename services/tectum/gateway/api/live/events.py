@@ -1,0 +1,99 @@
+"""What a session tells its client. Their fields are described in inference.proto."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tectum.gateway.api.timeouts import wait_for_client
+from tectum.gateway.generation.usage import Usage
+from tectum.protocol.sampling import Finish, Token
+from tectum.runtime.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Started:
+    session_id: str
+    window_frames: int
+    min_change: float
+    idle_seconds: float
+
+
+@dataclass(frozen=True)
+class FrameReport:
+    index: int
+    kept: bool
+    reason: Literal["still", "overtaken"] | None = None
+    time: float | None = None
+    change: float | None = None
+    window_start: int | None = None
+
+
+@dataclass(frozen=True)
+class Waiting:
+    id: str
+    reason: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class AnswerDelta:
+    id: str
+    text: str
+    reasoning: str | None
+
+
+@dataclass(frozen=True)
+class Answer:
+    id: str
+    text: str
+    reasoning: str | None
+    frames: Sequence[int]
+    times: Sequence[float]
+    time_to_first_token: float
+    finish: Finish
+    usage: Usage
+    tokens: Sequence[Token]
+    with_logprobs: bool
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: RequestError
+    id: str | None = None
+    index: int | None = None
+    will_retry: bool = False
+
+
+Event = Started | FrameReport | Waiting | AnswerDelta | Answer | Failure
+WriteEvent = Callable[[Event], Awaitable[None]]
+
+
+class EventSender:
+    """Lets a session's tasks share its one stream.
+
+    A task of its own writes, because gRPC ends a call whose write is cancelled, and questions are.
+    """
+
+    def __init__(self, write: WriteEvent, max_wait: float) -> None:
+        self.num_unwritten = 0
+        self._write = write
+        self._max_wait = max_wait
+        # Each task waits for its own event to be written, which bounds the queue.
+        self._queue: asyncio.Queue[tuple[Event, asyncio.Event]] = asyncio.Queue()
+
+    async def send(self, event: Event) -> None:
+        written = asyncio.Event()
+        self._queue.put_nowait((event, written))
+        self.num_unwritten += 1
+        try:
+            await written.wait()
+        finally:
+            self.num_unwritten -= 1
+
+    async def run(self) -> None:
+        while True:
+            event, written = await self._queue.get()
+            await wait_for_client(self._write(event), self._max_wait)
+            written.set()
+            del event  # The next may be long in coming.
