@@ -53,6 +53,8 @@ WHOLE_VIDEO = TimeRange()
 class VideoIo(TimeRange, frozen=True):
     num_frames: int | None = Field(default=None, ge=-1)  # An upper limit, or -1 for none.
     fps: float | None = Field(default=None, ge=0.001, le=1000)
+    # The part of the picture that must differ from the last frame kept. 0 keeps every frame.
+    min_change: float | None = Field(default=None, ge=0, le=1)
 
     @field_validator("num_frames")
     @classmethod

@@ -39,7 +39,7 @@ class Clip:
     after `ticks[i]` steps of that grid.
     """
 
-    ticks: Sequence[int]  # Rising. A `range`, unless frames were left out between them.
+    ticks: Sequence[int]  # Rising. A `range`, unless still frames were left out.
     rate: Fraction  # The grid's steps in a second.
     duration: float  # Of the whole video, even if the frames are from a part of it.
     size: tuple[int, int]  # Width and height, as displayed or in low detail.
@@ -47,6 +47,11 @@ class Clip:
     @property
     def count(self) -> int:
         return len(self.ticks)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether still frames were left out, between the others or after them."""
+        return not isinstance(self.ticks, range)
 
     def time_of(self, frame: int) -> float:
         """In seconds from the video's beginning."""

@@ -19,6 +19,7 @@ from tectum.gateway.media.items import (
     hash_pixels,
 )
 from tectum.gateway.media.video.decoding import probe_video
+from tectum.gateway.media.video.stills import ChangedFrames, find_changes
 from tectum.gateway.media.video.units import (
     frames_by_unit,
     hash_frames,
@@ -52,8 +53,17 @@ class KnownFrames:
     frames_hash: bytes
 
 
+@dataclass(frozen=True, slots=True)
+class NotStuck:
+    """A job that sends nothing for --max-wait is taken to be stuck."""
+
+
 def video_metadata(media: FetchedMedia, default_fps: float, link: Link) -> VideoMetadata:
     return probe_video(media, default_fps, link.require_memory)
+
+
+def changed_frames(item: VideoItem, min_change: float, link: Link) -> ChangedFrames:
+    return find_changes(item, min_change, link.require_memory, lambda: link.ask(NotStuck()))
 
 
 def video_units(item: VideoItem, link: Link) -> ItemUnits:

@@ -22,7 +22,7 @@ from tectum.gateway.media.items import (
 from tectum.gateway.media.options import ItemOptions, MediaOptions, errors_name_item
 from tectum.gateway.media.pages import PageLimits, count_image_tokens
 from tectum.gateway.media.sources.fetcher import SourceFetcher
-from tectum.gateway.media.video.sampling import as_rate, check_length, sample_frames, thin_evenly
+from tectum.gateway.media.video.sampling import as_rate, check_length, sample_frames
 from tectum.gateway.request import Frames, GenerationOptions, MediaPart, Source
 from tectum.gateway.workers.job import CpuLimit
 from tectum.gateway.workers.pool import WorkerPool
@@ -183,20 +183,38 @@ class MultiModalProcessor:
             rate = metadata.frame_rate  # The client has sampled a list of frames itself.
         chose_frames = requested.fps or requested.num_frames or is_list
         sampled = sample_frames(metadata, rate, own.time_range)
-        clip = thin_evenly(sampled, max_frames)
-        ceiling = self._settings.max_video_frames
-        if ceiling and clip.count > ceiling:
-            if chose_frames:
-                raise InvalidRequest(
-                    f"the request asks for {clip.count} frames, over the limit of {ceiling} "
-                    "(--max-video-frames)"
-                )
-            clip = thin_evenly(sampled, ceiling)
-        item = VideoItem(planner, media, metadata, clip)
-        return UnfittedVideo(item, sampled, may_thin=not chose_frames)
+        item = VideoItem(planner, media, metadata, sampled)
+        video = UnfittedVideo(item, sampled, may_thin=not chose_frames)
+        min_change = requested.min_change
+        if min_change is None and not is_list:
+            min_change = by_flag.min_change
+        if min_change:  # Before any thinning, which could pass over a short event.
+            video = await self._without_still_frames(video, min_change, place)
+        return self._capped(video, max_frames)
+
+    async def _without_still_frames(
+        self, video: UnfittedVideo, min_change: float, place: Place
+    ) -> UnfittedVideo:
+        changed = await self.cache.changed_frames(video.item, min_change, place)
+        item = replace(video.item, clip=changed.clip)
+        return UnfittedVideo(item, changed.clip, video.may_thin, changed.unreadable_frames)
+
+    def _capped(self, video: UnfittedVideo, max_frames: int) -> UnfittedVideo:
+        video = video.thinned(max_frames)
+        count, ceiling = video.item.clip.count, self._settings.max_video_frames
+        if not ceiling or count <= ceiling:
+            return video
+        if not video.may_thin:
+            raise InvalidRequest(
+                f"the request asks for {count} frames, over the limit of {ceiling} "
+                "(--max-video-frames)"
+            )
+        return video.thinned(ceiling)
 
     async def _cut_video(self, video: UnfittedVideo, fit: VideoFit, place: Place) -> ProcessedItem:
         item = video.fitted(fit)
         is_smaller = item.media.processor_kwargs != video.item.media.processor_kwargs
         units = await self.cache.video_units(item, place)
+        if video.unreadable_frames > units.unreadable_frames:
+            units = replace(units, unreadable_frames=video.unreadable_frames)
         return ProcessedItem([(item, units)], has_smaller_frames=is_smaller)

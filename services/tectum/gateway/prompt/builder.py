@@ -57,9 +57,7 @@ class PromptBuilder:
             return await self._text.run(work, context.place, nbytes=nbytes, is_short=is_short)
 
         async def fit_videos(items: Sequence[Layout | UnfittedVideo]) -> VideoFit:
-            units = sum(
-                i.item.clip.count if isinstance(i, UnfittedVideo) else len(i) for i in items
-            )
+            units = sum(i.frames_to_fit if isinstance(i, UnfittedVideo) else len(i) for i in items)
             max_tokens = request.options.max_tokens
             return await run(partial(expander.fit, items, max_model_len, max_tokens), units)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import groupby
 
 from PIL.Image import Image
 
@@ -50,15 +51,17 @@ def decode_frames(
 ) -> Iterator[Image]:
     """The picture on screen at each of the clip's times, from `first_frame` on.
 
+    A picture that stays on screen is given again as the same object, so it must not be altered.
     Where a frame cannot be read, the one before it stays on screen. After the last picture of a
     file, `report_unreadable` is told how many were found. Too many refuse the video.
     """
     source = media.source
     if isinstance(source, RawImage | Frames):
         images = source.images if isinstance(source, Frames) else (source,)
-        for tick in clip.ticks[first_frame:]:
-            image = images[math.floor(tick / clip.rate * metadata.frame_rate)]
-            yield read_image(image, media.max_pixels, require_memory)
+        times = (tick / clip.rate for tick in clip.ticks[first_frame:])
+        for index, repeats in groupby(times, lambda time: math.floor(time * metadata.frame_rate)):
+            picture = read_image(images[index], media.max_pixels, require_memory)
+            yield from (picture for _ in repeats)
         return
     with importing("av", "a video file"):
         from tectum.gateway.media.video.files import file_frames

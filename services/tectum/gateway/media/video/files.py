@@ -68,13 +68,17 @@ def file_frames(
             alpha = playing.enter_context(
                 play(open_alpha, metadata.without_keyframes(), check_frame)
             )
+        on_screen = None
         for tick in clip.ticks[first_frame:]:
             seconds = tick / clip.rate + TIMESTAMP_TOLERANCE
             pts = metadata.first_pts + math.floor(seconds / metadata.time_base)
-            picture = converter.to_image(colour.frame_at(pts))
-            if alpha is not None:
-                opacity = converter.to_image(alpha.frame_at(pts)).convert("L")
-                picture = on_white(picture, opacity.resize(picture.size))
+            frame, mask = colour.frame_at(pts), alpha.frame_at(pts) if alpha else None
+            if (frame, mask) != on_screen:
+                on_screen = frame, mask
+                picture = converter.to_image(frame)
+                if mask is not None:
+                    opacity = converter.to_image(mask).convert("L")
+                    picture = on_white(picture, opacity.resize(picture.size))
             yield picture
         damage = colour.finish()
     if report_unreadable is not None:
