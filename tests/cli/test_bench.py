@@ -1,9 +1,11 @@
 import json
+import math
 import subprocess
 
 import pytest
 
-from tectum.bench.results import Goal, Level, Run
+from tectum.bench.report import figures
+from tectum.bench.results import Goal, Level, LiveFigures, Percentiles, Run
 from tectum.bench.targets import Sample
 from tectum.runtime.addresses import free_ports
 from tests.support.media import image_part, picture, user
@@ -90,10 +92,16 @@ def test_a_wide_table_keeps_every_figure_in_a_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("workload", "units"),
-    [("photo", 3 * 13), ("repeated-photo", 13), ("sliding-video", 16 + 2 * 2)],
+    ("workload", "units", "note"),
+    [
+        ("photo", 3 * 13, ""),
+        ("repeated-photo", 13, ""),
+        ("sliding-video", 16 + 2 * 2, "These clips are lossless"),
+        ("reencoded-video", 3 * 16, "they share no frames"),
+        ("video-ranges", 16 + 2 * 2, "ranges of one lossy recording"),
+    ],
 )
-def test_each_workload_repeats_only_what_it_means_to(tiny_server, workload, units):
+def test_each_workload_repeats_only_what_it_means_to(tiny_server, workload, units, note):
     with tiny_server.counting() as rise:
         result = bench(
             f"--url={tiny_server.url}",
@@ -104,6 +112,36 @@ def test_each_workload_repeats_only_what_it_means_to(tiny_server, workload, unit
         )
     assert result.returncode == 0, result.stdout + result.stderr
     assert rise["tectum_encoder_units_total:miss"] == units
+    assert note in " ".join(result.stdout.split())
+
+
+def test_live_questions_are_compared_with_the_same_frames_sent_cold(tiny_server, tmp_path):
+    saved = tmp_path / "run.json"
+    flags = ["--window-frames=4", "--requests=2", "--output-tokens=2", f"--json={saved}"]
+    with tiny_server.counting() as rise:
+        result = bench(f"--grpc={tiny_server.address}", "--workload=live", *flags)
+    assert result.returncode == 0, result.stdout + result.stderr
+    (level,) = Run.read(saved).levels
+    # Four frames fill the window, and after it has dropped half, two fill it again.
+    assert (level.answered, level.live.frames_kept, level.live.frames_sent) == (2, 4 + 2, 77)
+    assert None not in (level.live.cold_images_first_token, level.live.cold_clip_first_token)
+    # Each cold request encodes its whole window. The warm-up has a window of one frame.
+    assert rise["tectum_encoder_units_total:miss"] == 3 * 1 + (4 + 2) + 2 * 2 * 4
+    assert "First token p50 / cold clip" in bench("--compare", saved).stdout
+
+
+def test_the_live_ratios_follow_from_the_times():
+    level = Level.of(1, [Sample(0, [0.5], 1, 10, 1)], Goal(first_token=1, between_tokens=1))
+    level.live = LiveFigures(
+        window_frames=16,
+        frames_sent=200,
+        frames_kept=20,
+        cold_images_first_token=Percentiles.of([8, 10, 30]),
+        cold_clip_first_token=None,
+    )
+    named = figures(level)
+    assert (named["Frames kept, %"], named["First token p50 / cold images"]) == (10, 0.05)
+    assert math.isnan(named["First token p50 / cold clip"])
 
 
 def test_what_cannot_be_measured_is_refused_with_the_cause(tiny_server, tmp_path):
@@ -112,6 +150,9 @@ def test_what_cannot_be_measured_is_refused_with_the_cause(tiny_server, tmp_path
         ([f"--url=http://127.0.0.1:{free_ports(1)[0]}"], "ConnectError"),
         ([f"--grpc={tiny_server.address}", "--model=other"], "'other' is not served"),
         ([f"--url={tiny_server.url}", "--output-tokens=9999"], "--max-model-len"),
+        (["--workload=live"], "needs --grpc"),
+        (["--workload=live", f"--grpc={tiny_server.address}", "--rate=1"], "takes no --rate"),
+        (["--workload=live", f"--grpc=127.0.0.1:{free_ports(1)[0]}"], "failed to connect"),
         (["--concurrency=1,0"], "from 1 to 4096"),
         ([f"--plot={tmp_path / 'missing/a.png'}"], "a folder that exists"),
         (["--compare", tmp_path / "other.json"], "was not saved by"),

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tectum.bench.results import REPLAY, Level, Run
+from tectum.bench.results import REPLAY, Level, LiveFigures, Percentiles, Run
 
 _PLOTTED = (
     "First token p50, s",
@@ -18,6 +18,17 @@ _PLOTTED = (
     "Requests/s",
     "Goodput, requests/s",
 )
+# How much a cache can help differs widely among these, which their figures alone do not show.
+_WORKLOAD_NOTES = {
+    "sliding-video": "These clips are lossless, so each shares 14 of its 16 seconds with the last. "
+    "Clips that are compressed again share nothing: see reencoded-video and video-ranges.",
+    "reencoded-video": "These clips overlap, but each is compressed on its own, so they share no "
+    "frames.",
+    "video-ranges": "These are ranges of one lossy recording, so each shares 14 of its 16 seconds "
+    "with the last. The server must know a video's start and end.",
+    "live": "Each question is about a full window. A cold request has the same frames and "
+    "question, and finds nothing in any cache. The rates count the time for sending frames.",
+}
 
 
 def figures(level: Level) -> dict[str, float]:
@@ -35,11 +46,27 @@ def figures(level: Level) -> dict[str, float]:
             named[f"{name} {percentile}, {unit}"] = (
                 vars(times)[percentile] * scale if times else math.nan
             )
-    return named | {
+    named |= {
         "Output tokens/s": level.tokens_per_second,
         "Requests/s": level.requests_per_second,
         "Goodput, requests/s": level.goodput,
     }
+    return named | (_live_figures(level.live, level.first_token) if level.live else {})
+
+
+def _live_figures(live: LiveFigures, first_token: Percentiles | None) -> dict[str, float]:
+    named = {
+        "Frames in the window": live.window_frames,
+        "Frames sent": live.frames_sent,
+        "Frames kept, %": 100 * live.frames_kept / (live.frames_sent or math.nan),
+    }
+    in_session = first_token.p50 if first_token else math.nan
+    colds = {"images": live.cold_images_first_token, "clip": live.cold_clip_first_token}
+    for form, times in colds.items():
+        cold = times.p50 if times else math.nan
+        named[f"Cold {form}: first token p50, s"] = cold
+        named[f"First token p50 / cold {form}"] = in_session / cold
+    return named
 
 
 def print_tables(runs: Sequence[Run], console: Console) -> None:
@@ -65,6 +92,8 @@ def print_tables(runs: Sequence[Run], console: Console) -> None:
             ]
             table.add_row(name, *cells)
         console.print(table)
+        if note := _WORKLOAD_NOTES.get(run.workload):
+            console.print(Text(note))
         for level in run.levels:
             for error, count in level.errors.items():
                 console.print(Text(f"At {level.load:g}, {count} failed: {error!r}", "red"))

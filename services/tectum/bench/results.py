@@ -41,6 +41,17 @@ class Goal(BaseModel):
     between_tokens: float  # This is compared with the mean of the request's own answer.
 
 
+class LiveFigures(BaseModel):
+    """What the live workload measures beside its questions."""
+
+    window_frames: int
+    frames_sent: int
+    frames_kept: int
+    # For the same frames and question as a new request, which finds nothing in any cache.
+    cold_images_first_token: Percentiles | None
+    cold_clip_first_token: Percentiles | None  # None too if the model takes no video.
+
+
 class Level(BaseModel):
     """One concurrency, or one arrival rate."""
 
@@ -55,6 +66,7 @@ class Level(BaseModel):
     tokens_per_second: float
     requests_per_second: float
     goodput: float
+    live: LiveFigures | None = None
 
     @classmethod
     def of(cls, load: float, samples: Sequence[Sample], goal: Goal) -> Self:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -9,6 +10,7 @@ import httpx
 
 from tectum.bench.workloads import BenchRequest
 from tectum.client import AsyncClient, RequestError, SamplingParams
+from tectum.v1.inference_pb2 import GenerateResponse
 
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls", "text")
 
@@ -92,14 +94,18 @@ class GrpcTarget:
         fields = dict(request.body)
         messages = fields.pop("messages")
         sampling = SamplingParams(**fields)
-        try:
-            async for response in self._client.stream_chat(messages, sampling, model=self._model):
-                if response.token_ids:
-                    sample.chunk_times.append(time.perf_counter())
-                sample.prompt_tokens = response.usage.prompt_tokens
-                sample.output_tokens = response.usage.completion_tokens
-        except RequestError as error:
-            sample.error = f"{error.code}: {error}"
+        await time_chat(self._client.stream_chat(messages, sampling, model=self._model), sample)
 
     async def close(self) -> None:
         await self._client.close()
+
+
+async def time_chat(responses: AsyncIterator[GenerateResponse], sample: Sample) -> None:
+    try:
+        async for response in responses:
+            if response.token_ids:
+                sample.chunk_times.append(time.perf_counter())
+            sample.prompt_tokens = response.usage.prompt_tokens
+            sample.output_tokens = response.usage.completion_tokens
+    except RequestError as error:
+        sample.error = f"{error.code}: {error}"

@@ -30,7 +30,14 @@ _Clients = Annotated[set[Annotated[int, Interval(ge=1, le=4096)]], _SPLIT, _SORT
 _Rates = Annotated[set[Annotated[float, Interval(ge=0.001, le=10**4)]], _SPLIT, _SORTED, "R,..."]
 _URL_FORM = "http://HOST:PORT or https://HOST:PORT, with any key in --api-key"
 _Url = Annotated[str, matching("https?://[^@]*", _URL_FORM), "URL"]
-_Workload = Literal["text", "photo", "repeated-photo", "sliding-video"]
+_Workload = Literal[
+    "text", "photo", "repeated-photo", "sliding-video", "reencoded-video", "video-ranges", "live"
+]
+_WORKLOAD_HELP = (
+    "what each request holds. Overlapping videos share frames in sliding-video, whose clips are "
+    "lossless, and in video-ranges, which are parts of one recording; in reencoded-video they "
+    "share none. live asks questions in sessions, and needs --grpc"
+)
 _Requests = Annotated[int, Interval(ge=1, le=10**5)]
 _Words = Annotated[int, Interval(ge=0, le=10**6)]
 _Seconds = Annotated[float, Interval(ge=0.001, le=10**6), "SECONDS"]
@@ -47,7 +54,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     flags.add_flags(command, [client_flags.API_KEY], lists=False)
     _add(command, "--model", str, "", "the model to ask (default: the server's first)")
     source = command.add_mutually_exclusive_group()
-    _add(source, "--workload", _Workload, "text", "what each request holds")
+    _add(source, "--workload", _Workload, "text", _WORKLOAD_HELP)
     help = "your own requests: on each line a body, or a line of `tectum batch`"
     source.add_argument("--replay", type=Path, metavar="FILE", help=help)
     load = command.add_mutually_exclusive_group()
@@ -57,6 +64,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     _add(command, "--requests", _Requests, None, help)
     _add(command, "--prompt-words", _Words, 64, "new words in each prompt")
     _add(command, "--output-tokens", PositiveCount, 128, "tokens in each answer")
+    _add(command, "--window-frames", PositiveCount, 16, "in each session of --workload live")
     _add(command, "--goal-first-token", _Seconds, 10.0, "the longest that counts towards goodput")
     _add(command, "--goal-between-tokens", _Seconds, 0.1, "likewise, for an answer's mean")
     _add(command, "--timeout", _Seconds, 600.0, "for each request")
