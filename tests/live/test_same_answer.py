@@ -24,7 +24,6 @@ FAMILIES = ["smolvlm", "qwen3_5", "gemma4", "mllama"]
 def gateway(request, tiny, tiny_vlm, tmp_path_factory):
     folder = tiny_vlm if request.param == "smolvlm" else tiny(request.param)
     with serving_two_pods(folder, tmp_path_factory.mktemp("fault") / "fault") as gateway:
-        gateway.family = request.param
         yield gateway
 
 

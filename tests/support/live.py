@@ -7,7 +7,13 @@ from websockets.sync.client import connect
 
 from tests.support.media import data_url, encode, picture
 
-GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": True, "top_logprobs": 3}
+GREEDY = {
+    "max_tokens": 8,
+    "temperature": 0,
+    "ignore_eos": True,
+    "logprobs": True,
+    "top_logprobs": 3,
+}
 
 
 def jpeg(seed, size=(96, 64)):

@@ -17,7 +17,11 @@ _SHORT = {
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
 }
-_BARE = {"--enforce-eager": "--enforce-eager=true", "--no-enforce-eager": "--enforce-eager=false"}
+_BARE = {
+    "--disable-page": "--disable-page=true",
+    "--enforce-eager": "--enforce-eager=true",
+    "--no-enforce-eager": "--enforce-eager=false",
+}
 _ALWAYS_ON = "it is always on"
 _NO_REQUEST_LOGS = "prompts are never logged; see --log-level"
 _EVERY_ROUTE = "generation, embeddings and reranking are all served, and nothing else is"

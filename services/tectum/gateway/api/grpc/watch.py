@@ -127,8 +127,9 @@ def _lone_frame(data: bytes) -> api.WatchRequest.Frame | None:
 
 
 def _frame(frame: api.WatchRequest.Frame) -> Frame:
-    pixels = frame.pixels
-    source = frame.data or RawImage(pixels.width, pixels.height, pixels.rgb)
+    source: bytes | RawImage = frame.data
+    if frame.HasField("pixels"):
+        source = RawImage(frame.pixels.width, frame.pixels.height, frame.pixels.rgb)
     return Frame(source, frame.time if frame.HasField("time") else None, frame.keep)
 
 

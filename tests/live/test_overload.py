@@ -1,0 +1,71 @@
+"""A camera that is faster than the model, and clients that vanish."""
+
+import secrets
+import socket
+import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.live import jpeg, started
+from tests.support.media import user
+from tests.support.server import eventually
+
+
+def test_frames_that_come_while_the_encoder_is_busy_are_overtaken_by_the_newest(gateway, set_fault):
+    with started(gateway, cache_salt=secrets.token_hex()) as session:
+        set_fault("encoder", "wedge")
+        session.send_frame(jpeg(0))
+        eventually(gateway.open_calls)
+        for seed in range(1, 200):
+            session.send_frame(jpeg(seed))
+        eventually(lambda: gateway.status()[0].sessions[0].frames == 200)
+        assert gateway.metrics()["tectum_gateway_request_bytes"] < 10 * len(jpeg(0))
+        assert gateway.chat(user("Are you there?")).token_ids
+        set_fault("encoder", "")
+        events = [session.receive("frame") for _ in range(200)]
+        assert [event["index"] for event in events] == [*range(200)]
+        assert [event.get("reason") for event in events] == [None, *["overtaken"] * 198, None]
+        assert session.ask()["frames"] == [0, 199]
+
+
+def test_at_ten_times_the_encoders_pace_each_answer_has_the_frame_before_its_question(
+    gateway, set_fault
+):
+    set_fault("encoder", "slow 0.1")
+    with started(gateway, cache_salt=secrets.token_hex(), window_frames=4) as session:
+
+        def camera():
+            for seed in range(400):
+                session.send_frame(jpeg(seed))
+                if seed % 50 == 49:
+                    session.send("ask", id=str(seed), text="Well?", max_tokens=1)
+                time.sleep(0.01)
+
+        with ThreadPoolExecutor(1) as thread:
+            filming = thread.submit(camera)
+            for _ in range(8):
+                answer = session.receive("answer")
+                assert answer["frames"][-1] >= int(answer["id"])
+                assert gateway.chat(user("Are you there?")).token_ids
+            filming.result()
+    frames = [event for event in session.passed if event["type"] == "frame"]
+    assert [event["index"] for event in frames] == [*range(400)]
+    assert sum(event["kept"] for event in frames) < 200
+
+
+def test_a_client_that_vanishes_in_the_midst_of_its_work_leaves_nothing_held(gateway, set_fault):
+    """The fixture checks every service afterwards."""
+    with gateway.counting() as rise, started(gateway, cache_salt=secrets.token_hex()) as session:
+        session.show(jpeg(0))
+        set_fault("encoder", "wedge")
+        session.send("ask", id="standing", text="Well?", every=0.01)
+        session.send_frame(jpeg(1))
+        session.send("ask", id="once", text="Well?")
+        session.receive("waiting")
+        connection = session.socket.socket
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        connection.shutdown(socket.SHUT_RDWR)
+        eventually(lambda: not gateway.metrics()["tectum_live_sessions"])
+        gateway.wait_until_nothing_is_held()
+        set_fault("encoder", "")
+    assert rise["tectum_live_sessions_ended_total:CANCELLED"] == 1
