@@ -109,6 +109,19 @@ def overview() -> list[timeseries.Panel]:
             {"streams moved": rate("failovers_total")},
             "Streams that lost their decode pod and were offered to another.",
         ),
+        panel(
+            "Live sessions",
+            "short",
+            {"open": total("live_sessions")},
+            "Each gateway process takes up to --max-live-sessions.",
+        ),
+        panel(
+            "Live frames",
+            "ops",
+            {"{{outcome}}": rate("live_frames_total", "outcome")},
+            "Overtaken frames came faster than they could be encoded and prefilled.",
+            stacked=True,
+        ),
     ]
 
 

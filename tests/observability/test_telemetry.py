@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.runtime.watchdog import Watchdog
 from tests.observability.conftest import attributes
+from tests.support.live import jpeg, started
 from tests.support.media import image_part, picture, user
 from tests.support.server import ROOT, eventually, serving, together
 from tests.support.tools import run
@@ -62,6 +63,22 @@ def test_one_connected_trace_spans_the_three_processes(stack):
     )
     assert (facts["gen_ai.operation.name"], facts["gen_ai.usage.output_tokens"]) == ("chat", 3)
     assert facts["gen_ai.usage.input_tokens"] == answer["usage"]["prompt_tokens"]
+
+
+def test_a_sessions_frames_and_questions_are_traced_under_its_id(stack):
+    trace_id = secrets.token_hex(16)
+    headers = {"traceparent": f"00-{trace_id}-{secrets.token_hex(8)}-01"}
+    with started(stack.gateway, {"additional_headers": headers}, cache_salt=trace_id) as session:
+        session.show(jpeg(0))
+        session.ask()
+
+    def first_words():
+        return {span.name.split()[0]: span for _, span in stack.traces.of(trace_id)}
+
+    eventually(lambda: {"GET", "chat", "encode", "generate"} <= first_words().keys(), 20)
+    facts = [attributes(span) for _, span in stack.traces.of(trace_id)]
+    in_session = [f for f in facts if f.get("tectum.session.id") == session.start["session_id"]]
+    assert sorted(f["gen_ai.operation.name"] for f in in_session) == ["chat", "prefill"]
 
 
 def test_a_collector_that_never_answers_holds_nothing_up(tiny_llama):
