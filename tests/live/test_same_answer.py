@@ -5,6 +5,7 @@ import secrets
 import pytest
 
 from tests.support import faulty
+from tests.support.forked import serving_forked
 from tests.support.live import (
     GREEDY,
     assert_is_the_ordinary_answer,
@@ -69,3 +70,18 @@ def test_the_answer_is_exact_when_its_decode_pod_is_killed_and_afterwards(gatewa
 
         assert session.show(jpeg(30))["kept"]
         assert_is_the_ordinary_answer(gateway, session, session.ask())
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_a_question_goes_on_from_the_very_end_of_the_last_frame(tiny, family):
+    # A real tokenizer's few tokens after the frame do not fill a block, and here neither do ours.
+    with serving_forked(tiny(family), "--block-size=128") as server, started(server) as session:
+        for index in range(3):
+            session.show(jpeg(index))
+        assert server.metrics()["tectum_state_snapshots"] == (3 if family == "qwen3_5" else 0)
+        with server.counting() as rise:
+            answer = session.ask()
+        assert (
+            rise["tectum_encoder_units_total:hit"] == rise["tectum_encoder_units_total:miss"] == 0
+        )
+        assert_is_the_ordinary_answer(server, session, answer)

@@ -16,7 +16,7 @@ from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.generation.generation import Generation, token_bytes_held
 from tectum.gateway.generation.placement import Placement, affinity_key
 from tectum.gateway.generation.pooling import PooledPrompt, pool_all
-from tectum.gateway.generation.prefill import Prefill
+from tectum.gateway.generation.prefill import Prefill, up_to_last_unit
 from tectum.gateway.media.fitting import room_for_answer
 from tectum.gateway.media.uploads import Uploads
 from tectum.gateway.output.choices import ChoiceProcessor
@@ -24,7 +24,6 @@ from tectum.gateway.output.detokenizer import TokenBytes
 from tectum.gateway.output.pooling import as_embedding
 from tectum.gateway.output.reasoning import ReasoningParser
 from tectum.gateway.output.tools.parser import ToolParser
-from tectum.gateway.prompt.branch_points import branching_after_media
 from tectum.gateway.prompt.builder import PromptBuilder
 from tectum.gateway.prompt.pooling import (
     PoolingPrompts,
@@ -224,7 +223,7 @@ class Gateway:
             sampling = Sampling(max_tokens=1, pooling=pooling)
         elif is_prefix:
             limits.check(prompt.plan, Sampling(max_tokens=room_for_answer(limits.max_model_len)))
-            prompt = replace(prompt, plan=branching_after_media(prompt.plan))
+            prompt = replace(prompt, plan=up_to_last_unit(prompt.plan, limits.block_size))
             sampling = Sampling(max_tokens=1, temperature=0)
         else:
             sampling = self._sampling_defaults.resolve(request, prompt.plan, limits)

@@ -4,14 +4,13 @@ Recurrent state is kept only there, and sliding windows are kept longest there.
 """
 
 from collections.abc import Sequence, Set
-from dataclasses import replace
 from itertools import groupby, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tectum.gateway.request import Conversation
-from tectum.protocol.plan import MAX_BRANCH_POINTS, OPEN_END, Plan
+from tectum.protocol.plan import MAX_BRANCH_POINTS, OPEN_END
 
 
 def branch_points(
@@ -34,13 +33,6 @@ def branch_points(
         points.add(OPEN_END)
     points.update(item_ends[len(points) - MAX_BRANCH_POINTS :])  # The latest, if there are many.
     return tuple(sorted(points))
-
-
-def branching_after_media(plan: Plan) -> Plan:
-    """For a prompt that all later ones extend after its last image. Other snapshots are waste."""
-    if not (plan.branch_points and plan.spans):
-        return plan
-    return replace(plan, branch_points=(plan.spans[-1].end,))
 
 
 def count_turns_after_user(conversation: Conversation) -> int:
