@@ -20,7 +20,7 @@ from tectum.gateway.api.live.messages import (
     ClientMessage,
     End,
     Frame,
-    Question,
+    QuestionFields,
     Start,
     Unreadable,
     WindowOptions,
@@ -36,7 +36,7 @@ _FRAME_TAG = api.WatchRequest(frame=api.WatchRequest.Frame()).SerializeToString(
 _EVENT_NAMES = {
     events.Started: "started",
     events.FrameReport: "frame",
-    events.Waiting: "waiting",
+    events.WaitReport: "waiting",
     events.AnswerDelta: "delta",
 }
 
@@ -152,7 +152,7 @@ def _start(start: api.WatchRequest.Start, nbytes: int) -> Start:
 
 
 def _ask(ask: api.WatchRequest.Ask, nbytes: int) -> Ask:
-    question = Question.model_validate(_set_fields(ask))
+    question = QuestionFields.model_validate(_set_fields(ask))
     options = GenerationOptions.model_validate(requests.sampling_fields(ask.sampling))
     return Ask(question, options, requests.effort_variables(ask.reasoning_effort), nbytes)
 

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from tectum.gateway.api.live.calls import SessionCalls
-from tectum.gateway.api.live.events import Answer, AnswerDelta, EventSender, Waiting
+from tectum.gateway.api.live.events import Answer, AnswerDelta, EventSender, WaitReport
 from tectum.gateway.api.live.feed import FrameFeed
 from tectum.gateway.api.live.messages import Ask
 from tectum.gateway.api.live.window import Window
@@ -72,7 +72,7 @@ class Answerer:
             waits = (wait for pod in pods for wait in pod.waiting if wait.request_id == context.id)
             wait = next(waits, None)
             if wait and not context.is_running:
-                await self.sender.send(Waiting(question_id, wait.reason, wait.detail))
+                await self.sender.send(WaitReport(question_id, wait.reason, wait.detail))
 
 
 def _joined(deltas: list[Delta]) -> tuple[str, str | None]:

@@ -30,7 +30,7 @@ class FrameReport:
 
 
 @dataclass(frozen=True)
-class Waiting:
+class WaitReport:
     id: str
     reason: str
     detail: str
@@ -65,7 +65,7 @@ class Failure:
     will_retry: bool = False
 
 
-Event = Started | FrameReport | Waiting | AnswerDelta | Answer | Failure
+Event = Started | FrameReport | WaitReport | AnswerDelta | Answer | Failure
 WriteEvent = Callable[[Event], Awaitable[None]]
 
 

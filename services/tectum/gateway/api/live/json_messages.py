@@ -15,7 +15,7 @@ from tectum.gateway.api.live.messages import (
     Cancel,
     ClientMessage,
     End,
-    Question,
+    QuestionFields,
     Start,
     Unreadable,
     WindowOptions,
@@ -41,7 +41,7 @@ _JSON = TypeAdapter(Json)
 _TYPES = {
     events.Started: "started",
     events.FrameReport: "frame",
-    events.Waiting: "waiting",
+    events.WaitReport: "waiting",
     events.AnswerDelta: "delta",
 }
 
@@ -123,8 +123,8 @@ def _start(fields: Json, nbytes: int) -> Start:
 
 
 def _ask(fields: Json, nbytes: int) -> Ask:
-    question = Question.model_validate(fields)
-    own = _AskFields.model_validate(_without(fields, Question))
+    question = QuestionFields.model_validate(fields)
+    own = _AskFields.model_validate(_without(fields, QuestionFields))
     variables = variables_for_effort(own.reasoning_effort) | own.chat_template_kwargs
     return Ask(question, own.chat_options(), variables, nbytes)
 

@@ -42,7 +42,7 @@ class Frame:
     keep: bool = False
 
 
-class Question(BaseModel, frozen=True, allow_inf_nan=False):
+class QuestionFields(BaseModel, frozen=True, allow_inf_nan=False):
     id: str = Field(default="", max_length=MAX_ID_LENGTH)
     text: str = Field(min_length=1)
     wait_for_frames: bool = True
@@ -57,7 +57,7 @@ class Question(BaseModel, frozen=True, allow_inf_nan=False):
 
 @dataclass(frozen=True, slots=True)
 class Ask:
-    question: Question
+    question: QuestionFields
     options: GenerationOptions
     chat_template_kwargs: Json
     nbytes: int
@@ -90,6 +90,12 @@ class Unreadable:
 
 
 ClientMessage = Start | Frame | Ask | Cancel | End | Unreadable
+
+
+def question_id_of(message: ClientMessage) -> str | None:
+    if isinstance(message, Unreadable):
+        return message.id
+    return message.question.id if isinstance(message, Ask) else None
 
 
 def check_message_size(nbytes: int) -> None:

@@ -16,6 +16,7 @@ from tectum.gateway.api.live.messages import (
     Frame,
     Start,
     Unreadable,
+    question_id_of,
 )
 from tectum.gateway.api.live.questions import Questions
 from tectum.gateway.api.status import ClusterStatus
@@ -76,9 +77,7 @@ class Session:
             try:
                 self._handle(message)
             except RequestError as error:
-                question_id = message.question.id if isinstance(message, Ask) else None
-                question_id = message.id if isinstance(message, Unreadable) else question_id
-                await self._sender.send(Failure(error, question_id))
+                await self._sender.send(Failure(error, question_id_of(message)))
             del message  # A frame that is overtaken must not be held until the next comes.
             # Otherwise a flood of frames would be read faster than their events can be written.
             await asyncio.sleep(_PAUSE_FOR_EVENTS_SECONDS if self._sender.num_unwritten else 0)

@@ -9,7 +9,7 @@ from tectum.gateway.accounts import Account, Quota
 from tectum.gateway.api.admission import Admission
 from tectum.gateway.api.live.calls import SessionCalls
 from tectum.gateway.api.live.events import EventSender, Failure, Started, WriteEvent
-from tectum.gateway.api.live.messages import Ask, ClientMessage, End, Start, Unreadable
+from tectum.gateway.api.live.messages import ClientMessage, End, Start, Unreadable, question_id_of
 from tectum.gateway.api.live.session import SHUTTING_DOWN, ReadMessage, Session
 from tectum.gateway.api.status import ClusterStatus
 from tectum.gateway.context import RequestContext
@@ -110,8 +110,7 @@ class LiveSessions:
                 await calls.check_start()
                 context.account.hold_bytes(start.nbytes)
             except RequestError as error:
-                question_id = message.question.id if isinstance(message, Ask) else None
-                await sender.send(Failure(error, question_id))
+                await sender.send(Failure(error, question_id_of(message)))
             else:
                 await self._run_started(calls, read, sender)
                 return

@@ -50,7 +50,7 @@ class LiveEndpoint:
             await error_response(scope, 403, message)(scope, receive, send)
             return
         socket = WebSocket(scope, receive, send)
-        stream = _Stream(socket, self.arriving, self.token_bytes)
+        stream = _SocketStream(socket, self.arriving, self.token_bytes)
         # A browser cannot see why a handshake failed, so any other refusal comes as an event.
         with contextlib.suppress(Disconnected, WebSocketDisconnect, OSError):
             await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in scope["subprotocols"] else None)
@@ -65,7 +65,7 @@ class LiveEndpoint:
                 await wait_for_client(stream.close(error), _LAST_WRITE_SECONDS)
 
 
-class _Stream:
+class _SocketStream:
     def __init__(
         self, socket: WebSocket, arriving: ArrivingMessages, token_bytes: TokenBytes
     ) -> None:
