@@ -53,7 +53,7 @@ class Session:
         """Every event until the gateway closes the session."""
         return [json.loads(text) for text in self.socket]
 
-    def as_message(self, answer, text="What now?", detail="low"):
+    def as_message(self, answer, text, detail):
         content = []
         for index, time in zip(answer["frames"], answer["times"], strict=True):
             image = {"url": data_url(self.files[index], "image/jpeg"), "detail": detail}
@@ -78,10 +78,12 @@ def started(server, options=None, **fields):
         yield session
 
 
-def assert_is_the_ordinary_answer(server, session, answer, *before, detail="low", **options):
+def assert_is_the_ordinary_answer(
+    server, session, answer, *before, text="What now?", detail="low", **options
+):
     """Bit for bit, against a request that shares no cache with the session."""
     assert answer["type"] == "answer", answer
-    ordinary = server.chat(*before, session.as_message(answer, detail=detail), **options)
+    ordinary = server.chat(*before, session.as_message(answer, text, detail), **options)
     assert answer["logprobs"] == ordinary.choices[0]["logprobs"]
     assert (answer["text"], answer["token_ids"]) == (ordinary.text, ordinary.token_ids)
     assert answer["usage"]["prompt_tokens"] == len(ordinary.prompt_token_ids)
