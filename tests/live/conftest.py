@@ -26,9 +26,10 @@ def pods(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def new_gateway(tiny, pods):
-    def start(*flags):
+    def start(*flags, **options):
         links = [f"--{role}={pod.address}" for role, pod in pods.items()]
-        return ForkedServer("gateway", tiny("qwen2_vl"), *links, *flags).wait_until_ready()
+        gateway = ForkedServer("gateway", tiny("qwen2_vl"), *links, *flags, **options)
+        return gateway.wait_until_ready()
 
     return start
 

@@ -6,8 +6,9 @@ import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.support import uncollected
 from tests.support.live import jpeg, started
-from tests.support.media import user
+from tests.support.media import image_part, user
 from tests.support.server import eventually
 
 
@@ -69,3 +70,21 @@ def test_a_client_that_vanishes_in_the_midst_of_its_work_leaves_nothing_held(gat
         gateway.wait_until_nothing_is_held()
         set_fault("encoder", "")
     assert rise["tectum_live_sessions_ended_total:CANCELLED"] == 1
+
+
+def test_a_frame_is_freed_as_it_leaves_the_window_with_no_wait_for_the_collector(new_gateway):
+    with new_gateway(patch=uncollected.patch) as gateway:
+        with started(gateway, window_frames=2, cache_salt=secrets.token_hex()) as session:
+            session.send("ask", id="standing", text="Well?", on_change=True, max_tokens=2)
+            for seed in range(20):
+                if seed % 2:  # A question that hurries its frames, and one that is cancelled.
+                    session.send_frame(jpeg(100 + seed))
+                    session.send("ask", id="gone", text="Well?")
+                session.send_frame(jpeg(seed))
+                session.send("ask", id="once", text="Well?", stop="e", max_tokens=40)
+                while session.receive("answer")["id"] != "once":
+                    pass
+                session.send("cancel", id="gone")
+            eventually(lambda: gateway.metrics()["files_held"] == 2, 20)
+        gateway.chat(user(image_part(jpeg(0)), "And an ordinary request?"))
+        eventually(lambda: gateway.metrics()["files_held"] == 0, 20)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import grpc
 
@@ -35,15 +36,8 @@ class DecodeStream:
         self._tenant_opening = pod.opening(context.place.tenant)
         self._call = pod.new_call(receive_tokens)
         self._call.send(ToDecode(start=start))
-        self._supplier = UnitSupplier(
-            prompt,
-            context.place,
-            fleet,
-            pod.identity,
-            max_failovers=max_failovers,
-            on_ready=self._send_ready,
-            on_queued=lambda ticket: self.send(ToDecode(queued=ticket)),
-            on_error=self._fail,
+        self._new_supplier = partial(
+            UnitSupplier, prompt, context.place, fleet, pod.identity, max_failovers=max_failovers
         )
         self._is_cancelled = False
         self._failure: Exception | None = None
@@ -57,6 +51,13 @@ class DecodeStream:
 
     async def run(self, receive: Callable[[FromDecode], Awaitable[None]]) -> None:
         """Run until decode ends the stream. After `PodLost`, another pod may carry on."""
+        # It refers to this stream. As an attribute it would make a cycle, which would hold the
+        # prompt's files until a full garbage collection.
+        supplier = self._new_supplier(
+            on_ready=self._send_ready,
+            on_queued=lambda ticket: self.send(ToDecode(queued=ticket)),
+            on_error=self._fail,
+        )
         try:
             with self._pod.track_call(self._cancel):
                 async with self._call_opening, self._tenant_opening:
@@ -66,9 +67,9 @@ class DecodeStream:
                 async for response in self._call.responses():
                     match response.WhichOneof("step"):
                         case "need":
-                            self._supplier.need(response.need.ticket, response.need.key)
+                            supplier.need(response.need.ticket, response.need.key)
                         case "settled":
-                            self._supplier.settle(response.settled)
+                            supplier.settle(response.settled)
                         case _:
                             await receive(response)
         except grpc.aio.AioRpcError as status:
@@ -86,7 +87,7 @@ class DecodeStream:
             raise self._failure or PodLost(f"the decode pod is {self._pod.state}") from None
         finally:
             self._cancel()
-            self._supplier.close()
+            supplier.close()
 
     def _send_ready(self, ready: ToDecode.Ready) -> None:
         self.send(ToDecode(ready=ready))

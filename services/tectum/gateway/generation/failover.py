@@ -73,7 +73,7 @@ class RunningRequest(ABC):
                 continue
             if not self._needs_decode:  # Stop strings have ended every choice during the wait.
                 return
-            self._stream = DecodeStream(
+            stream = self._stream = DecodeStream(
                 pod,
                 self._start_message(),
                 self._placement.prompt,
@@ -84,7 +84,7 @@ class RunningRequest(ABC):
             )
             last_token_before = self._last_token_at
             try:
-                await self._stream.run(self._receive)
+                await stream.run(self._receive)
                 return
             except Overloaded as refusal:
                 refusals[pod] = refusal
@@ -98,7 +98,7 @@ class RunningRequest(ABC):
             except PodLost as loss:
                 if self._last_token_at != last_token_before:
                     losses = 0
-                if self._stream.was_accepted:
+                if stream.was_accepted:
                     self._was_admitted = True
                     self._metrics.failovers += 1
                     failing_since = math.inf
@@ -109,6 +109,8 @@ class RunningRequest(ABC):
                     await asyncio.sleep(_RETRY_UNACCEPTED_SECONDS)
                 self._check_may_retry(loss, losses, failing_since)
                 logger.info("%s at %s; moving to another", loss, pod.address)
+            finally:
+                self._stream = None  # It refers back here, and a cycle would hold the files.
 
     async def _wait_for_room(self, refusals: dict[DecodePod, Overloaded]) -> None:
         """Every pod is full. A full queue always empties, by --max-wait if in no other way."""

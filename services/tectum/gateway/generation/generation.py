@@ -94,6 +94,7 @@ class Generation(RunningRequest):
 
     async def __aexit__(self, *_: object) -> None:
         self._receiver.cancel()
+        del self._receiver  # A cancelled task keeps its traceback, which refers back here.
         self._is_caught_up = False
         self._fleet.backlog.remove(self._media_debt)
         self._context.record_answer(
@@ -156,9 +157,10 @@ class Generation(RunningRequest):
         """Always queues an error last. It is never read if every choice has finished before it."""
         try:
             await self._run_with_failover()
-            raise RequestError("decode ended the stream before every choice had finished")
         except Exception as error:
             self._queue(error)
+        else:  # It is not raised, because its traceback would make a cycle that holds the files.
+            self._queue(RequestError("decode ended the stream before every choice had finished"))
 
     def _start_message(self) -> ToDecode.Start:
         """Sampling depends only on seed, choice and position, so any pod resumes alike."""

@@ -94,6 +94,8 @@ class FrameFeed:
             if self._prefill:
                 self._prefill.cancel()
             self._remember_only([])
+            # The error that ends a session refers to it, perhaps until a full garbage collection.
+            self.window, self._newest, self._prefill = Window(), None, None
 
     def _may_go_on(self) -> bool:
         is_prefilled = self._prefill is None or self._prefill.done()

@@ -52,6 +52,7 @@ class Questions:
         await self._progress.until(lambda: not self._tasks)
 
     async def close(self) -> None:
+        self._by_id.clear()
         for task in self._tasks:
             task.cancel()
         await self.finish()
