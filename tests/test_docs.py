@@ -16,7 +16,7 @@ from tests.support.tools import tool
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 WITH_EXAMPLES = ["README.md", "client/README.md"]
-WITH_EXAMPLES += [f"docs/{name}.md" for name in ("api", "agents", "documents", "search")]
+WITH_EXAMPLES += [f"docs/{name}.md" for name in ("api", "agents", "documents", "search", "live")]
 INVOICE = {"type": "object", "properties": {"paid": {"type": "boolean"}}, "required": ["paid"]}
 
 
@@ -27,7 +27,7 @@ def api_examples():
     for page in [*pages, *sorted(ROOT.glob("tests/released/*/api.md"))]:
         for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.M | re.S):
             name = f"{page.relative_to(ROOT)}-{language}"
-            if not code.startswith("make "):
+            if language != "json" and not code.startswith("make "):
                 examples.setdefault(code, pytest.param(language, code, id=name))
     return list(examples.values())
 

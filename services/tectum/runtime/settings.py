@@ -245,7 +245,9 @@ class Settings:
         None, _GATEWAY, "fetch media through this HTTP proxy; HTTP_PROXY is not read", secret=True
     )
     media_fetch_timeout: Seconds = _flag(30.0, _GATEWAY, "the longest that one download may take")
-    max_video_seconds: ManySeconds = _flag(6 * 3600.0, _GATEWAY, "the longest video")
+    max_video_seconds: ManySeconds = _flag(
+        6 * 3600.0, _GATEWAY, "the longest video, or part of one that a request chooses"
+    )
     max_media_pixels: PositiveCount = _flag(2**28, _GATEWAY, "the most pixels in an image or frame")
     max_page_seconds: Seconds = _flag(
         30.0, _GATEWAY, "refuse a PDF with a page that takes more processor time to draw"
