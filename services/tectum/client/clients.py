@@ -5,11 +5,13 @@ import io
 import os
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Self, Unpack
 
 import grpc
 
+from tectum.client.async_watch import AsyncWatchSession
 from tectum.client.channels import CHANNEL_OPTIONS
 from tectum.client.media import File
 from tectum.client.outputs import RequestOutput, collect
@@ -35,6 +37,9 @@ from tectum.client.requests import (
 )
 from tectum.client.sampling_params import SamplingParams
 from tectum.client.structured import Parsed, parsed, with_schema
+from tectum.client.watch import WatchSession
+from tectum.client.watch_messages import WatchOptions
+from tectum.client.watch_state import ErrorHandler
 from tectum.runtime.errors import error_for_code
 from tectum.v1 import inference_pb2 as api
 from tectum.v1.inference_pb2_grpc import InferenceServiceStub
@@ -122,6 +127,18 @@ class Client(_BaseClient):
                 yield from call
         finally:
             call.cancel()
+
+    def watch(
+        self, *, on_error: ErrorHandler | None = None, **options: Unpack[WatchOptions]
+    ) -> WatchSession:
+        """A live session, for a `with` statement.
+
+        The client's `timeout` bounds its start, each `send`, each `ask` and its `end`, but neither
+        the session nor a standing question. An error that ends nothing and has nobody waiting for
+        it goes to `on_error`, or else to the log.
+        """
+        open_call = partial(self._stub.Watch, metadata=self._metadata)
+        return WatchSession(open_call, options, self._timeout, on_error)
 
     def embed(
         self, inputs: Embeddable | Sequence[Embeddable], **options: Unpack[EmbedOptions]
@@ -231,6 +248,12 @@ class AsyncClient(_BaseClient):
                     yield response
         finally:
             call.cancel()
+
+    def watch(
+        self, *, on_error: ErrorHandler | None = None, **options: Unpack[WatchOptions]
+    ) -> AsyncWatchSession:
+        open_call = partial(self._stub.Watch, metadata=self._metadata)
+        return AsyncWatchSession(open_call, options, self._timeout, on_error)
 
     async def embed(
         self, inputs: Embeddable | Sequence[Embeddable], **options: Unpack[EmbedOptions]

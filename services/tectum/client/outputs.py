@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tectum.v1 import inference_pb2 as api
 
-_FINISH_REASONS = {
+FINISH_REASONS = {
     api.FINISH_REASON_STOP: "stop",
     api.FINISH_REASON_LENGTH: "length",
     api.FINISH_REASON_TOOL_CALLS: "tool_calls",
@@ -64,7 +64,7 @@ def collect(
         _extend(choices.setdefault(response.index, CompletionOutput(response.index)), response)
         result.prompt_token_ids += response.prompt_token_ids
         if response.prompt_logprobs:
-            entries = [_by_token(entry) for entry in response.prompt_logprobs]
+            entries = [logprobs_by_token(entry) for entry in response.prompt_logprobs]
             result.prompt_logprobs = [None, *entries]  # The first token has no logprob.
         result.num_cached_tokens = response.usage.cached_tokens
         result.num_reasoning_tokens = response.usage.reasoning_tokens
@@ -83,13 +83,13 @@ def _extend(choice: CompletionOutput, response: api.GenerateResponse) -> None:
     choice.tool_calls += response.tool_calls
     for entry in response.logprobs:
         choice.logprobs = choice.logprobs or []
-        choice.logprobs.append(_by_token(entry))
+        choice.logprobs.append(logprobs_by_token(entry))
         choice.cumulative_logprob = (choice.cumulative_logprob or 0) + entry.chosen.logprob
-    choice.finish_reason = _FINISH_REASONS.get(response.finish_reason)
+    choice.finish_reason = FINISH_REASONS.get(response.finish_reason)
     if response.WhichOneof("stop_reason"):
         choice.stop_reason = response.stop_string or response.stop_token_id
 
 
-def _by_token(entry: api.TokenLogprobs) -> dict[int, Logprob]:
+def logprobs_by_token(entry: api.TokenLogprobs) -> dict[int, Logprob]:
     ranked = [(None, entry.chosen), *enumerate(entry.top, start=1)]
     return {token.token_id: Logprob(token.logprob, rank, token.token) for rank, token in ranked}
