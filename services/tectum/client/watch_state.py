@@ -207,7 +207,9 @@ class SessionState:
 
     def _receive_error(self, event: api.WatchResponse.Error) -> None:
         error = error_for_code(event.code, event.message)
-        if event.HasField("index"):
+        if self.started is None:  # The gateway would wait for a better start, but none will come.
+            self.call_ended(error)
+        elif event.HasField("index"):
             self._settle_frame(event.index, error)
         elif event.will_retry or not event.HasField("id"):
             self._on_error(error)
