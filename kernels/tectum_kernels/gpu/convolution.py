@@ -10,17 +10,20 @@ from torch import Tensor
 from tectum_kernels.gpu.states import BATCH_ARGUMENTS, state_arguments, state_places
 from tectum_kernels.recurrent import StateBatch, StatePages
 
-# Rows, channels and warps. One program goes down a whole sequence, so a prefill needs narrow tiles
-# to have a program for each SM.
+# Rows, channels and warps.
 _DECODE_TILE = (1, 512, 4)
-_PREFILL_TILE = (32, 64, 8)
+_PREFILL_TILE = (4, 512, 4)
+# A sequence's tiles of rows are dealt out to at most so many programs. Each decode beside a prefill
+# gets as many, and all but one of those have nothing to do.
+_LANES = 32
 
 
 def causal_conv1d(x: Tensor, weight: Tensor, state: StatePages, batch: StateBatch) -> Tensor:
     width, channels = weight.shape
     block_r, block_c, warps = _DECODE_TILE if batch.most_rows == 1 else _PREFILL_TILE
     out = x.new_empty(x.shape)
-    _causal_conv1d[len(batch.sources), triton.cdiv(channels, block_c)](
+    lanes = min(triton.cdiv(batch.most_rows, block_r), _LANES)
+    _causal_conv1d[len(batch.sources), triton.cdiv(channels, block_c), lanes](
         x, weight, out, batch.row_starts, batch.sources, batch.targets,
         x.stride(0), weight.stride(0), batch.sources.stride(0), batch.targets.stride(0),
         **state_arguments(state), WIDTH=width, CHANNELS=channels, BLOCK_R=block_r, BLOCK_C=block_c,
@@ -36,7 +39,7 @@ def _causal_conv1d(
     PAGES: tl.constexpr, PAGE: tl.constexpr,
     WIDTH: tl.constexpr, CHANNELS: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    sequence = tl.program_id(0)
+    sequence, lane = tl.program_id(0), tl.program_id(2)
     first_row = tl.load(query_start_loc + sequence)
     length = tl.load(query_start_loc + sequence + 1) - first_row
     source, target = sources + sequence * source_stride, targets + sequence * target_stride
@@ -45,7 +48,7 @@ def _causal_conv1d(
     own_x = x + first_row.to(tl.int64) * x_stride + channels
     in_state = offset + channels
 
-    for start in range(0, length, BLOCK_R):
+    for start in range(lane * BLOCK_R, length, tl.num_programs(2) * BLOCK_R):
         total = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
         for tap in tl.static_range(WIDTH):
             inputs = _conv_inputs(
@@ -57,6 +60,8 @@ def _causal_conv1d(
         places = (first_row + positions).to(tl.int64) * CHANNELS + channels
         tl.store(out + places, total * tl.sigmoid(total), present & (positions < length))
 
+    if lane > 0:
+        return
     for kept in tl.static_range(WIDTH - 1):
         row = _conv_inputs(
             own_x, x_stride, length + kept - (WIDTH - 1), length, present,
