@@ -78,6 +78,26 @@ def test_the_delta_rule_carries_its_state_from_step_to_step(agree, dtype, monkey
     run_steps(agree, dtype, DeltaRule(*shape), conversation(6))
 
 
+def prefills_then_decodes(lengths):
+    prefills = [number for number, rows in enumerate(lengths) if rows > 1]
+    return [
+        [(rows, NO_STATE, number) for number, rows in enumerate(lengths)],
+        [(1, number, NO_STATE) for number in prefills],
+    ]
+
+
+def test_a_convolution_with_more_tiles_of_rows_than_programs(agree, dtype):
+    run_steps(agree, dtype, Convolution(4, 24), prefills_then_decodes([1, 141, 5]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16])
+@pytest.mark.parametrize("decodes", [0, 253])
+def test_prefills_may_begin_and_end_anywhere_in_a_chunk(agree, dtype, decodes):
+    """After 253 decodes, some lie beyond the sequences that a program looks through at a time."""
+    lengths = [*[1] * decodes, 32, 31, 2, 1, 63, 33, 64]
+    run_steps(agree, dtype, DeltaRule(1, 1, 16, 16), prefills_then_decodes(lengths))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16])
 @pytest.mark.parametrize("spread", [1, 0.05], ids=["random keys", "keys that are alike"])
 def test_a_prefill_of_several_chunks_with_a_long_memory(agree, dtype, spread):

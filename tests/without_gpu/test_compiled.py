@@ -90,6 +90,9 @@ HELPERS = {
     "_inverse",
     "_inverse_norms",
     "_precise_dot",
+    "_find_chunk",
+    "_round_to_tf32",
+    "_tile_places",
     "_find_tile",
     "dequantized_tile",
     "decode_fp8",
@@ -270,10 +273,13 @@ def test_every_kernel_compiles_within_the_shared_memory(
     launch_recurrent_layers(backend)
     launch_experts(backend)
     launch_w8a8_layers(backend)
-    assert {kernel.name for kernel in compiled} == {k.__name__ for k in KERNELS} - HELPERS
+    expected = {k.__name__ for k in KERNELS} - HELPERS
+    if dtype is torch.float32:  # Its prefills take the recurrence.
+        expected -= {"_prepare_chunks", "_chunked_delta_rule"}
+    assert {kernel.name for kernel in compiled} == expected
     if dtype is not torch.float32:
-        # That kernel's tile was chosen by timing it on an H100, although it spills.
-        allowed = {"_chunked_delta_rule": {80: 320, 90: 72}[capability]}
+        # That kernel's tile was chosen by timing it on an H100, although it may spill a little.
+        allowed = {"_chunked_delta_rule": 8}
         for kernel in compiled[dense:]:
             assert spilled_bytes(kernel, tmp_path) <= allowed.get(kernel.name, 0), kernel.name
 
