@@ -47,12 +47,13 @@ install: .venv/.dev-tools ## Set up .venv, with the development tools and the co
 	@$(COMPILE_PYTHON)
 	@touch $@
 
-tools: ## Install the programs in tools.txt from conda-forge, if micromamba is there
+tools: ## Install the programs in tools.txt from conda-forge, if micromamba is there, and Chromium
 	@if ! cmp -s tools.txt .tools/tools.txt && command -v micromamba > /dev/null; then \
 		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools" --override-channels \
 			--channel conda-forge --file tools.txt && cp tools.txt .tools; \
 	fi
 	@if [ -d .tools ] && [ ! -x $(TOOLS)/promtool ]; then scripts/install_promtool.sh .tools; fi
+	@if [ -d .tools ] && [ ! -x $(TOOLS)/chromium ]; then scripts/install_chromium.sh .tools; fi
 
 # OpenMP's idle threads would otherwise spin on the cores that the other worker needs.
 test: install tools ## Run the tests in WORKERS processes; ARGS goes to pytest
