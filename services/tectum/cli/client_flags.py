@@ -1,4 +1,4 @@
-"""The flags of `chat`, `status` and `batch`, apart from their code, which is slow to import."""
+"""The flags of the commands that call a server, apart from their code, which is slow to import."""
 
 import argparse
 from dataclasses import replace
@@ -28,6 +28,67 @@ def add_chat_flags(command: argparse.ArgumentParser) -> None:
             help=f"{noun} to ask about; repeatable",
         )
     command.add_argument("--pages", help=_PAGES_HELP)
+    _add_question_flags(command)
+    _add_connection(command, "grpc_port")
+
+
+def add_watch_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a camera's index or device; an RTSP, HLS or MJPEG address; or a file",
+    )
+    command.add_argument("question", help="by default, it is asked whenever the scene changes")
+    command.add_argument("--every", type=float, metavar="SECONDS", help="ask at this interval")
+    command.add_argument(
+        "--on-change", action="store_true", help="with --every, ask on each change too"
+    )
+    command.add_argument(
+        "--only-changes", action="store_true", help="print an answer only if it has changed"
+    )
+    command.add_argument("--json", action="store_true", help="print one JSON object a line")
+    _add_question_flags(command)
+    command.add_argument("--seed", type=int, metavar="N", help="for a temperature above 0")
+    _add_connection(command, "grpc_port")
+    frames = command.add_argument_group("frames")
+    frames.add_argument(
+        "--fps", type=float, default=2.0, help="the most frames to send a second (default: 2)"
+    )
+    frames.add_argument(
+        "--max-side",
+        type=int,
+        default=1280,
+        metavar="PIXELS",
+        help="scale larger frames down to this (default: 1280)",
+    )
+    frames.add_argument(
+        "--detail",
+        choices=("low", "high"),
+        default="low",
+        help="reading a screen's text needs high (default: low)",
+    )
+    frames.add_argument(
+        "--window-frames",
+        type=int,
+        metavar="N",
+        help="the most frames that an answer is about (default: 16)",
+    )
+    frames.add_argument(
+        "--min-change",
+        type=float,
+        metavar="PART",
+        help="the part of the picture that must change; 0 keeps every frame (default: 0.002)",
+    )
+    frames.add_argument(
+        "--source-timeout",
+        type=float,
+        default=20.0,
+        metavar="SECONDS",
+        help="reconnect to a source that sends no frame for this long (default: 20)",
+    )
+
+
+def _add_question_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--model", help="the served model or one of its adapters")
     command.add_argument("--system", metavar="TEXT", help="a system prompt")
     command.add_argument("--schema", help=_SCHEMA_HELP)
@@ -41,7 +102,6 @@ def add_chat_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--thinking-token-budget", type=int, metavar="N", help="(default: no limit)"
     )
-    _add_connection(command, "grpc_port")
 
 
 def add_status_flags(command: argparse.ArgumentParser) -> None:

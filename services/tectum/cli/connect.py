@@ -32,8 +32,11 @@ def authorization(settings: Settings) -> tuple[tuple[str, str], ...]:
 
 
 def describe_failure(error: grpc.RpcError, settings: Settings) -> str:
-    hint = ""
-    if "failed to connect" in (error.details() or ""):
-        address = join_address(reachable_host(settings.host), settings.grpc_port)
-        hint = f"\nIs `tectum serve` running at {address} (--host, --grpc-port, --tls)?"
-    return f"{error.code().name}: {error.details()}{hint}"
+    return with_hint(f"{error.code().name}: {error.details()}", settings)
+
+
+def with_hint(failure: str, settings: Settings) -> str:
+    if "failed to connect" not in failure:
+        return failure
+    address = join_address(reachable_host(settings.host), settings.grpc_port)
+    return f"{failure}\nIs `tectum serve` running at {address} (--host, --grpc-port, --tls)?"

@@ -26,6 +26,10 @@ _CLIENTS = {
         client_flags.add_chat_flags,
         "ask a running server a question, or hold a conversation",
     ),
+    "watch": (
+        client_flags.add_watch_flags,
+        "keep asking a running server about a camera, a stream or a video file",
+    ),
     "status": (
         client_flags.add_status_flags,
         "show each pod's load, and why each waiting request waits",
