@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from time import monotonic
 from typing import Generic, Self, TypeVar, Unpack
 
 import grpc
@@ -18,9 +17,8 @@ from tectum.client.watch_messages import (
     WatchOptions,
     ask_request,
     frame_request,
-    start_request,
 )
-from tectum.client.watch_state import ErrorHandler, Question, SessionState, timed_out
+from tectum.client.watch_state import BaseSession, ErrorHandler, Question, SessionState, timed_out
 from tectum.runtime.errors import RequestError
 from tectum.v1 import inference_pb2 as api
 
@@ -31,7 +29,7 @@ OpenCall = Callable[
 ]
 
 
-class AsyncWatchSession:
+class AsyncWatchSession(BaseSession):
     """`WatchSession` for asyncio. Cancelling a task that waits for a question cancels that."""
 
     def __init__(
@@ -42,9 +40,8 @@ class AsyncWatchSession:
         on_error: ErrorHandler | None,
     ) -> None:
         self._open_call = open_call
-        self._timeout = timeout
         self._changed = asyncio.Event()
-        self._state = SessionState(start_request(options), self._changed.set, on_error)
+        super().__init__(SessionState(options, timeout, on_error, self._changed.set))
 
     async def __aenter__(self) -> Self:
         self._call = self._open_call(self._requests())
@@ -59,14 +56,6 @@ class AsyncWatchSession:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-    @property
-    def started(self) -> api.WatchResponse.Started | None:
-        return self._state.started
-
-    @property
-    def failure(self) -> Exception | None:
-        return self._state.failure
 
     async def send(
         self, image: ImageSource, *, time: float | None = None, keep: bool = False
@@ -87,13 +76,13 @@ class AsyncWatchSession:
         self, text: str, sampling: SamplingParams | None = None, **options: Unpack[AskOptions]
     ) -> "AsyncDeltas":
         question = self._state.add_question(ask_request(text, sampling, **options), standing=False)
-        return AsyncDeltas(self, question, self._timeout)
+        return AsyncDeltas(self, question)
 
     def keep_asking(
         self, text: str, sampling: SamplingParams | None = None, **options: Unpack[StandingOptions]
     ) -> "AsyncAnswers":
         question = self._state.add_question(ask_request(text, sampling, **options), standing=True)
-        return AsyncAnswers(self, question, None)
+        return AsyncAnswers(self, question)
 
     async def end(self) -> None:
         self._state.end_requests()
@@ -106,8 +95,8 @@ class AsyncWatchSession:
         await asyncio.wait([self._reader])
 
     async def _wait(self, is_ready: Callable[[], bool], awaited: str) -> None:
-        if not await self._wait_for(is_ready, self._timeout):
-            raise timed_out(awaited, self._timeout)
+        if not await self._wait_for(is_ready, self._state.timeout):
+            raise timed_out(awaited, self._state.timeout)
 
     async def _wait_for(self, is_ready: Callable[[], bool], seconds: float | None) -> bool:
         try:
@@ -142,13 +131,9 @@ class AsyncWatchSession:
 class _AsyncReplies(Generic[Item]):
     """Leaving an `async for` loop over it cancels the question. After `anext`, that goes on."""
 
-    def __init__(
-        self, session: AsyncWatchSession, question: Question, timeout: float | None
-    ) -> None:
+    def __init__(self, session: AsyncWatchSession, question: Question) -> None:
         self._session = session
         self._question = question
-        self._timeout = timeout
-        self._asked_at = monotonic()
 
     async def __aiter__(self) -> AsyncIterator[Item]:
         try:
@@ -169,10 +154,9 @@ class _AsyncReplies(Generic[Item]):
         raise NotImplementedError
 
     async def _wait(self, is_ready: Callable[[], bool]) -> None:
-        left = None if self._timeout is None else self._asked_at + self._timeout - monotonic()
         try:
-            if not await self._session._wait_for(is_ready, left):
-                raise timed_out(self._question.awaited(), self._timeout)
+            if not await self._session._wait_for(is_ready, self._question.seconds_left()):
+                raise self._question.timed_out()
         except BaseException:
             self.cancel()
             raise

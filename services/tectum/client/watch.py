@@ -3,8 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from time import monotonic
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Generic, Self, TypeVar, Unpack
 
 from tectum.client.media import ImageSource
 from tectum.client.sampling_params import SamplingParams
@@ -17,9 +16,8 @@ from tectum.client.watch_messages import (
     WatchOptions,
     ask_request,
     frame_request,
-    start_request,
 )
-from tectum.client.watch_state import ErrorHandler, Question, SessionState, timed_out
+from tectum.client.watch_state import BaseSession, ErrorHandler, Question, SessionState, timed_out
 from tectum.v1 import inference_pb2 as api
 
 if TYPE_CHECKING:
@@ -29,7 +27,7 @@ Item = TypeVar("Item")
 OpenCall = Callable[[Iterator[api.WatchRequest]], "_CallIterator[api.WatchResponse]"]
 
 
-class WatchSession:
+class WatchSession(BaseSession):
     """Safe to share between threads. Entering starts it, and leaving drops what is unanswered.
 
     `on_error` and the callbacks of futures run in the thread that reads events, and must not wait.
@@ -43,9 +41,8 @@ class WatchSession:
         on_error: ErrorHandler | None,
     ) -> None:
         self._open_call = open_call
-        self._timeout = timeout
         self._changed = threading.Condition()
-        self._state = SessionState(start_request(options), self._changed.notify_all, on_error)
+        super().__init__(SessionState(options, timeout, on_error, self._changed.notify_all))
 
     def __enter__(self) -> Self:
         self._call = self._open_call(iter(self._next_request, None))
@@ -63,16 +60,6 @@ class WatchSession:
     def __exit__(self, *_: object) -> None:
         self.close()
         self._reader.join()
-
-    @property
-    def started(self) -> api.WatchResponse.Started | None:
-        """The session's id, and the settings that apply to it."""
-        return self._state.started
-
-    @property
-    def failure(self) -> Exception | None:
-        """What ended the whole session, as opposed to one frame or question."""
-        return self._state.failure
 
     def send(
         self, image: ImageSource, *, time: float | None = None, keep: bool = False
@@ -95,7 +82,7 @@ class WatchSession:
     ) -> "Deltas":
         request = ask_request(text, sampling, **options)
         with self._changed:
-            return Deltas(self, self._state.add_question(request, standing=False), self._timeout)
+            return Deltas(self, self._state.add_question(request, standing=False))
 
     def keep_asking(
         self, text: str, sampling: SamplingParams | None = None, **options: Unpack[StandingOptions]
@@ -103,7 +90,7 @@ class WatchSession:
         """A standing question. It needs `every`, in seconds, or `on_change`."""
         request = ask_request(text, sampling, **options)
         with self._changed:
-            return Answers(self, self._state.add_question(request, standing=True), None)
+            return Answers(self, self._state.add_question(request, standing=True))
 
     def end(self) -> None:
         """Sends nothing more, and waits for the last answers, which can be read afterwards."""
@@ -119,10 +106,10 @@ class WatchSession:
             self._call.cancel()
 
     def _wait(self, is_ready: Callable[[], bool], awaited: str) -> None:
-        if not self._changed.wait_for(is_ready, self._timeout):
-            raise timed_out(awaited, self._timeout)
+        if not self._changed.wait_for(is_ready, self._state.timeout):
+            raise timed_out(awaited, self._state.timeout)
 
-    def _next_request(self) -> Any:
+    def _next_request(self) -> api.WatchRequest | None:
         with self._changed:
             self._changed.wait_for(self._state.has_request_or_is_ending)
             return self._state.take_request()
@@ -143,11 +130,9 @@ class WatchSession:
 class _Replies(Generic[Item]):
     """Leaving a `for` loop over it cancels the question. After `next`, the question goes on."""
 
-    def __init__(self, session: WatchSession, question: Question, timeout: float | None) -> None:
+    def __init__(self, session: WatchSession, question: Question) -> None:
         self._changed, self._state = session._changed, session._state
         self._question = question
-        self._timeout = timeout
-        self._asked_at = monotonic()
 
     def __iter__(self) -> Iterator[Item]:
         try:
@@ -168,10 +153,9 @@ class _Replies(Generic[Item]):
         raise NotImplementedError
 
     def _wait(self, is_ready: Callable[[], bool]) -> None:
-        left = None if self._timeout is None else self._asked_at + self._timeout - monotonic()
         try:
-            if not self._changed.wait_for(is_ready, left):
-                raise timed_out(self._question.awaited(), self._timeout)
+            if not self._changed.wait_for(is_ready, self._question.seconds_left()):
+                raise self._question.timed_out()
         except BaseException:
             self.cancel()
             raise

@@ -10,10 +10,18 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Callable
+from time import monotonic
 
 import grpc
 
-from tectum.client.watch_messages import FrameEvent, WatchAnswer, WatchDelta, is_standing
+from tectum.client.watch_messages import (
+    FrameEvent,
+    WatchAnswer,
+    WatchDelta,
+    WatchOptions,
+    is_standing,
+    start_request,
+)
 from tectum.runtime.errors import (
     InvalidRequest,
     NotFound,
@@ -38,8 +46,10 @@ FrameFuture = concurrent.futures.Future[FrameEvent] | asyncio.Future[FrameEvent]
 class Question:
     """What has come for one question, and has not been read."""
 
-    def __init__(self, request: api.WatchRequest) -> None:
+    def __init__(self, request: api.WatchRequest, timeout: float | None) -> None:
         self.request = request
+        self._timeout = timeout
+        self._asked_at = monotonic()
         self.delta: WatchDelta | None = None  # Unread deltas are joined, so one answer bounds them.
         self.answers: deque[WatchAnswer] = deque(maxlen=MAX_UNREAD_ANSWERS)
         self.answers_dropped = 0
@@ -69,24 +79,32 @@ class Question:
             raise self.error or RequestError("the question was cancelled")
         return self.answers[0]
 
-    def awaited(self) -> str:
-        """For the message of a timeout."""
-        return f"the answer (held up by {self.waiting_for})" if self.waiting_for else "the answer"
+    def seconds_left(self) -> float | None:
+        return None if self._timeout is None else self._asked_at + self._timeout - monotonic()
+
+    def timed_out(self) -> TimeoutError:
+        cause = f" (held up by {self.waiting_for})" if self.waiting_for else ""
+        return timed_out(f"the answer{cause}", self._timeout)
 
 
 class SessionState:
     """`notify` wakes all who wait for a change. `on_error` gets the errors that end nothing."""
 
     def __init__(
-        self, start: api.WatchRequest, notify: Callable[[], None], on_error: ErrorHandler | None
+        self,
+        options: WatchOptions,
+        timeout: float | None,
+        on_error: ErrorHandler | None,
+        notify: Callable[[], None],
     ) -> None:
+        self.timeout = timeout
         self.started: api.WatchResponse.Started | None = None
         self.is_over = False
         self.failure: Exception | None = None  # Why the call ended, unless the client ended it.
         self._notify = notify
         self._on_error = on_error or _log
         self._is_ending = False
-        self._unsent = deque([start])
+        self._unsent = deque([start_request(options)])
         self._frames: dict[int, FrameFuture] = {}
         self._frame_indexes = itertools.count()
         self._questions: dict[str, Question] = {}
@@ -113,7 +131,8 @@ class SessionState:
         if len(self._questions) >= MAX_OPEN_QUESTIONS:
             raise Overloaded(f"{MAX_OPEN_QUESTIONS} questions are open, the most for one session")
         request.ask.id = next(self._question_ids)
-        question = self._questions[request.ask.id] = Question(request)
+        question = Question(request, None if standing else self.timeout)
+        self._questions[request.ask.id] = question
         self._queue(request)
         return question
 
@@ -242,6 +261,21 @@ class SessionState:
         for index in list(self._frames):
             self._settle_frame(index, error)
         self._notify()
+
+
+class BaseSession:
+    def __init__(self, state: SessionState) -> None:
+        self._state = state
+
+    @property
+    def started(self) -> api.WatchResponse.Started | None:
+        """The session's id, and the settings that apply to it."""
+        return self._state.started
+
+    @property
+    def failure(self) -> Exception | None:
+        """What ended the whole session, as opposed to one frame or question."""
+        return self._state.failure
 
 
 def timed_out(awaited: str, seconds: float | None) -> TimeoutError:
