@@ -19,7 +19,7 @@ from tests.support.forked import ForkedServer
 from tests.support.media import clip, encode, picture
 from tests.support.server import TECTUM, eventually
 from tests.support.tools import tool
-from tests.support.video_files import recording
+from tests.support.video_files import panning, recording
 
 PASSWORD = "hunter2"
 
@@ -103,7 +103,7 @@ class Camera(BaseHTTPRequestHandler):
             if (data := self.server.files.get(self.path)) is not None:
                 self.send_header("Content-Length", str(len(data)))
                 self.end_headers()
-                self.wfile.write(data)
+                self.wfile.write(data[: len(data) - self.server.bytes_missing])
                 return
             self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
             self.end_headers()
@@ -121,6 +121,7 @@ class Camera(BaseHTTPRequestHandler):
 def camera():
     with ThreadingHTTPServer(("127.0.0.1", 0), Camera) as server:
         server.files, server.scene, server.closing = {}, picture(0), threading.Event()
+        server.bytes_missing = 0
         server.url = f"http://admin:{PASSWORD}@127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
@@ -171,6 +172,26 @@ def test_a_live_playlist_is_joined_at_its_end_and_followed_until_it_is_finished(
     put_playlist(camera, 5, is_finished=True)
     assert command.status() == 0
     assert len(command.answers[-1]["times"]) == 2
+
+
+def test_a_playlist_that_has_stalled_is_not_played_again(watch, camera):
+    put_playlist(camera, 1, is_finished=False)
+    command = watch(f"{camera.url}/list.m3u8", "--json", "--source-timeout=2")
+    command.until(lambda: command.stderr.count("no frame came") >= 2)
+    assert "is back" not in command.stderr
+    put_playlist(camera, 2, is_finished=False)
+    command.until(lambda: command.answers and len(command.answers[-1]["times"]) == 2)
+
+
+def test_a_recording_whose_connection_breaks_goes_on_where_it_stopped(watch, camera):
+    data = camera.files["/a.mkv"] = recording("matroska", "libx264", panning(30, (320, 240)))
+    camera.bytes_missing = len(data) // 2
+    command = watch(f"{camera.url}/a.mkv", "--json", "--min-change=0")
+    command.until_it_says("trying again")
+    camera.bytes_missing = 0
+    assert command.status() == 0
+    times = command.answers[-1]["times"]
+    assert (times, times[-1]) == (sorted(set(times)), 2.5)
 
 
 def test_mjpeg_is_followed_through_a_stall_until_ctrl_c(watch, camera):

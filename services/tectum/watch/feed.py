@@ -1,5 +1,6 @@
 """The newest picture of a source, from a thread that reopens the source when it drops."""
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from tectum.watch.sources import Source
 # Live HLS comes a segment at a time. At its own pace, it would never make up for a delay, and
 # with no pace, all but a segment's last frame would be overtaken.
 _LIVE_HLS_SPEED = 2
+_LONGEST_SEGMENT_SECONDS = 30
 _MAX_CATCH_UP_SECONDS = 0.2
 # A recording's sound may outlast its video by this much without the video counting as cut short.
 _END_SLACK_SECONDS = 1
@@ -53,6 +55,7 @@ class Feed:
         self._is_live: bool | None = None
         self._has_dropped = False
         self._first_frame_at: float | None = None
+        self._last_timestamp = -math.inf  # Of a live playlist.
         self._changed = threading.Condition()  # It guards the three below.
         self._newest: Picture | None = None
         self._is_over = False
@@ -127,9 +130,8 @@ class Feed:
         if guard:
             timed: TimedFrames = ((self._clock(), frame) for frame in frames)
         else:
-            start = self._clock() if is_live else 0
-            positions = decoding.with_positions(frames, container, stream)
-            timed = self._paced((start + position, frame) for position, frame in positions)
+            frames = self._unplayed(frames) if is_live else frames
+            timed = self._paced(decoding.with_positions(frames, container, stream))
 
         before = self._newest
         last_time = 0.0
@@ -156,11 +158,25 @@ class Feed:
             self._first_frame_at = monotonic()
         return max(monotonic() - self._first_frame_at, self._newest.time if self._newest else 0)
 
-    def _paced(self, timed: TimedFrames) -> TimedFrames:
+    def _unplayed(self, frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+        """A live playlist that has stalled offers its last segment again each time it is opened."""
+        last = self._last_timestamp
+
+        def was_played(frame: av.VideoFrame) -> bool:
+            return 0 <= last - (frame.time or 0) < _LONGEST_SEGMENT_SECONDS
+
+        for frame in itertools.dropwhile(was_played, frames):
+            self._last_timestamp = frame.time or -math.inf
+            yield frame
+
+    def _paced(self, positions: TimedFrames) -> TimedFrames:
         """Holds each frame that is due until its time. What was played before a drop is not due."""
         speed = _LIVE_HLS_SPEED if self._is_live else 1
-        show_at, previous = monotonic(), None
-        for time, frame in timed:
+        show_at, start, previous = monotonic(), None, None
+        for position, frame in positions:
+            if start is None:
+                start = self._clock() if self._is_live else 0
+            time = start + position
             if self._is_due(time):
                 if self._newest and not self._is_live and not self.is_wanted.is_set():
                     self.is_wanted.wait()
