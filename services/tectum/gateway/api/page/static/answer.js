@@ -17,7 +17,7 @@ const WAITS_FOR = {
   tower: "the vision encoder",
   cache_room: "room in the encoder's cache",
   pixels: "the pixels",
-  media: "the files to be read",
+  media: "the media to be prepared",
   pod: "a pod that is ready",
 };
 

@@ -48,7 +48,8 @@ export class Questions {
       finishAnswer(question, event);
       if (!question.row) this.#forget(event.id);
     } else if (event.type === "error") {
-      answer.finish({ problem: event.error.message, notes: event.will_retry ? ["It will be asked again."] : [] });
+      const notes = event.will_retry ? ["It will be asked again."] : [];
+      answer.finish({ problem: event.error.message, notes });
       question.answer = undefined;
       if (event.will_retry) return;
       this.#forget(event.id);
@@ -78,6 +79,7 @@ function beginAnswer(question) {
   question.answer = new Answer();
   question.card = fromTemplate("live-answer-template");
   question.card.querySelector(".asked").textContent = question.text;
+  question.card.querySelector(".asked").title = question.text;
   question.card.append(question.answer.node);
   const list = byId("live-answers");
   list.prepend(question.card);
@@ -86,8 +88,9 @@ function beginAnswer(question) {
 }
 
 function finishAnswer(question, { times, usage, finish_reason, time_to_first_token }) {
-  const moment = times.length ? ` to ${clockTime(times.at(-1))}` : "";
-  question.card.querySelector("time").textContent = count(times.length, "frame") + moment;
+  // An answer is timed by the newest frame that it is about.
+  question.card.querySelector(".moment").textContent = clockTime(times.at(-1) ?? 0);
+  question.card.querySelector(".frame-count").textContent = count(times.length, "frame");
   const notes = notesOn(usage, finish_reason);
   question.answer.finish({ firstTokenSeconds: time_to_first_token, usage, notes });
   question.answer = undefined;
