@@ -82,6 +82,8 @@ def main() -> int:
             with tempfile.TemporaryDirectory() as folder:
                 ask(model, media, Path(folder))
             print(HOW_TO_CONNECT.format(model=model, http=http, grpc=grpc), flush=True)
+            if not settings.disable_page:
+                print(f"Chat and a live view are in your browser, at http://{http}/\n", flush=True)
         return server.wait()
     except KeyboardInterrupt:
         return 0
