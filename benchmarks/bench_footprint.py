@@ -16,10 +16,10 @@ from benchmarks.race import ChatEndpoint
 from benchmarks.servers import serving_tectum
 from tectum.bench.media_workloads import clip, picture
 from tectum.bench.workloads import Message, prose, user
-from tectum.gateway.media.video.display import FrameConverter
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.settings import DEFAULT_MODEL
+from tectum.runtime.video_frames import FrameConverter
 
 LOG = Path("build/footprint.log")
 # So small that the first requests fill them, and they can hide no growth.

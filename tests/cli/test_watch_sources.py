@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tectum.watch.decoding import LagGuard, with_positions
-from tectum.watch.pictures import as_jpeg
+from tectum.watch.pictures import JpegMaker
 from tectum.watch.sources import parse_source
 from tests.support.media import clip, picture
 from tests.support.video_files import panning, plain_decode, recording
@@ -33,13 +33,13 @@ def test_the_name_of_an_address_has_no_password(address, name):
 def test_a_frame_is_turned_as_the_gateway_turns_a_videos(rotation):
     data = clip([picture(0)], frames_per_scene=1, rotation=rotation)
     with av.open(io.BytesIO(data)) as container:
-        sent = Image.open(io.BytesIO(as_jpeg(next(container.decode()), None, 1280)))
+        sent = Image.open(io.BytesIO(JpegMaker(None, 1280).jpeg_of(next(container.decode()))))
     assert np.abs(np.asarray(sent, float) - plain_decode(data)[0]).mean() < 8
 
 
 @pytest.mark.parametrize(("max_side", "size"), [(1280, (192, 64)), (48, (48, 16))])
 def test_a_frame_gets_square_pixels_and_is_scaled_only_down(max_side, size):
-    jpeg = as_jpeg(av.VideoFrame.from_image(picture(0)), Fraction(2), max_side)
+    jpeg = JpegMaker(Fraction(2), max_side).jpeg_of(av.VideoFrame.from_image(picture(0)))
     assert Image.open(io.BytesIO(jpeg)).size == size
 
 

@@ -68,6 +68,7 @@ def test_the_client_and_each_command_get_an_answer(run, tiny_server):
         (["python", "-c", "import tectum; tectum.LLM()"], "uninstall it and install tectum"),
         (["python", "-c", "import tectum; tectum.fetch_image('a.png')"], "tectum-client[images]"),
         (["tectum", "bench", "--workload=photo"], "tectum-client[bench]"),
+        (["tectum", "watch", "a.png", "What?"], "tectum-client[watch]"),
     ],
 )
 def test_what_it_leaves_out_says_what_to_install(run, words, advice):

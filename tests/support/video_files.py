@@ -9,8 +9,8 @@ import numpy as np
 
 from tectum.gateway.media.items import FetchedMedia
 from tectum.gateway.media.video.decoding import decode_frames, probe_video
-from tectum.gateway.media.video.display import FrameConverter
 from tectum.gateway.media.video.sampling import sample_frames
+from tectum.runtime.video_frames import FrameConverter
 from tests.support.media import picture
 from tests.support.prompts import Prompts
 

@@ -16,7 +16,7 @@ from tectum.runtime.errors import StartupError
 from tectum.watch import decoding
 from tectum.watch.backoff import Backoff
 from tectum.watch.decoding import LagGuard, SourceError
-from tectum.watch.pictures import as_jpeg
+from tectum.watch.pictures import JpegMaker
 from tectum.watch.sources import Source
 
 # Live HLS comes a segment at a time. At its own pace, it would never make up for a delay, and
@@ -133,13 +133,14 @@ class Feed:
             frames = self._unplayed(frames) if is_live else frames
             timed = self._paced(decoding.with_positions(frames, container, stream))
 
+        jpegs = JpegMaker(stream.sample_aspect_ratio, self._max_side)
         before = self._newest
         last_time = 0.0
         for last_time, frame in timed:
             if self._stopping.is_set():
                 return
             if self._is_due(last_time):
-                self._publish(last_time, as_jpeg(frame, stream.sample_aspect_ratio, self._max_side))
+                self._publish(last_time, jpegs.jpeg_of(frame))
         if self._newest is None:
             raise SourceError("it has no frame that can be decoded")
         if is_live:

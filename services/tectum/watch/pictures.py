@@ -1,22 +1,29 @@
-"""A decoded frame as the JPEG that is sent: upright, with square pixels, and not too large."""
+"""A decoded frame as the JPEG that is sent: as a player shows it, and not too large."""
 
 import io
 from fractions import Fraction
 
 import av
-from PIL import Image
+
+from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.settings import Settings
+from tectum.runtime.video_frames import FrameConverter
+from tectum.watch.decoding import SourceError
 
 _QUALITY = 85
 
 
-def as_jpeg(frame: av.VideoFrame, pixel_aspect: Fraction | None, max_side: int) -> bytes:
-    width = frame.width * float(pixel_aspect or 1)
-    scale = min(1, max_side / max(width, frame.height))
-    image: Image.Image = frame.to_image(
-        width=max(1, round(width * scale)),
-        height=max(1, round(frame.height * scale)),
-        interpolation="AREA",
-    )
-    file = io.BytesIO()
-    image.rotate(frame.rotation, expand=True).save(file, "JPEG", quality=_QUALITY)
-    return file.getvalue()
+class JpegMaker:
+    def __init__(self, pixel_aspect: Fraction | None, max_side: int) -> None:
+        self._converter = FrameConverter(pixel_aspect, Settings.max_media_pixels)
+        self._max_side = max_side
+
+    def jpeg_of(self, frame: av.VideoFrame) -> bytes:
+        try:
+            image = self._converter.to_image(frame)
+        except InvalidRequest as error:
+            raise SourceError(str(error)) from None
+        image.thumbnail((self._max_side, self._max_side))
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=_QUALITY)
+        return file.getvalue()

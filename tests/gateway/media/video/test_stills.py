@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 from tectum.gateway.media.video import stills
-from tectum.gateway.media.video.display import FrameConverter
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.planner import Clip
 from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.settings import Settings
+from tectum.runtime.video_frames import FrameConverter
 from tests.support import noisy_camera
 from tests.support.media import clip, data_url, encode, picture, user, video_part
 from tests.support.prompts import pixels_of, prompt_for

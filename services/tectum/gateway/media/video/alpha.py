@@ -9,7 +9,7 @@ from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from av.sidedata.sidedata import Type
 
 from tectum.gateway.media.video.packets import VideoPacket
-from tectum.gateway.media.video.side_data import read_side_data
+from tectum.runtime.side_data import read_side_data
 
 _LIBVPX_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 

@@ -15,7 +15,6 @@ from tectum.gateway.media.video.alpha import alpha_track
 from tectum.gateway.media.video.container import open_video
 from tectum.gateway.media.video.damage import check_mostly_readable, count_unreadable
 from tectum.gateway.media.video.decoder import ForwardDecoder
-from tectum.gateway.media.video.display import FrameConverter
 from tectum.gateway.media.video.memory import memory_to_decode
 from tectum.gateway.media.video.playback import play
 from tectum.gateway.media.video.sampling import TIMESTAMP_TOLERANCE
@@ -24,6 +23,7 @@ from tectum.gateway.media.video.truncation import check_not_truncated
 from tectum.models.planner import Clip
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.images import check_pixels, on_white
+from tectum.runtime.video_frames import FrameConverter
 
 
 def probe_file(data: bytes, max_pixels: int, require_memory: RequireMemory) -> VideoMetadata:

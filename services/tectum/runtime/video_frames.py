@@ -9,11 +9,11 @@ from av.sidedata.sidedata import Type
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
-from tectum.gateway.media.video.side_data import read_side_data
 from tectum.runtime.colour import BT2020, HLG, PQ, UNSPECIFIED, ColourConverter, ColourSpace
 from tectum.runtime.errors import InvalidRequest
 from tectum.runtime.icc_profiles import ProfileConverter, read_profile
 from tectum.runtime.images import check_pixels, on_white
+from tectum.runtime.side_data import read_side_data
 
 _MAX_SD_HEIGHT = 576
 # These are code points of ITU-T H.273.

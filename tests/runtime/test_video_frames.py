@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tectum.gateway.media.video.display import FrameConverter
 from tectum.runtime.errors import InvalidRequest
+from tectum.runtime.video_frames import FrameConverter
 from tests.gateway.media.image_files import linear_profile, png_chunk, shown, with_chunks
 from tests.support.media import encode, picture
 
