@@ -88,3 +88,22 @@ def test_a_frame_is_freed_as_it_leaves_the_window_with_no_wait_for_the_collector
             eventually(lambda: gateway.metrics()["files_held"] == 2, 20)
         gateway.chat(user(image_part(jpeg(0)), "And an ordinary request?"))
         eventually(lambda: gateway.metrics()["files_held"] == 0, 20)
+
+
+def test_a_question_during_a_hop_leaves_no_pixels_behind(new_gateway, set_fault):
+    with new_gateway(patch=uncollected.patch) as gateway:
+        with started(gateway, window_frames=2, cache_salt=secrets.token_hex()) as session:
+            session.show(jpeg(0))
+            session.show(jpeg(1))
+            set_fault("encoder", "wedge")
+            session.send_frame(jpeg(2))
+            eventually(
+                lambda: any(pod.waiting for pod in gateway.status() if pod.role == "encoder")
+            )
+            assert session.ask(wait_for_frames=False)["frames"] == [0, 1]
+            set_fault("encoder", "")
+            session.receive("frame")
+            for seed in range(3, 8):
+                session.show(jpeg(seed))
+            assert gateway.metrics()["pixels_held"] == 3  # Of this window, and the one before it.
+        eventually(lambda: gateway.metrics()["pixels_held"] == 0, 20)

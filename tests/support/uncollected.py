@@ -1,8 +1,9 @@
-"""A gateway with no garbage collector, whose metrics count the clients' files that it refers to."""
+"""A gateway with no garbage collector, whose metrics count the files and pixels it holds."""
 
 import gc
 
 from tectum.gateway.media.items import FetchedMedia
+from tectum.gateway.media.pixel_store import PixelStore
 from tectum.gateway.metrics import GatewayMetrics
 from tectum.gateway.request import MediaPart
 
@@ -12,10 +13,18 @@ def count_files():
     return len({id(holder.source) for holder in holders if holder.source})
 
 
-def patch(init=GatewayMetrics.__init__):
+def patch(init=GatewayMetrics.__init__, init_store=PixelStore.__init__):
+    stores = []
+
+    def remembered(self, *sizes):
+        init_store(self, *sizes)
+        stores.append(self)
+
     def with_count(self, metrics):
         init(self, metrics)
         metrics.gauge("files_held", "For tests.", count_files)
+        metrics.gauge("pixels_held", "For tests.", lambda: len(stores[0]._held))
 
     GatewayMetrics.__init__ = with_count
+    PixelStore.__init__ = remembered
     gc.disable()

@@ -3,8 +3,9 @@
 import asyncio
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from cachetools import LRUCache
 
@@ -63,6 +64,19 @@ class _ThreadSafeLru(Generic[V]):
     def discard(self, key: bytes) -> None:
         with self._lock:
             self._entries.pop(key, None)
+
+
+@dataclass(frozen=True, slots=True)
+class CachedImageUnit:
+    """Where the caches have it. Unlike its origin, this does not hold the file."""
+
+    file_key: bytes
+    pixel_hash: bytes
+
+    @classmethod
+    def of(cls, origin: UnitOrigin) -> Self:
+        assert isinstance(origin.item, ImageItem)
+        return cls(_image_key(origin.item, ALL_PAGES), origin.pixel_hash)
 
 
 class ProcessorCache:
@@ -124,11 +138,10 @@ class ProcessorCache:
         job = Job("decoding it", partial(frame_thumbnail, frame, max_pixels), nbytes, 2 * nbytes)
         return await self.pool.run(job, self.zygote, place)
 
-    def forget(self, origin: UnitOrigin) -> None:
-        """For a unit of an image that will not be sent again."""
-        assert isinstance(origin.item, ImageItem)
-        self._image_files.discard(_image_key(origin.item, ALL_PAGES))
-        self._pixels.discard(origin.pixel_hash)
+    def forget(self, unit: CachedImageUnit) -> None:
+        """For an image that will not be sent again."""
+        self._image_files.discard(unit.file_key)
+        self._pixels.discard(unit.pixel_hash)
 
     async def _get_or_compute(
         self,

@@ -15,9 +15,9 @@ from tectum.gateway.api.live.messages import Frame
 from tectum.gateway.api.live.window import KeptFrame, Window
 from tectum.gateway.context import RequestContext
 from tectum.gateway.generation.placement import Placement
-from tectum.gateway.media.caches import ProcessorCache
+from tectum.gateway.media.caches import CachedImageUnit, ProcessorCache
 from tectum.gateway.media.change import Thumbnail, changed_part
-from tectum.gateway.media.items import UnitOrigin, hash_source
+from tectum.gateway.media.items import hash_source
 from tectum.gateway.metrics import FrameOutcome
 from tectum.gateway.request import MediaPart, source_bytes
 from tectum.models.planner import MediaKind
@@ -63,7 +63,8 @@ class FrameFeed:
         self._time_origin: float | None = None
         self._last_kept: Thumbnail | None = None
         self._prefill: asyncio.Task[None] | None = None
-        self._origins: list[UnitOrigin] = []  # Of the window's units.
+        # The units of the last two windows. Questions are about the older until the newer is ready.
+        self._cached: tuple[set[CachedImageUnit], ...] = ()
 
     def offer(self, frame: Frame) -> None:
         if self._newest:
@@ -93,7 +94,7 @@ class FrameFeed:
         finally:
             if self._prefill:
                 self._prefill.cancel()
-            self._remember_only([])
+            self._keep_cached()
             # The error that ends a session refers to it, perhaps until a full garbage collection.
             self.window, self._newest, self._prefill = Window(), None, None
 
@@ -185,7 +186,8 @@ class FrameFeed:
             with self._calls.open("live frame", is_counted=False) as context:
                 window, placement = await self._fit(window, context)
                 assert placement.prompt.media is not None
-                self._remember_only([unit.origin for unit in placement.prompt.media.units])
+                units = {CachedImageUnit.of(unit.origin) for unit in placement.prompt.media.units}
+                self._keep_cached(*self._cached[-1:], units)
                 fitted.set_result(window)
                 await self._calls.gateway.prefill(placement, context)
                 context.metrics.live_frame_delay.observe(time.monotonic() - arrived_at)
@@ -211,10 +213,8 @@ class FrameFeed:
         request = await self._calls.request(window, None, context)
         return await self._calls.gateway.place_prefix(request, context)
 
-    def _remember_only(self, origins: list[UnitOrigin]) -> None:
+    def _keep_cached(self, *windows: set[CachedImageUnit]) -> None:
         """A frame that has left the window never returns, and would push others' files out."""
-        needed = {origin.item.media.source_hash for origin in origins}
-        for origin in self._origins:
-            if origin.item.media.source_hash not in needed:
-                self._cache.forget(origin)
-        self._origins = origins
+        for unit in set().union(*self._cached).difference(*windows):
+            self._cache.forget(unit)
+        self._cached = windows
