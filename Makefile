@@ -17,7 +17,7 @@ RELEASED := 014fd86
 .PHONY: help run install tools test test-quick test-slow test-gpu bench-gpu parity chaos soak stress lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
 	bench-gateway bench-kernels bench-scheduler bench-host bench-idle bench-footprint bench-release bench-scaling bench-qwen3-5 \
-	bench-quantization bench-photo race record-release
+	bench-quantization bench-photo bench-live race record-release
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -174,6 +174,9 @@ bench-routing: install ## Simulate the routing of 200 decode pods and 50 encoder
 
 bench-telemetry: install ## Measure what metrics and tracing cost sixteen streams
 	$(BIN)/python -m benchmarks.bench_telemetry
+
+bench-live: install ## Measure a live session's delay under overload, and its memory over 50,000 frames
+	$(BIN)/python -m benchmarks.bench_live
 
 bench-memory: install ## Measure peak memory while loading, and against a clip's length
 	$(BIN)/python -m benchmarks.bench_memory
