@@ -3,12 +3,13 @@
 import json
 import time
 
+import psutil
 import pytest
 
 from tectum.gateway.api.live.messages import MAX_MESSAGE_BYTES
 from tectum.gateway.api.live.questions import MAX_OPEN_QUESTIONS
 from tests.support.live import connected, jpeg, started
-from tests.support.server import eventually
+from tests.support.server import eventually, suspended
 
 SHORT = {"text": "What now?", "max_tokens": 4, "ignore_eos": True}
 
@@ -90,6 +91,15 @@ def test_a_standing_question_outlasts_a_full_queue(new_gateway):
         while (event := session.receive("answer")).get("will_retry"):
             pass
         assert (event["type"], event["id"]) == ("answer", "q")
+
+
+def test_a_question_on_a_silent_pod_is_told_so(new_gateway, pods):
+    with new_gateway("--pod-timeout=1") as gateway, started(gateway) as session:
+        with suspended(psutil.Process(pods["decode"].process.pid)):
+            session.send("ask", id="q", **SHORT)
+            waiting = session.receive("waiting")
+        assert (waiting["reason"], "silent" in waiting["detail"]) == ("pod", True)
+        assert session.receive("answer")["type"] == "answer"
 
 
 def test_the_end_waits_for_open_questions_and_for_the_last_frame(gateway):

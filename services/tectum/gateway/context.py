@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from tectum.gateway.accounts import Account
 from tectum.gateway.metrics import GatewayMetrics
@@ -23,6 +23,13 @@ GatewayWaitReason = Literal["media", "pod"]
 _STREAMS_OPENING = 2
 
 
+class PodInUse(Protocol):
+    answered_at: float
+
+    @property
+    def is_silent(self) -> bool: ...
+
+
 class RequestContext:
     """One for each API call. A completion call with several prompts has one for all of them."""
 
@@ -35,10 +42,11 @@ class RequestContext:
         self.opening = asyncio.Semaphore(_STREAMS_OPENING)
         self.num_begun = 0  # Its prompts that have had their first token.
         # Each reason and when the wait began, oldest first. Several prompts can wait at once.
-        self.waits: list[tuple[GatewayWaitReason, float]] = []
+        self._waits: list[tuple[GatewayWaitReason, float]] = []
         # By the identity of a part, which several prompts may share: the part, which keeps that
         # identity its own; its fetched file; and the file's hash.
         self.fetched: dict[int, tuple[object, Any, bytes]] = {}
+        self._decode_pods: list[PodInUse] = []  # One for each prompt that is on a pod.
         self._input_tokens = 0
         self._output_tokens = 0
         self._finish_reasons: list[str] = []
@@ -60,11 +68,26 @@ class RequestContext:
     def waiting(self, reason: GatewayWaitReason) -> Iterator[None]:
         """Show the wait in `tectum status`, and report it as a stall if it lasts."""
         wait = (reason, time.monotonic())
-        self.waits.append(wait)
+        self._waits.append(wait)
         try:
             yield
         finally:
-            self.waits.remove(wait)
+            self._waits.remove(wait)
+
+    @contextmanager
+    def running_on(self, pod: PodInUse) -> Iterator[None]:
+        self._decode_pods.append(pod)
+        try:
+            yield
+        finally:
+            self._decode_pods.remove(pod)
+
+    @property
+    def waits(self) -> list[tuple[GatewayWaitReason, float]]:
+        """A decode pod explains its own waits, unless it has gone silent."""
+        silent = (pod for pod in self._decode_pods if pod.is_silent)
+        began = self.watched.began
+        return [*self._waits, *(("pod", max(began, pod.answered_at)) for pod in silent)]
 
     def is_waiting_on(self, reason: GatewayWaitReason) -> bool:
         return any(own_reason == reason for own_reason, _ in self.waits)

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 _EXPLANATIONS = {
     "media": "its text or media are being fetched, read or decoded",
-    "pod": "no pod can take it",
+    "pod": "no pod can take it, or the only one that could is silent",
 }
 _REMEDIES = {
     "media": "check the media's host, or add gateways if their cores are busy decoding",

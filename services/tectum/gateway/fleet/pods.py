@@ -32,6 +32,7 @@ class RemotePod(ABC):
         self.was_polled = False
         self.up = False  # It has loaded its model, and the connection to it holds.
         self.problem = ""  # Set while it is silent, or says that it is unhealthy.
+        self.answered_at = 0.0
         self.draining = False
         self.listed_ready = True  # Whether discovery lists it as ready.
         self.poll_now = asyncio.Event()
@@ -42,6 +43,10 @@ class RemotePod(ABC):
     def load(self) -> int:
         """This gateway's own calls are known exactly, and other gateways' as of the last poll."""
         return len(self._call_cancellers) + self._load_of_other_gateways
+
+    @property
+    def is_silent(self) -> bool:
+        return bool(self.problem) and not self.problem.startswith(UNHEALTHY_PREFIX)
 
     @property
     def has_calls(self) -> bool:
@@ -79,6 +84,7 @@ class RemotePod(ABC):
         calls_before = len(self._call_cancellers)
         self.identity, state = await self._describe(may_serve=may_serve, seconds=seconds)
         self.up = True
+        self.answered_at = time.monotonic()
         self.draining = state.draining
         self.problem = UNHEALTHY_PREFIX + state.problem if state.problem else ""
         # The pod counted our calls too, at some moment during the poll.

@@ -84,7 +84,8 @@ class RunningRequest(ABC):
             )
             last_token_before = self._last_token_at
             try:
-                await stream.run(self._receive)
+                with self._context.running_on(pod):
+                    await stream.run(self._receive)
                 return
             except Overloaded as refusal:
                 refusals[pod] = refusal
