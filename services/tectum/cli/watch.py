@@ -30,7 +30,7 @@ from tectum.v1.inference_pb2_grpc import InferenceServiceStub
 with needs_extra("watch", "reading video"):
     from tectum.watch.feed import Feed
     from tectum.watch.sources import parse_source
-    from tectum.watch.watcher import StandingQuestion, Watcher
+    from tectum.watch.watcher import WatchedQuestion, Watcher
 
 _POSITIVE = ("fps", "max_side", "source_timeout", "every")
 
@@ -58,7 +58,7 @@ def watch(arguments: argparse.Namespace, settings: Settings) -> int:
     return 0
 
 
-def _question(arguments: argparse.Namespace) -> StandingQuestion:
+def _question(arguments: argparse.Namespace) -> WatchedQuestion:
     text, structure = arguments.question, None
     if arguments.schema:
         schema = read_schema(arguments.schema)
@@ -80,7 +80,7 @@ def _question(arguments: argparse.Namespace) -> StandingQuestion:
         only_changes=arguments.only_changes,
         reasoning_effort=arguments.reasoning_effort,
     )
-    return StandingQuestion(text, sampling, options)
+    return WatchedQuestion(text, sampling, options)
 
 
 @contextmanager

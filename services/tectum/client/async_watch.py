@@ -18,7 +18,13 @@ from tectum.client.watch_messages import (
     ask_request,
     frame_request,
 )
-from tectum.client.watch_state import BaseSession, ErrorHandler, Question, SessionState, timed_out
+from tectum.client.watch_state import (
+    BaseSession,
+    ErrorHandler,
+    OpenQuestion,
+    SessionState,
+    timed_out,
+)
 from tectum.runtime.errors import RequestError
 from tectum.v1 import inference_pb2 as api
 
@@ -131,7 +137,7 @@ class AsyncWatchSession(BaseSession):
 class _AsyncReplies(Generic[Item]):
     """Leaving an `async for` loop over it cancels the question. After `anext`, that goes on."""
 
-    def __init__(self, session: AsyncWatchSession, question: Question) -> None:
+    def __init__(self, session: AsyncWatchSession, question: OpenQuestion) -> None:
         self._session = session
         self._question = question
 

@@ -17,7 +17,13 @@ from tectum.client.watch_messages import (
     ask_request,
     frame_request,
 )
-from tectum.client.watch_state import BaseSession, ErrorHandler, Question, SessionState, timed_out
+from tectum.client.watch_state import (
+    BaseSession,
+    ErrorHandler,
+    OpenQuestion,
+    SessionState,
+    timed_out,
+)
 from tectum.v1 import inference_pb2 as api
 
 if TYPE_CHECKING:
@@ -130,7 +136,7 @@ class WatchSession(BaseSession):
 class _Replies(Generic[Item]):
     """Leaving a `for` loop over it cancels the question. After `next`, the question goes on."""
 
-    def __init__(self, session: WatchSession, question: Question) -> None:
+    def __init__(self, session: WatchSession, question: OpenQuestion) -> None:
         self._changed, self._state = session._changed, session._state
         self._question = question
 

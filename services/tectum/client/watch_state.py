@@ -43,7 +43,7 @@ ErrorHandler = Callable[[RequestError], None]
 FrameFuture = concurrent.futures.Future[FrameEvent] | asyncio.Future[FrameEvent]
 
 
-class Question:
+class OpenQuestion:
     """What has come for one question, and has not been read."""
 
     def __init__(self, request: api.WatchRequest, timeout: float | None) -> None:
@@ -107,7 +107,7 @@ class SessionState:
         self._unsent = deque([start_request(options)])
         self._frames: dict[int, FrameFuture] = {}
         self._frame_indexes = itertools.count()
-        self._questions: dict[str, Question] = {}
+        self._questions: dict[str, OpenQuestion] = {}
         self._question_ids = map(str, itertools.count())
 
     def has_started_or_is_over(self) -> bool:
@@ -124,19 +124,19 @@ class SessionState:
         self._frames[next(self._frame_indexes)] = future
         self._queue(request)
 
-    def add_question(self, request: api.WatchRequest, *, standing: bool) -> Question:
+    def add_question(self, request: api.WatchRequest, *, standing: bool) -> OpenQuestion:
         self._require_open()
         if standing != is_standing(request):
             raise InvalidRequest("keep_asking needs every or on_change, and ask takes neither")
         if len(self._questions) >= MAX_OPEN_QUESTIONS:
             raise Overloaded(f"{MAX_OPEN_QUESTIONS} questions are open, the most for one session")
         request.ask.id = next(self._question_ids)
-        question = Question(request, None if standing else self.timeout)
+        question = OpenQuestion(request, None if standing else self.timeout)
         self._questions[request.ask.id] = question
         self._queue(request)
         return question
 
-    def cancel(self, question: Question) -> None:
+    def cancel(self, question: OpenQuestion) -> None:
         if question.is_over:
             return
         self._close(question, None)
@@ -206,7 +206,7 @@ class SessionState:
         self._unsent.append(request)
         self._notify()
 
-    def _receive_delta(self, question: Question, delta: api.WatchResponse.Delta) -> None:
+    def _receive_delta(self, question: OpenQuestion, delta: api.WatchResponse.Delta) -> None:
         question.waiting_for = ""
         if not is_standing(question.request):
             unread = question.delta or WatchDelta("", "")
@@ -214,7 +214,7 @@ class SessionState:
                 unread.text + delta.text, unread.reasoning + delta.reasoning
             )
 
-    def _receive_answer(self, question: Question, answer: api.WatchResponse.Answer) -> None:
+    def _receive_answer(self, question: OpenQuestion, answer: api.WatchResponse.Answer) -> None:
         if len(question.answers) == MAX_UNREAD_ANSWERS:
             question.answers_dropped += 1
             if question.answers_dropped == 1:
@@ -248,7 +248,7 @@ class SessionState:
             if self.is_over:
                 future.exception()  # Otherwise asyncio logs the session's end for each frame.
 
-    def _close(self, question: Question, error: Exception | None) -> None:
+    def _close(self, question: OpenQuestion, error: Exception | None) -> None:
         self._questions.pop(question.request.ask.id, None)
         question.is_over, question.error = True, error
 

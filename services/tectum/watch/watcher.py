@@ -26,7 +26,7 @@ _RESEND_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class StandingQuestion:
+class WatchedQuestion:
     text: str
     sampling: SamplingParams
     options: StandingOptions
@@ -39,7 +39,7 @@ class Watcher:
         self,
         connect: Callable[[], AbstractContextManager[WatchSession]],
         feed: Feed,
-        question: StandingQuestion,
+        question: WatchedQuestion,
         tell: Callable[[str], None],
     ) -> None:
         self._connect, self._feed, self._question = connect, feed, question
