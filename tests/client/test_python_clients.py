@@ -72,6 +72,10 @@ def test_a_video_in_any_form_does_too(client, tiny_server):
         assert (logprobs(output), output.video_frames) == (expected, [4])
 
 
+def test_a_files_fps_is_the_rate_at_which_it_is_sampled(client):
+    assert client.chat(turn(Video(clip(SCENES), fps=2)), GREEDY).video_frames == [8]
+
+
 @pytest.mark.parametrize(
     ("video", "frames"),
     [

@@ -40,7 +40,7 @@ class Image:
 
 @dataclass(frozen=True)
 class Video:
-    """A file, or its frames. Frames with no `fps` are taken to be at the model's own rate.
+    """A file, which is sampled at `fps`; or frames, which were. By default it is the model's rate.
 
     `start` and `end` choose a part of it, in seconds from its beginning.
     """
@@ -53,6 +53,7 @@ class Video:
     def part(self) -> api.Part:
         if isinstance(self.source, str | os.PathLike | bytes):
             media = _media(self.source)
+            media.MergeFrom(api.Media(fps=self.fps))
         else:
             frames = api.Frames(images=[_media(frame) for frame in self.source], fps=self.fps)
             media = api.Media(frames=frames)
