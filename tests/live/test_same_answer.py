@@ -13,6 +13,7 @@ from tests.support.live import (
     started,
     uncached_tokens,
 )
+from tests.support.published import SHARED_CHECKPOINTS
 from tests.support.two_pods import serving_two_pods
 
 SYSTEM = {"role": "system", "content": "You watch a door."}
@@ -72,10 +73,18 @@ def test_the_answer_is_exact_when_its_decode_pod_is_killed_and_afterwards(gatewa
         assert_is_the_ordinary_answer(gateway, session, session.ask())
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
-def test_a_question_goes_on_from_the_very_end_of_the_last_frame(tiny, family):
+@pytest.mark.parametrize(
+    ("family", "published"),
+    [("qwen3_5", "Qwen3.5-0.8B"), ("gemma4", "gemma-4-26B-A4B-it"), ("gemma4", None)],
+)
+def test_a_question_goes_on_from_the_very_end_of_the_last_frame(tiny, family, published):
     # A real tokenizer's few tokens after the frame do not fill a block, and here neither do ours.
-    with serving_forked(tiny(family), "--block-size=128") as server, started(server) as session:
+    flags = ["--block-size=128"]
+    if published:
+        if not SHARED_CHECKPOINTS.exists():
+            pytest.skip("../shared has the published chat templates")
+        flags.append(f"--chat-template={SHARED_CHECKPOINTS / published / 'chat_template.jinja'}")
+    with serving_forked(tiny(family), *flags) as server, started(server) as session:
         for index in range(3):
             session.show(jpeg(index))
         assert server.metrics()["tectum_state_snapshots"] == (3 if family == "qwen3_5" else 0)
