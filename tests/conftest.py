@@ -6,12 +6,18 @@ import torchvision  # noqa: F401
 # isort: split
 import functools
 import gc
+import signal
 
 import pytest
 
 from tests.support import cpu_builds, tiny_models
 from tests.support.server import serving
 from tests.support.tiny_families import FAMILIES
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
