@@ -8,6 +8,7 @@ from tectum.client.media import Document, Image, Video, has_pixels
 from tectum.protocol.file_data import as_data_url
 from tectum.protocol.nested_fields import is_harmless
 from tectum.protocol.page_ranges import PageRanges
+from tectum.protocol.video_aliases import VIDEO_ALIASES, resolve_video_aliases
 from tectum.runtime.audio import audio_refusal
 from tectum.runtime.errors import InvalidRequest, quoted
 from tectum.v1 import inference_pb2 as api
@@ -25,10 +26,17 @@ _MESSAGE_FIELDS = (
     "tool_call_id",
 )
 _FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
-# qwen-vl-utils' names for a video's fields, and ours.
-_QWEN_NAMES = {"video_start": "start", "video_end": "end"}
 # These may be on a part, or inside its URL object.
-_MEDIA_FIELDS = ("detail", "min_pixels", "max_pixels", "fps", "pages", "start", "end", *_QWEN_NAMES)
+_MEDIA_FIELDS = (
+    "detail",
+    "min_pixels",
+    "max_pixels",
+    "fps",
+    "pages",
+    "start",
+    "end",
+    *VIDEO_ALIASES,
+)
 _DETAILS = ("auto", "low", "high", "original")
 # A part has one of these.
 _CONTENT_FIELDS = (
@@ -186,11 +194,10 @@ def _set_options(media: api.Media, options: dict[str, Any], path: str) -> None:
         raise InvalidRequest(
             f"{path}: detail is {quoted(detail)}, and must be one of {', '.join(_DETAILS)}"
         )
-    for alias in options.keys() & _QWEN_NAMES:
-        name, seconds = _QWEN_NAMES[alias], options.pop(alias)
-        if name in options and options[name] != seconds:
-            raise InvalidRequest(f"{path}: {name} is {options[name]}, but {alias} is {seconds}")
-        options[name] = seconds
+    try:
+        resolve_video_aliases(options)
+    except ValueError as error:
+        raise InvalidRequest(f"{path}: {error}") from None
     if "pages" in options:
         options["pages"] = str(PageRanges.parse(options["pages"]))
     try:

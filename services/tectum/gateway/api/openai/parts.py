@@ -12,6 +12,7 @@ from tectum.gateway.request import Json, MediaPart, PartKwargs, TimeRange
 from tectum.models.planner import MediaKind
 from tectum.protocol.file_data import as_data_url
 from tectum.protocol.page_ranges import ALL_PAGES, PageRanges
+from tectum.protocol.video_aliases import resolve_video_aliases
 from tectum.runtime.audio import audio_refusal
 from tectum.runtime.errors import InvalidRequest, quoted
 
@@ -61,10 +62,7 @@ class WithMediaFields(ContentPart, PartKwargs):
 
     def _media_fields(self) -> Json:
         fields = self.model_dump(include=set(WithMediaFields.model_fields), exclude_none=True)
-        for name in ("start", "end"):
-            seconds = fields.pop(f"video_{name}", None)
-            if seconds is not None and fields.setdefault(name, seconds) != seconds:
-                raise ValueError(f"{name} is {fields[name]}, but video_{name} is {seconds}")
+        resolve_video_aliases(fields)
         return fields
 
 
