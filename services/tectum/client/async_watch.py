@@ -26,6 +26,7 @@ from tectum.client.watch_state import (
     timed_out,
 )
 from tectum.runtime.errors import RequestError
+from tectum.runtime.tasks import Signal
 from tectum.v1 import inference_pb2 as api
 
 Item = TypeVar("Item")
@@ -46,8 +47,8 @@ class AsyncWatchSession(BaseSession):
         on_error: ErrorHandler | None,
     ) -> None:
         self._open_call = open_call
-        self._changed = asyncio.Event()
-        super().__init__(SessionState(options, timeout, on_error, self._changed.set))
+        self._changed = Signal()
+        super().__init__(SessionState(options, timeout, on_error, self._changed.notify))
 
     async def __aenter__(self) -> Self:
         self._call = self._open_call(self._requests())
@@ -107,9 +108,7 @@ class AsyncWatchSession(BaseSession):
     async def _wait_for(self, is_ready: Callable[[], bool], seconds: float | None) -> bool:
         try:
             async with asyncio.timeout(seconds):
-                while not is_ready():
-                    self._changed.clear()
-                    await self._changed.wait()
+                await self._changed.until(is_ready)
         except TimeoutError:
             return False
         return True

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tectum.client.messages import Json, to_message, to_parts
-from tectum.client.requests import RequestOptions, prompt_request
+from tectum.client.requests import RequestOptions, prompt_request, refusing_bad_values
 from tectum.runtime.errors import InvalidRequest
 from tectum.v1 import inference_pb2 as api
 
@@ -57,10 +57,8 @@ def embed_request(inputs: Embeddable, options: EmbedOptions) -> api.EmbedRequest
     instruction = fields.pop("instruction", "")
     given = enumerate(as_inputs(inputs))
     embedded = [_embed_input(one, instruction, f"inputs.{index}") for index, one in given]
-    try:
+    with refusing_bad_values("the request"):
         return api.EmbedRequest(inputs=embedded, **fields)
-    except ValueError as error:
-        raise InvalidRequest(f"the request cannot be sent: {error}") from None
 
 
 def rerank_request(
@@ -74,10 +72,8 @@ def rerank_request(
         for index, document in enumerate(documents)
     ]
     fields: dict[str, Any] = {**options}
-    try:
+    with refusing_bad_values("the request"):
         return api.RerankRequest(query=query_parts, documents=each, **fields)
-    except ValueError as error:
-        raise InvalidRequest(f"the request cannot be sent: {error}") from None
 
 
 def embedding_outputs(response: api.EmbedResponse) -> list[EmbeddingRequestOutput]:

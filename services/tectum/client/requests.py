@@ -1,7 +1,8 @@
 """Prompts and conversations, as Python programs write them, to the API's request."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypedDict
 
 from tectum.client.media import Document, Image, Video
@@ -78,12 +79,19 @@ def chat_request(
     return _request(sampling, **fields)
 
 
-def _request(sampling: SamplingParams | None, **fields: Any) -> api.GenerateRequest:
+@contextmanager
+def refusing_bad_values(what: str) -> Iterator[None]:
+    """Protobuf raises ValueError for a value that does not fit its field."""
     try:
+        yield
+    except ValueError as error:
+        raise InvalidRequest(f"{what} cannot be sent: {error}") from None
+
+
+def _request(sampling: SamplingParams | None, **fields: Any) -> api.GenerateRequest:
+    with refusing_bad_values("the request"):
         settings = (sampling or SamplingParams(max_tokens=None)).message()
         return api.GenerateRequest(sampling=settings, return_prompt_token_ids=True, **fields)
-    except ValueError as error:
-        raise InvalidRequest(f"the request cannot be sent: {error}") from None
 
 
 def _images(given: Any) -> list[Image | Document]:

@@ -1,13 +1,12 @@
 """The messages of a live session: Python's values to requests, and events to Python's values."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict
 
 from tectum.client.media import Image, ImageSource
 from tectum.client.messages import Json
 from tectum.client.outputs import FINISH_REASONS, Logprob, logprobs_by_token
+from tectum.client.requests import refusing_bad_values
 from tectum.client.sampling_params import SamplingParams
 from tectum.runtime.errors import InvalidRequest
 from tectum.v1 import inference_pb2 as api
@@ -96,7 +95,7 @@ class WatchAnswer:
 
 def start_request(options: WatchOptions) -> api.WatchRequest:
     fields: dict[str, Any] = {**options}
-    with _refusing_bad_values("the session's options"):
+    with refusing_bad_values("the session's options"):
         return api.WatchRequest(start=api.WatchRequest.Start(**fields))
 
 
@@ -113,18 +112,10 @@ def frame_request(image: ImageSource, time: float | None, keep: bool) -> api.Wat
 
 
 def ask_request(text: str, sampling: SamplingParams | None, **options: Any) -> api.WatchRequest:
-    with _refusing_bad_values("the question"):
+    with refusing_bad_values("the question"):
         settings = (sampling or SamplingParams(max_tokens=None)).message()
         return api.WatchRequest(ask=api.WatchRequest.Ask(text=text, sampling=settings, **options))
 
 
 def is_standing(request: api.WatchRequest) -> bool:
     return request.ask.HasField("every") or request.ask.on_change
-
-
-@contextmanager
-def _refusing_bad_values(what: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise InvalidRequest(f"{what} cannot be sent: {error}") from None
