@@ -75,7 +75,8 @@ class Admission:
                 error.retry_after = self._retry_after()
             raise
         finally:
-            self._metrics.status_codes[code] += is_counted
+            if is_counted:
+                self._metrics.status_codes[code] += 1
             logger.debug("%s ended with %s after %.3f s", name, code, time.monotonic() - began)
 
     def _retry_after(self) -> int:

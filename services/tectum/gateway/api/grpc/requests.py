@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message as WireMessage
 from google.protobuf.struct_pb2 import Struct
 from pydantic import TypeAdapter
 
@@ -97,7 +98,7 @@ def _pooling_options(request: api.EmbedRequest | api.RerankRequest) -> Generatio
 
 def _prompt_to_embed(given: api.EmbedInput) -> Conversation | RawPrompt:
     """An input's fields are GenerateRequest's, but messages may have add_special_tokens too."""
-    fields: Json = {field.name: value for field, value in given.ListFields()}
+    fields = set_fields(given)
     add_special_tokens = fields.pop("add_special_tokens", None) if given.messages else None
     prompt = _prompt(api.GenerateRequest(**fields))
     if isinstance(prompt, Conversation):
@@ -123,9 +124,8 @@ def _options(request: api.GenerateRequest) -> GenerationOptions:
 
 
 def sampling_fields(sampling: api.Sampling) -> Json:
-    # Sampling's fields have the options' names. ListFields gives only those that the client set,
-    # so the model's defaults apply to the others.
-    fields: Json = {field.name: value for field, value in sampling.ListFields()}
+    # Sampling's fields have the options' names.
+    fields = set_fields(sampling)
     return fields | {
         "stop": list(sampling.stop),
         "stop_token_ids": list(sampling.stop_token_ids),
@@ -145,10 +145,15 @@ def _shared_options(request: api.GenerateRequest | api.EmbedRequest | api.Rerank
 
 
 def _structured_outputs(message: api.StructuredOutputs) -> Json | None:
-    fields: Json = {field.name: value for field, value in message.ListFields()}
+    fields = set_fields(message)
     if not fields:
         return None
     return fields | {"choice": list(message.choice) or None}
+
+
+def set_fields(message: WireMessage) -> Json:
+    """Only those that the client has set, so that defaults apply to the others."""
+    return {field.name: value for field, value in message.ListFields()}
 
 
 def struct_as_json(struct: Struct, name: str) -> Json:

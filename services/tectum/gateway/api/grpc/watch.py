@@ -5,7 +5,7 @@ import io
 from collections.abc import AsyncIterator
 from dataclasses import asdict
 
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 from google.protobuf.proto import parse_length_prefixed
 
 from tectum.gateway.api.arrivals import ArrivingMessages
@@ -33,12 +33,6 @@ from tectum.runtime.errors import InvalidRequest
 from tectum.v1 import inference_pb2 as api
 
 _FRAME_TAG = api.WatchRequest(frame=api.WatchRequest.Frame()).SerializeToString()[:1]
-_EVENT_NAMES = {
-    events.Started: "started",
-    events.FrameReport: "frame",
-    events.WaitReport: "waiting",
-    events.AnswerDelta: "delta",
-}
 
 
 class WatchStream:
@@ -71,7 +65,7 @@ class WatchStream:
             about = {"id": event.id, "index": event.index, "will_retry": event.will_retry}
             fields = {"error": error | about}
         else:
-            fields = {_EVENT_NAMES[type(event)]: asdict(event)}
+            fields = {events.PLAIN_EVENT_NAMES[type(event)]: asdict(event)}
         await self._call.write(api.WatchResponse(**fields).SerializeToString())
 
     async def _answer(self, answer: events.Answer) -> api.WatchResponse.Answer:
@@ -143,7 +137,7 @@ def _start(start: api.WatchRequest.Start, nbytes: int) -> Start:
         ),
     )
     return Start(
-        WindowOptions.model_validate(_set_fields(start)),
+        WindowOptions.model_validate(requests.set_fields(start)),
         options,
         requests.struct_as_json(start.chat_template_kwargs, "chat_template_kwargs"),
         start.low_detail if start.HasField("low_detail") else None,
@@ -152,10 +146,6 @@ def _start(start: api.WatchRequest.Start, nbytes: int) -> Start:
 
 
 def _ask(ask: api.WatchRequest.Ask, nbytes: int) -> Ask:
-    question = QuestionFields.model_validate(_set_fields(ask))
+    question = QuestionFields.model_validate(requests.set_fields(ask))
     options = GenerationOptions.model_validate(requests.sampling_fields(ask.sampling))
     return Ask(question, options, requests.effort_variables(ask.reasoning_effort), nbytes)
-
-
-def _set_fields(message: Message) -> Json:
-    return {field.name: value for field, value in message.ListFields()}

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
-from tectum.gateway.api.timeouts import wait_for_client
+from tectum.gateway.api.timeouts import WriteDeadline
 from tectum.gateway.generation.usage import Usage
 from tectum.protocol.sampling import Finish, Token
 from tectum.runtime.errors import RequestError
@@ -66,6 +67,13 @@ class Failure:
 
 
 Event = Started | FrameReport | WaitReport | AnswerDelta | Answer | Failure
+# The events whose fields are sent as they are, by the names that both transports give them.
+PLAIN_EVENT_NAMES = {
+    Started: "started",
+    FrameReport: "frame",
+    WaitReport: "waiting",
+    AnswerDelta: "delta",
+}
 WriteEvent = Callable[[Event], Awaitable[None]]
 
 
@@ -92,8 +100,9 @@ class EventSender:
             self.num_unwritten -= 1
 
     async def run(self) -> None:
-        while True:
-            event, written = await self._queue.get()
-            await wait_for_client(self._write(event), self._max_wait)
-            written.set()
-            del event  # The next may be long in coming.
+        with closing(WriteDeadline(self._max_wait)) as deadline:
+            while True:
+                event, written = await self._queue.get()
+                await deadline.wait_for(self._write(event))
+                written.set()
+                del event  # The next may be long in coming.

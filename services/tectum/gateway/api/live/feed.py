@@ -6,7 +6,6 @@ window is never more than two frames' work behind the camera.
 
 import asyncio
 import time
-from collections import Counter
 from dataclasses import dataclass, replace
 
 from tectum.gateway.api.live.calls import SessionCalls
@@ -46,7 +45,7 @@ class FrameFeed:
         """`progress` is notified whenever the window or a frame's state changes."""
         self.window = Window()  # The frames that the client has been told are kept.
         self.num_received = 0
-        self.outcomes: Counter[FrameOutcome] = Counter()
+        self.num_kept = 0
         self._calls = calls
         self._cache = cache
         self._sender = sender
@@ -135,7 +134,8 @@ class FrameFeed:
         self._progress.notify()
 
     async def _report(self, event: FrameReport | Failure, outcome: FrameOutcome) -> None:
-        self.outcomes[outcome] += 1
+        if outcome == "kept":
+            self.num_kept += 1
         self._calls.session.metrics.live_frames[outcome] += 1
         await self._sender.send(event)
 

@@ -38,12 +38,6 @@ from tectum.gateway.request import (
 from tectum.runtime.errors import InvalidRequest, RequestError, error_body, quoted
 
 _JSON = TypeAdapter(Json)
-_TYPES = {
-    events.Started: "started",
-    events.FrameReport: "frame",
-    events.WaitReport: "waiting",
-    events.AnswerDelta: "delta",
-}
 
 
 class NextFrame(BaseModel, extra="forbid", frozen=True):
@@ -140,7 +134,7 @@ def event_json(event: events.Event, token_bytes: TokenBytes) -> Json:
         about = {"id": event.id, "index": event.index, "will_retry": event.will_retry or None}
         fields = error_json(event.error) | about
     else:
-        fields = {"type": _TYPES[type(event)], **asdict(event)}
+        fields = {"type": events.PLAIN_EVENT_NAMES[type(event)], **asdict(event)}
     return {name: value for name, value in fields.items() if value is not None}
 
 

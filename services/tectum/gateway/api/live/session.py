@@ -52,7 +52,7 @@ class Session:
             age_seconds=now - self._context.watched.began,
             idle_seconds=now - self._heard_at,
             frames=self._feed.num_received,
-            frames_kept=self._feed.outcomes["kept"],
+            frames_kept=self._feed.num_kept,
             frames_in_window=len(self._feed.window.frames),
             window_bytes=self._feed.window.nbytes,
             questions=len(self._questions),

@@ -1,5 +1,6 @@
 """The WebSocket /v1/live."""
 
+import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
@@ -86,7 +87,7 @@ class _SocketStream:
             if not isinstance(message, NextFrame):
                 return message
             self._next_frame = message
-            await rest_after(0)
+            await asyncio.sleep(0)
 
     async def write(self, event: Event) -> None:
         await self._send(event_json(event, self._token_bytes))
