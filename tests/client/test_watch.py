@@ -11,6 +11,7 @@ import pytest
 import tectum
 from tectum import AsyncClient, Client, Image, SamplingParams
 from tectum.client import watch_state
+from tectum.client.watch_state import SessionState
 from tectum.v1 import inference_pb2 as api
 from tectum.v1 import inference_pb2_grpc
 from tests.support.media import encode, picture
@@ -273,3 +274,18 @@ def test_every_async_waiter_gets_an_error_even_in_the_middle_of_a_write(gateway,
 
     expected = tectum.Unavailable if ending == "the call fails" else tectum.RequestError
     assert [type(error) for error in asyncio.run(watch())] == [expected] * 4
+
+
+@pytest.mark.parametrize(
+    ("details", "expected"),
+    [
+        ("Internal error from Core", tectum.Unavailable),
+        ("Failed grpc_call_start_batch in execute_batch", tectum.Unavailable),
+        ("internal error while handling the request", tectum.RequestError),
+    ],
+)
+def test_a_write_that_grpc_blames_on_itself_counts_as_a_lost_session(details, expected):
+    state = SessionState({}, None, None, lambda: None)
+    none = grpc.aio.Metadata()
+    state.call_ended(grpc.aio.AioRpcError(grpc.StatusCode.INTERNAL, none, none, details))
+    assert type(state.failure) is expected

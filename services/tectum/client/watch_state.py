@@ -38,6 +38,8 @@ MAX_UNSENT_FRAMES = 2
 MAX_FRAMES_WITHOUT_EVENT = 1024
 MAX_OPEN_QUESTIONS = 256
 MAX_UNREAD_ANSWERS = 256
+# If a call ends during a write, grpc.aio may replace its status with the write's own failure.
+_WRITE_FAILURES = ("execute_batch", "Internal error from Core")
 
 ErrorHandler = Callable[[RequestError], None]
 FrameFuture = concurrent.futures.Future[FrameEvent] | asyncio.Future[FrameEvent]
@@ -286,8 +288,7 @@ def _error_of_status(status: grpc.RpcError) -> RequestError:
     if status.code() is grpc.StatusCode.UNIMPLEMENTED:
         return NotFound("this gateway is of an older release, without live sessions; upgrade it")
     details = status.details() or ""
-    # If a call ends during a write, grpc.aio may replace its status with the write's own failure.
-    if status.code() is grpc.StatusCode.INTERNAL and "execute_batch" in details:
+    if status.code() is grpc.StatusCode.INTERNAL and any(w in details for w in _WRITE_FAILURES):
         return Unavailable("the session was cut off while a message was being sent")
     return error_for_code(status.code().name, details)
 
