@@ -154,6 +154,8 @@ class Server:
             with suspended(self.children()["decode"]):
                 futures = [threads.submit(call) for call in calls]
                 eventually(lambda: self.open_calls() == len(calls))
+                # An open call may still be having its media prepared in the gateway.
+                eventually(lambda: not self.status()[0].waiting)
             return [future.result() for future in futures]
 
     def status(self):
