@@ -87,7 +87,18 @@ def _flag(default: Any, roles: Role, help: str, **options: bool) -> Any:
 
 _GATEWAY, _ENCODER, _DECODE = Role
 _ALL = _GATEWAY | _ENCODER | _DECODE
-_CpuBuild = Literal["avx512_bf16", "avx512", "avx2", "neon_bf16", "neon", "portable"]
+_CpuBuild = Literal[
+    "amx",
+    "avx512_bf16",
+    "avx512_vnni",
+    "avx512",
+    "avx2_vnni",
+    "avx2",
+    "neon_bf16",
+    "neon_dotprod",
+    "neon",
+    "portable",
+]
 _ToolCallParser = Literal["gemma4", "hermes", "llama3_json", "qwen3_coder", "qwen3_xml"]
 _Quantization = Literal[
     "awq", "awq_marlin", "compressed-tensors", "fp8", "gptq", "gptq_marlin", "int8", "moe_wna16"
@@ -310,6 +321,9 @@ class Settings:
         _ENCODER | _DECODE,
         "`int8` rounds the language model as it loads, on a CPU; the others insist that the "
         "checkpoint is in that format (default: the checkpoint's)",
+    )
+    encoder_quantization: Literal["int8"] | None = _flag(
+        None, _ENCODER, "`int8` rounds the vision tower's linear layers as it loads, on a CPU"
     )
     device: Literal["auto", "cpu", "cuda"] = _flag(
         "auto", _ENCODER | _DECODE, "`auto` takes a GPU if there is one"
