@@ -34,7 +34,14 @@ def test_a_keys_burst_waits_in_the_gateway_and_not_at_the_pods_door():
                 call = SimpleNamespace(place=Place(0, tenant=tenant), opening=asyncio.Semaphore())
                 start, prompt = ToDecode.Start(), FakePrompt((1,))
                 stream = DecodeStream(
-                    pod, start, prompt, call, fleet, max_failovers=0, receive_tokens=None
+                    pod,
+                    start,
+                    prompt,
+                    call,
+                    fleet,
+                    identity=pod.identity,
+                    max_failovers=0,
+                    receive_tokens=None,
                 )
                 tasks.append(group.create_task(stream.run(None), name=tenant))
             await asyncio.sleep(0)

@@ -99,6 +99,7 @@ class EncoderServicer(
             embedding_bytes=self.cache.config.capacity,
             embedding_bytes_in_use=self.cache.used,
             waiting=self.stalls.listing(),
+            encoder_quantization=self._identity.encoder_quantization,
         )
         return encoder_pb2.EncoderServiceStatusResponse(status=status)
 
@@ -111,7 +112,9 @@ class EncoderServicer(
                 if first is None or not first.HasField("unit"):
                     raise InvalidRequest("the first message must name a unit")
                 # This pod may have taken the address of another since the gateway last asked.
-                if first.HasField("model") and first.model != self._identity:
+                # An older gateway names no weights, and its keys are always a plain tower's.
+                must_match = first.HasField("model") or self._identity.encoder_quantization
+                if must_match and first.model != self._identity:
                     raise PodLost("the pod at this address now has other weights")
                 unit = wire.unit_from_wire(first.unit, self._row_bytes)
                 place = wire.place_from_wire(first.place, time.monotonic())

@@ -214,7 +214,7 @@ class Gateway:
             adapter, context, has_media=bool(request.media), pools=bool(pooling)
         )
         # These are read once, because a pod that restarts meanwhile can come back with others.
-        identity = pod.identity
+        identity = self.fleet.rollout.identity_for(pod)
         limits = pod.limits
         prompt = await self._build_prompt(request, limits.max_model_len, identity, context)
         prompt = replace(prompt, plan=replace(prompt.plan, adapter=adapter))

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tectum/v1/common.proto\x12\ttectum.v1\"M\n\rModelIdentity\x12\x15\n\rconfig_digest\x18\x01 \x01(\x0c\x12\x16\n\x0eweights_digest\x18\x02 \x01(\x0c\x12\r\n\x05\x64type\x18\x03 \x01(\t\":\n\x04Unit\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x17\n\x0f\x65mbedding_bytes\x18\x03 \x01(\x04\";\n\x08PodState\x12\x10\n\x08\x64raining\x18\x01 \x01(\x08\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x0c\n\x04load\x18\x03 \x01(\r\"L\n\x05Place\x12\x13\n\x0b\x61ge_seconds\x18\x01 \x01(\x01\x12\x10\n\x08priority\x18\x02 \x01(\x05\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x0c\n\x04\x63\x61ll\x18\x04 \x01(\tB!\n\ttectum.v1P\x01Z\x12tectum/v1;tectumv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tectum/v1/common.proto\x12\ttectum.v1\"k\n\rModelIdentity\x12\x15\n\rconfig_digest\x18\x01 \x01(\x0c\x12\x16\n\x0eweights_digest\x18\x02 \x01(\x0c\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x1c\n\x14\x65ncoder_quantization\x18\x04 \x01(\t\":\n\x04Unit\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x17\n\x0f\x65mbedding_bytes\x18\x03 \x01(\x04\";\n\x08PodState\x12\x10\n\x08\x64raining\x18\x01 \x01(\x08\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x0c\n\x04load\x18\x03 \x01(\r\"L\n\x05Place\x12\x13\n\x0b\x61ge_seconds\x18\x01 \x01(\x01\x12\x10\n\x08priority\x18\x02 \x01(\x05\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x0c\n\x04\x63\x61ll\x18\x04 \x01(\tB!\n\ttectum.v1P\x01Z\x12tectum/v1;tectumv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,11 +33,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\ttectum.v1P\001Z\022tectum/v1;tectumv1'
   _globals['_MODELIDENTITY']._serialized_start=37
-  _globals['_MODELIDENTITY']._serialized_end=114
-  _globals['_UNIT']._serialized_start=116
-  _globals['_UNIT']._serialized_end=174
-  _globals['_PODSTATE']._serialized_start=176
-  _globals['_PODSTATE']._serialized_end=235
-  _globals['_PLACE']._serialized_start=237
-  _globals['_PLACE']._serialized_end=313
+  _globals['_MODELIDENTITY']._serialized_end=144
+  _globals['_UNIT']._serialized_start=146
+  _globals['_UNIT']._serialized_end=204
+  _globals['_PODSTATE']._serialized_start=206
+  _globals['_PODSTATE']._serialized_end=265
+  _globals['_PLACE']._serialized_start=267
+  _globals['_PLACE']._serialized_end=343
 # @@protoc_insertion_point(module_scope)

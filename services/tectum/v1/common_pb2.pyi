@@ -18,26 +18,34 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ModelIdentity(_message.Message):
-    """An encoder and a decode pod work together only if their identities are equal."""
+    """An encoder and a decode pod work together only if their identities are equal, apart from
+    `encoder_quantization`.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     CONFIG_DIGEST_FIELD_NUMBER: _builtins.int
     WEIGHTS_DIGEST_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
+    ENCODER_QUANTIZATION_FIELD_NUMBER: _builtins.int
     config_digest: _builtins.bytes
     weights_digest: _builtins.bytes
     dtype: _builtins.str
+    encoder_quantization: _builtins.str
+    """An encoder's --encoder-quantization, or empty. A gateway that is too old to know this field
+    still compares its bytes, and so pairs such an encoder with no decode pod.
+    """
     def __init__(
         self,
         *,
         config_digest: _builtins.bytes = ...,
         weights_digest: _builtins.bytes = ...,
         dtype: _builtins.str = ...,
+        encoder_quantization: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_digest", b"config_digest", "dtype", b"dtype", "weights_digest", b"weights_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_digest", b"config_digest", "dtype", b"dtype", "encoder_quantization", b"encoder_quantization", "weights_digest", b"weights_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

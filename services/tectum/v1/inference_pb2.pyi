@@ -1948,6 +1948,7 @@ class PodStatus(_message.Message):
     EMBEDDING_BYTES_IN_USE_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     SESSIONS_FIELD_NUMBER: _builtins.int
+    ENCODER_QUANTIZATION_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"gateway", "encoder" or "decode"."""
     address: _builtins.str
@@ -1961,6 +1962,8 @@ class PodStatus(_message.Message):
     embedding_bytes: _builtins.int
     """The size of an encoder's cache, or of a decode pod's embedding window."""
     embedding_bytes_in_use: _builtins.int
+    encoder_quantization: _builtins.str
+    """An encoder's --encoder-quantization, or empty."""
     @_builtins.property
     def waiting(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingRequest]:
         """The 200 requests that have gone longest without advancing."""
@@ -1983,10 +1986,11 @@ class PodStatus(_message.Message):
         embedding_bytes_in_use: _builtins.int = ...,
         waiting: _abc.Iterable[Global___WaitingRequest] | None = ...,
         sessions: _abc.Iterable[Global___SessionStatus] | None = ...,
+        encoder_quantization: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "embedding_bytes", b"embedding_bytes", "embedding_bytes_in_use", b"embedding_bytes_in_use", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "load", b"load", "role", b"role", "running", b"running", "sessions", b"sessions", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "embedding_bytes", b"embedding_bytes", "embedding_bytes_in_use", b"embedding_bytes_in_use", "encoder_quantization", b"encoder_quantization", "kv_blocks", b"kv_blocks", "kv_blocks_in_use", b"kv_blocks_in_use", "load", b"load", "role", b"role", "running", b"running", "sessions", b"sessions", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

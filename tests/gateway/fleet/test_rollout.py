@@ -14,6 +14,9 @@ from tectum.v1.common_pb2 import ModelIdentity
 
 OLD = ModelIdentity(config_digest=b"config", weights_digest=b"old")
 NEW = ModelIdentity(config_digest=b"config", weights_digest=b"new")
+OLD_INT8 = ModelIdentity(
+    config_digest=b"config", weights_digest=b"old", encoder_quantization="int8"
+)
 SETTINGS = Settings(empty_tier_wait=0.01)
 
 
@@ -78,3 +81,33 @@ def test_a_running_request_keeps_a_draining_encoder_until_it_has_gone(fleet):
     old_encoder.up = False
     with pytest.raises(Superseded):
         asyncio.run(fleet.rollout.encoders_for(OLD))
+
+
+def test_an_int8_encoder_serves_the_decode_pods_that_plain_ones_do(fleet):
+    decoder = add_pod(fleet.decoders, OLD)
+    plain, rounded = add_pod(fleet.encoders, OLD), add_pod(fleet.encoders, OLD_INT8)
+    assert all(map(fleet.rollout.may_serve, (decoder, plain, rounded)))
+    plain.up = False
+    assert asyncio.run(fleet.rollout.decoders_for_new_request("", has_media=True)) == [decoder]
+
+
+def test_a_new_request_gets_the_commoner_kind_of_encoder_and_keeps_it(fleet):
+    decoder = add_pod(fleet.decoders, OLD)
+    rounded, plain = [add_pod(fleet.encoders, OLD_INT8)], add_pod(fleet.encoders, OLD)
+    assert fleet.rollout.identity_for(decoder) == OLD
+    rounded.append(add_pod(fleet.encoders, OLD_INT8))
+    assert fleet.rollout.identity_for(decoder) == OLD_INT8
+    assert asyncio.run(fleet.rollout.encoders_for(OLD_INT8)) == rounded
+    plain.draining = True
+    assert fleet.rollout.identity_for(decoder, had=OLD) == OLD
+    assert asyncio.run(fleet.rollout.encoders_for(OLD)) == [plain]
+
+
+@pytest.mark.parametrize(("field", "value"), [("up", False), ("problem", "silent")])
+def test_a_request_whose_kind_of_encoder_is_lost_starts_again_with_the_other(fleet, field, value):
+    decoder = add_pod(fleet.decoders, OLD)
+    add_pod(fleet.encoders, OLD_INT8)
+    setattr(add_pod(fleet.encoders, OLD), field, value)
+    with pytest.raises(Superseded, match="--encoder-quantization"):
+        asyncio.run(fleet.rollout.encoders_for(OLD))
+    assert fleet.rollout.identity_for(decoder, had=OLD) == OLD_INT8

@@ -90,3 +90,13 @@ def test_a_prompt_moved_to_other_weights_is_as_if_built_for_them(builder):
     assert moved.plan.cache_salt == b"salt"
     for before, after in zip(pixels_of(first), pixels_of(moved), strict=True):
         assert np.array_equal(before.rgb, after.rgb)
+
+
+def test_an_int8_towers_units_have_keys_of_their_own(builder):
+    rounded = ModelIdentity(encoder_quantization="int8")
+    rounded.MergeFrom(WEIGHTS)
+    plain_keys, int8_keys = (
+        {unit.key for unit in build(builder, chat(IMAGE, VIDEO), weights).plan.units}
+        for weights in (WEIGHTS, rounded)
+    )
+    assert len(plain_keys | int8_keys) == 6

@@ -3,18 +3,25 @@
 An embedding is of use only to a decoder with the same weights as its encoder, so the two tiers are
 used in pairs. And one answer comes from one set of weights: a request may move to new weights only
 until its first token.
+
+Encoders with and without --encoder-quantization serve the same decode pods. A request uses only one
+kind, and may change to the other only until its first token too.
 """
 
+from collections import Counter
 from collections.abc import Callable
 
 from tectum.gateway.fleet.pods import DecodePod, EncoderPod, RemotePod
-from tectum.gateway.fleet.tier import Tier
+from tectum.gateway.fleet.tier import Tier, weights_of
 from tectum.runtime.errors import Unavailable
 from tectum.v1.common_pb2 import ModelIdentity
 
 
 class Superseded(Unavailable):
-    """The last encoder with a request's weights has left, and pods with other weights serve."""
+    """The last encoder with a request's weights has left, and pods with other weights serve.
+
+    Weights that an encoder rounds in another way count as other weights.
+    """
 
 
 class RolloutPolicy:
@@ -34,7 +41,8 @@ class RolloutPolicy:
         peers = own_tier.pods.values()
         if pod not in own_tier.loaded() or not all(peer.was_polled for peer in peers):
             return False
-        weights_differ = any(peer.up and peer.identity != pod.identity for peer in peers)
+        weights = weights_of(pod.identity)
+        weights_differ = any(peer.up and weights_of(peer.identity) != weights for peer in peers)
         if weights_differ and other_tier.pods:
             return bool(other_tier.loaded(pod.identity))
         return True
@@ -77,16 +85,46 @@ class RolloutPolicy:
             lambda: "no decode pod is ready with the weights that this answer began with",
         )
 
+    def identity_for(self, decoder: DecodePod, had: ModelIdentity | None = None) -> ModelIdentity:
+        """What names a request's units on this pod: its weights, and one kind of encoder.
+
+        A request keeps the identity that it `had` while that can be served. Otherwise it gets the
+        kind with the most pods, so gateways agree, and a rollout changes the keys only once.
+        """
+        weights = decoder.identity
+        if had is not None and weights_of(had) == weights and self._encoders_with(had):
+            return had
+        encoders = self._encoders.available(weights) or self._encoders.loaded(weights)
+        counts = Counter(pod.identity.encoder_quantization for pod in encoders)
+
+        def rank(identity: ModelIdentity) -> tuple[int, str]:
+            return -counts[identity.encoder_quantization], identity.encoder_quantization
+
+        return min((pod.identity for pod in encoders), key=rank, default=weights)
+
     async def encoders_for(self, identity: ModelIdentity) -> list[EncoderPod]:
         """For a running request, which may use a draining encoder if no other has its weights."""
 
         def find() -> list[EncoderPod]:
-            pods = self._encoders.available(identity) or self._encoders.loaded(identity)
+            pods = self._encoders_with(identity)
             if not pods and self._paired_decoders():
-                raise Superseded("the model's weights were replaced while this request ran")
+                raise Superseded(
+                    "the model's weights were replaced while this request ran, or the encoders' "
+                    "--encoder-quantization was changed"
+                )
             return pods
 
         return await self._encoders.wait_for(find)
+
+    def _encoders_with(self, identity: ModelIdentity) -> list[EncoderPod]:
+        """Those that make exactly the embeddings that this identity names."""
+        available = self._encoders.available(identity)
+        if pods := [pod for pod in available if pod.identity == identity]:
+            return pods
+        # A pod with a problem is not waited for while one of the other kind is healthy.
+        has_healthy = any(not pod.problem for pod in available)
+        loaded = (pod for pod in self._encoders.loaded(identity) if pod.identity == identity)
+        return [pod for pod in loaded if not (pod.problem and has_healthy)]
 
     def _usable_decoders(self, *, has_media: bool) -> list[DecodePod]:
         return self._paired_decoders() if has_media else self._decoders.available()
@@ -94,7 +132,9 @@ class RolloutPolicy:
     def _paired_decoders(self) -> list[DecodePod]:
         """Those that are available, and have an available encoder with the same weights."""
         # Protobuf messages cannot be hashed, but their bytes can.
-        encoded = {pod.identity.SerializeToString() for pod in self._encoders.available()}
+        encoded = {
+            weights_of(pod.identity).SerializeToString() for pod in self._encoders.available()
+        }
         return [
             pod for pod in self._decoders.available() if pod.identity.SerializeToString() in encoded
         ]

@@ -15,6 +15,16 @@ _RETRY_SECONDS = 0.05
 P = TypeVar("P", bound=RemotePod)
 
 
+def weights_of(identity: ModelIdentity) -> ModelIdentity:
+    """The part of an identity that an encoder must share with a decode pod."""
+    if not identity.encoder_quantization:
+        return identity
+    weights = ModelIdentity()
+    weights.CopyFrom(identity)
+    weights.ClearField("encoder_quantization")
+    return weights
+
+
 class Tier(Generic[P]):
     def __init__(
         self, name: str, pod_type: type[P], settings: Settings, config_digest: bytes
@@ -28,14 +38,14 @@ class Tier(Generic[P]):
     def loaded(self, identity: ModelIdentity | None = None) -> list[P]:
         """The pods that are up with this gateway's model, whether or not they may get new work.
 
-        With an identity, only those that have exactly those weights.
+        With an identity, only those that have those weights, however an encoder rounds them.
         """
         return [
             pod
             for pod in self.pods.values()
             if pod.up
             and pod.identity.config_digest == self._config_digest
-            and (identity is None or pod.identity == identity)
+            and (identity is None or weights_of(pod.identity) == weights_of(identity))
         ]
 
     def available(self, identity: ModelIdentity | None = None) -> list[P]:

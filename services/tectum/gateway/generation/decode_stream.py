@@ -14,6 +14,7 @@ from tectum.gateway.generation.unit_supplier import UnitSupplier
 from tectum.gateway.prompt.prompt import Prompt
 from tectum.runtime import rpc
 from tectum.runtime.errors import PodLost
+from tectum.v1.common_pb2 import ModelIdentity
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest as ToDecode
 from tectum.v1.decode_pb2 import DecodeServiceGenerateResponse as FromDecode
 
@@ -27,6 +28,7 @@ class DecodeStream:
         context: RequestContext,
         fleet: Fleet,
         *,
+        identity: ModelIdentity,
         max_failovers: int,
         receive_tokens: TokenReceiver,
     ) -> None:
@@ -37,7 +39,7 @@ class DecodeStream:
         self._call = pod.new_call(receive_tokens)
         self._call.send(ToDecode(start=start))
         self._new_supplier = partial(
-            UnitSupplier, prompt, context.place, fleet, pod.identity, max_failovers=max_failovers
+            UnitSupplier, prompt, context.place, fleet, identity, max_failovers=max_failovers
         )
         self._is_cancelled = False
         self._failure: Exception | None = None

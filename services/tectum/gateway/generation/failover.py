@@ -79,6 +79,7 @@ class RunningRequest(ABC):
                 self._placement.prompt,
                 self._context,
                 self._fleet,
+                identity=self._placement.identity,
                 max_failovers=self._settings.max_failovers,
                 receive_tokens=self._receive_tokens,
             )

@@ -28,9 +28,9 @@ class Placement:
     ) -> None:
         self.prompt = prompt  # Its unit keys are for the weights of the pod that was chosen last.
         self.sampling = sampling
+        self.identity = identity  # Those weights, and the kind of encoder that the keys name.
         # That pod's digest of its weights as it runs them, or empty if it is too old to give one.
         self.variant_digest = b""
-        self._identity = identity
         self._affinity_key = affinity_key
         self._rollout = rollout
         self._context = context
@@ -44,22 +44,23 @@ class Placement:
             if not with_room:
                 return None
             pod = routing.pick(with_room, self._affinity_key, routing.REQUEST_SLACK)
-            if pod.identity == self._identity:
+            identity = self._rollout.identity_for(pod, self.identity)
+            if has_tokens or identity == self.identity:
                 variant = self._variant_of(pod)
                 if variant or not has_tokens:  # A begun answer keeps its digest on an older pod.
                     self.variant_digest = variant
                 return pod
             # Other weights can change the size of embeddings, so the pods are checked once more.
-            self._identity = pod.identity
-            self.prompt = await asyncio.to_thread(self.prompt.for_weights, self._identity)
+            self.identity = identity
+            self.prompt = await asyncio.to_thread(self.prompt.for_weights, self.identity)
 
     async def _candidates(self, *, has_tokens: bool) -> list[DecodePod]:
         if has_tokens:
             return await self._rollout.decoders_after_first_token(
-                self._identity, self._can_resume_on
+                self.identity, self._can_resume_on
             )
         return await self._rollout.decoders_before_first_token(
-            self._identity, self._can_run_on, has_media=bool(self.prompt.plan.units)
+            self.identity, self._can_run_on, has_media=bool(self.prompt.plan.units)
         )
 
     def _variant_of(self, pod: DecodePod) -> bytes:

@@ -72,6 +72,7 @@ class Prompt:
 
 def unit_key(identity: ModelIdentity, pixel_hash: bytes) -> bytes:
     """The name of a unit's embedding, in every cache of the cluster."""
-    return digest(
-        identity.config_digest, identity.weights_digest, identity.dtype.encode(), pixel_hash
-    )
+    parts = [identity.config_digest, identity.weights_digest, identity.dtype.encode(), pixel_hash]
+    if identity.encoder_quantization:  # Without it, the key is the one that older gateways use.
+        parts.append(identity.encoder_quantization.encode())
+    return digest(*parts)
