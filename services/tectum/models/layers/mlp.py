@@ -23,6 +23,7 @@ class Mlp:
         activation: Activation,
         *,
         bias: bool = True,
+        allow_int8: bool = True,
     ) -> None:
         """`names` ends with the output layer. `sizes` are those of input, intermediate, output."""
         *up, down = [f"{prefix}.{name}" for name in names]
@@ -34,9 +35,16 @@ class Mlp:
             up_outputs = dict.fromkeys(up, 2 * intermediate)
             up_shards = [torch.arange(2 * intermediate).view(2, -1)[:, shard].flatten()]
         self._up_proj = loader.linear(
-            up_outputs, inputs, bias=bias, activation=activation, output_shards=up_shards
+            up_outputs,
+            inputs,
+            bias=bias,
+            activation=activation,
+            output_shards=up_shards,
+            allow_int8=allow_int8,
         )
-        self._down_proj = loader.linear({down: outputs}, intermediate, bias=bias, input_shard=shard)
+        self._down_proj = loader.linear(
+            {down: outputs}, intermediate, bias=bias, input_shard=shard, allow_int8=allow_int8
+        )
 
     def __call__(
         self, x: Tensor, adapters: AdapterRows = None, dtype: torch.dtype | None = None

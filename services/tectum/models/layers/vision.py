@@ -26,7 +26,11 @@ _MOST_PATCHES_AT_ONCE = 4096
 
 
 class Tower(Protocol):
-    """The encoder's half of a family: its vision encoder and multimodal projector."""
+    """The encoder's half of a family: its vision encoder and multimodal projector.
+
+    --encoder-quantization rounds only the blocks. The patch embedding and the projector are little
+    of the arithmetic, and no residual stream dilutes their errors.
+    """
 
     @property
     def smallest_shape(self) -> PixelShape:

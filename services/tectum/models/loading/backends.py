@@ -22,6 +22,7 @@ _DTYPES = {
 }
 _OLDEST_GPU = (8, 0)
 _GPU_KERNELS = ("gpu", "triton")
+_WITHOUT_INT8_DOT_PRODUCT = ("avx2", "avx512", "neon", "portable", "reference")
 
 
 def choose_backend(settings: Settings, ranks: Ranks) -> Backend:
@@ -43,6 +44,15 @@ def choose_backend(settings: Settings, ranks: Ranks) -> Backend:
         threads,
     )
     return backend
+
+
+def lacks_int8_dot_product(settings: Settings) -> bool:
+    """Whether the CPU kernels that these settings choose must widen 8-bit values to multiply."""
+    if settings.kernels != "auto":
+        return settings.kernels in _WITHOUT_INT8_DOT_PRODUCT
+    from tectum_kernels import cpu
+
+    return cpu.instruction_sets()[0] in _WITHOUT_INT8_DOT_PRODUCT
 
 
 def _device(settings: Settings, ranks: Ranks) -> torch.device:

@@ -91,7 +91,7 @@ class Loader:
         return LayerShard(layer, None, outputs)
 
     def rounded(self, weight: Weight) -> Weight:
-        """A weight as --quantization asks for it."""
+        """A weight as --quantization or --encoder-quantization asks for it."""
         return Int8Weight.of(weight) if self._int8 and isinstance(weight, Tensor) else weight
 
     def linear(
@@ -133,7 +133,9 @@ class Loader:
                 backend,
                 backend.pack(idle, own_bias, activation),
                 features=torch.zeros(IDLE_INPUTS, dtype=torch.int32, device=backend.device),
-                parts=[self._product([layer], input_shard) for layer in layers],
+                parts=[
+                    self._product([layer], input_shard, allow_int8=allow_int8) for layer in layers
+                ],
             )
 
         claimed = [adapter.claim(outputs, inputs) for adapter in self.adapters]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from tectum.models.layers.ranks import ALONE, Ranks
-from tectum.models.loading.backends import choose_backend
+from tectum.models.loading.backends import choose_backend, lacks_int8_dot_product
 from tectum.models.loading.dummy_weights import DUMMY_DIGEST, DummyWeights
 from tectum.models.loading.loader import Loader
 from tectum.models.loading.tensor_files import TensorFiles
@@ -28,13 +28,11 @@ def open_weights(
             f"--load-format dummy makes only plain floats, but the model is in {method.name}"
         )
     backend = choose_backend(settings, ranks)
-    # The flag never quantizes the tower. It is bound by arithmetic and not by memory, and its
-    # embeddings also serve decode pods that run without int8.
-    int8 = settings.quantization == "int8" and not for_tower
+    # The tower has a flag of its own, because its embeddings serve decode pods of either kind.
+    flag = "--encoder-quantization" if for_tower else "--quantization"
+    int8 = (settings.encoder_quantization if for_tower else settings.quantization) == "int8"
     if int8 and backend.is_asynchronous:
-        raise StartupError(
-            "--quantization int8 is for CPUs: use --device cpu, or a quantized checkpoint"
-        )
+        raise StartupError(f"{flag} int8 is for CPUs: use --device cpu, or a quantized checkpoint")
     tensors: Mapping[str, Tensor]
     if settings.load_format != "dummy":
         tensors = TensorFiles(model.checkpoint.weight_files())
@@ -47,7 +45,16 @@ def open_weights(
         config_digest=model.checkpoint.config_digest(),
         weights_digest=weights_digest,
         dtype=str(backend.dtype).removeprefix("torch."),
+        encoder_quantization=settings.encoder_quantization if for_tower else None,
     )
+    if int8 and for_tower:
+        logger.info("the vision tower's blocks run in int8 (--encoder-quantization)")
+        if lacks_int8_dot_product(settings):
+            logger.warning(
+                "the back end %s has no 8-bit dot product, so --encoder-quantization int8 gains "
+                "less here",
+                backend.name,
+            )
     if method and ranks.rank == 0 and not for_tower:
         logger.info(
             "quantization: %s. The checkpoint's scales for activations and the KV cache are not "

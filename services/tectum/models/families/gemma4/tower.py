@@ -130,7 +130,10 @@ class Gemma4Tower:
         self._spec = spec
         name, size = "model.vision_tower", spec.tower.hidden_size
         self._embed = loader.linear(
-            {f"{name}.patch_embedder.input_proj": size}, 3 * spec.tower.patch_size**2, bias=False
+            {f"{name}.patch_embedder.input_proj": size},
+            3 * spec.tower.patch_size**2,
+            bias=False,
+            allow_int8=False,
         )
         self._position_table = loader.tensor(
             f"{name}.patch_embedder.position_embedding_table",
@@ -148,7 +151,7 @@ class Gemma4Tower:
             self._bias_and_scale = [loader.tensor(f"{name}.{part}", size) for part in parts]
         self._norm_weight = torch.ones(size, device=loader.backend.device)
         projection = {"model.embed_vision.embedding_projection": spec.decoder.hidden_size}
-        self._projection = loader.linear(projection, size, bias=False)
+        self._projection = loader.linear(projection, size, bias=False, allow_int8=False)
 
     def rows_for(self, shape: PixelShape, layout: tuple[int, ...]) -> int | None:
         spec = self._spec

@@ -25,12 +25,14 @@ class GlmOcrMerger:
         packed = loader.backend.pack(kernel.movedim(1, -1).flatten(1), bias)
         self._downsample = Linear(loader.backend, packed)
         name = f"{tower}.merger"
-        self._proj = loader.linear({f"{name}.proj": size}, size, bias=False)
+        self._proj = loader.linear({f"{name}.proj": size}, size, bias=False, allow_int8=False)
         self._norm = Norm(
             loader, f"{name}.post_projection_norm", size, _LAYER_NORM_EPSILON, layer_norm=True
         )
         sizes = (size, 3 * size, size)
-        self._mlp = Mlp(loader, name, GATED_NAMES, sizes, Activation.GATED_SILU, bias=False)
+        self._mlp = Mlp(
+            loader, name, GATED_NAMES, sizes, Activation.GATED_SILU, bias=False, allow_int8=False
+        )
 
     def __call__(self, patches: Tensor) -> Tensor:
         tokens = self._downsample(self._patch_norm(patches).view(-1, self._width))

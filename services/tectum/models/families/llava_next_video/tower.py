@@ -46,6 +46,7 @@ class LlavaTower:
             (size, width, width),
             Activation[spec.projector_activation],
             bias=spec.projector_bias,
+            allow_int8=False,
         )
         self._newline = loader.tensor(f"{root}image_newline", width, dtype=self._backend.dtype)
 

@@ -80,7 +80,9 @@ class MllamaTower:
         self._global = [VisionBlock(loader, block, tower, _GLOBAL) for block in blocks]
         projector = loader.find("multi_modal_projector", "model.multi_modal_projector")
         features = size * (1 + len(spec.intermediate_layers))
-        self._projector = loader.linear({projector: spec.decoder.hidden_size}, features, bias=True)
+        self._projector = loader.linear(
+            {projector: spec.decoder.hidden_size}, features, bias=True, allow_int8=False
+        )
 
     def rows_for(self, shape: PixelShape, layout: tuple[int, ...]) -> int | None:
         spec = self._spec

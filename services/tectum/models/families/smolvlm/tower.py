@@ -18,7 +18,7 @@ class SmolVlmTower:
         self._siglip = Siglip(loader, "model.vision_model", spec.tower, spec.tile_size)
         connector = {"model.connector.modality_projection.proj": spec.decoder.hidden_size}
         inputs = spec.tower.hidden_size * spec.merge**2
-        self._connector = loader.linear(connector, inputs, bias=False)
+        self._connector = loader.linear(connector, inputs, bias=False, allow_int8=False)
 
     def rows_for(self, shape: PixelShape, layout: tuple[int, ...]) -> int | None:
         return self._spec.tokens_per_side**2 if shape == self.smallest_shape else None

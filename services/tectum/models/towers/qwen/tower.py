@@ -48,7 +48,7 @@ class PatchMerger:
             layer_norm=traits.layer_norms,
         )
         sizes = (self._width, self._width, spec.decoder.hidden_size)
-        self._mlp = Mlp(loader, name, traits.merger_mlp, sizes, Activation.GELU)
+        self._mlp = Mlp(loader, name, traits.merger_mlp, sizes, Activation.GELU, allow_int8=False)
 
     def __call__(self, patches: Tensor) -> Tensor:
         return self._mlp(self._norm(patches.view(-1, self._norm_width)).view(-1, self._width))
