@@ -13,29 +13,21 @@ since the last one, the answer is `queued`, which tells decode that the request 
 import asyncio
 import contextlib
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Callable
-
-import grpc
+from collections.abc import Callable
+from functools import partial
 
 from tectum.gateway.fleet import routing
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import EncoderPod
+from tectum.gateway.generation.encode_stream import UNITS_PER_ENCODER, EncoderLosses, encode_stream
 from tectum.gateway.prompt.prompt import Prompt
-from tectum.protocol import wire
 from tectum.protocol.place import Place
 from tectum.protocol.plan import Pixels, Unit
-from tectum.runtime import rpc, tracing
-from tectum.runtime.errors import Overloaded, PodLost, Unavailable
+from tectum.runtime.errors import Overloaded, PodLost
 from tectum.v1.common_pb2 import ModelIdentity
 from tectum.v1.decode_pb2 import DecodeServiceGenerateRequest
-from tectum.v1.encoder_pb2 import EncodeRequest
 
 Ready = DecodeServiceGenerateRequest.Ready
-_EncodeQueue = rpc.SendQueue[EncodeRequest | Pixels]
-
-# Enough to keep an encoder busy, and few enough that a long video lets other requests in.
-_UNITS_PER_ENCODER = 4
 
 
 class UnitSupplier:
@@ -57,18 +49,15 @@ class UnitSupplier:
         self._rollout = fleet.rollout
         self._backlog = fleet.backlog
         self._identity = identity
-        self._max_failovers = max_failovers
+        self._losses = EncoderLosses(max_failovers)
         self._on_ready = on_ready
         self._on_queued = on_queued
         self._on_error = on_error
-        self._encoding = asyncio.Semaphore(_UNITS_PER_ENCODER * max(1, len(fleet.encoders.pods)))
+        self._encoding = asyncio.Semaphore(UNITS_PER_ENCODER * max(1, len(fleet.encoders.pods)))
         # A miss in the pixel cache reads ahead. If the units take turns, the later ones then hit.
         self._getting_pixels = asyncio.Lock()
         self._tasks: dict[int, asyncio.Task[None]] = {}  # By ticket.
         self._ready: dict[int, Ready] = {}  # By ticket.
-        # The keys of the units whose pixels an encoder has been sent, and has not yet encoded.
-        self._pixels_sent: set[bytes] = set()
-        self._encoders_lost: Counter[bytes] = Counter()  # By unit key.
         self._queued_at: dict[int, EncoderPod] = {}  # By ticket.
         self._reported_at = place.arrival  # Decode has been told of all progress before this.
 
@@ -110,76 +99,26 @@ class UnitSupplier:
             self._ready.pop(ticket, None)
 
     async def _encode_and_hold_lease(self, ticket: int, unit: Unit) -> None:
-        send_queue: _EncodeQueue = rpc.SendQueue()
         with contextlib.ExitStack() as stack:
-            stack.callback(send_queue.close)
-            try:
-                async with self._encoding:
-                    encoders = await self._rollout.encoders_for(self._identity)
-                    pod = routing.pick(encoders, unit.key, routing.UNIT_SLACK)
-                    self._queued_at[ticket] = pod
-                    self._report_progress(ticket)
-                    place = wire.place_to_wire(self._place, time.monotonic())
-                    send_queue.send(
-                        EncodeRequest(
-                            unit=wire.unit_to_wire(unit), place=place, model=self._identity
-                        )
-                    )
-                    call = pod.encode(_requests(send_queue), metadata=tracing.metadata())
-                    stack.callback(call.cancel)
-                    stack.enter_context(pod.track_call(call.cancel))
-                    responses = aiter(call)
-                    response = await anext(responses, None)
-                    while response and not response.lease:  # The encoder asks for the pixels.
-                        await self._send_pixels(unit, send_queue)
-                        response = await anext(responses, None)
-                if response:
-                    self._pixels_sent.discard(unit.key)
-                    self._queued_at.pop(ticket, None)
-                    self._backlog.mark_encoded(unit.key)
-                    ready = Ready(ticket=ticket, encoder_address=pod.address, lease=response.lease)
-                    self._ready[ticket] = ready
-                    self._on_ready(ready)
-                    await anext(responses, None)  # The encoder ends the stream when the lease ends.
-            except grpc.aio.AioRpcError as status:
-                error = rpc.error_from_status(status, "encoder")
-                if isinstance(error, PodLost):
-                    pod.note_failed_call(status.code())
-                    self._count_loss(unit, pod, error)
-                raise error from None
-            except asyncio.CancelledError:
-                if rpc.task_is_cancelled():
-                    raise
-                # Only the call was cancelled, because the encoder has a problem.
-                self._count_loss(unit, pod, PodLost(f"the encoder pod is {pod.state}"))
+            async with self._encoding:
+                encoders = await self._rollout.encoders_for(self._identity)
+                pod = routing.pick(encoders, unit.key, routing.UNIT_SLACK)
+                self._queued_at[ticket] = pod
+                self._report_progress(ticket)
+                stream = stack.enter_context(
+                    encode_stream(pod, unit, self._place, self._identity, self._losses)
+                )
+                lease = await stream.lease(partial(self._pixels, unit))
+            if lease:
+                self._backlog.mark_encoded(unit.key)
+                self._send_ready(ticket, pod, lease)
+                await stream.hold_lease()
 
-    async def _send_pixels(self, unit: Unit, send_queue: _EncodeQueue) -> None:
+    def _send_ready(self, ticket: int, pod: EncoderPod, lease: int) -> None:
+        self._queued_at.pop(ticket, None)
+        self._ready[ticket] = Ready(ticket=ticket, encoder_address=pod.address, lease=lease)
+        self._on_ready(self._ready[ticket])
+
+    async def _pixels(self, unit: Unit) -> Pixels:
         async with self._getting_pixels:
-            pixels = await self._prompt.pixels(unit.key, self._place)
-        self._pixels_sent.add(unit.key)
-        send_queue.send(pixels)
-
-    def _count_loss(self, unit: Unit, pod: EncoderPod, loss: PodLost) -> None:
-        """A unit whose pixels kill or hang encoders must not be offered to all of them."""
-        if unit.key not in self._pixels_sent:
-            return
-        self._pixels_sent.remove(unit.key)
-        if not pod.draining:  # A pod that was leaving anyway is not held against the unit.
-            self._encoders_lost[unit.key] += 1
-        lost = self._encoders_lost[unit.key]
-        if lost > self._max_failovers:
-            raise Unavailable(
-                f"{loss}; one image or frame has lost {lost} encoders, over the limit of "
-                f"{self._max_failovers} (--max-failovers)"
-            )
-
-
-async def _requests(send_queue: _EncodeQueue) -> AsyncIterator[bytes]:
-    """A chunk is made only when the last has been written, so that it reuses that one's memory."""
-    async for item in send_queue.messages():
-        if isinstance(item, Pixels):
-            for request in wire.serialized_pixel_requests(item):
-                yield request
-            del item, request  # The stream stays open for as long as the lease does.
-        else:
-            yield item.SerializeToString()
+            return await self._prompt.pixels(unit.key, self._place)
