@@ -50,6 +50,6 @@ def write_model(family, folder):
     return RegisteredModel(Checkpoint(write(folder)))
 
 
-def load_tower(model, backend):
+def load_tower(model, backend, int8=False):
     tensors = TensorFiles(model.checkpoint.weight_files())
-    return model.load_tower(Loader(tensors, backend, method_of(model.checkpoint)))
+    return model.load_tower(Loader(tensors, backend, method_of(model.checkpoint), int8=int8))
