@@ -113,6 +113,22 @@ def test_any_mix_of_versions_answers_as_the_new_one_does(
         service.wait_until_nothing_is_held()
 
 
+def test_an_old_gateway_never_uses_an_int8_encoder(deployment, encoders, decodes, all_new):
+    rounded = deployment.start("new", "encoder", "--encoder-quantization=int8")
+    links = [f"--encoder={rounded.address}", f"--decode={decodes['old'].address}"]
+    question = user(video_part(SCENES), "What happens?")
+    plain_answer = all_new.chat(question).choices
+
+    mixed = deployment.start("old", "gateway", *links, f"--encoder={encoders['old'].address}")
+    eventually(lambda: {pod.state for pod in mixed.status()} == {"ready"})
+    assert mixed.chat(question).choices == plain_answer
+    only_int8 = deployment.start("old", "gateway", *links, "--empty-tier-wait=1")
+    assert only_int8.post(question).status_code == 503
+    assert rounded.metrics()["tectum_encoder_units_total:miss"] == 0
+    # A new gateway pairs it with the same old decode pod.
+    assert deployment.gateway("new", rounded, decodes["old"]).chat(question).choices != plain_answer
+
+
 def long_stream(client):
     sampling = SamplingParams(
         n=2,
