@@ -31,6 +31,7 @@ def open_weights(
     # The tower has a flag of its own, because its embeddings serve decode pods of either kind.
     flag = "--encoder-quantization" if for_tower else "--quantization"
     int8 = (settings.encoder_quantization if for_tower else settings.quantization) == "int8"
+    int8_tower = int8 and for_tower
     if int8 and backend.is_asynchronous:
         raise StartupError(f"{flag} int8 is for CPUs: use --device cpu, or a quantized checkpoint")
     tensors: Mapping[str, Tensor]
@@ -45,9 +46,9 @@ def open_weights(
         config_digest=model.checkpoint.config_digest(),
         weights_digest=weights_digest,
         dtype=str(backend.dtype).removeprefix("torch."),
-        encoder_quantization=settings.encoder_quantization if for_tower else None,
+        encoder_quantization="int8" if int8_tower else "",
     )
-    if int8 and for_tower:
+    if int8_tower:
         logger.info("the vision tower's blocks run in int8 (--encoder-quantization)")
         if lacks_int8_dot_product(settings):
             logger.warning(
