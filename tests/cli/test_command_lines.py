@@ -11,6 +11,7 @@ from tectum.cli.main import build_parser, parse_arguments
 from tectum.runtime.errors import StartupError
 from tectum.runtime.flag_types import AUTO_LENGTH
 from tectum.runtime.settings import Role, Settings
+from tectum.runtime.speculative_flag import speculative_notices
 
 PARSER = build_parser()
 CONFIG = """\
@@ -164,6 +165,18 @@ def test_serve_passes_auto_on_to_decode():
         ("decode --limit-mm-per-prompt.video 0", "--limit-mm-per-prompt is not supported"),
         ("serve --port.number 1", "--port.number is not supported"),
         ("serve --max-model-len -2", "from 2 to 2147483647, or auto"),
+        ("serve --speculative-config ngram", "--speculative-config is 'ngram': expected a JSON"),
+        ("serve --speculative-config.method off", 'method is "off", but must be ngram or none'),
+        (
+            "serve --speculative-config.num_speculative_tokens 33",
+            "--speculative-config is .*num_speculative_tokens is 33, .* from 1 to 32",
+        ),
+        ("serve --speculative-config.prompt_lookup_max true", "is true, but must be a whole"),
+        (
+            "serve --speculative-config.prompt_lookup_min 3 "
+            "--speculative-config.prompt_lookup_max 2",
+            "prompt_lookup_min is 3, over prompt_lookup_max of 2",
+        ),
         ("serve --root-path http://host/llm", "expected a path such as /llm"),
     ],
 )
@@ -172,16 +185,45 @@ def test_a_bad_command_line_is_refused_with_the_cause(config, line, message):
         settings(line)
 
 
+def test_speculation_is_set_in_each_of_vllms_ways_and_reaches_decode(config):
+    text = '{"method": "ngram", "num_speculative_tokens": 3}'
+    expected = Settings(speculative_config={"method": "ngram", "num_speculative_tokens": 3})
+    config.write_text("speculative_config:\n  method: ngram\n  num_speculative_tokens: 3")
+    for line in (
+        f"serve --speculative-config '{text}'",
+        "serve --speculative-config.method ngram --speculative-config.num_speculative_tokens=3",
+        "serve --config c.yaml",
+        shlex.join(["decode", *command_line(expected, Role.DECODE)]),
+    ):
+        assert settings(line) == expected
+    assert settings("serve", TECTUM_SPECULATIVE_CONFIG=text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "notices"),
+    [
+        ('{"method": "ngram", "prompt_lookup_max": 4}', []),
+        ('{"method": "none", "model": "a/b"}', []),
+        ('{"method": "qwen3_next_mtp"}', ["the method qwen3_next_mtp is not supported, so ngram"]),
+        ('{"model": "a/b"}', ["the method draft_model is not", "have no effect: model"]),
+    ],
+)
+def test_what_speculation_leaves_undone_gets_a_notice(text, notices):
+    options = settings(f"serve --speculative-config '{text}'").speculative_config
+    for notice, words in zip(speculative_notices(options), notices, strict=True):
+        assert words in notice
+
+
 def test_every_flag_at_fault_is_named_in_one_message(config):
     config.write_text("hf-overrides: {a: 1}")
     with pytest.raises(StartupError) as refusal:
         settings(
             """serve a/b --enable-sleep-mode --hf-token hush --max-logprobs -1 -O3 --config c.yaml
-            --speculative-config.method ngram --speculative-config.num_speculative_tokens=3
+            --rope-scaling.rope_type yarn --rope-scaling.factor=3
             --kv-cache-dtype fp8_e5m2 -pp 2 --quantization gguf --tool-call-parser mistral"""
         )
     assert [line.split()[0] for line in str(refusal.value).splitlines()] == [
-        *("--enable-sleep-mode", "--hf-token", "--max-logprobs", "-O3", "--speculative-config"),
+        *("--enable-sleep-mode", "--hf-token", "--max-logprobs", "-O3", "--rope-scaling"),
         *("--hf-overrides", "--pipeline-parallel-size"),
         *("--tool-call-parser", "--quantization", "--kv-cache-dtype"),
     ]

@@ -225,8 +225,8 @@ def test_llms_processes_end_when_the_program_is_killed(tiny_llama):
 
 
 def test_llm_says_why_it_could_not_start(tiny_llama):
-    with pytest.raises(tectum.StartupError, match="--speculative-config is not supported"):
-        LLM(tiny_llama, speculative_config={"method": "ngram"})
+    with pytest.raises(tectum.StartupError, match="num_speculative_tokens is 0, but must be"):
+        LLM(tiny_llama, speculative_config={"method": "ngram", "num_speculative_tokens": 0})
 
 
 class Verdict(pydantic.BaseModel):

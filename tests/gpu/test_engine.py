@@ -15,6 +15,7 @@ from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.sampling import Sampling
 from tectum_kernels.reference import ReferenceBackend
 from tests.support import fine_tunes, quantized, tiny_families
+from tests.support.drafts import EAGER_TO_DRAFT, draft_from, were_accepted_and_rejected
 from tests.support.offline import TINY_UNITS, Forced, Job, Offline
 
 FAMILIES = tiny_families.FAMILIES | {"smolvlm": tiny_families.smolvlm}
@@ -170,6 +171,25 @@ def test_preempted_and_forked_requests_match(backend, checkpoint, swap_blocks, n
     small = Offline(model, backend).start(blocks=16, swap_blocks=swap_blocks, states=2)
     assert small.run(jobs) == exact
     assert small.engine.scheduler.preemptions["swap" if swap_blocks else "recompute"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("mllama", "qwen3_5", "gemma3"))],
+)
+def test_right_and_wrong_drafts_leave_the_answer_as_it_is(backend, checkpoint, monkeypatch, name):
+    model, _ = checkpoint(name)
+    max_tokens = 40 if backend.device.type == "cuda" else 7
+    sampling = Sampling(max_tokens, temperature=0, top_logprobs=0, frequency_penalty=1)
+    jobs = [Job(sampling, 13, [TINY_UNITS[name]] if name == "mllama" else [])]
+    exact = Offline(model, ReferenceBackend(torch.float32)).start().run(jobs)
+    draft_from(monkeypatch, jobs, wrong_every=5)
+    offline = Offline(model, backend).start(speculative=EAGER_TO_DRAFT)
+    ours = offline.run(jobs)
+    assert [*map(token_ids, ours)] == [*map(token_ids, exact)]
+    torch.testing.assert_close(logprobs(ours), logprobs(exact), rtol=0, atol=1e-3)
+    assert were_accepted_and_rejected(offline.engine)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32])

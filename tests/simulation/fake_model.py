@@ -7,6 +7,8 @@ If the limits give it one, it also has a recurrent layer, whose state is a hash 
 Tokens depend on that too, so a state that is stale, torn or advanced twice shows in the same way.
 Or it has sliding layers, whose slots are hashes of the window before them, and it may attend both
 ways: a row of a unit then depends on all of that unit's rows that are in the same chunk.
+
+At temperature 0 it mostly goes round a few tokens, so that drafts are often right and often wrong.
 """
 
 from dataclasses import replace
@@ -45,7 +47,10 @@ class FakeMatcher:
         self.accepted = list(accepted)
 
     def allowed_tokens(self):
-        return np.arange(VOCABULARY) % 3 != hash(tuple(self.accepted)) % 3
+        number = hash(tuple(self.accepted))
+        if len(self.accepted) % 5 > 2:  # It forces a token.
+            return np.arange(VOCABULARY) == number % VOCABULARY
+        return np.arange(VOCABULARY) % 3 != number % 3
 
     def accept(self, token_id):
         self.accepted.append(token_id)
@@ -63,6 +68,8 @@ def draw(hidden, state, choice):
     if state.grammar_mask is not None:
         allowed = np.flatnonzero(state.grammar_mask).tolist()
     number = hash((hidden, state.sampling.seed, choice, state.position, state.output_token_ids))
+    if state.sampling.temperature == 0 and number // VOCABULARY % 6:
+        number = 1 + state.position % 3
     token = token_after(hidden, allowed[number % len(allowed)])
     # A logprob shows a wrong slot far more surely than an id does, and a bare id takes the engine's
     # short cut. So both are drawn.
@@ -140,6 +147,10 @@ class FakeRunner:
         count = len(continuations.places)
         inputs = [*(self._continued(continuations, index) for index in range(count)), *inputs]
         self._last_step = []
+        accepted = {}
+        for index, draft in continuations.drafts.items():
+            assert len(inputs) == count, "a draft beside an input"
+            inputs[index], accepted[index] = self._verify(inputs[index], draft)
         outputs = self._run(inputs)
         self._last_step = list(zip(inputs, outputs, strict=True))
         token_ids = [output.tokens[0].id if output.tokens else 0 for output in outputs[:count]]
@@ -148,7 +159,41 @@ class FakeRunner:
             for index, output in enumerate(outputs[:count])
             if output.error or output.tokens[0] != Token(token_ids[index])
         }
-        return StepOutput(outputs[count:], token_ids, details)
+        return StepOutput(outputs[count:], token_ids, details, accepted)
+
+    def _verify(self, row, draft):
+        """The input with the draft's right tokens, and those. Wrong ones stay in their slots."""
+        blocks = {r // self.block_size: block for r, block in enumerate(draft.blocks, row.end)}
+        block_table = tuple((dict(enumerate(row.block_table)) | blocks).values())
+
+        def with_first(count):
+            state, token_ids = row.sample, draft.token_ids[:count]
+            so_far = (*state.output_token_ids, *token_ids) * state.sampling.has_penalties
+            masks = (state.grammar_mask, *(draft.grammar_masks or [None] * count))
+            return replace(
+                row,
+                token_ids=row.token_ids + token_ids,
+                positions=tuple(
+                    tuple(range(first, first + count + 1)) for (first,) in row.positions
+                ),
+                block_table=block_table,
+                sample=replace(
+                    state,
+                    position=state.position + count,
+                    output_token_ids=so_far,
+                    grammar_mask=masks[count],
+                ),
+            )
+
+        self._forward(with_first(len(draft.token_ids)))
+        accepted = ()
+        for token_id in draft.token_ids:
+            self._forward(so_far := with_first(len(accepted)))
+            (token,) = self._output(so_far).tokens
+            if token.id != token_id:
+                break
+            accepted += (token,)
+        return with_first(len(accepted)), accepted
 
     def _continued(self, continuations, index):
         """The whole input, from nothing but what a real runner has."""

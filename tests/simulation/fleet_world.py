@@ -93,7 +93,8 @@ class FleetWorld:
         self.older_share, self.releases = older_share, random.Random(f"releases {seed}")
         self.rng = rng = random.Random(seed)
         self.seen = Counter()
-        config = workload.engine_config(rng)
+        drafts = random.Random(f"drafts {seed}")
+        config = workload.with_speculation(drafts, workload.engine_config(rng))
         limits = replace(config.limits, window_bytes=UNIT_BYTES * rng.choice([1, 2, 10]))
         queued = rng.choice([0, 0, 2, 30])
         self.config = replace(

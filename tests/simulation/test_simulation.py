@@ -1,10 +1,11 @@
 """A short run of the simulator, and proof that it notices when the real code is broken."""
 
+from array import array
 from collections import Counter
 
 import pytest
 
-from tectum.decode.engine import block_pool, request, step_inputs
+from tectum.decode.engine import block_pool, ngrams, request, step_inputs
 from tectum.decode.engine.block_pool import BlockPool
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
@@ -30,6 +31,9 @@ def test_every_request_finishes_with_its_own_tokens_and_everything_comes_back():
     exercised += ["outlasted --max-wait", "snapshot hit", "swap with state", "recompute with state"]
     exercised += ["swap with a window", "recompute with a window", "hit past a window"]
     exercised += ["hit to a unit's end", "overrun"]
+    kinds = ["with state", "with a window", "with cross keys", "with a grammar", "with choices"]
+    for kind in [*kinds, "across blocks"]:
+        exercised += [f"draft accepted {kind}", f"draft rejected {kind}"]
     assert [what for what in exercised if seen[what] < 20] == []
 
 
@@ -155,6 +159,19 @@ MUTATIONS = {
         "_end_of_chunk",
         wait_for_room_for_the_span,
         "first waits",
+    ),
+    "a wrong draft that keeps its blocks": (KvCacheManager, "truncate", lambda *_: None, "held"),
+    "a wrong draft that keeps its window": (
+        SlidingWindowGroup,
+        "truncate",
+        lambda *_: None,
+        "is held",
+    ),
+    "a draft of placeholders": (
+        ngrams,
+        "_text_of",
+        lambda plan: array("i", plan.token_ids.tolist()),
+        "a placeholder was drafted",
     ),
     "no second Need": (EmbeddingWindow, "ask_again", lambda _: None, "stalled"),
     "forks that share a grammar": (FakeMatcher, "copy", lambda self: self, "wrong tokens"),

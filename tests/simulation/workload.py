@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tectum.decode.engine.config import EngineConfig
+from tectum.decode.engine.config import EngineConfig, SpeculativeConfig
 from tectum.encoder.cache import CacheConfig
 from tectum.protocol.limits import DecodeLimits, blocks_for_states
 from tectum.protocol.place import Place
@@ -84,6 +84,19 @@ def with_other_attention(rng, config):
     return replace(config, limits=replace(limits, num_blocks=blocks))
 
 
+def with_speculation(rng, config):
+    if rng.random() < 0.3:
+        return config
+    shortest = rng.choice([1, 1, 2])
+    speculative = SpeculativeConfig(
+        num_speculative_tokens=rng.choice([1, 3, 9]),
+        prompt_lookup_min=shortest,
+        prompt_lookup_max=shortest + rng.choice([0, 2]),
+        max_step_rows=rng.choice([4, 100, 100]),
+    )
+    return replace(config, speculative=speculative)
+
+
 def cache_config(rng):
     return CacheConfig(
         capacity=LARGEST_UNIT_BYTES + rng.choice([0, 3, 15, 200]),
@@ -119,6 +132,7 @@ def jobs(rng, limits):
         sampling = Sampling(
             max_tokens=min(rng.choice([1, 3, 8, 20]), limits.default_max_tokens(plan, n)),
             n=n,
+            temperature=len(made) % 2,
             seed=rng.randrange(3),
             stop_token_ids=frozenset(rng.choice([[], [0]])),
             use_beam_search=(beams := rng.random() < 0.15),

@@ -23,6 +23,7 @@ from tectum.protocol.plan import Unit
 from tectum.runtime.errors import InvalidRequest, Overloaded, RequestError, Unavailable
 from tests.simulation import workload
 from tests.simulation.fake_model import (
+    MEDIA_TOKEN,
     FakeMatcher,
     FakeRunner,
     answer_alone,
@@ -63,7 +64,8 @@ class World:
         self.rng = rng = random.Random(seed)
         self.now = 0.0
         self.seen = Counter()  # What happened, so that a test can show that runs are not idle.
-        self.config = workload.with_other_attention(rng, workload.engine_config(rng))
+        config = workload.with_other_attention(rng, workload.engine_config(rng))
+        self.config = workload.with_speculation(random.Random(f"drafts {seed}"), config)
         self.cache_config = workload.cache_config(rng)
         self.clients = [SimulatedClient(job) for job in workload.jobs(rng, self.config.limits)]
         self.fault_rate = rng.choice([0, 0.05, 0.2])
@@ -140,8 +142,10 @@ class World:
 
     def step(self):
         before = {request: request.status for request in self.engine.requests}
+        lengths = {s: s.length for request in before for s in request.sequences}
         step = self.engine.step()
         self.check_step(step, before)
+        self.check_drafts(step, lengths)
         self.route_events()
         if len(step.work) > len(step.failures):
             self.worked_at = self.now
@@ -307,6 +311,7 @@ class World:
         chunks = [chunk for chunks in step.work.values() for chunk in chunks]
         rows = sum(chunk.num_tokens for chunk in chunks)
         assert all(chunk.num_tokens > 0 for chunk in chunks if isinstance(chunk, Chunk))
+        rows += sum(len(draft.token_ids) for draft in step.drafts.values())
         assert rows == step.tokens
         if rows > limits.max_num_batched_tokens:
             self.seen["overrun"] += 1
@@ -355,6 +360,32 @@ class World:
         for request, reason in reasons.items():
             if reason is WaitReason.KV_BLOCKS and before[request] is not RequestStatus.NEW:
                 assert all(order < request.order for order in started), "a later one started"
+
+    def check_drafts(self, step, lengths):
+        if not step.drafts:
+            return
+        limits = self.config.limits
+        assert step.tokens <= self.config.speculative.max_step_rows
+        assert WaitReason.TOKEN_BUDGET not in step.waits, "a draft took what another lacked"
+        for request, chunks in step.work.items():
+            for chunk in (chunk for chunk in chunks if chunk.sequence in step.drafts):
+                held = len(chunk.sequence.block_table)
+                assert held <= limits.blocks_for(chunk.end), "a wrong draft's blocks are held"
+                accepted = chunk.end - lengths[chunk.sequence]
+                draft = step.drafts[chunk.sequence]
+                assert MEDIA_TOKEN not in draft.token_ids, "a placeholder was drafted"
+                outcomes = ["accepted"] * (accepted > 0)
+                outcomes += ["rejected"] * (accepted < len(draft.token_ids))
+                kinds = {
+                    "": True,
+                    " with state": limits.state_blocks,
+                    " with a window": limits.sliding_window,
+                    " with cross keys": request.cross_tables,
+                    " with a grammar": request.sampling.grammar,
+                    " with choices": len(chunks) > 1,
+                    " across blocks": len(set(draft.blocks)) > 1,
+                }
+                self.seen.update(f"draft {o}{k}" for o in outcomes for k in kinds if kinds[k])
 
     def check_timeout(self, message):
         """A request may end by --max-wait only while what it waits for makes no progress."""

@@ -93,13 +93,14 @@ class Offline:
         eager=False,
         states=16,
         fp8=False,
+        speculative=None,
     ):
         """A new engine, with an empty cache. It has `blocks` for every layer, and `states` too."""
         layout = KvLayout(self.spec.decoder, self.backend, block_size, fp8=fp8)
         blocks += blocks * layout.sliding_blocks + blocks_for_states(layout.state_blocks, states)
         limits = DecodeLimits(context, sequences, tokens, block_size, blocks, 2**28)
         limits = layout.with_groups(limits)
-        config = EngineConfig(limits, swap_blocks, 64, 2**30, 600, 2, max_unread_tokens=2**20)
+        config = EngineConfig(limits, swap_blocks, 64, 2**30, 600, 2, 2**20, speculative)
         self.executor = build_executor(self.decoder, layout, limits, swap_blocks, eager=eager)
         self.engine = Engine(
             config, ModelRunner(self.executor), time.monotonic, self._events.append

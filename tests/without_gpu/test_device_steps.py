@@ -1,10 +1,12 @@
 """Sampling on the device, running ahead and graphs, on C++ kernels whose bits are fixed."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
 import torch
 
+from tectum.decode.engine.speculator import Speculator
 from tectum.decode.runner.graphs import PAD_SLOT_ID
 from tectum.decode.runner.run_ahead import RunAhead
 from tectum.models.loading import gpu_memory
@@ -14,6 +16,7 @@ from tectum.protocol.sampling import Sampling
 from tectum.runtime.errors import RequestError, StartupError
 from tectum_kernels.cpu import CpuBackend
 from tectum_kernels.gpu import GpuBackend
+from tests.support.drafts import EAGER_TO_DRAFT, draft_from, were_accepted_and_rejected
 from tests.support.offline import TINY_UNITS, Forced, Job, Offline
 from tests.support.tiny_families import opt
 
@@ -103,6 +106,30 @@ def test_the_device_draws_the_hosts_tokens_while_it_runs_ahead(
     assert bool(sum(ours.engine.scheduler.preemptions.values())) == bool(pool)
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "mllama", "qwen3_5_moe", "gemma4"])
+def test_drafts_between_steps_that_run_ahead_change_nothing(tiny, monkeypatch, caplog, name):
+    model, taken, take = RegisteredModel(Checkpoint(tiny(name))), [], RunAhead.take
+    offline, jobs = Offline(model, AsIfOnDevice(torch.float32)), jobs_for(name, model)
+    expected = numbers(offline.start().run(jobs))
+
+    def counting(self, seats, continuations):
+        taken.append(take(self, seats, continuations))
+        return taken[-1]
+
+    def add_drafts(self, step, add_drafts=Speculator.add_drafts):
+        if next(steps) % 4 == 0:
+            add_drafts(self, step)
+
+    steps = itertools.count()
+    draft_from(monkeypatch, jobs)
+    monkeypatch.setattr(RunAhead, "take", counting)
+    monkeypatch.setattr(Speculator, "add_drafts", add_drafts)
+    assert numbers(offline.start(speculative=EAGER_TO_DRAFT).run(jobs)) == expected
+    assert were_accepted_and_rejected(offline.engine)
+    assert any(logits is not None for logits in taken)
+    assert "could not be run ahead" not in caplog.text
+
+
 def test_the_pages_that_attention_may_read_hold_nothing_of_an_old_state(tiny, monkeypatch):
     """flash-attn reads past a sequence's end, where a state's halves could be NaN in 16 bits."""
     model, backend = RegisteredModel(Checkpoint(tiny("qwen3_5"))), AsIfOnDevice(torch.bfloat16)
@@ -142,7 +169,7 @@ def test_a_replayed_step_gives_the_bits_of_a_plain_one(tiny, tmp_path, name, is_
     recorded = offline.executor.graphs._graphs
     # torch's own work cannot be recorded, so such a model keeps its Python.
     assert {
-        size: step.__name__ == "replay" for (size, _), step in recorded.items()
+        size: step.__name__ == "replay" for (size, _, _), step in recorded.items()
     } == dict.fromkeys([1, 2, 3], is_native)
 
 

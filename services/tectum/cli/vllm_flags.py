@@ -69,7 +69,6 @@ _REMEDIES = {
     "--no-enable-chunked-prefill": "leave it out; chunking never changes an answer",
     "--no-enable-prefix-caching": "leave it out, and give each request its own cache_salt",
     "--rope-scaling": "edit config.json in a copy of the model's folder",
-    "--speculative-config": "leave it out; it changes only the speed",
     "--tokenizer": "put the tokenizer's files in the model's folder",
 }
 _VARIABLES = {

@@ -16,6 +16,7 @@ from tectum.models.loading.variants import variant_digests
 from tectum.models.registry import RegisteredModel
 from tectum.protocol.grammar import DECODE_STACK_BYTES
 from tectum.runtime.service import Service
+from tectum.runtime.speculative_flag import speculative_notices
 from tectum.runtime.threads import in_daemon_thread
 from tectum.v1 import decode_pb2_grpc
 from tectum.v1.common_pb2 import ModelIdentity
@@ -65,6 +66,9 @@ async def serve(service: Service) -> None:
         longest = limits.max_model_len
         held = limits.blocks_for_windows(longest, longest, n=1, chunk=1) * limits.block_size
         logger.info("a sequence's sliding windows take the room of up to %d more tokens", held)
+    if config.speculative:
+        drafted = config.speculative.num_speculative_tokens
+        logger.info("speculative decoding drafts up to %d tokens a step", drafted)
 
     event_loop = asyncio.get_running_loop()
 
@@ -79,6 +83,8 @@ async def serve(service: Service) -> None:
 def _load(service: Service) -> tuple[RegisteredModel, ModelIdentity, EngineConfig, "ModelRunner"]:
     logger.info("loading the language model")
     settings = service.settings
+    for notice in speculative_notices(settings.speculative_config):
+        logger.warning("%s", notice)
     model = RegisteredModel(Checkpoint.of(settings, with_weights=True))
     # torch comes in only now. Importing it is slow, so the ports are opened first, and
     # transformers, which has just read the config, must not see it.

@@ -35,6 +35,7 @@ from tectum.runtime.flag_types import (
     metavar_of,
 )
 from tectum.runtime.sizes import format_bytes
+from tectum.runtime.speculative_flag import SpeculativeOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
@@ -391,6 +392,12 @@ class Settings:
         None, _DECODE, "tokens in one step (default: 512, or 8192 on a GPU)"
     )
     max_num_seqs: PositiveCount = _flag(256, _DECODE, "sequences in one step")
+    speculative_config: SpeculativeOptions | None = _flag(
+        None,
+        _DECODE,
+        'speculative decoding, such as `{"method": "ngram", "num_speculative_tokens": 5}`; the '
+        "method `none` turns it off (default: that on a CPU, and none on a GPU)",
+    )
     stream_delay: Annotated[float, Interval(ge=0, le=10), "SECONDS"] = _flag(
         0.04, _DECODE, "the longest that a token, but not the first or last, waits for the next"
     )

@@ -94,6 +94,9 @@ class Harness:
         (ended,) = self.of(Ended, request_id)
         return ended.error
 
+    def tokens(self, request_id):
+        return [token for event in self.of(Tokens, request_id) for token in event.tokens]
+
     def cached_tokens(self, request_id):
         return self.of(Tokens, request_id)[-1].cached_tokens
 
@@ -108,5 +111,5 @@ class Harness:
         assert (self.pool.in_use, self.engine.kv.swap.in_use, self.engine.window.used) == (0, 0, 0)
         for request_id in self.jobs.keys() - set(besides):
             assert self.error(request_id) is None
-            tokens = [token for event in self.of(Tokens, request_id) for token in event.tokens]
-            assert by_choice(tokens) == answer_alone(*self.jobs[request_id], self.runner.limits)
+            expected = answer_alone(*self.jobs[request_id], self.runner.limits)
+            assert by_choice(self.tokens(request_id)) == expected

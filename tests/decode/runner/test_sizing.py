@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 
+from tectum.decode.engine.config import SpeculativeConfig
 from tectum.decode.runner.sizing import engine_config
 from tectum.runtime.errors import StartupError
 from tectum.runtime.flag_types import AUTO_LENGTH
@@ -26,6 +27,25 @@ def test_the_default_cache_holds_sixteen_contexts_or_a_quarter_of_memory():
     assert config().limits.num_blocks == 16 * 100
     assert config(memory=1000 * MIB).limits.num_blocks == 250
     assert config(swap_space=0.5).num_swap_blocks == 512
+
+
+def test_speculation_is_on_by_default_only_on_a_cpu():
+    assert config().speculative == SpeculativeConfig(5, 2, 4, max_step_rows=16)
+    assert config(speculative_config={"method": "none"}).speculative is None
+    assert config(on_gpu=True).speculative is None
+    assert config(on_gpu=True, speculative_config={"method": "ngram"}).speculative
+
+
+@pytest.mark.parametrize(
+    ("options", "numbers"),
+    [
+        ({"method": "eagle", "num_speculative_tokens": 30}, (30, 2, 4, 31)),
+        ({"prompt_lookup_max": 1}, (5, 1, 1, 16)),
+        ({"prompt_lookup_min": 6, "prompt_lookup_max": None}, (5, 6, 6, 16)),
+    ],
+)
+def test_the_defaults_of_speculation_give_way_to_what_is_asked(options, numbers):
+    assert config(speculative_config=options).speculative == SpeculativeConfig(*numbers)
 
 
 def test_a_context_that_cannot_fit_fails_at_start_up_saying_what_would():

@@ -53,6 +53,11 @@ class KvCacheManager:
             if copy := group.prepare_write(sequence, end):
                 self.pending_copies.append((request, copy))
 
+    def truncate(self, sequence: Sequence, end: int) -> None:
+        """Free the blocks that `prepare_write` took only for rows from `end` on."""
+        for group in self._groups:
+            group.truncate(sequence, end)
+
     def commit(self, request: Request, sequence: Sequence, end: int) -> None:
         """Record that the rows before `end` are written, and offer them to later prompts."""
         sequence.num_computed_tokens = end

@@ -4,18 +4,20 @@ This is vLLM's EngineCore. The model runner, the clock and the receiver of event
 a simulator can drive all of it.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.config import EngineConfig
 from tectum.decode.engine.embedding_window import EmbeddingWindow
 from tectum.decode.engine.events import Ended, Event, Pooled, PromptLogprobs, Tokens
-from tectum.decode.engine.execution import Failures, StepExecution
+from tectum.decode.engine.execution import Failures, Results, StepExecution
 from tectum.decode.engine.output_processor import OutputProcessor
 from tectum.decode.engine.progress import ProgressTracker
 from tectum.decode.engine.request import GrammarMatcher, Request
 from tectum.decode.engine.runner_api import Embedding, Runner, RunnerOutput
 from tectum.decode.engine.scheduler import Scheduler
+from tectum.decode.engine.speculator import Speculator
 from tectum.decode.engine.step import Chunk, Step, Work
 from tectum.decode.engine.wait_reasons import REMEDIES
 from tectum.runtime.errors import (
@@ -44,9 +46,13 @@ class Engine:
         self.running: Mapping[Request, Work] = {}  # The work of the latest step.
         self.admitted = 0
         self.prompt_tokens = {"hit": 0, "miss": 0}
+        self.speculated: Counter[str] = Counter()  # Drafts, their tokens, and the accepted ones.
         self._output_processor = OutputProcessor(self.scheduler, self.kv)
         self._runner = runner
         self._execution = StepExecution(runner, limits)
+        self._speculator = config.speculative and Speculator(
+            config.speculative, limits, self.kv, self._execution, self.speculated
+        )
         self._clock = clock
         self._emit = emit
         self._live: dict[int, Request] = {}
@@ -167,13 +173,17 @@ class Engine:
         self._progress.note_schedule(step)
         before_running(step)
         # Whatever goes wrong from here on ends only the request that it went wrong for.
+        if self._speculator:
+            self._speculator.add_drafts(step)
         for request, copy in step.copies:
             try:
                 self._runner.copy_blocks(copy)
             except Exception as error:
                 step.failures.append((request, error))
                 step.work.pop(request, None)
-        results = self._execution.run(step.work, step.failures)
+        results = self._execution.run(step.work, step.drafts, step.failures)
+        if step.drafts:
+            self._update_from_drafts(step, results)
         self._update_from_token_ids(results.token_ids, step.failures)
         for request, outputs in results.outputs.items():
             try:
@@ -195,6 +205,20 @@ class Engine:
         if now >= self._ask_again_at:
             self.window.ask_again()
             self._ask_again_at = now + ASK_AGAIN_SECONDS
+
+    def _update_from_drafts(self, step: Step, results: Results) -> None:
+        assert self._speculator
+        for request in step.work:
+            try:
+                tokens = self._speculator.keep_accepted(request, step, results)
+            except Exception as error:
+                step.failures.append((request, error))
+                results.token_ids.pop(request, None)
+                results.outputs.pop(request, None)
+                continue
+            if tokens:
+                self._emit(Tokens(request.id, tokens, request.cached_tokens))
+                self._count_unread(request, len(tokens))
 
     def _update_from_token_ids(self, token_ids: dict[Request, int], failures: Failures) -> None:
         self._progress.note_decodes(token_ids, self._clock())

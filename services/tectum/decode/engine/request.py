@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tectum.decode.engine.beam_search import BeamSearch
 from tectum.decode.engine.block_pool import block_hash, cross_hash, root_hash
+from tectum.decode.engine.ngrams import NgramProposer
 from tectum.decode.engine.pooler import Pooler
+from tectum.decode.engine.runner_api import GrammarMask
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.limits import DecodeLimits
 from tectum.protocol.place import Place
@@ -34,7 +33,7 @@ class RequestStatus(enum.Enum):
 class GrammarMatcher(Protocol):
     """A sequence's place in the grammar of its structured output."""
 
-    def allowed_tokens(self) -> NDArray[np.bool_]: ...
+    def allowed_tokens(self) -> GrammarMask: ...
 
     def accept(self, token_id: int) -> None: ...
 
@@ -63,10 +62,20 @@ class Sequence:
     num_cached_blocks: int = 0  # Those that it has offered to the prefix cache.
     # A beam's candidates for its next token, kept until the other beams have theirs too.
     candidates: tuple[Token, ...] = ()
+    proposer: NgramProposer | None = None  # Made when a step first has room for its draft.
+    _last_mask: tuple[int, GrammarMask] | None = None  # With the length at which it held.
 
     @property
     def tables(self) -> list[list[int]]:
         return [self.block_table, self.state, self.next_state, self.window_table]
+
+    def allowed_tokens(self) -> GrammarMask | None:
+        """Its grammar's mask. That can be slow to compute, and a draft and a step both read it."""
+        if self.matcher is None:
+            return None
+        if self._last_mask is None or self._last_mask[0] != self.length:
+            self._last_mask = self.length, self.matcher.allowed_tokens()
+        return self._last_mask[1]
 
     def copy(self, choice: int) -> "Sequence":
         """The same tokens, with no blocks yet."""

@@ -19,6 +19,7 @@ from tectum.protocol.sampling import Sampling, Token
 
 Embedding = bytes | bytearray  # A unit's rows, in the model's dtype.
 BlockTable = tuple[int, ...]
+GrammarMask = NDArray[np.bool_]  # True for each token that the grammar allows.
 
 
 class CopyKind(enum.Enum):
@@ -46,7 +47,7 @@ class SamplingState:
     prompt_token_ids: NDArray[np.int32]
     # Only penalties read the answer so far, so it is left empty for a request that has none.
     output_token_ids: tuple[int, ...] = ()
-    grammar_mask: NDArray[np.bool_] | None = None  # True for each token that the grammar allows.
+    grammar_mask: GrammarMask | None = None
     # If set, the sequence branches here. The runner then returns the candidates for this many beams
     # (see `BeamSearch.advance`), or else one draw for each of this many choices.
     num_branches: int = 0
@@ -143,6 +144,19 @@ RunnerInput = SequenceInput | CrossKeysInput
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class DraftRows:
+    """Tokens that may come after a continuation's row. Each is run as one more row.
+
+    None of them would end the sequence. The runner accepts them for as long as it draws the same,
+    and leaves a recurrent state as it is after the last row that it accepted.
+    """
+
+    token_ids: tuple[int, ...]
+    blocks: tuple[int, ...]  # The block of each one's row.
+    grammar_masks: tuple[GrammarMask, ...] = ()  # For the token after each, if there is a grammar.
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Continuations:
     """Sequences of the runner's last step that go on by one row: vLLM's CachedRequestData.
 
@@ -153,9 +167,10 @@ class Continuations:
     # Where each was in the last step, counting that step's continuations and then its inputs.
     places: tuple[int, ...] = ()
     blocks: tuple[int, ...] = ()  # The block of each one's row.
-    # The next two are by index. A window is given only with a row that begins a block.
+    # The rest are by index. A window is given only with a draft, or a row that begins a block.
     windows: Mapping[int, WindowTable] = field(default_factory=dict)
-    grammar_masks: Mapping[int, NDArray[np.bool_]] = field(default_factory=dict)
+    grammar_masks: Mapping[int, GrammarMask] = field(default_factory=dict)
+    drafts: Mapping[int, DraftRows] = field(default_factory=dict)  # Only in a step with no inputs.
 
 
 NO_CONTINUATIONS = Continuations()
@@ -178,6 +193,8 @@ class StepOutput:
     token_ids: list[int] = field(default_factory=list)  # One for each continuation.
     # By index, the whole output of each continuation that has logprobs or an error.
     details: Mapping[int, RunnerOutput] = field(default_factory=dict)
+    # By index, the part of a draft that was accepted. The continuation's own token comes after it.
+    accepted: Mapping[int, tuple[Token, ...]] = field(default_factory=dict)
 
     def of_continuation(self, index: int) -> RunnerOutput:
         return self.details.get(index) or RunnerOutput((Token(self.token_ids[index]),))

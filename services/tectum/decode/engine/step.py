@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from tectum.decode.engine.request import CrossTable, Request, Sequence
-from tectum.decode.engine.runner_api import BlockCopy, Embedding
+from tectum.decode.engine.runner_api import BlockCopy, DraftRows, Embedding
 from tectum.decode.engine.wait_reasons import WaitReason
 from tectum.protocol.plan import Span, Unit
 
@@ -53,7 +53,8 @@ class Step:
     work: dict[Request, Work] = field(default_factory=dict)
     # To be made in order before the forward pass. One that fails ends the request beside it.
     copies: list[tuple[Request, BlockCopy]] = field(default_factory=list)
-    tokens: int = 0
+    drafts: dict[Sequence, DraftRows] = field(default_factory=dict)
+    tokens: int = 0  # Those of the drafts too.
     # Every live request that has no work is counted here, under its one reason.
     waits: Counter[WaitReason] = field(default_factory=Counter)
     passed_over: list[Request] = field(default_factory=list)  # Those that were given it just now.

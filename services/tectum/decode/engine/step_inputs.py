@@ -7,6 +7,7 @@ from tectum.decode.engine.runner_api import (
     Continuations,
     CrossKeys,
     CrossKeysInput,
+    DraftRows,
     PoolingInput,
     PromptLogprobsInput,
     RunnerInput,
@@ -45,20 +46,33 @@ def runner_input(request: Request, chunk: Chunk | CrossChunk) -> RunnerInput:
 
 
 def continuations_of(
-    sequences: list[Sequence], places: Mapping[Sequence | None, int], limits: DecodeLimits
+    sequences: list[Sequence],
+    places: Mapping[Sequence | None, int],
+    drafts: Mapping[Sequence, DraftRows],
+    limits: DecodeLimits,
 ) -> Continuations:
+    blocks = [sequence.block_table[-1] for sequence in sequences]
+    by_index = {i: drafts[s] for i, s in enumerate(sequences) if s in drafts} if drafts else {}
+    for index in by_index:  # The table's last block may be one that only the draft reaches.
+        sequence = sequences[index]
+        blocks[index] = sequence.block_table[sequence.num_computed_tokens // limits.block_size]
     windows = {}
     if limits.sliding_window:
         windows = {
             index: _window_table(sequence)
             for index, sequence in enumerate(sequences)
-            if sequence.num_computed_tokens % limits.block_size == 0
+            if sequence.num_computed_tokens % limits.block_size == 0 or index in by_index
         }
     return Continuations(
         places=tuple(map(places.__getitem__, sequences)),
-        blocks=tuple([sequence.block_table[-1] for sequence in sequences]),
+        blocks=tuple(blocks),
         windows=windows,
-        grammar_masks={i: s.matcher.allowed_tokens() for i, s in enumerate(sequences) if s.matcher},
+        grammar_masks={
+            index: mask
+            for index, sequence in enumerate(sequences)
+            if sequence.matcher and (mask := sequence.allowed_tokens()) is not None
+        },
+        drafts=by_index,
     )
 
 
@@ -80,7 +94,7 @@ def _sampling_state(request: Request, sequence: Sequence) -> SamplingState:
         position=sequence.length,
         prompt_token_ids=request.plan.token_ids,
         output_token_ids=tuple(sequence.output_token_ids) if sampling.has_penalties else (),
-        grammar_mask=sequence.matcher.allowed_tokens() if sequence.matcher else None,
+        grammar_mask=sequence.allowed_tokens(),
         num_branches=sampling.n if forks or request.beam_search else 0,
     )
 

@@ -57,6 +57,10 @@ class Executor:
     def forward(self, batch: DecoderBatch, tables: TableUpdate) -> None:
         self._forward(batch, tables, None)
 
+    def forward_drafts(self, batch: DecoderBatch, tables: TableUpdate) -> None:
+        """The same for decodes that have drafts, whose few shapes are worth capturing."""
+        self._forward(batch, tables, None, has_drafts=True)
+
     def forward_sampled(self, batch: DecoderBatch, tables: TableUpdate) -> None:
         """The same, but for `sampled_token_ids`, which the host has not seen yet."""
         ranks = self.decoder.ranks
@@ -93,12 +97,19 @@ class Executor:
                     graphs.capture(size, has_adapters=True)
                 graphs.capture(size, has_adapters=False)
 
-    def _forward(self, batch: DecoderBatch, tables: TableUpdate, token_ids: Tensor | None) -> None:
+    def _forward(
+        self,
+        batch: DecoderBatch,
+        tables: TableUpdate,
+        token_ids: Tensor | None,
+        *,
+        has_drafts: bool = False,
+    ) -> None:
         self.block_tables.apply(tables)
         # flash-attn reads whole pages, also past a sequence's end.
         if batch.states and self.decoder.backend.is_asynchronous:
             self.kv_cache.zero_new_blocks(batch.slot_mapping)
-        if self.graphs and self.graphs.can_replay(batch):
+        if self.graphs and self.graphs.can_replay(batch, has_drafts=has_drafts):
             self._hidden_states = self.graphs.replay(batch, tables, token_ids)
             return
         batch = replace(

@@ -68,6 +68,13 @@ class InputBatch:
         """By which the next step's continuations will name this step's sequences."""
         self._seat_at_place = seat_at_place
 
+    def move_last_rows(self, seats: Seats, rows: Ints) -> None:
+        """End each one's step so many rows later. It still reads and writes the same states."""
+        self.last_rows[seats] += rows
+        if self.states.size:
+            odd = seats[rows % 2 == 1]
+            self.states[odd] = self.states[odd, ::-1]
+
     def set_blocks(self, seats: Seats, rows: Ints, blocks: Ints) -> None:
         """Each of these rows is in this block."""
         flat = self.page_tables.reshape(-1)

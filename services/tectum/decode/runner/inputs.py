@@ -1,5 +1,8 @@
 """Turns a step's inputs into the tensors that a decoder takes: vLLM's `_prepare_inputs`."""
 
+from collections.abc import Sequence
+from itertools import chain
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,20 +21,28 @@ _NO_PAGE_TABLE = np.zeros((0, 0), np.int32)
 
 
 def prepare_inputs(
-    batch: InputBatch, seats: Seats, last_rows: Ints, sequences: list[SequenceInput]
+    batch: InputBatch,
+    seats: Seats,
+    last_rows: Ints,
+    sequences: list[SequenceInput],
+    with_drafts: Sequence[tuple[int, ...]] = (),
 ) -> DecoderBatch:
     """The rows of all the seats, end to end. The last seats are those of `sequences`, and each of
-    the others has one row, whose token it has just sampled."""
+    the others has one row, whose token it has just sampled, or else its `with_drafts` tokens."""
     kv_cache = batch.kv_cache
     spec, size = kv_cache.layout.spec, kv_cache.block_size
     decodes = len(seats) - len(sequences)
     counts = np.ones(len(seats), np.int32)
     counts[decodes:] = [len(sequence.token_ids) for sequence in sequences]
+    if with_drafts:
+        counts[:decodes] = [*map(len, with_drafts)]
     starts = _query_start_loc(counts)
     seat_of_row = seats.repeat(counts)
     # The number of each row in its own sequence.
     rows = np.arange(starts[-1], dtype=np.int32) + (last_rows + 1 - starts[1:]).repeat(counts)
     token_ids = batch.token_ids[seat_of_row]
+    if with_drafts:
+        token_ids[: starts[decodes]] = [*chain.from_iterable(with_drafts)]
     positions = np.empty((spec.position_axes, len(rows)), np.int32)
     positions[:] = rows + batch.position_deltas[seat_of_row]
     media: _Media = []

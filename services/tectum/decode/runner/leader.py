@@ -111,6 +111,9 @@ class Leader(Executor):
     def forward(self, batch: DecoderBatch, tables: TableUpdate) -> None:
         self._on_all(super().forward, batch, tables)
 
+    def forward_drafts(self, batch: DecoderBatch, tables: TableUpdate) -> None:
+        self._on_all(super().forward_drafts, batch, tables)
+
     def forward_sampled(self, batch: DecoderBatch, tables: TableUpdate) -> None:
         self._on_all(super().forward_sampled, batch, tables)
 

@@ -24,6 +24,7 @@ from tectum.decode.runner.input_batch import InputBatch, Seats
 from tectum.decode.runner.inputs import prepare_cross_keys, prepare_inputs
 from tectum.decode.runner.run_ahead import RunAhead
 from tectum.decode.runner.step_sampler import DeviceStepSampler, HostStepSampler
+from tectum.decode.runner.verifier import DraftVerifier
 from tectum.decode.sampling import host
 from tectum.protocol.sampling import Token
 from tectum_kernels import NO_ADAPTER
@@ -43,6 +44,7 @@ class ModelRunner:
             if executor.decoder.backend.is_asynchronous
             else HostStepSampler(self._batch)
         )
+        self._verifier = DraftVerifier(executor, self._batch, self._sampler)
 
     @torch.inference_mode()
     def copy_blocks(self, copy: BlockCopy) -> None:
@@ -63,6 +65,10 @@ class ModelRunner:
         seats = self._batch.begin_step(continuations, sequences)
         seat_of: dict[RunnerInput, int] = dict(zip(sequences, seats[count:].tolist(), strict=True))
         self._batch.note_places(np.append(seats[:count], _seats(seat_of.get(i, 0) for i in inputs)))
+        if continuations.drafts:
+            assert not inputs
+            self._run_ahead.discard()
+            return self._verifier.run(seats, continuations)
 
         # The continuations may have been computed already, while the engine scheduled this step.
         logits = self._run_ahead.take(seats[:count], continuations)
@@ -79,7 +85,7 @@ class ModelRunner:
             seats = np.append(seats[:count], _seats(seat_of[s] for s in samplers))
             is_whole = len(samplers) == len(inputs)
             sampled = self._sampler.sample(
-                logits, seats, continuations, samplers, is_whole_step=is_whole
+                logits, seats, continuations.grammar_masks, samplers, is_whole_step=is_whole
             )
         outputs = dict.fromkeys(inputs, RunnerOutput())
         outputs.update(zip(samplers, sampled.outputs, strict=True))

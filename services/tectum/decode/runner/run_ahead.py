@@ -84,7 +84,9 @@ class RunAhead:
         lent = {seat: spare[n * each : (n + 1) * each] for n, seat in enumerate(seats.tolist())}
         batch.set_blocks(seats, rows[opens], np.array(spare[: each * len(seats) : each], np.int32))
         if self._sliding_blocks:
-            for seat, blocks in lent.items():
+            for (seat, blocks), row in zip(lent.items(), rows[opens].tolist(), strict=True):
                 table = batch.windows[seat].table
-                batch.set_window(seat, WindowTable(table.start, (*table.blocks, *blocks[1:])))
+                # The table may still end with blocks that were freed with a rejected draft.
+                own = table.blocks[: (row // self._block_size - table.start) * self._sliding_blocks]
+                batch.set_window(seat, WindowTable(table.start, (*own, *blocks[1:])))
         return lent

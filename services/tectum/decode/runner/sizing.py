@@ -4,16 +4,22 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 
-from tectum.decode.engine.config import EngineConfig
+from tectum.decode.engine.config import EngineConfig, SpeculativeConfig
 from tectum.protocol.limits import DecodeLimits
 from tectum.runtime.errors import StartupError
 from tectum.runtime.flag_types import AUTO_LENGTH
 from tectum.runtime.settings import Settings
 from tectum.runtime.sizes import format_bytes
+from tectum.runtime.speculative_flag import speculative_numbers
 
 DEFAULT_WINDOW_BYTES = 64 * 2**20
 _DEFAULT_CONTEXTS = 16
 _SNAPSHOTS_PER_CONTEXT = 3  # After a system prompt, an image and a question.
+# Up to about this many rows, a step takes far less than their number times a step of one.
+_CHEAP_ROWS_ON_A_CPU, _CHEAP_ROWS_ON_A_GPU = 16, 64
+# A wrong guess costs a whole pass on a GPU, whose step that ran ahead is thrown away, and with a
+# recurrent state, which is computed again. There a match must be longer by this many tokens.
+_CAUTION_OF_A_PASS = 4
 
 
 def engine_config(
@@ -83,4 +89,19 @@ def engine_config(
         max_queued_bytes=settings.max_queued_bytes,
         max_wait=settings.max_wait,
         max_loras=settings.max_loras,
+        speculative=_speculative_config(settings, limits, on_gpu=on_gpu),
+    )
+
+
+def _speculative_config(
+    settings: Settings, limits: DecodeLimits, *, on_gpu: bool
+) -> SpeculativeConfig | None:
+    numbers = speculative_numbers(settings.speculative_config, on_gpu=on_gpu)
+    if numbers is None:
+        return None
+    cheap_rows = _CHEAP_ROWS_ON_A_GPU if on_gpu else _CHEAP_ROWS_ON_A_CPU
+    return SpeculativeConfig(
+        **numbers,
+        max_step_rows=max(cheap_rows, 1 + numbers["num_speculative_tokens"]),
+        caution=_CAUTION_OF_A_PASS if on_gpu or limits.state_blocks else 0,
     )

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tectum.decode.engine.runner_api import (
-    Continuations,
+    GrammarMask,
     RunnerOutput,
     SamplingState,
     SequenceInput,
@@ -24,27 +23,28 @@ from tectum.decode.sampling.device import DeviceSampler
 logger = logging.getLogger(__name__)
 
 # In both classes, the logits and the seats are those of the continuations and then of `sequences`,
-# which all sample. The result has an output for each of `sequences`.
+# which all sample. The masks are the continuations'. The result has an output for each of
+# `sequences`.
 
 
 class HostStepSampler:
     def __init__(self, batch: InputBatch) -> None:
         self._batch = batch
-        self._states: dict[int, SamplingState] = {}  # By seat, as they were in the last step.
+        self._states: dict[int, SamplingState] = {}  # By seat, as each was last sampled.
 
     def sample(
         self,
         logits: Tensor,
         seats: Seats,
-        continuations: Continuations,
+        grammar_masks: Mapping[int, GrammarMask],
         sequences: list[SequenceInput],
         *,
         is_whole_step: bool,
     ) -> StepOutput:
-        count, own = len(continuations.places), seats.tolist()
-        states = [self._next_state(own[row], continuations, row) for row in range(count)]
+        count, own = len(seats) - len(sequences), seats.tolist()
+        states = [self._next_state(own[row], grammar_masks.get(row)) for row in range(count)]
         states += [sequence.sample for sequence in sequences if sequence.sample]
-        self._states = dict(zip(own, states, strict=True))
+        self._states.update(zip(own, states, strict=True))
         outputs = [
             host.sample(row, state) for row, state in zip(logits.numpy(), states, strict=True)
         ]
@@ -57,12 +57,11 @@ class HostStepSampler:
         }
         return StepOutput(outputs[count:], token_ids[:count], details)
 
-    def _next_state(self, seat: int, continuations: Continuations, row: int) -> SamplingState:
+    def _next_state(self, seat: int, mask: GrammarMask | None) -> SamplingState:
         state = self._states[seat]
         so_far = state.output_token_ids
         if state.sampling.has_penalties:
             so_far = (*so_far, int(self._batch.token_ids[seat]))
-        mask = continuations.grammar_masks.get(row)
         return replace(
             state, position=state.position + 1, output_token_ids=so_far, grammar_mask=mask
         )
@@ -82,12 +81,12 @@ class DeviceStepSampler:
         self,
         logits: Tensor,
         seats: Seats,
-        continuations: Continuations,
+        grammar_masks: Mapping[int, GrammarMask],
         sequences: list[SequenceInput],
         *,
         is_whole_step: bool,
     ) -> StepOutput:
-        count, masks = len(continuations.places), dict(continuations.grammar_masks)
+        count, masks = len(seats) - len(sequences), dict(grammar_masks)
         on_host: dict[int, RunnerOutput] = {}
         rows = list(range(count))  # Those that are sampled on the device.
         only_decodes = is_whole_step
@@ -120,7 +119,7 @@ class DeviceStepSampler:
         self,
         logits: Tensor,
         seats: Seats,
-        masks: Mapping[int, NDArray[np.bool_]],
+        masks: Mapping[int, GrammarMask],
         *,
         may_run_ahead: bool,
     ) -> StepOutput:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import Counter
+from functools import partial
 
 from tectum.decode.engine.engine import Engine
 from tectum.decode.engine.step import Step
@@ -40,6 +41,13 @@ class DecodeMetrics:
         metrics.counter(
             "tectum_kv_evictions_total", "Cached blocks that were reused.", lambda: pool.evictions
         )
+        for name, help in [
+            ("drafts", "Drafts that speculative decoding has made."),
+            ("draft_tokens", "Tokens in those drafts."),
+            ("accepted_tokens", "Drafted tokens that were accepted."),
+        ]:
+            read = partial(engine.speculated.__getitem__, name)
+            metrics.counter(f"tectum_spec_decode_num_{name}_total", help, read)
         metrics.counters(
             "tectum_prefix_cache_tokens_total",
             "Prompt tokens, by whether they were cached.",

@@ -42,6 +42,9 @@ class CacheGroup(ABC):
     def reuse(self, request: Request, sequence: Sequence, rows: int) -> None:
         """Take from the cache what the sequence needs in order to go on from this row."""
 
+    def truncate(self, sequence: Sequence, end: int) -> None:  # noqa: B027
+        """Before a commit, free the room of the rows from `end` on, which were a wrong draft."""
+
     def drop_scratch(self, sequence: Sequence) -> None:  # noqa: B027
         """Free any room that holds nothing yet, which is not to be swapped or shared."""
 

@@ -45,6 +45,10 @@ class FullAttentionGroup(CacheGroup):
             sequence.block_table.append(self._pool.allocate())
         return copy
 
+    def truncate(self, sequence: Sequence, end: int) -> None:
+        while len(sequence.block_table) > ceil_div(end, self._block_size):
+            self._pool.release(sequence.block_table.pop())
+
     def commit(self, request: Request, sequence: Sequence) -> None:
         size = self._block_size
         for index in self._newly_full(sequence):

@@ -47,6 +47,11 @@ class SlidingWindowGroup(CacheGroup):
         table += [self._pool.allocate() for _ in range(self._blocks_missing(sequence, end))]
         return copy
 
+    def truncate(self, sequence: Sequence, end: int) -> None:
+        kept = self._entry(sequence, ceil_div(end, self._block_size)).start
+        while len(sequence.window_table) > kept:
+            self._pool.release(sequence.window_table.pop())
+
     def commit(self, request: Request, sequence: Sequence) -> None:
         table = sequence.window_table
         for index in self._newly_full(sequence):
