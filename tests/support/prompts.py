@@ -52,9 +52,14 @@ class Prompts:
     def build(self, request, identity, max_model_len=10**5, **limits):
         (rendered,) = self.renderer.render([request], max_model_len)
         context = new_context(self._settings)
-        return asyncio.run(
-            self._builder.build(rendered, identity, context, max_model_len=max_model_len, **limits)
-        )
+
+        async def build():
+            draft = await self._builder.draft(
+                rendered, identity, context, max_model_len=max_model_len, **limits
+            )
+            return await self._builder.finish(draft, context.place)
+
+        return asyncio.run(build())
 
 
 def prompt_for(

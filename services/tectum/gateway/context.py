@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Literal, Protocol
 
@@ -39,6 +39,7 @@ class RequestContext:
         self.account = account
         self.place = Place(self.watched.began, tenant=account.tenant, call=self.id)
         self.metrics = metrics
+        self.on_end = ExitStack()  # What must stop when the call ends, however it does.
         self.opening = asyncio.Semaphore(_STREAMS_OPENING)
         self.num_begun = 0  # Its prompts that have had their first token.
         # Each reason and when the wait began, oldest first. Several prompts can wait at once.

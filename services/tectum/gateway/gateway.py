@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tectum.gateway.context import RequestContext
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import DecodePod
+from tectum.gateway.generation.early_encoding import EarlyEncodings
 from tectum.gateway.generation.generation import Generation, token_bytes_held
 from tectum.gateway.generation.placement import Placement, affinity_key
 from tectum.gateway.generation.pooling import PooledPrompt, pool_all
@@ -24,7 +25,7 @@ from tectum.gateway.output.detokenizer import TokenBytes
 from tectum.gateway.output.pooling import as_embedding
 from tectum.gateway.output.reasoning import ReasoningParser
 from tectum.gateway.output.tools.parser import ToolParser
-from tectum.gateway.prompt.builder import PromptBuilder
+from tectum.gateway.prompt.builder import OnNewUnit, PromptBuilder, PromptDraft
 from tectum.gateway.prompt.pooling import (
     PoolingPrompts,
     RenderedEmbedding,
@@ -60,6 +61,16 @@ class ServedModel:
     parent: str | None = None  # For a LoRA adapter, the name of the base model.
 
 
+@dataclass(frozen=True)
+class _CheckedPrompt:
+    """It fits the pods' limits. Its new videos are not yet decoded."""
+
+    request: RenderedRequest
+    draft: PromptDraft
+    sampling: Sampling
+    decoder: DecodePod  # The pod that it was checked against.
+
+
 class Gateway:
     def __init__(
         self,
@@ -79,6 +90,7 @@ class Gateway:
         self._text = text
         self._prompt_builder = prompt_builder
         self._sampling_defaults = sampling_defaults
+        self._early_encodings = EarlyEncodings(fleet, settings)
 
     @property
     def models(self) -> list[ServedModel]:
@@ -132,15 +144,14 @@ class Gateway:
         generations = []
         certain_bytes = 0
         for request in requests:
-            placement = await self._place(request, adapter, context)
-            sampling = placement.sampling
-            context.account.hold_bytes(
-                _bytes_before_answer(request, placement.prompt.plan, sampling)
-            )
+            checked = await self._check(request, adapter, context)
+            plan, sampling = checked.draft.prompt.plan, checked.sampling
+            context.account.hold_bytes(_bytes_before_answer(request, plan, sampling))
             if not streams or sampling.use_beam_search:
                 tokens = sampling.min_tokens if sampling.stop_token_ids else sampling.max_tokens
                 certain_bytes += sampling.n * tokens * token_bytes_held(sampling.top_logprobs)
                 context.account.check_answer_could_fit(certain_bytes)
+            placement = await self._place(checked, context, is_only_prompt=len(requests) == 1)
             generations.append(self._generation(request, placement, context, streams=streams))
             if len(requests) > 1:
                 await asyncio.sleep(0)
@@ -169,8 +180,10 @@ class Gateway:
         placements = []
         for index, request in enumerate(requests):
             with errors_name_prompt(prompts.field, index, len(requests)):
-                placement = await self._place(request, adapter, context, pooling)
-            context.account.hold_bytes(placement.prompt.plan.nbytes + _BYTES_PER_CHOICE)
+                checked = await self._check(request, adapter, context, pooling)
+            context.account.hold_bytes(checked.draft.prompt.plan.nbytes + _BYTES_PER_CHOICE)
+            with errors_name_prompt(prompts.field, index, len(requests)):
+                placement = await self._place(checked, context, is_only_prompt=len(requests) == 1)
             placements.append(placement)
             await asyncio.sleep(0)
         return await pool_all(placements, context, self.fleet, self._settings)
@@ -179,7 +192,8 @@ class Gateway:
         """For a prompt that later ones extend after its last image. They must have room to."""
         adapter = await self._begin(request, "prefill", context)
         context.place = replace(context.place, priority=context.place.priority + 1)
-        return await self._place(request, adapter, context, is_prefix=True)
+        checked = await self._check(request, adapter, context, is_prefix=True)
+        return await self._place(checked, context, is_only_prompt=True)
 
     async def prefill(self, placement: Placement, context: RequestContext) -> None:
         context.account.hold_bytes(placement.prompt.plan.nbytes)
@@ -198,10 +212,10 @@ class Gateway:
         adapter = await self.adapter_of(request.options.model)
         # Nothing is encoded, so the decode pod needs no encoder beside it even for media.
         pod = await self._largest_decoder(adapter, context, has_media=False)
-        prompt = await self._build_prompt(request, pod.limits.max_model_len, pod.identity, context)
-        return prompt.plan.token_ids
+        draft = await self._draft(request, pod.limits.max_model_len, pod.identity, context)
+        return (await self._finish(draft, context)).plan.token_ids
 
-    async def _place(
+    async def _check(
         self,
         request: RenderedRequest,
         adapter: str,
@@ -209,15 +223,15 @@ class Gateway:
         pooling: Pooling | None = None,
         *,
         is_prefix: bool = False,
-    ) -> Placement:
+    ) -> _CheckedPrompt:
         pod = await self._largest_decoder(
             adapter, context, has_media=bool(request.media), pools=bool(pooling)
         )
         # These are read once, because a pod that restarts meanwhile can come back with others.
         identity = self.fleet.rollout.identity_for(pod)
         limits = pod.limits
-        prompt = await self._build_prompt(request, limits.max_model_len, identity, context)
-        prompt = replace(prompt, plan=replace(prompt.plan, adapter=adapter))
+        draft = await self._draft(request, limits.max_model_len, identity, context)
+        prompt = replace(draft.prompt, plan=replace(draft.prompt.plan, adapter=adapter))
 
         if pooling:
             sampling = Sampling(max_tokens=1, pooling=pooling)
@@ -230,13 +244,27 @@ class Gateway:
             context.record_sampling(sampling)
         limits.check(prompt.plan, sampling)
         self._check_units_fit_encoders(prompt.plan, identity)
+        return _CheckedPrompt(request, replace(draft, prompt=prompt), sampling, pod)
+
+    async def _place(
+        self, checked: _CheckedPrompt, context: RequestContext, *, is_only_prompt: bool
+    ) -> Placement:
+        """Of several prompts none encodes early, since a later one may get the call refused."""
+        draft = checked.draft
+        early = None
+        if draft.has_new_video and is_only_prompt:
+            early = self._early_encodings.begin(checked.decoder, draft.identity, context)
+        prompt = await self._finish(draft, context, early.offer if early else None)
+        if early:
+            early.stop()  # From here on, decode says which units it needs.
         return Placement(
             prompt,
-            sampling,
-            identity=identity,
-            affinity_key=affinity_key(request.opening, prompt.plan),
+            checked.sampling,
+            identity=draft.identity,
+            affinity_key=affinity_key(checked.request.opening, prompt.plan),
             rollout=self.fleet.rollout,
             context=context,
+            early=early,
         )
 
     def _generation(
@@ -309,21 +337,29 @@ class Gateway:
 
         return max(pods, key=rank)
 
-    async def _build_prompt(
+    async def _draft(
         self,
         request: RenderedRequest,
         max_model_len: int,
         identity: ModelIdentity,
         context: RequestContext,
-    ) -> Prompt:
+    ) -> PromptDraft:
         encoders = self.fleet.encoders.loaded(identity)
         max_unit_rows = min(
             (pod.max_unit_rows for pod in encoders if pod.max_unit_rows), default=None
         )
         with context.waiting("media"), tracing.span("media") if request.media else nullcontext():
-            return await self._prompt_builder.build(
+            return await self._prompt_builder.draft(
                 request, identity, context, max_model_len=max_model_len, max_unit_rows=max_unit_rows
             )
+
+    async def _finish(
+        self, draft: PromptDraft, context: RequestContext, on_new_unit: OnNewUnit | None = None
+    ) -> Prompt:
+        if not draft.has_new_video:
+            return draft.prompt
+        with context.waiting("media"), tracing.span("media"):
+            return await self._prompt_builder.finish(draft, context.place, on_new_unit)
 
     def _check_units_fit_encoders(self, plan: Plan, identity: ModelIdentity) -> None:
         """A unit may be routed to any encoder, so it must fit the smallest one's cache."""

@@ -65,7 +65,8 @@ class Admission:
                 context = RequestContext(account, self._metrics)
                 self._open[context] = None
                 try:
-                    yield context
+                    with context.on_end:
+                        yield context
                 finally:
                     del self._open[context]
                     account.close()

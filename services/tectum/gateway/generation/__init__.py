@@ -7,5 +7,6 @@ usage          what a prompt and its answer took
 placement      chooses the decode pod, at first and after each failover
 decode_stream  one call to one decode pod
 unit_supplier  has an encoder encode each unit that the decode pod needs
+early_encoding has a new video's first units encoded while the rest is being decoded
 encode_stream  one call to one encoder
 """

@@ -10,6 +10,7 @@ from tectum.gateway.context import RequestContext
 from tectum.gateway.fleet.decode_calls import Declined, TokenReceiver
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import DecodePod
+from tectum.gateway.generation.early_encoding import EarlyEncoding
 from tectum.gateway.generation.unit_supplier import UnitSupplier
 from tectum.gateway.prompt.prompt import Prompt
 from tectum.runtime import rpc
@@ -31,6 +32,7 @@ class DecodeStream:
         identity: ModelIdentity,
         max_failovers: int,
         receive_tokens: TokenReceiver,
+        early: EarlyEncoding | None = None,
     ) -> None:
         """Tokens without logprobs may go to `receive_tokens`, and not come in a response."""
         self._pod = pod
@@ -39,7 +41,13 @@ class DecodeStream:
         self._call = pod.new_call(receive_tokens)
         self._call.send(ToDecode(start=start))
         self._new_supplier = partial(
-            UnitSupplier, prompt, context.place, fleet, identity, max_failovers=max_failovers
+            UnitSupplier,
+            prompt,
+            context.place,
+            fleet,
+            identity,
+            early=early,
+            max_failovers=max_failovers,
         )
         self._is_cancelled = False
         self._failure: Exception | None = None

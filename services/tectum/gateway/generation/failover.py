@@ -82,6 +82,7 @@ class RunningRequest(ABC):
                 identity=self._placement.identity,
                 max_failovers=self._settings.max_failovers,
                 receive_tokens=self._receive_tokens,
+                early=self._placement.early,
             )
             last_token_before = self._last_token_at
             try:

@@ -7,6 +7,7 @@ from tectum.gateway.context import RequestContext
 from tectum.gateway.fleet import routing
 from tectum.gateway.fleet.pods import DecodePod
 from tectum.gateway.fleet.rollout import RolloutPolicy
+from tectum.gateway.generation.early_encoding import EarlyEncoding
 from tectum.gateway.prompt.prompt import Prompt
 from tectum.protocol.digest import digest
 from tectum.protocol.plan import Plan
@@ -25,9 +26,11 @@ class Placement:
         affinity_key: bytes,
         rollout: RolloutPolicy,
         context: RequestContext,
+        early: EarlyEncoding | None = None,
     ) -> None:
         self.prompt = prompt  # Its unit keys are for the weights of the pod that was chosen last.
         self.sampling = sampling
+        self.early = early
         self.identity = identity  # Those weights, and the kind of encoder that the keys name.
         # That pod's digest of its weights as it runs them, or empty if it is too old to give one.
         self.variant_digest = b""

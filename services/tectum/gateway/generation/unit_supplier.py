@@ -6,6 +6,8 @@
 4. The supplier sends `Ready` to decode, which fetches the embedding from the encoder itself.
 5. Decode settles the ticket, and the supplier closes the stream.
 
+A unit that was encoded early skips steps 2 and 3, so that it does not count as a hit as well.
+
 Decode repeats a `Need` that goes unanswered, so nothing is retried here. If the encoder has worked
 since the last one, the answer is `queued`, which tells decode that the request is not stuck.
 """
@@ -19,6 +21,7 @@ from functools import partial
 from tectum.gateway.fleet import routing
 from tectum.gateway.fleet.membership import Fleet
 from tectum.gateway.fleet.pods import EncoderPod
+from tectum.gateway.generation.early_encoding import EarlyEncoding
 from tectum.gateway.generation.encode_stream import UNITS_PER_ENCODER, EncoderLosses, encode_stream
 from tectum.gateway.prompt.prompt import Prompt
 from tectum.protocol.place import Place
@@ -38,6 +41,7 @@ class UnitSupplier:
         fleet: Fleet,
         identity: ModelIdentity,
         *,
+        early: EarlyEncoding | None,
         max_failovers: int,
         on_ready: Callable[[Ready], None],
         on_queued: Callable[[int], None],
@@ -49,7 +53,8 @@ class UnitSupplier:
         self._rollout = fleet.rollout
         self._backlog = fleet.backlog
         self._identity = identity
-        self._losses = EncoderLosses(max_failovers)
+        self._early = early
+        self._losses = early.losses if early else EncoderLosses(max_failovers)
         self._on_ready = on_ready
         self._on_queued = on_queued
         self._on_error = on_error
@@ -101,6 +106,8 @@ class UnitSupplier:
     async def _encode_and_hold_lease(self, ticket: int, unit: Unit) -> None:
         with contextlib.ExitStack() as stack:
             async with self._encoding:
+                if await self._supply_early_unit(ticket, unit):
+                    return
                 encoders = await self._rollout.encoders_for(self._identity)
                 pod = routing.pick(encoders, unit.key, routing.UNIT_SLACK)
                 self._queued_at[ticket] = pod
@@ -113,6 +120,18 @@ class UnitSupplier:
                 self._backlog.mark_encoded(unit.key)
                 self._send_ready(ticket, pod, lease)
                 await stream.hold_lease()
+
+    async def _supply_early_unit(self, ticket: int, unit: Unit) -> bool:
+        if not (self._early and (begun := self._early.find(unit.key))):
+            return False
+        self._queued_at[ticket] = pod = begun.pod
+        self._report_progress(ticket)
+        lease = await asyncio.shield(begun.lease)  # It goes on if decode takes its ticket back.
+        self._early.forget(unit.key)
+        if not lease or not pod.up or pod.problem:
+            return False
+        self._send_ready(ticket, pod, lease)
+        return True
 
     def _send_ready(self, ticket: int, pod: EncoderPod, lease: int) -> None:
         self._queued_at.pop(ticket, None)

@@ -1,6 +1,7 @@
 """Remembers what decoding media produced, and has the workers decode it on a miss."""
 
 import asyncio
+import contextvars
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,9 +34,13 @@ from tectum.models.planner import Planner
 from tectum.protocol.page_ranges import ALL_PAGES, PageRanges
 from tectum.protocol.place import Place
 from tectum.protocol.plan import Pixels
+from tectum.runtime.errors import Unavailable
 from tectum.runtime.settings import Settings
 
 V = TypeVar("V")
+_Message = jobs.NewPixels | jobs.KnownFrames | jobs.NotStuck
+# Told the index and the pixel hash of each unit of a video whose frames were not seen lately.
+OnNewPixels = Callable[[int, bytes], None]
 
 _MAX_FRAME_HASHES = 2**17
 _MAX_LAYOUT_PIECES = 2**17
@@ -122,16 +127,34 @@ class ProcessorCache:
         find = partial(jobs.changed_frames, item, min_change)
         return await self._get_or_compute(self._changed_frames, key, find, item, place)
 
-    async def video_units(self, item: VideoItem, place: Place) -> ItemUnits:
-        key = item.media.cache_key(item.clip, item.metadata.frame_rate, item.planner.token_limits)
-        cut = partial(jobs.video_units, item)
-        return await self._get_or_compute(self._video_units, key, cut, item, place)
+    def known_video_units(self, item: VideoItem) -> ItemUnits | None:
+        return self._video_units.get(_video_key(item))
+
+    async def video_units(self, item: VideoItem, place: Place, on_new: OnNewPixels) -> ItemUnits:
+        """`on_new` is called on the event loop, while the rest of the video is being decoded."""
+        loop, variables = asyncio.get_running_loop(), contextvars.copy_context()
+
+        def answer(message: _Message) -> bytes:
+            reply = self._answer(message)
+            if isinstance(message, jobs.NewPixels):
+                new = message.index, message.pixel_hash
+                loop.call_soon_threadsafe(on_new, *new, context=variables)
+            return reply
+
+        key, cut = _video_key(item), partial(jobs.video_units, item)
+        return await self._get_or_compute(self._video_units, key, cut, item, place, answer)
 
     async def pixels(self, origin: UnitOrigin, place: Place) -> Pixels:
+        pixels = await self._stored(origin.pixel_hash)
         in_memory = partial(self._pixels.get, origin.pixel_hash)
-        pixels = in_memory() or await asyncio.to_thread(self._pixels.spill.get, origin.pixel_hash)
         decode = partial(jobs.pixels_again, origin, self._pixel_room)
-        return pixels or await self._run(decode, in_memory, origin.item, place)
+        return pixels or await self._run(decode, in_memory, origin.item, place, self._answer)
+
+    async def stored_pixels(self, pixel_hash: bytes) -> Pixels:
+        """Unlike `pixels`, this never waits for a worker."""
+        if pixels := await self._stored(pixel_hash):
+            return pixels
+        raise Unavailable("its pixels were dropped (--pixel-cache-bytes, --pixel-spill-bytes)")
 
     async def thumbnail(self, frame: File, max_pixels: int, place: Place) -> Thumbnail:
         nbytes = source_bytes(frame)
@@ -143,6 +166,10 @@ class ProcessorCache:
         self._image_files.discard(unit.file_key)
         self._pixels.discard(unit.pixel_hash)
 
+    async def _stored(self, pixel_hash: bytes) -> Pixels | None:
+        in_memory = self._pixels.get(pixel_hash)
+        return in_memory or await asyncio.to_thread(self._pixels.spill.get, pixel_hash)
+
     async def _get_or_compute(
         self,
         cache: _ThreadSafeLru[V],
@@ -150,10 +177,12 @@ class ProcessorCache:
         compute: Callable[[Link], V],
         subject: MediaItem | FetchedMedia,
         place: Place,
+        answer: Callable[[_Message], bytes] | None = None,
     ) -> V:
         value = cache.get(key)
         if value is None:
-            value = await self._run(compute, partial(cache.get, key), subject, place)
+            cached = partial(cache.get, key)
+            value = await self._run(compute, cached, subject, place, answer or self._answer)
             cache.put(key, value)
         return value
 
@@ -163,6 +192,7 @@ class ProcessorCache:
         cached: Callable[[], V | None],
         subject: MediaItem | FetchedMedia,
         place: Place,
+        answer: Callable[[_Message], bytes],
     ) -> V:
         media = subject if isinstance(subject, FetchedMedia) else subject.media
         nbytes = source_bytes(media.source)
@@ -175,13 +205,13 @@ class ProcessorCache:
             function,
             nbytes,
             memory + for_photo,
-            answer=self._answer,
+            answer=answer,
             cached=cached,
             keep_seconds=_KEEP_SECONDS if for_photo else 0,
         )
         return await self.pool.run(job, self.zygote, place)
 
-    def _answer(self, message: jobs.NewPixels | jobs.KnownFrames | jobs.NotStuck) -> bytes:
+    def _answer(self, message: _Message) -> bytes:
         """It runs on the thread that talks to the worker."""
         if isinstance(message, jobs.NotStuck):
             return b""
@@ -195,6 +225,10 @@ class ProcessorCache:
 
 def _image_key(item: ImageItem, chosen: PageRanges) -> bytes:
     return item.media.cache_key("image", item.low_detail, item.planner.token_limits, chosen)
+
+
+def _video_key(item: VideoItem) -> bytes:
+    return item.media.cache_key(item.clip, item.metadata.frame_rate, item.planner.token_limits)
 
 
 def _count_pieces(units: ItemUnits) -> int:

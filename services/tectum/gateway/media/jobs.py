@@ -44,6 +44,7 @@ class NewPixels:
     pixel_hash: bytes
     pixels: Pixels
     frames_hash: bytes = b""  # Of the decoded frames that they were resized from, in a video.
+    index: int = 0  # With `frames_hash`: which of the video's units they are.
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,17 +80,16 @@ def video_units(item: VideoItem, link: Link) -> ItemUnits:
         link.ask(resized)
 
     with ThreadPoolExecutor(_RESIZES_IN_FLIGHT, "resize") as threads:
-        for frames in frames_by_unit(
-            item, link.require_memory, report_unreadable=unreadable.append
-        ):
+        units = frames_by_unit(item, link.require_memory, report_unreadable=unreadable.append)
+        for index, frames in enumerate(units):
             frames_hash = hash_frames(item, frames)
             frames_hashes.append(frames_hash)
             known = link.ask(KnownFrames(frames_hash))
             if frames_hash not in pixel_hashes:
                 pixel_hashes[frames_hash] = known
                 if not known:
-                    in_flight.append(threads.submit(_resized, item, frames, frames_hash))
-            if len(in_flight) > _RESIZES_IN_FLIGHT:
+                    in_flight.append(threads.submit(_resized, item, frames, frames_hash, index))
+            while in_flight and (in_flight[0].done() or len(in_flight) > _RESIZES_IN_FLIGHT):
                 send_oldest()
         while in_flight:
             send_oldest()
@@ -122,6 +122,6 @@ def _pixels_from(origin: UnitOrigin, first_unit: int, link: Link) -> Iterator[Pi
     return (resize_frames(item, frames) for frames in units)
 
 
-def _resized(item: VideoItem, frames: Sequence[Image], frames_hash: bytes) -> NewPixels:
+def _resized(item: VideoItem, frames: Sequence[Image], frames_hash: bytes, index: int) -> NewPixels:
     pixels = resize_frames(item, frames)
-    return NewPixels(hash_pixels(pixels, item.media.cache_salt), pixels, frames_hash)
+    return NewPixels(hash_pixels(pixels, item.media.cache_salt), pixels, frames_hash, index)

@@ -23,6 +23,7 @@ from tectum.gateway.media.options import ItemOptions, MediaOptions, errors_name_
 from tectum.gateway.media.pages import PageLimits, count_image_tokens
 from tectum.gateway.media.sources.fetcher import SourceFetcher
 from tectum.gateway.media.video.sampling import as_rate, check_length, sample_frames
+from tectum.gateway.media.video.units import video_layout
 from tectum.gateway.request import Frames, GenerationOptions, MediaPart, Source
 from tectum.gateway.workers.job import CpuLimit
 from tectum.gateway.workers.pool import WorkerPool
@@ -34,6 +35,8 @@ from tectum.runtime.settings import Settings
 
 # Given each image's layout and each video.
 FitVideos = Callable[[Sequence[Layout | UnfittedVideo]], Awaitable[VideoFit]]
+# Told the shape and the pixel hash of each unit of a video whose frames were not seen lately.
+OnNewCut = Callable[[UnitShape, bytes], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,7 @@ class ProcessedItem:
 
     contents: Sequence[tuple[MediaItem, ItemUnits]]
     has_smaller_frames: bool = False  # To fit the context.
+    is_cut: bool = True  # False for a video that is only laid out, whose pixel hashes are empty.
 
     @property
     def layout(self) -> Layout:
@@ -87,7 +91,7 @@ class MultiModalProcessor:
         max_unit_rows: int | None,
         fit_videos: FitVideos,
     ) -> list[ProcessedItem]:
-        """Videos are cut last, since they share whatever room the text and the images leave."""
+        """Videos share whatever room the text and the images leave. `cut_videos` finishes them."""
         unlimited = TokenLimits()
         limits = TokenLimits(
             per_image=self._settings.max_image_tokens or unlimited.per_image,
@@ -106,7 +110,18 @@ class MultiModalProcessor:
         for number, item in enumerate(opened, start=1):
             if isinstance(item, UnfittedVideo):
                 with errors_name_item(number, MediaKind.VIDEO):
-                    item = await self._cut_video(item, fit, context.place)
+                    item = await self._lay_out_video(item, fit)
+            processed.append(item)
+        return processed
+
+    async def cut_videos(
+        self, items: Sequence[ProcessedItem], place: Place, on_new: OnNewCut
+    ) -> list[ProcessedItem]:
+        processed = []
+        for number, item in enumerate(items, start=1):
+            if not item.is_cut:
+                with errors_name_item(number, MediaKind.VIDEO):
+                    item = await self._cut_video(item, place, on_new)
             processed.append(item)
         return processed
 
@@ -211,10 +226,31 @@ class MultiModalProcessor:
             )
         return video.thinned(ceiling)
 
-    async def _cut_video(self, video: UnfittedVideo, fit: VideoFit, place: Place) -> ProcessedItem:
+    async def _lay_out_video(self, video: UnfittedVideo, fit: VideoFit) -> ProcessedItem:
+        """Decodes nothing. A video that was seen lately needs no cutting after this."""
         item = video.fitted(fit)
         is_smaller = item.media.processor_kwargs != video.item.media.processor_kwargs
-        units = await self.cache.video_units(item, place)
-        if video.unreadable_frames > units.unreadable_frames:
-            units = replace(units, unreadable_frames=video.unreadable_frames)
-        return ProcessedItem([(item, units)], has_smaller_frames=is_smaller)
+        units = known = self.cache.known_video_units(item)
+        if units is None:
+            layout = await asyncio.to_thread(video_layout, item)
+            units = ItemUnits(layout, pixel_hashes=(b"",) * len(unit_shapes(layout)))
+        contents = [(item, _with_unreadable(units, video.unreadable_frames))]
+        return ProcessedItem(contents, has_smaller_frames=is_smaller, is_cut=known is not None)
+
+    async def _cut_video(
+        self, video: ProcessedItem, place: Place, on_new: OnNewCut
+    ) -> ProcessedItem:
+        ((item, laid_out),) = video.contents
+        assert isinstance(item, VideoItem)
+        shapes = unit_shapes(laid_out.layout)
+
+        def on_new_pixels(index: int, pixel_hash: bytes) -> None:
+            on_new(shapes[index], pixel_hash)
+
+        units = await self.cache.video_units(item, place, on_new_pixels)
+        contents = [(item, _with_unreadable(units, laid_out.unreadable_frames))]
+        return replace(video, contents=contents, is_cut=True)
+
+
+def _with_unreadable(units: ItemUnits, found_earlier: int) -> ItemUnits:
+    return replace(units, unreadable_frames=max(units.unreadable_frames, found_earlier))

@@ -1,8 +1,8 @@
 """From a rendered request to a `Prompt`: its media become units, and those become tokens."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import TypeVar
@@ -12,20 +12,41 @@ from numpy.typing import NDArray
 
 from tectum.gateway.context import RequestContext
 from tectum.gateway.media.fitting import UnfittedVideo, VideoFit
-from tectum.gateway.media.items import Layout, VideoItem, unit_shapes
+from tectum.gateway.media.items import ItemUnits, Layout, VideoItem, unit_shapes
 from tectum.gateway.media.processor import MultiModalProcessor, ProcessedItem
 from tectum.gateway.prompt.branch_points import branch_points
 from tectum.gateway.prompt.expansion import PlaceholderExpander
 from tectum.gateway.prompt.placeholders import SplitPrompt
-from tectum.gateway.prompt.prompt import PlacedUnit, Prompt, PromptMedia
+from tectum.gateway.prompt.prompt import PlacedUnit, Prompt, PromptMedia, unit_for
 from tectum.gateway.prompt.renderer import SHORT_TEXT_BYTES, RenderedRequest
 from tectum.gateway.prompt.text_workers import TextWork, TextWorkers
-from tectum.protocol.plan import Plan, consecutive_positions
+from tectum.models.planner import UnitShape
+from tectum.protocol.place import Place
+from tectum.protocol.plan import Pixels, Plan, Unit, consecutive_positions
 from tectum.v1.common_pb2 import ModelIdentity
 
 T = TypeVar("T")
+# Told each unit of a video whose frames were not seen lately, and how to get its pixels.
+OnNewUnit = Callable[[Unit, Callable[[], Awaitable[Pixels]]], None]
 
 _TEXT_BYTES_PER_UNIT = 64  # About what a family writes around each tile or frame.
+
+
+@dataclass(frozen=True)
+class PromptDraft:
+    """A prompt whose new videos are not yet decoded. It is final, but for the keys of their units.
+
+    So it can be checked against every limit before any work is spent on them.
+    """
+
+    prompt: Prompt
+    identity: ModelIdentity
+    items: Sequence[ProcessedItem] = ()
+    item_indices: Sequence[int] = ()  # The item that goes in each placeholder.
+
+    @property
+    def has_new_video(self) -> bool:
+        return not all(item.is_cut for item in self.items)
 
 
 class PromptBuilder:
@@ -35,7 +56,7 @@ class PromptBuilder:
         self._processor = processor
         self._spec = text.renderer.spec
 
-    async def build(
+    async def draft(
         self,
         request: RenderedRequest,
         identity: ModelIdentity,
@@ -43,11 +64,11 @@ class PromptBuilder:
         *,
         max_model_len: int,
         max_unit_rows: int | None = None,
-    ) -> Prompt:
-        """The prompt for pods that have these weights and these limits."""
+    ) -> PromptDraft:
+        """For pods that have these weights and these limits."""
         split = request.content
         if not isinstance(split, SplitPrompt):
-            return self._text_prompt(request, split)
+            return PromptDraft(self._text_prompt(request, split), identity)
         assert self._processor is not None
         expander = PlaceholderExpander(self._processor.planner, split, request.item_indices)
 
@@ -69,8 +90,6 @@ class PromptBuilder:
             max_unit_rows=max_unit_rows,
             fit_videos=fit_videos,
         )
-        contents = (content for item in items for content in item.contents)
-        videos = [(item, cut) for item, cut in contents if isinstance(item, VideoItem)]
         layouts = [item.layout for item in items]
         units = sum(len(unit_shapes(layout)) for layout in layouts)
         token_ids, starts = await run(partial(expander.expand, layouts), units)
@@ -83,12 +102,37 @@ class PromptBuilder:
         prompt = replace(
             self._text_prompt(request, token_ids, item_ends),
             media=PromptMedia(placed, self._processor, self._spec),
-            video_frames=[item.clip.count for item, _ in videos],
-            unreadable_video_frames=[cut.unreadable_frames for _, cut in videos],
+            video_frames=[item.clip.count for item, _ in _videos(items)],
+            unreadable_video_frames=[cut.unreadable_frames for _, cut in _videos(items)],
             scaled_media=[index for index, item in enumerate(items) if item.was_scaled],
             animated_images=[index for index, item in enumerate(items) if item.is_animated],
         )
-        return await asyncio.to_thread(prompt.for_weights, identity)
+        prompt = await asyncio.to_thread(prompt.for_weights, identity)
+        return PromptDraft(prompt, identity, items, request.item_indices)
+
+    async def finish(
+        self, draft: PromptDraft, place: Place, on_new_unit: OnNewUnit | None = None
+    ) -> Prompt:
+        """Decodes the draft's new videos. `on_new_unit` hears of their units as they are cut."""
+        if not draft.has_new_video:
+            return draft.prompt
+        media = draft.prompt.media
+        assert media is not None
+
+        def on_new(shape: UnitShape, pixel_hash: bytes) -> None:
+            if on_new_unit:
+                unit = unit_for(self._spec, draft.identity, shape, pixel_hash)
+                on_new_unit(unit, partial(media.processor.cache.stored_pixels, pixel_hash))
+
+        items = await media.processor.cut_videos(draft.items, place, on_new)
+        in_prompt_order = [items[index] for index in draft.item_indices]
+        placed = [*_placed(in_prompt_order, [unit.start for unit in media.units])]
+        prompt = replace(
+            draft.prompt,
+            media=replace(media, units=placed),
+            unreadable_video_frames=[cut.unreadable_frames for _, cut in _videos(items)],
+        )
+        return await asyncio.to_thread(prompt.for_weights, draft.identity)
 
     def _text_prompt(
         self, request: RenderedRequest, token_ids: NDArray[np.int32], item_ends: Sequence[int] = ()
@@ -110,6 +154,11 @@ class PromptBuilder:
             )
             plan = replace(plan, branch_points=points)
         return Prompt(plan, text_start=request.text_start)
+
+
+def _videos(items: Sequence[ProcessedItem]) -> list[tuple[VideoItem, ItemUnits]]:
+    contents = (content for item in items for content in item.contents)
+    return [(item, cut) for item, cut in contents if isinstance(item, VideoItem)]
 
 
 def _placed(items: Sequence[ProcessedItem], starts: Sequence[int]) -> Iterator[PlacedUnit]:

@@ -55,19 +55,22 @@ class Prompt:
         """The prompt as pods with these weights run it. Units' keys and sizes depend on them."""
         if self.media is None:
             return self
-        row_bytes = self.media.spec.embedding_row_bytes(identity.dtype)
         spans = []
         origins = {}
         for placed in self.media.units:
-            key = unit_key(identity, placed.origin.pixel_hash)
-            unit = Unit(key, rows=placed.shape.rows, nbytes=placed.shape.rows * row_bytes)
+            unit = unit_for(self.media.spec, identity, placed.shape, placed.origin.pixel_hash)
             spans.append((Span(placed.start, unit), placed.shape))
-            origins[key] = placed.origin
+            origins[unit.key] = placed.origin
         own = self.media.processor.planner.plan(self.plan.token_ids, spans)
         plan = replace(
             self.plan, positions=own.positions, spans=own.spans, cross_spans=own.cross_spans
         )
         return replace(self, plan=plan, origins=origins)
+
+
+def unit_for(spec: ModelSpec, identity: ModelIdentity, shape: UnitShape, pixel_hash: bytes) -> Unit:
+    nbytes = shape.rows * spec.embedding_row_bytes(identity.dtype)
+    return Unit(unit_key(identity, pixel_hash), shape.rows, nbytes)
 
 
 def unit_key(identity: ModelIdentity, pixel_hash: bytes) -> bytes:
