@@ -15,17 +15,21 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 # A compiler free to fuse multiplies and adds could round one row differently in two tile shapes.
 target_compile_options(_native PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
+function(add_build name)
+  target_sources(_native PRIVATE csrc/isa_${name}.cpp)
+  set_source_files_properties(csrc/isa_${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(_native PRIVATE csrc/isa_avx2.cpp csrc/isa_avx512.cpp csrc/isa_avx512_bf16.cpp)
-  set_source_files_properties(csrc/isa_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set(avx512 "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma")
-  set_source_files_properties(csrc/isa_avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
-  set_source_files_properties(csrc/isa_avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS
-    "${avx512};-mavx512bf16;-mavx512vnni;-mavx512vbmi")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  set(avx512_bf16 ${avx512} -mavx512bf16 -mavx512vnni -mavx512vbmi)
+  add_build(avx2 ${avx2})
+  add_build(avx512 ${avx512})
+  add_build(avx512_bf16 ${avx512_bf16})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  target_sources(_native PRIVATE csrc/isa_neon.cpp csrc/isa_neon_bf16.cpp)
-  set_source_files_properties(csrc/isa_neon_bf16.cpp PROPERTIES COMPILE_OPTIONS
-    "-march=armv8.2-a+dotprod+bf16")
+  add_build(neon)
+  add_build(neon_bf16 -march=armv8.2-a+dotprod+bf16)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION tectum_kernels)

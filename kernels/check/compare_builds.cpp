@@ -55,18 +55,20 @@ Owned<T> random(Index rows, Index cols, unsigned seed, float spread = 1) {
   return matrix;
 }
 
-// Each of these computes the rows from `first` on in a batch without the earlier ones.
+// Each of these computes 15 rows, or those from `first` on in a batch without the earlier ones.
+// Here each of the 15 stands for `scale` rows.
 template <class T>
 Floats linear(const Build& build, const Kernels<T>& kernels, Index first, WeightFormat format,
-              Activation activation) {
-  constexpr Index kRows = 15, kInputs = 320, kOutputs = 48, kDepth = 4 / sizeof(T);
+              Activation activation, Index scale) {
+  constexpr Index kInputs = 320, kOutputs = 48, kDepth = 4 / sizeof(T);
+  const Index rows = 15 * scale;
   const Index halves = is_gated(activation) ? 2 : 1, width = build.panel_width;
   const Index half = width / halves, count = ceil_div(kOutputs, half);
   const Index bits = format == WeightFormat::kInt4 ? 4 : 8, group = kInt8Group;
   const Index group_words = 1 + group * bits / 32,
               words_per_output = kInputs / kInt8Group * group_words;
   const bool looks_up = build.has_table_lookup && kDepth == 2;
-  auto x = random<T>(kRows, kInputs, 1);
+  auto x = random<T>(rows, kInputs, 1);
   Owned<T> panels(count, kInputs * width);
   Owned<std::int32_t> words(count, words_per_output * width);
   for (Index output = 0; output < halves * kOutputs; ++output) {
@@ -101,12 +103,12 @@ Floats linear(const Build& build, const Kernels<T>& kernels, Index first, Weight
       }
     }
   }
-  Owned<float> out(kRows, kOutputs);
+  Owned<float> out(rows, kOutputs);
+  const Epilogue<float> epilogue = {{}, {}, out.from(first * scale), activation, false};
   const LinearArgs<T, float> args = {
-      x.from(first),   panels.from(), words.from(), format, group, {}, {},
-      out.from(first), activation,    false};
+      x.from(first * scale), panels.from(), words.from(), format, group, epilogue};
   check(args, width);
-  kernels.linear_to_float(args);
+  kernels.products(format).linear_to_float(args);
   return out.values;
 }
 
@@ -152,20 +154,13 @@ Floats experts(const Build& build, const Kernels<T>& kernels, Index first) {
   Owned<std::int32_t> ids(kRows, kTopK);
   Owned<float> shares(kRows, kTopK), pairs(kRows * kTopK, kWidth), out(kRows, kWidth);
   build.route({logits.from(first), ids.from(first), shares.from(first), false});
-  const GroupedLinearArgs<T, float> args = {{x.from(first),
-                                             panels.from(),
-                                             {},
-                                             WeightFormat::kPlain,
-                                             0,
-                                             {},
-                                             {},
-                                             pairs.from(first * kTopK),
-                                             Activation::kNone,
-                                             false},
-                                            ids.from(first),
-                                            kExperts};
+  const Epilogue<float> epilogue = {{}, {}, pairs.from(first * kTopK), Activation::kNone, false};
+  const GroupedLinearArgs<T, float> args = {
+      {x.from(first), panels.from(), {}, WeightFormat::kPlain, 0, epilogue},
+      ids.from(first),
+      kExperts};
   check(args, width);
-  kernels.grouped_linear_to_float(args);
+  kernels.plain.grouped_linear_to_float(args);
   build.sum_experts({pairs.from(first * kTopK), shares.from(first), out.from(first)});
   return out.values;
 }
@@ -256,7 +251,7 @@ Floats attention(const Kernels<T>& kernels, Index first) {
 // Close to the portable build, and with the same bits in a smaller batch.
 template <class Compute>
 bool agrees(const char* what, const Build& build, float tolerance, const Compute& compute) {
-  const Floats ours = compute(build, 0), portable = compute(kPortableBuild, 0),
+  const Floats ours = compute(build, 0), portable = compute(portable_build(), 0),
                fewer = compute(build, 13);
   bool holds = ours != Floats(ours.size());
   for (std::size_t i = 0; i < ours.size(); ++i) {
@@ -285,9 +280,12 @@ bool agrees(const Build& build, Kernels<T> Build::* typed, float tolerance) {
   for (int format = 0; format <= int(WeightFormat::kFp8); ++format) {
     for (int activation = 0; activation <= int(Activation::kGatedGeluTanh); ++activation) {
       holds &= agrees("linear", build, 2e-5f, [&](const Build& b, Index first) {
-        return linear(b, b.*typed, first, WeightFormat(format), Activation(activation));
+        return linear(b, b.*typed, first, WeightFormat(format), Activation(activation), 1);
       });
     }
+    holds &= agrees("linear in several blocks", build, 2e-5f, [&](const Build& b, Index first) {
+      return linear(b, b.*typed, first, WeightFormat(format), Activation::kNone, 13);
+    });
   }
   return holds;
 }

@@ -1,4 +1,6 @@
-// Takes the place of csrc/supported_builds.cpp when the AVX-512 builds run on software_avx512.h.
+// Takes the place of csrc/supported_builds.cpp when the AVX-512 builds run on software.
 #include "../csrc/ops.h"
 
-std::vector<tectum::Build> tectum::supported_builds() { return {kAvx512Bf16Build, kAvx512Build}; }
+std::vector<tectum::Build> tectum::supported_builds() {
+  return {avx512_bf16_build(), avx512_build()};
+}

@@ -5,8 +5,7 @@
 // So a row's bits depend on its own keys alone: not on its neighbours, the chunk or the page size.
 #pragma once
 
-#include <memory>
-
+#include "thread_memory.h"
 #include "thread_pool.h"
 #include "tile.h"
 
@@ -24,13 +23,6 @@ constexpr Index kQueryStride = kMaxHeadSize + kLineFloats;
 // The type whose arithmetic attention uses. An FP8 cache is multiplied as float in any model.
 template <class Stored>
 using Computed = std::conditional_t<std::is_same_v<Stored, Fp8>, float, Stored>;
-
-// What is too large for a thread's stack. Each thread makes one when it first needs it.
-template <class Memory>
-Memory& thread_memory() {
-  thread_local const std::unique_ptr<Memory> memory(new Memory);
-  return *memory;
-}
 
 // Where the groups of one key block lie, for one head of one sequence. A key block is a tile of
 // FlashAttention's loop, and spans many pages of the KV cache.
@@ -118,7 +110,7 @@ template <int Rows, class T>
     totals.each([&](int r, int, Vec& total) {
       const Vec prob = exp2<T>(multiply_add(load(scores[r] + i), splat(scale), offsets.sums[r][0]));
       total += prob;
-      store_as_operand<T>(probs[r] + i, prob);
+      store(probs[r] + i, prob);
     });
   }
   totals.each([&](int r, int, Vec& total) { queries[r].running_sum = total; });

@@ -73,9 +73,10 @@ LinearArgs<T, Out> linear_args(const View& x, const WeightsView& weights,
   } else {
     quantized = panels;
   }
-  return {matrix<T>(x), matrix<T>(plain),    matrix<std::int32_t>(quantized), format,
-          group_size,   matrix<float>(bias), matrix<float>(addend),           matrix<Out>(out),
-          activation,   accumulate};
+  const Epilogue<Out> epilogue{matrix<float>(bias), matrix<float>(addend), matrix<Out>(out),
+                               activation, accumulate};
+  return {matrix<T>(x), matrix<T>(plain), matrix<std::int32_t>(quantized),
+          format,       group_size,       epilogue};
 }
 
 template <class Body>
@@ -132,9 +133,9 @@ void linear(const Build& build, View x, WeightsView weights, std::optional<View>
       run(kernel, linear_args<T, Out>(x, weights, addend, out, accumulate), build.panel_width);
     };
     if (element_of(out) == Element::kFloat32) {
-      call(kernels.linear_to_float);
+      call(kernels.products(std::get<WeightFormat>(weights)).linear_to_float);
     } else {
-      call(kernels.linear);
+      call(kernels.products(std::get<WeightFormat>(weights)).linear);
     }
   });
 }
@@ -149,9 +150,9 @@ void grouped_linear(const Build& build, View x, WeightsView weights, Index exper
           build.panel_width);
     };
     if (element_of(out) == Element::kFloat32) {
-      call(kernels.grouped_linear_to_float);
+      call(kernels.products(std::get<WeightFormat>(weights)).grouped_linear_to_float);
     } else {
-      call(kernels.grouped_linear);
+      call(kernels.products(std::get<WeightFormat>(weights)).grouped_linear);
     }
   });
 }

@@ -7,7 +7,9 @@
 #include "delta_rule.h"
 #include "elementwise.h"
 #include "grouped_linear.h"
-#include "linear.h"
+#include "panel_int8.h"
+#include "panel_plain.h"
+#include "panel_weight_only.h"
 #include "routing.h"
 #include "rowwise.h"
 
@@ -16,8 +18,10 @@ namespace {
 
 template <class T>
 constexpr Kernels<T> make_kernels() {
-  return {linear<T, T>,
-          linear<T, float>,
+  return {make_products<PlainProduct<T>, T>(),
+          make_products<Int8Product, T>(),
+          make_products<WeightOnlyProduct<Int4Codes, T>, T>(),
+          make_products<WeightOnlyProduct<Fp8Codes, T>, T>(),
           norm<T>,
           norm_heads<T>,
           rotary<T>,
@@ -26,8 +30,6 @@ constexpr Kernels<T> make_kernels() {
           sigmoid_gate<T>,
           causal_conv<T>,
           delta_rule<T>,
-          grouped_linear<T, T>,
-          grouped_linear<T, float>,
           write_cache<T, Fp8>,
           attention<T, Fp8>,
           copy<T, T>,

@@ -39,20 +39,21 @@ inline Index words_per_output(WeightFormat format, Index group_size, Index featu
 
 template <class T, class Out>
 void check(const LinearArgs<T, Out>& args, Index panel_width) {
-  const Index width = is_gated(args.activation) ? panel_width / 2 : panel_width;
+  const Epilogue<Out>& epilogue = args.epilogue;
+  const Index width = is_gated(epilogue.activation) ? panel_width / 2 : panel_width;
   require(args.x.cols % 2 == 0, "linear: the number of input features must be even");
-  const Index panels = ceil_div(args.out.cols, width);
+  const Index panels = ceil_div(epilogue.out.cols, width);
   require(
       args.format == WeightFormat::kPlain
           ? has_shape(args.panels, panels, args.x.cols * panel_width)
           : has_shape(args.words, panels,
                       words_per_output(args.format, args.group_size, args.x.cols) * panel_width),
       "linear: the weights do not match the input and output widths");
-  require(args.addend.rows == 0 ||
-              has_shape(args.addend, args.x.rows, args.out.cols * (panel_width / width)),
+  require(epilogue.addend.rows == 0 ||
+              has_shape(epilogue.addend, args.x.rows, epilogue.out.cols * (panel_width / width)),
           "linear: the addend must have a value for each row and output feature");
-  require(args.out.rows == args.x.rows, "linear: input and output must have the same rows");
-  require(args.bias.rows == 0 || has_shape(args.bias, panels, panel_width),
+  require(epilogue.out.rows == args.x.rows, "linear: input and output must have the same rows");
+  require(epilogue.bias.rows == 0 || has_shape(epilogue.bias, panels, panel_width),
           "linear: the bias does not match the weights");
 }
 

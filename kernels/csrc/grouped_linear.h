@@ -10,87 +10,73 @@
 namespace tectum {
 namespace {
 
-// At most kLinearTaskRows of the sorted pairs, all of one expert.
+// At most kBlockRows of the sorted pairs, all of one expert.
 struct ExpertRun {
   Index expert, first, count;
 };
 
-// A counting sort of the pairs by expert, like vLLM's moe_align_block_size.
+// A counting sort of the pairs by expert, like vLLM's moe_align_block_size. Each expert starts a
+// new tile of rows, so there are gaps between them.
 struct SortedPairs {
-  std::unique_ptr<std::int32_t[]>
-      pairs;  // Each is row * top k + its place among the row's experts.
+  // Each is row * top k + its place among the row's experts.
+  std::unique_ptr<std::int32_t[]> pairs;
+  std::unique_ptr<Index[]> places;  // Where each pair is in `pairs`.
   std::unique_ptr<ExpertRun[]> runs;
-  Index run_count = 0;
+  Index size = 0, run_count = 0;
 
-  SortedPairs(const Matrix<std::int32_t>& ids, Index experts)
-      : pairs(new std::int32_t[ids.rows * ids.cols]),
-        runs(new ExpertRun[experts + ids.rows * ids.cols / kLinearTaskRows]) {
+  SortedPairs(const Matrix<std::int32_t>& ids, Index experts, Index tile_rows)
+      : places(new Index[ids.rows * ids.cols]),
+        runs(new ExpertRun[experts + ids.rows * ids.cols / kBlockRows]) {
     // For each expert, first how many pairs it has, and then where its next one goes.
-    const std::unique_ptr<Index[]> places(new Index[experts]());
+    const std::unique_ptr<Index[]> next(new Index[experts]());
     for (Index row = 0; row < ids.rows; ++row) {
-      for (Index k = 0; k < ids.cols; ++k) ++places[ids.row(row)[k]];
+      for (Index k = 0; k < ids.cols; ++k) ++next[ids.row(row)[k]];
     }
-    for (Index expert = 0, first = 0; expert < experts; ++expert) {
-      const Index end = first + places[expert];
-      places[expert] = first;
-      for (; first < end; first = min(end, first + kLinearTaskRows)) {
-        runs[run_count++] = {expert, first, min(kLinearTaskRows, end - first)};
+    for (Index expert = 0; expert < experts; ++expert) {
+      const Index end = size + next[expert];
+      next[expert] = size;
+      for (Index first = size; first < end; first += kBlockRows) {
+        runs[run_count++] = {expert, first, min(kBlockRows, end - first)};
       }
+      size = round_up(end, tile_rows);
     }
-    for (Index row = 0; row < ids.rows; ++row) {
-      for (Index k = 0; k < ids.cols; ++k) pairs[places[ids.row(row)[k]]++] = row * ids.cols + k;
+    pairs.reset(new std::int32_t[size]);
+    for (Index row = 0, pair = 0; row < ids.rows; ++row) {
+      for (Index k = 0; k < ids.cols; ++k, ++pair) {
+        places[pair] = next[ids.row(row)[k]]++;
+        pairs[places[pair]] = pair;
+      }
     }
   }
 };
 
-// The input of each pair, in sorted order, because a register tile reads evenly spaced rows.
-template <class To, class T>
-std::unique_ptr<To[]> gather_rows(const Matrix<T>& x, const SortedPairs& sorted, Index pairs) {
-  std::unique_ptr<To[]> gathered(new To[pairs * x.cols]);
-  const Index pairs_per_row = pairs / x.rows;
-  for_each_row(pairs, [&](Index i) {
-    const T* row = x.row(sorted.pairs[i] / pairs_per_row);
-    if constexpr (std::is_same_v<T, Int8Group>) {
-      std::memcpy(&gathered[i * x.cols], row, x.cols * sizeof(T));
-    } else {
-      copy_as_operand(row, x.cols, &gathered[i * x.cols]);
-    }
-  });
-  return gathered;
-}
-
-template <class T, class Out>
+template <class Product, class T, class Out>
 void grouped_linear(const GroupedLinearArgs<T, Out>& args) {
+  using Input = typename Product::Input;
   if (args.pairs() == 0) return;
   const LinearArgs<T, Out>& all = args.linear;
-  const Index features = all.x.cols, groups = ceil_div(features, kInt8Group);
-  const SortedPairs sorted(args.expert_ids, args.experts);
-  // Only one of the two inputs is made. For 8-bit weights, a row is quantized once for all its
-  // pairs.
-  std::unique_ptr<Operand<T>[]> plain;
-  std::unique_ptr<Int8Group[]> quantized;
-  if (all.format == WeightFormat::kInt8) {
-    const auto rows = quantize_rows(all.x);
-    const Matrix<Int8Group> matrix{rows.get(), all.x.rows, groups, groups};
-    quantized = gather_rows<Int8Group>(matrix, sorted, args.pairs());
-  } else {
-    plain = gather_rows<Operand<T>>(all.x, sorted, args.pairs());
-  }
+  const SortedPairs sorted(args.expert_ids, args.experts, Input::kRows);
+  Input x(sorted.size, all.x.cols);
+  const Index pairs_per_row = args.pairs() / all.x.rows;
+  for_each_row(args.pairs(),
+               [&](Index pair) { x.pack(sorted.places[pair], all.x.row(pair / pairs_per_row)); });
 
+  Epilogue<Out> epilogue = all.epilogue;
+  epilogue.out_rows = sorted.pairs.get();
   // Consecutive tasks are consecutive panels, so a thread streams an expert as it would a layer.
   const Index panels = all.panel_count() / args.experts;
   parallel_for(sorted.run_count * panels, [&](Index task) {
     const auto [expert, first, count] = sorted.runs[task / panels];
-    LinearArgs<T, Out> one = all;
-    one.x.rows = count;
-    const Matrix<Operand<T>> x{plain ? &plain[first * features] : nullptr, count, features,
-                               features};
-    one.panels.data = all.panels.row(expert * panels);
-    one.words.data = all.words.row(expert * panels);
-    one.out_rows = &sorted.pairs[first];
-    multiply_panel(one, x, quantized ? &quantized[first * groups] : nullptr, task % panels, 0,
-                   count);
+    compute_block<Product>(panels_of(all, expert * panels), x, {first, count, task % panels, 1},
+                           epilogue);
   });
+}
+
+// Both kinds of layer, for one format of weights.
+template <class Product, class T>
+constexpr Products<T> make_products() {
+  return {linear<Product, T, T>, linear<Product, T, float>, grouped_linear<Product, T, T>,
+          grouped_linear<Product, T, float>};
 }
 
 }  // namespace

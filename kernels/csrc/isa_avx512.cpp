@@ -1,4 +1,4 @@
-// AVX-512 without the BF16 dot product: Skylake, Cascade Lake and Ice Lake servers.
+// AVX-512 with no dot products: Skylake servers.
 #include "ops.h"
 #include "x86_intrinsics.h"
 
@@ -26,4 +26,4 @@ inline Ints dot_int8(Ints sum, Words x, Words weights) {
 
 #include "build.h"
 
-constinit const tectum::Build tectum::kAvx512Build = make_build("avx512");
+tectum::Build tectum::avx512_build() { return make_build("avx512"); }

@@ -26,4 +26,4 @@ inline Ints dot_int8(Ints sum, Words x, Words weights) {
 
 #include "build.h"
 
-constinit const tectum::Build tectum::kNeonBuild = make_build("neon");
+tectum::Build tectum::neon_build() { return make_build("neon"); }

@@ -16,14 +16,11 @@ constexpr bool kEmulatesBFloat16Dot = false;
 inline Vec dot_bfloat16(Vec sum, Words a, Words b) {
   return vbfdotq_f32(sum, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
 }
-constexpr int kInt8Offset = 0;
-inline Ints dot_int8(Ints sum, Words x, Words weights) {
-  return vdotq_s32(sum, (int8x16_t)x, (int8x16_t)weights);
-}
+#include "neon_dotprod.h"
 
 }  // namespace
 }  // namespace tectum
 
 #include "build.h"
 
-constinit const tectum::Build tectum::kNeonBf16Build = make_build("neon_bf16");
+tectum::Build tectum::neon_bf16_build() { return make_build("neon_bf16"); }

@@ -42,4 +42,4 @@ inline Ints dot_int8(Ints sum, Words x, Words weights) {
 
 #include "build.h"
 
-constinit const tectum::Build tectum::kPortableBuild = make_build("portable");
+tectum::Build tectum::portable_build() { return make_build("portable"); }

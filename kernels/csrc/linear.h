@@ -1,87 +1,67 @@
-// A linear layer: a GEMM on packed weights, with a task for each panel and block of rows.
+// A linear layer: a GEMM on packed weights, with a task for each block of rows and panels.
 #pragma once
 
-#include <memory>
-
-#include "panel_int8.h"
-#include "panel_weight_only.h"
+#include "epilogue.h"
 #include "rowwise.h"
+#include "thread_memory.h"
 
 namespace tectum {
 namespace {
 
-// Dynamic quantization of the activations, for 8-bit weights (W8A8).
-template <class T>
-std::unique_ptr<Int8Group[]> quantize_rows(const Matrix<T>& x) {
-  const Index groups = ceil_div(x.cols, kInt8Group);
-  std::unique_ptr<Int8Group[]> quantized(new Int8Group[x.rows * groups]);
-  for_each_row(x.rows, [&](Index row) {
-    for (Index i = 0; i < groups; ++i) {
-      quantized[row * groups + i] = quantize(x.row(row) + i * kInt8Group, x.cols - i * kInt8Group);
-    }
-  });
-  return quantized;
+// The input is packed this much at a time, so that it is still in a cache when it is multiplied.
+constexpr Index kSlabBytes = 4 << 20;
+// With fewer tasks than this for each thread, some threads would idle at the end.
+constexpr Index kTasksPerThread = 8;
+
+// The weights from panel `first` on.
+template <class T, class Out>
+Panels panels_of(const LinearArgs<T, Out>& args, Index first = 0) {
+  if (args.format == WeightFormat::kPlain) return {args.panels, first, 0};
+  return {args.words, first, args.group_size};
 }
 
-// One panel times the rows from `first` to `end`. 8-bit integers read `quantized`, and others `x`.
-template <class T, class Out>
-void multiply_panel(const LinearArgs<T, Out>& args, const Matrix<Operand<T>>& x,
-                    const Int8Group* quantized, Index panel, Index first, Index end) {
-  if (args.format == WeightFormat::kPlain) {
-    if (x.rows <= kTileRows) {
-      gemm_panel(args, x, panel, first, end);
-    } else if constexpr (!std::is_same_v<T, Operand<T>>) {
-      gemm_panel_widened(args, x, panel, first, end);
-    } else if (x.rows <= kStreamedRows) {
-      gemm_panel_streamed(args, x, panel);
-    } else {
-      gemm_panel(args, x, panel, first, end);
-    }
-  } else if (args.format == WeightFormat::kInt4) {
-    gemm_panel_weight_only<Int4Codes>(args, x, panel, first, end);
-  } else if (args.format == WeightFormat::kFp8) {
-    gemm_panel_weight_only<Fp8Codes>(args, x, panel, first, end);
-  } else {
-    gemm_panel_int8(args, quantized, panel, first, end);
-  }
+template <class Product, class Out>
+void compute_block(const Panels& panels, const typename Product::Input& x, const Block& block,
+                   const Epilogue<Out>& epilogue) {
+  BlockSums& sums = thread_memory<BlockSums>();
+  Product::multiply(panels, x, block, sums);
+  finish_block(epilogue, block, sums);
 }
 
-template <class T, class Out>
-void multiply_all(const LinearArgs<T, Out>& args, const Matrix<Operand<T>>& x,
-                  const Int8Group* quantized) {
-  const Index rows = args.x.rows, row_blocks = ceil_div(rows, kLinearTaskRows);
-  parallel_for(args.panel_count() * row_blocks, [&](Index task) {
-    const Index panel = task / row_blocks, first = task % row_blocks * kLinearTaskRows;
-    multiply_panel(args, x, quantized, panel, first, min(rows, first + kLinearTaskRows));
+template <class Product, class T, class Out>
+void multiply_slab(const LinearArgs<T, Out>& args) {
+  using Input = typename Product::Input;
+  const Index rows = args.x.rows, panels = args.panel_count();
+  Input x(rows, args.x.cols);
+  for_each_row(rows, [&](Index row) { x.pack(row, args.x.row(row)); });
+
+  const Index row_blocks = ceil_div(rows, kBlockRows);
+  const Index block_rows = round_up(ceil_div(rows, row_blocks), max(kTileRows, Input::kRows));
+  // A few rows wait for memory, which is read fastest one panel after another.
+  const Index fair_share = row_blocks * panels / (kTasksPerThread * thread_count());
+  const Index block_panels = rows <= kStreamedRows ? 1 : min(max(fair_share, 1), kBlockPanels);
+  const Index panel_blocks = ceil_div(panels, block_panels);
+  parallel_for(ceil_div(rows, block_rows) * panel_blocks, [&](Index task) {
+    const Index row = task / panel_blocks * block_rows, panel = task % panel_blocks * block_panels;
+    const Block block{row, min(block_rows, rows - row), panel, min(block_panels, panels - panel)};
+    compute_block<Product>(panels_of(args), x, block, args.epilogue);
   });
 }
 
-// Widens a slab of rows at a time, which then stays in the cache while every panel passes it.
-template <class T, class Out>
-void widen_and_multiply(const LinearArgs<T, Out>& args) {
-  // With a cache line of padding, rows whose length is a power of two do not evict each other.
-  const Index slab_rows = min(args.x.rows, kLinearTaskRows), stride = args.x.cols + kLineFloats;
-  const std::unique_ptr<float[]> widened(new float[slab_rows * stride]);
+template <class Product, class T, class Out>
+void linear(const LinearArgs<T, Out>& args) {
+  using Input = typename Product::Input;
+  if (args.x.rows == 0) return;
+  const Index row_bytes = ceil_div(max(args.x.cols, 1), Input::kFeatures) * Input::kLineSize;
+  const Index slabs = ceil_div(args.x.rows, round_up(ceil_div(kSlabBytes, row_bytes), kBlockRows));
+  const Index slab_rows = round_up(ceil_div(args.x.rows, slabs), Input::kRows);
   for (Index first = 0; first < args.x.rows; first += slab_rows) {
     LinearArgs<T, Out> slab = args;
+    slab.x.data = args.x.row(first);
     slab.x.rows = min(slab_rows, args.x.rows - first);
-    slab.out.data = args.out.row(first);
-    if (args.addend.rows) slab.addend.data = args.addend.row(first);
-    const Matrix<float> x{widened.get(), slab.x.rows, args.x.cols, stride};
-    for_each_row(x.rows,
-                 [&](Index row) { copy_as_operand(args.x.row(first + row), x.cols, x.row(row)); });
-    multiply_all(slab, x, nullptr);
-  }
-}
-
-template <class T, class Out>
-void linear(const LinearArgs<T, Out>& args) {
-  if (args.format == WeightFormat::kInt8) {
-    multiply_all(args, {}, quantize_rows(args.x).get());
-  } else if constexpr (std::is_same_v<T, Operand<T>>) {
-    multiply_all(args, args.x, nullptr);
-  } else {
-    widen_and_multiply(args);
+    slab.epilogue.out.data = args.epilogue.out.row(first);
+    slab.epilogue.addend.data = args.epilogue.addend.row(first);
+    multiply_slab<Product>(slab);
   }
 }
 

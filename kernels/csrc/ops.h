@@ -47,7 +47,19 @@ inline constexpr Index kMaxScaleGroup = 128;
 // With 8-bit integers, x is rounded to 8 bits too. Both have a scale for each group of this size.
 inline constexpr Index kInt8Group = 64;
 
-// A GEMM with a fused epilogue: out = activation(x @ weight.T + bias + addend), or out += that.
+// out = activation(product + bias + addend), or out += that.
+template <class Out>
+struct Epilogue {
+  Matrix<float> bias;    // A row per panel, or no rows.
+  Matrix<float> addend;  // A row per row of x, with gate columns before up columns; or no rows.
+  Matrix<Out> out;
+  Activation activation;
+  bool accumulate;
+  // For each row of x, its row of `addend` and `out`. Null when that is the row of the same number.
+  const std::int32_t* out_rows = nullptr;
+};
+
+// The GEMM x @ weight.T, with a fused epilogue.
 template <class T, class Out>
 struct LinearArgs {
   Matrix<T> x;
@@ -66,14 +78,8 @@ struct LinearArgs {
   // The last group of kInt4 or kFp8 has only as many lines as it needs.
   Matrix<std::int32_t> words;
   WeightFormat format;
-  Index group_size;      // 0 for kPlain.
-  Matrix<float> bias;    // A row per panel, or no rows.
-  Matrix<float> addend;  // A row per row of x, with gate columns before up columns; or no rows.
-  Matrix<Out> out;
-  Activation activation;
-  bool accumulate;
-  // For each row of x, its row of `addend` and `out`. Null when that is the row of the same number.
-  const std::int32_t* out_rows = nullptr;
+  Index group_size;  // 0 for kPlain.
+  Epilogue<Out> epilogue;
 
   Index panel_count() const { return format == WeightFormat::kPlain ? panels.rows : words.rows; }
 };
@@ -242,10 +248,18 @@ inline constexpr Index kStateColumns = 16;
 inline constexpr Index kMaxStateRows = 256;
 inline constexpr Index kMaxConvWidth = 8;
 
+// The linear layers for one format of weights.
 template <class T>
-struct Kernels {
+struct Products {
   void (*linear)(const LinearArgs<T, T>&);
   void (*linear_to_float)(const LinearArgs<T, float>&);
+  void (*grouped_linear)(const GroupedLinearArgs<T, T>&);
+  void (*grouped_linear_to_float)(const GroupedLinearArgs<T, float>&);
+};
+
+template <class T>
+struct Kernels {
+  Products<T> plain, int8, int4, fp8;
   void (*norm)(const NormArgs<T>&);
   void (*norm_heads)(const HeadNormArgs<T>&);
   void (*rotary)(const RotaryArgs<T>&);
@@ -254,13 +268,17 @@ struct Kernels {
   void (*sigmoid_gate)(const SigmoidGateArgs<T>&);
   void (*causal_conv)(const CausalConvArgs<T>&);
   void (*delta_rule)(const DeltaRuleArgs<T>&);
-  void (*grouped_linear)(const GroupedLinearArgs<T, T>&);
-  void (*grouped_linear_to_float)(const GroupedLinearArgs<T, float>&);
   void (*write_fp8_cache)(const CacheWriteArgs<T, Fp8>&);
   void (*fp8_attention)(const AttentionArgs<T, Fp8>&);
   void (*copy)(const CopyArgs<T, T>&);
   void (*copy_from_float)(const CopyArgs<float, T>&);
   void (*multiply)(const MultiplyArgs<T>&);
+
+  const Products<T>& products(WeightFormat format) const {
+    if (format == WeightFormat::kPlain) return plain;
+    if (format == WeightFormat::kInt8) return int8;
+    return format == WeightFormat::kInt4 ? int4 : fp8;
+  }
 };
 
 // All the kernels, compiled for one instruction set.
@@ -281,14 +299,15 @@ struct Build {
 inline constexpr Index kMaxHeadSize = 512;
 
 // Each is defined in its isa_*.cpp, and CMakeLists.txt compiles those of the target architecture.
-extern const Build kPortableBuild;
-extern const Build kAvx2Build;
-extern const Build kAvx512Build;
-extern const Build kAvx512Bf16Build;
-extern const Build kNeonBuild;
-extern const Build kNeonBf16Build;
+// Even calling one takes a processor that has its instructions.
+Build portable_build();
+Build avx2_build();
+Build avx512_build();
+Build avx512_bf16_build();
+Build neon_build();
+Build neon_bf16_build();
 
-// The builds that this processor can run, fastest first.
+// The builds that this processor can run. The first is the one to use, unless told otherwise.
 std::vector<Build> supported_builds();
 
 }  // namespace tectum

@@ -1,4 +1,4 @@
-// The GEMM of a panel of 4-bit or FP8 weights, with activations in the model's dtype (W4A16 and
+// The product with 4-bit or FP8 weights, with activations in the model's dtype (W4A16 and
 // W8A16). A group's codes are summed as one chain. The groups' sums are then scaled, and added up
 // in order. Both paths below do just that, so a row has the same bits in any batch.
 #pragma once
@@ -119,13 +119,15 @@ template <class Codes, int Rows, class X>
                                  count / kDepth<X>, prefetch);
     prefetch.start += count / kDepth<X> * kTileVectors * prefetch.spacing;
     add_scaled<Codes>(tile, words, sums);
+    compiler_barrier();  // GCC would otherwise keep a second copy of the sums, on the stack.
     words += words_of_group<Codes>(group_size);
   }
 }
 
 // Adds the product with whole groups.
 template <class Codes, class X>
-void multiply_fused(const Matrix<X>& x, const std::int32_t* words, Index group_size, float* sums) {
+void multiply_fused(const Matrix<const X>& x, const std::int32_t* words, Index group_size,
+                    float* sums) {
   const Index groups = x.cols / group_size, group_words = words_of_group<Codes>(group_size);
   // Several tiles of rows take turns with a few groups, which stay in the L1 cache.
   const Index at_once = x.rows <= kFusedTileRows ? groups : 2 * kMaxScaleGroup / group_size;
@@ -148,7 +150,8 @@ void multiply_fused(const Matrix<X>& x, const std::int32_t* words, Index group_s
 
 // Adds the product with any groups. Each slice of them is decoded once, for all of the rows.
 template <class Codes, class X>
-void multiply_sliced(const Matrix<X>& x, const std::int32_t* words, Index group_size, float* sums) {
+void multiply_sliced(const Matrix<const X>& x, const std::int32_t* words, Index group_size,
+                     float* sums) {
   constexpr Index kSliceFeatures = 2 * kMaxScaleGroup;
   alignas(64) X slice[kSliceFeatures * kPanelWidth];
   const Index groups = kSliceFeatures / group_size, tiles = ceil_div(x.rows, kTileRows);
@@ -171,23 +174,30 @@ void multiply_sliced(const Matrix<X>& x, const std::int32_t* words, Index group_
   }
 }
 
-template <class Codes, class T, class Out>
-void gemm_panel_weight_only(const LinearArgs<T, Out>& args, const Matrix<Operand<T>>& x,
-                            Index panel, Index first, Index end) {
+template <class Codes, class T>
+struct WeightOnlyProduct {
   using X = Operand<T>;
-  alignas(64) float sums[kLinearTaskRows][kPanelWidth];
-  const Index rows = end - first, group_size = args.group_size;
-  std::memset(sums, 0, rows * sizeof sums[0]);
-  // A short last group always goes by a slice.
-  const Index fused_groups = rows <= kFusedRows<X> ? x.cols / group_size : 0;
-  const Index fused = fused_groups * group_size;
-  const std::int32_t* words = args.words.row(panel);
-  multiply_fused<Codes, X>({x.row(first), rows, fused, x.stride}, words, group_size, sums[0]);
-  multiply_sliced<Codes, X>({x.row(first) + fused, rows, x.cols - fused, x.stride},
-                            words + fused_groups * words_of_group<Codes>(group_size), group_size,
-                            sums[0]);
-  for (Index row = 0; row < rows; ++row) epilogue(args, first + row, panel, sums[row]);
-}
+  // Tiles of one row leave each row in one piece, since groups need not begin where lines do.
+  using Input = PackedRows<Line<X>, 1>;
+
+  static void multiply(const Panels& panels, const Input& x, const Block& block, BlockSums& sums) {
+    const Index rows = block.rows, group_size = panels.group_size;
+    // A short last group always goes by a slice.
+    const Index fused_groups = rows <= kFusedRows<X> ? x.features / group_size : 0;
+    const Index fused = fused_groups * group_size, stride = x.tile_stride * Input::kFeatures;
+    const X* first = x.at(block.first_row, 0)->values;
+    for (Index panel = 0; panel < block.panels; ++panel) {
+      float* to = sums.of_panel[panel][0];
+      std::memset(to, 0, rows * kPanelWidth * sizeof(float));
+      const auto* words =
+          reinterpret_cast<const std::int32_t*>(panels.at(block.first_panel + panel));
+      multiply_fused<Codes, X>({first, rows, fused, stride}, words, group_size, to);
+      multiply_sliced<Codes, X>({first + fused, rows, x.features - fused, stride},
+                                words + fused_groups * words_of_group<Codes>(group_size),
+                                group_size, to);
+    }
+  }
+};
 
 }  // namespace
 }  // namespace tectum

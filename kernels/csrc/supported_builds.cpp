@@ -2,16 +2,26 @@
 #include <sys/auxv.h>
 #elif defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #include "ops.h"
 
 #if defined(__x86_64__)
-// Older versions of Clang do not know this feature by name.
-static bool has_f16c() {
-  unsigned eax, ebx, ecx, edx;
-  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-}
+namespace {
+
+// For the features that older compilers do not know by name.
+struct CpuId {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  CpuId(unsigned leaf, unsigned subleaf) {
+    __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx);
+  }
+};
+
+bool has_f16c() { return CpuId(1, 0).ecx & bit_F16C; }
+
+}  // namespace
 #endif
 
 std::vector<tectum::Build> tectum::supported_builds() {
@@ -19,23 +29,25 @@ std::vector<tectum::Build> tectum::supported_builds() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") &&
-        __builtin_cpu_supports("avx512vbmi")) {
-      builds.push_back(kAvx512Bf16Build);
+    const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+    if (has_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
+      builds.push_back(avx512_bf16_build());
     }
-    builds.push_back(kAvx512Build);
+    builds.push_back(avx512_build());
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
-    builds.push_back(kAvx2Build);
+    builds.push_back(avx2_build());
   }
 #elif defined(__aarch64__)
+#if defined(HWCAP_ASIMDDP)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
 #if defined(HWCAP2_BF16)
-  if ((getauxval(AT_HWCAP2) & HWCAP2_BF16) && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) {
-    builds.push_back(kNeonBf16Build);
+    if (getauxval(AT_HWCAP2) & HWCAP2_BF16) builds.push_back(neon_bf16_build());
+#endif
   }
 #endif
-  builds.push_back(kNeonBuild);
+  builds.push_back(neon_build());
 #endif
-  builds.push_back(kPortableBuild);
+  builds.push_back(portable_build());
   return builds;
 }

@@ -74,8 +74,11 @@ class Pool {
     workers_.clear();
     stopping_ = false;
     ranges_ = std::vector<TaskRange>(threads);
+    size_ = threads;
     for (int i = 1; i < threads; ++i) workers_.emplace_back([this, i] { work(i); });
   }
+
+  int size() const { return size_; }
 
   void run(Index count, void (*task)(const void*, Index), const void* context) {
     const std::lock_guard lock(job_mutex_);
@@ -123,6 +126,7 @@ class Pool {
   Signal posted_, finished_;
   void (*task_)(const void*, Index) = nullptr;
   const void* context_ = nullptr;
+  std::atomic<int> size_ = 1;
   std::atomic<Index> jobs_ = 0;
   std::atomic<Index> unfinished_ = 0;
   std::atomic<bool> stopping_ = false;
@@ -137,6 +141,8 @@ Pool& pool() {
 }  // namespace
 
 void set_thread_count(int count) { pool().resize(count); }
+
+int thread_count() { return pool().size(); }
 
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
   if (count == 1) return task(context, 0);

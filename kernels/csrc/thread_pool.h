@@ -7,6 +7,7 @@ namespace tectum {
 
 // Sets how many threads run a job, the caller included.
 void set_thread_count(int count);
+int thread_count();
 
 void run_tasks(Index count, void (*task)(const void* context, Index index), const void* context);
 

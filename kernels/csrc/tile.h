@@ -29,16 +29,6 @@ inline void copy_as_operand(const T* from, Index count, To* to) {
   }
 }
 
-// Stores values with the precision of T.
-template <class T>
-inline void store_as_operand(Operand<T>* to, Vec value) {
-  if constexpr (std::is_same_v<T, Operand<T>>) {
-    store(to, value);
-  } else {
-    store(to, round_to_bfloat16(value));
-  }
-}
-
 // Widens `lines` of a product's right side, each of `width` pairs, to two lines of floats each.
 inline void widen_lines(const BFloat16* from, Index lines, Index width, float* to) {
   for (Index line = 0; line < lines; ++line, from += 2 * width, to += 2 * width) {
@@ -57,6 +47,19 @@ inline void widen_lines(const Fp8* from, Index lines, Index width, float* to) {
     widen_fp8<true>(from + i, values);
     for (int v = 0; v < kFp8Vectors; ++v) store(to + i + v * kLanes, values[v]);
   }
+}
+
+// The compiler must finish every earlier store here, and load again whatever it needs later.
+inline void compiler_barrier() { asm volatile("" : : : "memory"); }
+
+// sum = multiply_add(a, b, sum), in the same register. Given two steps of a chain in one loop, GCC
+// moves sums from register to register, and then runs out of them.
+[[gnu::always_inline]] inline void multiply_add_in_place(Vec a, Vec b, Vec& sum) {
+#if defined(__FMA__) && !defined(TECTUM_SOFTWARE_AVX512)
+  asm("vfmadd231ps %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = multiply_add(a, b, sum);
+#endif
 }
 
 // Memory to fetch into the cache during a product: `spacing` bytes for each vector of b.
@@ -128,7 +131,7 @@ struct Tile {
             __builtin_prefetch(prefetch.start + (step * Vectors + v) * prefetch.spacing);
         }
         each([&](int r, int v, Vec& sum) {
-          sum = multiply_add(splat(a[r * a_stride + 2 * step + half]), columns[v], sum);
+          multiply_add_in_place(splat(a[r * a_stride + 2 * step + half]), columns[v], sum);
         });
       }
     }
@@ -163,6 +166,10 @@ struct Tile {
 
   [[gnu::always_inline]] void clear() {
     each([](int, int, Vec& sum) { sum = Vec{}; });
+  }
+
+  [[gnu::always_inline]] void load_from(const float* from, Index stride) {
+    each([&](int r, int v, Vec& sum) { sum = load(from + r * stride + v * kLanes); });
   }
 
   [[gnu::always_inline]] void store_to(float* out, Index stride) {

@@ -63,12 +63,6 @@ inline void store(BFloat16* to, Vec value, Index count = kLanes) {
   write_lanes(to, to_bfloat16(value), count);
 }
 
-// What `store` would leave of it in a bfloat16, without packing the lanes. NaN stays NaN.
-inline Vec round_to_bfloat16(Vec value) {
-  const Words bits = (Words)value;
-  return value == value ? (Vec)((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000u) : value;
-}
-
 template <int Distance, int... Lane>
 inline Vec swap_lanes(Vec value, std::integer_sequence<int, Lane...>) {
   return Vec{value[Lane ^ Distance]...};

@@ -28,7 +28,7 @@ from tectum_kernels.recurrent import DeltaRuleWeights, StateBatch, StatePages
 
 
 def instruction_sets() -> list[str]:
-    """The builds that this processor can run, fastest first."""
+    """The builds that this processor can run. The first is the default."""
     return [build.name for build in _native.supported_builds()]
 
 

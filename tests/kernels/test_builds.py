@@ -31,8 +31,8 @@ def test_a_build_that_the_processor_cannot_run_is_refused_by_name():
 
 def test_every_build_of_this_architecture_is_compiled_in():
     symbols = subprocess.check_output(["nm", "-C", _native.__file__], text=True)
-    compiled = {name.lower() for name in re.findall(r"tectum::k(\w+)Build$", symbols, re.MULTILINE)}
-    assert compiled == {name.replace("_", "") for name in cpu_builds.of_this_architecture()}
+    compiled = set(re.findall(r" tectum::(\w+)_build\(\)$", symbols, re.MULTILINE))
+    assert compiled == set(cpu_builds.of_this_architecture())
 
 
 def test_the_tests_know_every_build_that_has_a_source_file():
@@ -42,13 +42,12 @@ def test_the_tests_know_every_build_that_has_a_source_file():
 
 def test_the_avx512_builds_match_the_portable_one_on_software_intrinsics(tmp_path):
     """It runs on any processor, so a change to these builds is tested wherever it is made."""
+    builds = ["avx512_bf16", "avx512"]
     sources = [
         "check/compare_builds.cpp",
         "check/software_builds.cpp",
         "csrc/thread_pool.cpp",
-        "csrc/isa_portable.cpp",
-        "csrc/isa_avx512.cpp",
-        "csrc/isa_avx512_bf16.cpp",
+        *(f"csrc/isa_{name}.cpp" for name in ["portable", *builds]),
     ]
     # Without optimization, which would take far longer than the comparison does.
     flags = ["-std=c++20", "-O0", "-ffp-contract=off", "-Wno-psabi", "-pthread"]
@@ -59,4 +58,4 @@ def test_the_avx512_builds_match_the_portable_one_on_software_intrinsics(tmp_pat
         check=True,
     )
     result = subprocess.run([program], capture_output=True, text=True)
-    assert result.stdout.splitlines() == ["avx512_bf16: passed", "avx512: passed"]
+    assert result.stdout.splitlines() == [f"{name}: passed" for name in builds]

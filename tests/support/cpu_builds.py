@@ -5,15 +5,21 @@ import re
 from pathlib import Path
 
 _AVX512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-# Each architecture's builds, fastest first, with the flags of /proc/cpuinfo that they need.
+_AVX512_BF16 = _AVX512 | {"avx512_bf16", "avx512_vnni", "avx512vbmi"}
+_AVX2 = {"avx2", "fma", "f16c"}
+# Each architecture's builds, best first, with the flags of /proc/cpuinfo that they need.
 BUILDS = {
     "x86_64": {
-        "avx512_bf16": _AVX512 | {"avx512_bf16", "avx512_vnni", "avx512vbmi"},
+        "avx512_bf16": _AVX512_BF16,
         "avx512": _AVX512,
-        "avx2": {"avx2", "fma", "f16c"},
+        "avx2": _AVX2,
         "portable": set(),
     },
-    "aarch64": {"neon_bf16": {"bf16", "asimddp"}, "neon": set(), "portable": set()},
+    "aarch64": {
+        "neon_bf16": {"bf16", "asimddp"},
+        "neon": set(),
+        "portable": set(),
+    },
 }
 
 
