@@ -2,5 +2,5 @@
 #include "../csrc/ops.h"
 
 std::vector<tectum::Build> tectum::supported_builds() {
-  return {avx512_bf16_build(), avx512_build()};
+  return {avx512_bf16_build(), avx512_vnni_build(), avx512_build()};
 }

@@ -302,9 +302,12 @@ inline constexpr Index kMaxHeadSize = 512;
 // Even calling one takes a processor that has its instructions.
 Build portable_build();
 Build avx2_build();
+Build avx2_vnni_build();
 Build avx512_build();
+Build avx512_vnni_build();
 Build avx512_bf16_build();
 Build neon_build();
+Build neon_dotprod_build();
 Build neon_bf16_build();
 
 // The builds that this processor can run. The first is the one to use, unless told otherwise.

@@ -20,6 +20,7 @@ struct CpuId {
 };
 
 bool has_f16c() { return CpuId(1, 0).ecx & bit_F16C; }
+bool has_avx_vnni() { return CpuId(7, 1).eax & bit_AVXVNNI; }
 
 }  // namespace
 #endif
@@ -33,9 +34,11 @@ std::vector<tectum::Build> tectum::supported_builds() {
     if (has_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
       builds.push_back(avx512_bf16_build());
     }
+    if (has_vnni) builds.push_back(avx512_vnni_build());
     builds.push_back(avx512_build());
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c()) {
+    if (has_avx_vnni()) builds.push_back(avx2_vnni_build());
     builds.push_back(avx2_build());
   }
 #elif defined(__aarch64__)
@@ -44,6 +47,7 @@ std::vector<tectum::Build> tectum::supported_builds() {
 #if defined(HWCAP2_BF16)
     if (getauxval(AT_HWCAP2) & HWCAP2_BF16) builds.push_back(neon_bf16_build());
 #endif
+    builds.push_back(neon_dotprod_build());
   }
 #endif
   builds.push_back(neon_build());

@@ -11,12 +11,15 @@ _AVX2 = {"avx2", "fma", "f16c"}
 BUILDS = {
     "x86_64": {
         "avx512_bf16": _AVX512_BF16,
+        "avx512_vnni": _AVX512 | {"avx512_vnni"},
         "avx512": _AVX512,
+        "avx2_vnni": _AVX2 | {"avx_vnni"},
         "avx2": _AVX2,
         "portable": set(),
     },
     "aarch64": {
         "neon_bf16": {"bf16", "asimddp"},
+        "neon_dotprod": {"asimddp"},
         "neon": set(),
         "portable": set(),
     },
