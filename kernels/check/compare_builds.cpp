@@ -1,6 +1,6 @@
 // Compares each build with the portable one, which the Python tests compare with torch. It needs
 // no Python, so it can run builds that this processor cannot: the Arm ones under an emulator, and
-// the AVX-512 ones on software_avx512.h.
+// the AVX-512 and AMX ones on software_avx512.h and software_amx.h.
 #include <bit>
 #include <cmath>
 #include <cstdio>

@@ -306,6 +306,7 @@ Build avx2_vnni_build();
 Build avx512_build();
 Build avx512_vnni_build();
 Build avx512_bf16_build();
+Build amx_build();
 Build neon_build();
 Build neon_dotprod_build();
 Build neon_bf16_build();

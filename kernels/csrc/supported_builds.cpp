@@ -22,6 +22,18 @@ struct CpuId {
 bool has_f16c() { return CpuId(1, 0).ecx & bit_F16C; }
 bool has_avx_vnni() { return CpuId(7, 1).eax & bit_AVXVNNI; }
 
+// Linux gives the tile registers only to a process that has asked for them.
+bool may_use_amx() {
+#if defined(__linux__)
+  constexpr unsigned kBFloat16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return (CpuId(7, 0).edx & kBFloat16TilesAndInt8) == kBFloat16TilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 #endif
 
@@ -33,6 +45,8 @@ std::vector<tectum::Build> tectum::supported_builds() {
     const bool has_vnni = __builtin_cpu_supports("avx512vnni");
     if (has_vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
       builds.push_back(avx512_bf16_build());
+      // This one has never run on real tile registers, so it is second, and has to be asked for.
+      if (may_use_amx()) builds.push_back(amx_build());
     }
     if (has_vnni) builds.push_back(avx512_vnni_build());
     builds.push_back(avx512_build());

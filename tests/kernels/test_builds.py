@@ -40,9 +40,9 @@ def test_the_tests_know_every_build_that_has_a_source_file():
     assert sources == {name for builds in cpu_builds.BUILDS.values() for name in builds}
 
 
-def test_the_avx512_builds_match_the_portable_one_on_software_intrinsics(tmp_path):
+def test_the_avx512_and_amx_builds_match_the_portable_one_on_software_intrinsics(tmp_path):
     """It runs on any processor, so a change to these builds is tested wherever it is made."""
-    builds = ["avx512_bf16", "avx512_vnni", "avx512"]
+    builds = ["avx512_bf16", "amx", "avx512_vnni", "avx512"]
     sources = [
         "check/compare_builds.cpp",
         "check/software_builds.cpp",

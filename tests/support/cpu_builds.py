@@ -11,6 +11,7 @@ _AVX2 = {"avx2", "fma", "f16c"}
 BUILDS = {
     "x86_64": {
         "avx512_bf16": _AVX512_BF16,
+        "amx": _AVX512_BF16 | {"amx_tile", "amx_bf16", "amx_int8"},
         "avx512_vnni": _AVX512 | {"avx512_vnni"},
         "avx512": _AVX512,
         "avx2_vnni": _AVX2 | {"avx_vnni"},
