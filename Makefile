@@ -17,7 +17,7 @@ RELEASED := 014fd86
 .PHONY: help run install tools test test-quick test-slow test-gpu bench-gpu parity chaos soak stress lint format protos generated \
 	dashboards image pin check-aarch64 bench-routing bench-telemetry bench-memory \
 	bench-gateway bench-kernels bench-scheduler bench-host bench-idle bench-footprint bench-release bench-scaling bench-qwen3-5 \
-	bench-quantization bench-photo bench-live race record-release
+	bench-quantization bench-photo bench-live bench-speculation race record-release
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -140,15 +140,18 @@ pin: ## Rewrite constraints.txt from what is in .venv
 	mv constraints.new constraints.txt
 
 ARM_CXX := aarch64-linux-gnu-g++ -std=c++20 -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Werror
-ARM_OBJECTS := $(patsubst %,build/aarch64/%.o,thread_pool supported_builds isa_portable isa_neon isa_neon_bf16)
+ARM_OBJECTS := $(patsubst %,build/aarch64/%.o,thread_pool supported_builds isa_portable isa_neon isa_neon_dotprod isa_neon_bf16)
+ARM_FLAGS_isa_neon_dotprod := -march=armv8.2-a+dotprod
+ARM_FLAGS_isa_neon_bf16 := -march=armv8.2-a+dotprod+bf16
 
 build/aarch64/%.o: kernels/csrc/%.cpp $(CXX_SOURCES)
 	@mkdir -p $(@D)
-	$(ARM_CXX) $(if $(findstring bf16,$*),-march=armv8.2-a+dotprod+bf16) -c $< -o $@
+	$(ARM_CXX) $(ARM_FLAGS_$*) -c $< -o $@
 
 check-aarch64: $(ARM_OBJECTS) ## Test the Arm kernels; needs Debian's g++-aarch64-linux-gnu and qemu-user
 	$(ARM_CXX) -static -pthread kernels/check/compare_builds.cpp $^ -o build/aarch64/compare_builds
 	qemu-aarch64 -cpu max build/aarch64/compare_builds
+	qemu-aarch64 -cpu neoverse-n1 build/aarch64/compare_builds
 	qemu-aarch64 -cpu cortex-a72 build/aarch64/compare_builds
 
 bench-kernels: install ## Time the kernels against torch; ARGS="--kernels NAME" picks a build
@@ -196,5 +199,8 @@ bench-photo: install ## Measure the gateway's processor time for a 12-megapixel 
 bench-release: install ## Time decoding against the last release, in one run
 	$(BIN)/python -m benchmarks.versus_release
 
-race: install ## Build llama.cpp and time both servers; ARGS goes to benchmarks/versus_llama_cpp.py
-	$(BIN)/python -m benchmarks.versus_llama_cpp $(ARGS)
+bench-speculation: install ## Time answers with and without speculative decoding; ARGS goes to both servers
+	$(BIN)/python -m benchmarks.bench_speculation $(ARGS)
+
+race: install ## Set up llama.cpp and OpenVINO, and time all three; ARGS="--avx2" holds them to AVX2
+	$(BIN)/python -m benchmarks.versus_peers $(ARGS)

@@ -4,7 +4,7 @@ import contextlib
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tectum.runtime.addresses import free_ports
@@ -12,13 +12,17 @@ from tectum.runtime.http_get import http_get
 
 
 @contextlib.contextmanager
-def serving(command: list[str], ready_path: str, log: Path) -> Iterator[tuple[str, int]]:
+def serving(
+    command: list[str], ready_path: str, log: Path, environment: Mapping[str, str] | None = None
+) -> Iterator[tuple[str, int]]:
     """Yields the server's URL and its process id."""
     (port,) = free_ports(1)
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("w") as output:
         address = ["--host", "127.0.0.1", "--port", str(port)]
-        server = subprocess.Popen([*command, *address], stdout=output, stderr=output)
+        server = subprocess.Popen(
+            [*command, *address], stdout=output, stderr=output, env=environment
+        )
     try:
         while not http_get(f"127.0.0.1:{port}", ready_path):
             if server.poll() is not None:
