@@ -1,5 +1,7 @@
 """Speculative decoding through the running services, with a real grammar."""
 
+import pytest
+
 from tests.support.forked import serving_forked
 from tests.support.media import user
 
@@ -15,11 +17,13 @@ OPTIONS = [
 ]
 
 
-def test_another_method_falls_back_to_ngrams_which_change_no_answer(tiny_llama):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_another_method_falls_back_to_ngrams_which_change_no_answer(tiny_llama, ranks):
     def answers(method):
         """For each request: its choices, and the tokens that were drafted and accepted."""
         found = []
-        with serving_forked(tiny_llama, f"--speculative-config.method={method}") as server:
+        flags = [f"--speculative-config.method={method}", f"--tensor-parallel-size={ranks}"]
+        with serving_forked(tiny_llama, *flags) as server:
             for options in OPTIONS:
                 with server.counting() as rise:
                     choices = server.chat(user("Hi"), max_tokens=60, **options).choices
