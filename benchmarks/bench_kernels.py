@@ -1,10 +1,13 @@
 """Time the C++ kernels against torch, in one run, in bfloat16.
 
-The shapes are the default model's, then Qwen3.5-0.8B's, and then those of the 35B's experts.
+The shapes are the default model's, then Qwen3.5-0.8B's, and then those of the 35B's experts. The
+tower's are also timed against torch's float32, which is its best on a processor without BF16.
 """
 
 import argparse
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
@@ -29,6 +32,12 @@ CALLS = 10
 PATCHES, HEADS, HEAD_SIZE = 1024, 12, 64
 DELTA_HEADS, DELTA_HEAD_SIZE, CONV_WIDTH = 16, 128, 4
 PAGE_SIZE, PAGE_FLOATS = 16, 2048
+# torch and its libraries read these as they load.
+TORCH_AT_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 
 
 def seconds_per_call(call: Callable[[], object]) -> float:
@@ -47,32 +56,40 @@ def compare(name: str, flop: int, ours: Callable[[], object], theirs: Callable[[
     )
     # Each round's two sides ran back to back, so their ratio is steadier than either rate.
     ratio = statistics.median(their_time / our_time for our_time, their_time in rounds)
-    print(f"{name:34}{our_rate:10.1f}{their_rate:10.1f}{ratio:9.2f}x", flush=True)
+    print(f"{name:40}{our_rate:10.1f}{their_rate:10.1f}{ratio:9.2f}x", flush=True)
 
 
-def vision_attention(backend: cpu.CpuBackend) -> None:
+def vision_attention(backend: cpu.CpuBackend, theirs: torch.dtype) -> None:
     fused = torch.randn(PATCHES, 3 * HEADS * HEAD_SIZE, dtype=backend.dtype)
     q, k, v = fused.chunk(3, dim=1)
     # torch gets its best layout for free; our time includes repacking the keys and values.
-    tq, tk, tv = (x.view(1, PATCHES, HEADS, -1).transpose(1, 2).contiguous() for x in (q, k, v))
+    tq, tk, tv = (
+        x.to(theirs).view(1, PATCHES, HEADS, -1).transpose(1, 2).contiguous() for x in (q, k, v)
+    )
     compare(
-        f"vision attention {HEADS}x{PATCHES}x{HEAD_SIZE}",
+        f"vision attention {HEADS}x{PATCHES}x{HEAD_SIZE}, {_name(theirs)}",
         4 * HEADS * PATCHES * PATCHES * HEAD_SIZE,
         lambda: backend.varlen_attention(q, k, v, [PATCHES], HEAD_SIZE),
         lambda: functional.scaled_dot_product_attention(tq, tk, tv),
     )
 
 
-def linear(backend: cpu.CpuBackend, rows: int, inputs: int, outputs: int) -> None:
+def linear(
+    backend: cpu.CpuBackend, theirs: torch.dtype, rows: int, inputs: int, outputs: int
+) -> None:
     x = torch.randn(rows, inputs, dtype=backend.dtype)
     weight = torch.randn(outputs, inputs, dtype=backend.dtype)
-    packed = backend.pack(weight)
+    packed, their_x, their_weight = backend.pack(weight), x.to(theirs), weight.to(theirs)
     compare(
-        f"linear {rows}x{inputs} -> {outputs}",
+        f"linear {rows}x{inputs} -> {outputs}, {_name(theirs)}",
         2 * rows * inputs * outputs,
         lambda: backend.linear(x, packed),
-        lambda: functional.linear(x, weight),
+        lambda: functional.linear(their_x, their_weight),
     )
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def decode_attention(backend: cpu.CpuBackend, streams: int, length: int) -> None:
@@ -181,18 +198,29 @@ def experts(backend: cpu.CpuBackend, rows: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kernels", choices=cpu.instruction_sets(), help="default: the fastest")
+    parser.add_argument(
+        "--kernels", choices=cpu.instruction_sets(), help="avx2 holds torch to it too"
+    )
+    parser.add_argument("--tower", action="store_true", help="only the tower, against float32")
     arguments = parser.parse_args()
+    holds_torch = (arguments.kernels or "").startswith("avx2")
+    if holds_torch and not TORCH_AT_AVX2.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | TORCH_AT_AVX2)
     keep_freed_memory()  # As the services do. It helps torch alike.
     threads = usable_cores()
     torch.set_num_threads(threads)
     cpu.set_thread_count(threads)
     backend = cpu.CpuBackend(torch.bfloat16, arguments.kernels)
     print(f"{backend.name}, {threads} threads, torch {torch.__version__}, median of {ROUNDS}")
-    print(f"{'GFLOP/s':34}{'tectum':>10}{'torch':>10}{'ratio':>10}")
-    vision_attention(backend)
-    for shape in [(1024, 768, 3072), (1024, 3072, 768), (16, 576, 49280), (1, 576, 49280)]:
-        linear(backend, *shape)
+    print(f"{'GFLOP/s':40}{'tectum':>10}{'torch':>10}{'ratio':>10}")
+    for theirs in (torch.float32, torch.bfloat16):
+        vision_attention(backend, theirs)
+        linear(backend, theirs, 1024, 768, 3072)
+        linear(backend, theirs, 1024, 3072, 768)
+        if arguments.tower:
+            return
+    for rows in (16, 1):
+        linear(backend, torch.bfloat16, rows, 576, 49280)
     decode_attention(backend, streams=8, length=4096)
     for streams, rows in [(1, 512), (16, 1)]:
         convolution(backend, streams, rows)

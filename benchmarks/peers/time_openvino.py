@@ -10,6 +10,7 @@ import json
 import random
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, required=True)
     arguments = parser.parse_args()
     library = Library(arguments.folder, arguments.precision, arguments.threads)
-    workloads = {
+    workloads: dict[str, Callable[[], float]] = {
         "photo": library.photo,
         "prefill": library.prefill,
         "decode_1": lambda: library.decode(1),
