@@ -62,6 +62,7 @@ class Speculator:
             if draft := step.drafts.get(chunk.sequence):
                 accepted = results.accepted.get(chunk.sequence, ())
                 self._keep(request, chunk, draft, accepted)
+                step.rejected_tokens += len(draft.token_ids) - len(accepted)
                 tokens += [ChoiceToken(chunk.sequence.choice, token, None) for token in accepted]
         return tokens
 

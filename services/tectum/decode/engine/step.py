@@ -55,6 +55,7 @@ class Step:
     copies: list[tuple[Request, BlockCopy]] = field(default_factory=list)
     drafts: dict[Sequence, DraftRows] = field(default_factory=dict)
     tokens: int = 0  # Those of the drafts too.
+    rejected_tokens: int = 0  # Of the drafts, once the step has run.
     # Every live request that has no work is counted here, under its one reason.
     waits: Counter[WaitReason] = field(default_factory=Counter)
     passed_over: list[Request] = field(default_factory=list)  # Those that were given it just now.

@@ -77,7 +77,8 @@ class DecodeMetrics:
     def count_step(self, step: Step, seconds: float) -> None:
         if step.work:
             self._peak_tokens = max(self._peak_tokens, step.tokens)
-            self._tokens.observe(step.tokens)
+            # Without the rejected ones, the sum is the same whether or not there were drafts.
+            self._tokens.observe(step.tokens - step.rejected_tokens)
             self._requests.observe(len(step.work))
             self._seconds.observe(seconds)
 
