@@ -29,8 +29,9 @@ def proposer_after(plan, answer, config=CONFIG):
     ],
     ids=["prompt", "too short", "longest", "latest", "answer"],
 )
-def test_the_guess_is_what_last_followed_the_longest_match(prompt, answer, expected):
-    assert proposer_after(plan_of(prompt), answer).guess([], caution=0) == expected
+@pytest.mark.parametrize("earlier", [0, 50])
+def test_the_guess_is_what_last_followed_the_longest_match(prompt, answer, expected, earlier):
+    assert proposer_after(plan_of(text(earlier), prompt), answer).guess([], caution=0) == expected
 
 
 def test_a_copy_keeps_to_its_passage_though_a_later_one_has_the_same_ngram():

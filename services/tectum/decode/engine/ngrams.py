@@ -15,6 +15,7 @@ _Integers = TypeVar("_Integers", int, NDArray[np.int64])
 _NOT_TEXT = -1  # Stands for media placeholders, and pads the start.
 _MOST_SLOTS = 2**19 - 1
 _MOST_DOUBT = 16
+_FEWEST_WORTH_AN_ARRAY = 8  # Most steps add a token or a few, for which numpy is the slower way.
 
 
 class NgramProposer:
@@ -72,6 +73,11 @@ class NgramProposer:
     def _extend(self, token_ids: "array[int]") -> None:
         start, count, longest = len(self._tokens), len(token_ids), self._lengths[-1]
         self._tokens += token_ids
+        if count < _FEWEST_WORTH_AN_ARRAY:
+            for place in range(start, start + count):
+                for slot in self._slots(reversed(self._tokens[place - longest : place])):
+                    self._places[slot] = place
+            return
         recent = np.array(self._tokens[start - longest :], np.int64)
         before = (recent[first : first + count] for first in reversed(range(longest)))
         places = np.arange(start, start + count, dtype=np.int32)
