@@ -64,9 +64,9 @@ Floats linear(const Build& build, const Kernels<T>& kernels, Index first, Weight
   const Index rows = 15 * scale;
   const Index halves = is_gated(activation) ? 2 : 1, width = build.panel_width;
   const Index half = width / halves, count = ceil_div(kOutputs, half);
-  const Index bits = format == WeightFormat::kInt4 ? 4 : 8, group = kInt8Group;
+  const Index bits = format == WeightFormat::kInt4 ? 4 : 8, group = kInt8Line;
   const Index group_words = 1 + group * bits / 32,
-              words_per_output = kInputs / kInt8Group * group_words;
+              words_per_output = kInputs / kInt8Line * group_words;
   const bool looks_up = build.has_table_lookup && kDepth == 2;
   auto x = random<T>(rows, kInputs, 1);
   Owned<T> panels(count, kInputs * width);

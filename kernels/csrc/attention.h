@@ -14,8 +14,8 @@ namespace {
 
 constexpr Index kKeyBlock = 512;
 constexpr Index kBlockGroups = kKeyBlock / kKeyGroup;
-// The queries of one task. All of them read a key block while it is in the processor's cache.
-constexpr Index kTaskQueries = 16 * kTileRows;
+// The most queries of one task. All of them read a key block while it is in the processor's cache.
+constexpr Index kTaskQueries = 44 * kTileRows;
 constexpr Index kQueriesWorthWidening = 6 * kTileRows;
 // The cache line of padding keeps the rows of a register tile from evicting each other.
 constexpr Index kQueryStride = kMaxHeadSize + kLineFloats;
@@ -283,8 +283,11 @@ void attention(const AttentionArgs<T, Stored>& args) {
   const Index kv_heads = args.pages.keys.rows, sequences = args.sequences();
   const Index queries_per_kv = args.queries.cols / args.pages.head_size / kv_heads;
   const std::int32_t* starts = args.query_start_loc.data;
+  // Larger tasks fetch and widen the keys less often, but every thread needs several.
+  const Index share = args.queries.rows * queries_per_kv * kv_heads / worthwhile_tasks();
+  const Index task_queries = min(max(share / kTileRows, 16) * kTileRows, kTaskQueries);
   const auto blocks_of = [&](Index sequence) {
-    return ceil_div((starts[sequence + 1] - starts[sequence]) * queries_per_kv, kTaskQueries);
+    return ceil_div((starts[sequence + 1] - starts[sequence]) * queries_per_kv, task_queries);
   };
   Index blocks = 0;
   for (Index sequence = 0; sequence < sequences; ++sequence) blocks += blocks_of(sequence);
@@ -292,8 +295,8 @@ void attention(const AttentionArgs<T, Stored>& args) {
   parallel_for(kv_heads * blocks, [&](Index task) {
     Index sequence = 0, block = task % blocks;
     for (; block >= blocks_of(sequence); ++sequence) block -= blocks_of(sequence);
-    const Index first = starts[sequence] * queries_per_kv + block * kTaskQueries;
-    const Index count = min(kTaskQueries, starts[sequence + 1] * queries_per_kv - first);
+    const Index first = starts[sequence] * queries_per_kv + block * task_queries;
+    const Index count = min(task_queries, starts[sequence + 1] * queries_per_kv - first);
     attend(args, sequence, task / blocks, queries_per_kv, first, count);
   });
 }

@@ -28,8 +28,9 @@ inline bool all_below(const Matrix<std::int32_t>& indices, Index end) {
 
 inline Index words_per_output(WeightFormat format, Index group_size, Index features) {
   if (format == WeightFormat::kInt8) {
-    require(group_size == kInt8Group, "linear: a group of 8-bit integers must be 64");
-    return ceil_div(features, group_size) * (1 + group_size / 4);
+    require(group_size > 0 && group_size <= kMaxInt8Group && group_size % kInt8Line == 0,
+            "linear: a group of 8-bit integers must be a multiple of 64, up to 1024");
+    return round_up(features, group_size) / kInt8Line * (1 + kInt8Line / 4);
   }
   require(group_size > 0 && group_size <= kMaxScaleGroup && group_size % kLineFeatures == 0,
           "linear: a group of 4-bit or FP8 weights must be a multiple of 8, up to 128");

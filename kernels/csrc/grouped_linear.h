@@ -56,7 +56,7 @@ void grouped_linear(const GroupedLinearArgs<T, Out>& args) {
   if (args.pairs() == 0) return;
   const LinearArgs<T, Out>& all = args.linear;
   const SortedPairs sorted(args.expert_ids, args.experts, Input::kRows);
-  Input x(sorted.size, all.x.cols);
+  Input x(sorted.size, all.x.cols, all.group_size);
   const Index pairs_per_row = args.pairs() / all.x.rows;
   for_each_row(args.pairs(),
                [&](Index pair) { x.pack(sorted.places[pair], all.x.row(pair / pairs_per_row)); });

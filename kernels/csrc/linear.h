@@ -10,14 +10,12 @@ namespace {
 
 // The input is packed this much at a time, so that it is still in a cache when it is multiplied.
 constexpr Index kSlabBytes = 4 << 20;
-// With fewer tasks than this for each thread, some threads would idle at the end.
-constexpr Index kTasksPerThread = 8;
 
 // The weights from panel `first` on.
 template <class T, class Out>
 Panels panels_of(const LinearArgs<T, Out>& args, Index first = 0) {
-  if (args.format == WeightFormat::kPlain) return {args.panels, first, 0};
-  return {args.words, first, args.group_size};
+  if (args.format == WeightFormat::kPlain) return {args.panels, first};
+  return {args.words, first};
 }
 
 template <class Product, class Out>
@@ -28,18 +26,24 @@ void compute_block(const Panels& panels, const typename Product::Input& x, const
   finish_block(epilogue, block, sums);
 }
 
+// `most_tasks` is how many there would be with one panel each.
+inline Index panels_per_block(Index rows, Index most_tasks) {
+  const Index affordable = max(1, most_tasks / worthwhile_tasks());
+  if (rows > kStreamedRows) return min(affordable, kBlockPanels);
+  // A few rows wait for memory, which is read fastest from one end to the other.
+  return min(affordable, rows <= kPairedRows ? 2 : 1);
+}
+
 template <class Product, class T, class Out>
 void multiply_slab(const LinearArgs<T, Out>& args) {
   using Input = typename Product::Input;
   const Index rows = args.x.rows, panels = args.panel_count();
-  Input x(rows, args.x.cols);
+  Input x(rows, args.x.cols, args.group_size);
   for_each_row(rows, [&](Index row) { x.pack(row, args.x.row(row)); });
 
   const Index row_blocks = ceil_div(rows, kBlockRows);
   const Index block_rows = round_up(ceil_div(rows, row_blocks), max(kTileRows, Input::kRows));
-  // A few rows wait for memory, which is read fastest one panel after another.
-  const Index fair_share = row_blocks * panels / (kTasksPerThread * thread_count());
-  const Index block_panels = rows <= kStreamedRows ? 1 : min(max(fair_share, 1), kBlockPanels);
+  const Index block_panels = panels_per_block(rows, row_blocks * panels);
   const Index panel_blocks = ceil_div(panels, block_panels);
   parallel_for(ceil_div(rows, block_rows) * panel_blocks, [&](Index task) {
     const Index row = task / panel_blocks * block_rows, panel = task % panel_blocks * block_panels;

@@ -44,8 +44,9 @@ enum class WeightFormat { kPlain, kInt8, kInt4, kFp8 };
 // A group of 4-bit or FP8 weights is made of lines of this many input features.
 inline constexpr Index kLineFeatures = 8;
 inline constexpr Index kMaxScaleGroup = 128;
-// With 8-bit integers, x is rounded to 8 bits too. Both have a scale for each group of this size.
-inline constexpr Index kInt8Group = 64;
+// With 8-bit integers, x is rounded to 8 bits too, and both have a scale for each group. A group is
+// made of lines of this many features. In the largest, a sum is still exact as a float.
+inline constexpr Index kInt8Line = 64, kMaxInt8Group = 1024;
 
 // out = activation(product + bias + addend), or out += that.
 template <class Out>
@@ -68,7 +69,8 @@ struct LinearArgs {
   Matrix<T> panels;
   // Or quantized weights, a row per panel, group after group. A group starts with a header of a
   // float scale for each column. Then come its codes:
-  //   kInt8  [group_size / 4][panel width][4] bytes. The last group is padded.
+  //   kInt8  [kInt8Line / 4][panel width][4] bytes. A longer group is stored as several of these,
+  //          each with the header. The last group is padded.
   //   kInt4  [lines][panel width] words, with the features in order from the lowest bits up. The
   //          zero point is in the low four bits of the scale. In bfloat16, a build with table
   //          lookups takes the features in the order 0, 2, 4, 6, 1, 3, 5, 7 instead.

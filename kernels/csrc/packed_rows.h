@@ -14,12 +14,14 @@ struct alignas(kLineBytes) Line {
   static constexpr Index kFeatures = kLineBytes / sizeof(X);
   X values[kFeatures];
 
+  // Writes a whole row, whose lines are `stride` apart.
   template <class T>
-  void pack(const T* x, Index count) {
-    if (count >= kFeatures) [[likely]]
-      return copy_as_operand(x, kFeatures, values);
-    *this = {};
-    copy_as_operand(x, count, values);
+  static void pack(const T* x, Index count, Index /*group_size*/, Line* to, Index stride) {
+    for (; count >= kFeatures; count -= kFeatures, x += kFeatures, to += stride)
+      copy_as_operand(x, kFeatures, to->values);
+    if (count == 0) return;
+    *to = {};
+    copy_as_operand(x, count, to->values);
   }
 };
 
@@ -29,19 +31,20 @@ class PackedRows {
  public:
   static constexpr Index kRows = TileRows, kFeatures = RowLine::kFeatures;
   static constexpr Index kLineSize = sizeof(RowLine);
-  const Index features, lines;
+  const Index features, group_size, lines;
   // With a line of padding, tiles whose length is a power of two do not evict each other.
   const Index tile_stride = lines * kRows + 1;
 
-  PackedRows(Index rows, Index features)
+  PackedRows(Index rows, Index features, Index group_size)
       : features(features),
+        group_size(group_size),
         lines(ceil_div(features, kFeatures)),
         memory_(new RowLine[ceil_div(rows, kRows) * tile_stride]) {}
 
   template <class T>
   void pack(Index row, const T* x) {
-    RowLine* to = &memory_[row / kRows * tile_stride + row % kRows];
-    for (Index i = 0; i < features; i += kFeatures, to += kRows) to->pack(x + i, features - i);
+    RowLine::pack(x, features, group_size, &memory_[row / kRows * tile_stride + row % kRows],
+                  kRows);
   }
 
   // `row` is the first of a tile.

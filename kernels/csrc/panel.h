@@ -2,7 +2,7 @@
 //
 // A *panel* is as many output columns as a register tile holds. A task takes a *block* of rows and
 // panels, whose inputs and sums stay in the L2 cache. It goes through the input features a *slice*
-// at a time, and a slice of one panel stays in the L1 cache while every tile of rows passes it.
+// at a time, and a slice of one panel stays in a cache while every tile of rows passes it.
 // None of this changes the order in which a result is summed, so a row has the same bits in any
 // batch.
 //
@@ -17,21 +17,23 @@ namespace {
 
 constexpr Index kPanelWidth = kTileVectors * kLanes;
 constexpr Index kBlockRows = 192, kBlockPanels = 128 / kPanelWidth;
-constexpr Index kSliceBytes = 16384;
+// Weights that are multiplied where they lie can come from the L2 cache, so their slices are long.
+constexpr Index kSliceBytes = 128 << 10;
 // Up to this many rows, reading the weights takes about as long as multiplying by them.
 constexpr Index kStreamedRows = 8 * kTileRows;
 constexpr Index kStreamedSliceBytes = 8192, kWeightPrefetchBytes = 4096;
+// So few rows of a narrow panel are too few chains of multiply-adds to keep up with memory.
+constexpr Index kPairedRows = kPanelWidth <= 16 ? 2 : 0;
 
 // A layer's weights, in any format.
 struct Panels {
   const char* start;
-  Index stride, group_size;
+  Index stride;
 
   template <class W>
-  Panels(const Matrix<W>& panels, Index first, Index group_size)
+  Panels(const Matrix<W>& panels, Index first)
       : start(reinterpret_cast<const char*>(panels.row(first))),
-        stride(panels.stride * sizeof(W)),
-        group_size(group_size) {}
+        stride(panels.stride * sizeof(W)) {}
 
   const char* at(Index panel) const { return start + panel * stride; }
 };
@@ -78,7 +80,7 @@ struct TileJob {
   }
 };
 
-// The lines in a slice, if each takes so many bytes of weights in the L1 cache.
+// The lines in a slice, if each takes so many bytes of weights.
 inline Index slice_lines(const Block& block, Index line_bytes) {
   return ceil_div(block.rows <= kStreamedRows ? kStreamedSliceBytes : kSliceBytes, line_bytes);
 }
@@ -91,7 +93,7 @@ void for_each_tile(const Panels& panels, const Input& x, const Block& block, Blo
                    const Multiply& multiply) {
   const Index tiles = ceil_div(block.rows, Input::kRows);
   const Index ahead_per_line = ceil_div(line_bytes, tiles);
-  if (tiles == 1 && block.rows <= kTileRows) slice_lines = x.lines;  // Nothing is used twice.
+  if (block.rows <= kTileRows) slice_lines = x.lines;  // Nothing is used twice.
   for (Index line = 0; line < x.lines; line += slice_lines) {
     const Index lines = min(slice_lines, x.lines - line);
     const Index features = min(lines * Input::kFeatures, x.features - line * Input::kFeatures);
@@ -103,6 +105,7 @@ void for_each_tile(const Panels& panels, const Input& x, const Block& block, Blo
         const bool is_last = line + lines == x.lines;
         ahead = is_last ? panels.at(block.first_panel + block.panels) : first + lines * line_bytes;
       }
+      if (block.rows <= kStreamedRows && block.panels == 1) ahead += kStreamedSliceBytes;
       if (block.rows <= kTileRows) ahead = weights + kWeightPrefetchBytes;
       const auto prepared = prepare(weights, features);
       for (Index row = 0; row < block.rows; row += Input::kRows) {

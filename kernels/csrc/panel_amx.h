@@ -73,7 +73,7 @@ struct AmxBFloat16Product {
   static constexpr Index kFeatures = Input::kFeatures, kLineWeights = kFeatures * kPanelWidth;
   static constexpr Index kWeightBytes = kLineWeights * sizeof(BFloat16);
   // Moving the sums costs as much as a line does, and these processors have 48 KiB of L1 cache.
-  static constexpr Index kSliceLines = 2 * kSliceBytes / kWeightBytes;
+  static constexpr Index kSliceLines = (32 << 10) / kWeightBytes;
 
   static void microkernel(const BFloat16* weights, Index, const TileJob<Line<BFloat16>>& job) {
     // The instructions take whole lines, and what follows a panel's last weights may be NaN.
@@ -105,36 +105,44 @@ struct AmxBFloat16Product {
 
 // Integers add up exactly, so this gives the bits that Int8Product gives.
 struct AmxInt8Product {
-  using Input = PackedRows<Int8Group, kAmxRows>;
+  using Input = PackedRows<Int8Line, kAmxRows>;
 
   static void multiply(const Panels& panels, const Input& x, const Block& block, BlockSums& sums) {
     const TileRegisters registers;
-    for_each_tile(panels, x, block, sums, sizeof(Int8Weights),
-                  slice_lines(block, sizeof(Int8Weights)), in_place<Int8Weights>, microkernel);
+    const auto run = [&](const Int8Weights* weights, Index rows, TileJob<Int8Line> job) {
+      if (!job.resumes) std::memset(job.sums, 0, rows * kPanelStride);
+      for (; job.features > 0; job.features -= x.group_size) {
+        const Index lines = ceil_div(min(x.group_size, job.features), kInt8Line);
+        multiply_group(weights, lines, rows, job);
+        weights += lines;
+        for (Index i = 0; i < lines; ++i, job.next_line(kAmxRows)) job.prefetch_for_line<0>();
+      }
+    };
+    for_each_tile(panels, x, block, sums, sizeof(Int8Weights), int8_slice_lines(x, block),
+                  in_place<Int8Weights>, run);
   }
 
  private:
-  static void microkernel(const Int8Weights* weights, Index rows, TileJob<Int8Group> job) {
+  static void multiply_group(const Int8Weights* weights, Index lines, Index rows,
+                             const TileJob<Int8Line>& job) {
     alignas(kLineBytes) std::int32_t group[kAmxRows][kPanelWidth];
-    if (!job.resumes) std::memset(job.sums, 0, rows * kPanelStride);
-    for (; job.features > 0; job.features -= kInt8Group, ++weights, job.next_line(kAmxRows)) {
-      job.prefetch_for_line<0>();
-      for (Index column = 0; column < kPanelWidth; column += 2 * kLanes) {
-        clear_sums();
-        load_operands(job.x, weights->levels[0][column]);
+    for (Index column = 0; column < kPanelWidth; column += 2 * kLanes) {
+      clear_sums();
+      for (Index line = 0; line < lines; ++line) {
+        load_operands(job.x + line * kAmxRows, weights[line].levels[0][column]);
         _tile_dpbsud(0, 4, 6);
         _tile_dpbsud(1, 4, 7);
         _tile_dpbsud(2, 5, 6);
         _tile_dpbsud(3, 5, 7);
-        store_sums(group[0] + column);
       }
-      for (Index r = 0; r < rows; ++r) {
-        Tile<1, kTileVectors, Ints> row;
-        row.each([&](int, int v, Ints& sum) {
-          sum = read_lanes<Ints>(group[r] + v * kLanes, kLanes) + job.x[r].compensation;
-        });
-        add_group(row, job.x + r, *weights, job.sums + r * kPanelWidth);
-      }
+      store_sums(group[0] + column);
+    }
+    for (Index r = 0; r < rows; ++r) {
+      Tile<1, kTileVectors, Ints> row;
+      row.each([&](int, int v, Ints& sum) {
+        sum = read_lanes<Ints>(group[r] + v * kLanes, kLanes) + job.x[r].compensation;
+      });
+      add_group(row, job.x + r, *weights, job.sums + r * kPanelWidth);
     }
   }
 };

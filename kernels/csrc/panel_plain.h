@@ -6,9 +6,14 @@
 namespace tectum {
 namespace {
 
-// With `Streams`, the weights come from memory, and otherwise from the L1 cache.
+// Without a bfloat16 dot product: for more rows than this, widening a slice once is quicker than
+// widening it for each tile. The floats take half of the L1 cache.
+constexpr Index kMostRowsWidenedInRegisters = 4 * kTileRows, kWidenedSliceBytes = 16 << 10;
+
+// With `Streams`, the weights come from memory, and otherwise from a cache.
 template <int Rows, bool Streams, class X, class W>
-[[gnu::noinline]] void gemm_microkernel(const W* weights, TileJob<Line<X>> job) {
+[[gnu::noinline]] void gemm_microkernel(const W* weights, const TileJob<Line<X>>& given) {
+  TileJob job = given;
   constexpr Index kFeatures = Line<X>::kFeatures, kSteps = kFeatures / kDepth<W>;
   Tile<Rows, kTileVectors> tile;
   tile.clear();
@@ -29,6 +34,36 @@ template <int Rows, bool Streams, class X, class W>
   tile.store_to(job.sums, kPanelWidth);
 }
 
+// Two panels side by side, for twice the chains.
+template <int Rows, class X, class W>
+[[gnu::noinline]] void gemm_panel_pair(const W* left, const W* right, const Line<X>* x,
+                                       Index features, BlockSums& sums) {
+  constexpr Index kFeatures = Line<X>::kFeatures, kLineWeights = kFeatures * kPanelWidth;
+  Tile<Rows, 2 * kTileVectors> tile;
+  tile.clear();
+  // The two are read side by side, but the next two are fetched in the order in which they lie.
+  const char* ahead = reinterpret_cast<const char*>(right + (right - left));
+  const auto multiply = [&](Index steps) __attribute__((always_inline)) {
+    const W* columns[2 * kTileVectors];
+    for (int v = 0; v < kTileVectors; ++v) {
+      columns[v] = left + v * kLanes * kDepth<W>;
+      columns[kTileVectors + v] = right + v * kLanes * kDepth<W>;
+    }
+    tile.template multiply<true>(x->values, kFeatures, columns, kPanelWidth * kDepth<W>, steps,
+                                 {ahead, sizeof(Words)});
+  };
+  for (; features >= kFeatures; features -= kFeatures, x += kTileRows) {
+    multiply(kFeatures / kDepth<W>);
+    left += kLineWeights;
+    right += kLineWeights;
+    ahead += 2 * kLineWeights * sizeof(W);
+  }
+  multiply(features / kDepth<W>);
+  tile.each([&](int r, int v, Vec& sum) {
+    store(sums.of_panel[v / kTileVectors][r] + v % kTileVectors * kLanes, sum);
+  });
+}
+
 template <class T>
 struct PlainProduct {
   using X = Operand<T>;
@@ -36,17 +71,26 @@ struct PlainProduct {
 
   static void multiply(const Panels& panels, const Input& x, const Block& block, BlockSums& sums) {
     constexpr bool kWidens = !std::is_same_v<T, X>;
-    if (block.rows <= (kWidens ? kTileRows : kStreamedRows)) {
+    if constexpr (kPairedRows > 0) {
+      if (block.rows <= kPairedRows && block.panels == 2) {
+        return dispatch_size<kPairedRows>(block.rows, [&]<int Rows>() {
+          gemm_panel_pair<Rows>(in_place<T>(panels.at(block.first_panel), 0),
+                                in_place<T>(panels.at(block.first_panel + 1), 0),
+                                x.at(block.first_row, 0), x.features, sums);
+        });
+      }
+    }
+    if (block.rows <= (kWidens ? kMostRowsWidenedInRegisters : kStreamedRows)) {
       const Index lines = slice_lines(block, kWeightBytes);
       for_each_tile(panels, x, block, sums, kWeightBytes, lines, in_place<T>, run<true, T>);
     } else if constexpr (kWidens) {
       // Each slice is widened once for all the block's rows.
-      alignas(kLineBytes) float widened[kSliceBytes / sizeof(float)];
+      alignas(kLineBytes) float widened[kWidenedSliceBytes / sizeof(float)];
       const auto widen = [&](const char* weights, Index features) {
         widen_lines(reinterpret_cast<const T*>(weights), features / 2, kPanelWidth, widened);
         return widened;
       };
-      constexpr Index kLines = kSliceBytes / (2 * kWeightBytes);
+      constexpr Index kLines = kWidenedSliceBytes / (2 * kWeightBytes);
       for_each_tile(panels, x, block, sums, kWeightBytes, kLines, widen, run<false, float>);
     } else {
       const Index lines = slice_lines(block, kWeightBytes);

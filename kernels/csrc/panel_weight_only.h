@@ -181,7 +181,7 @@ struct WeightOnlyProduct {
   using Input = PackedRows<Line<X>, 1>;
 
   static void multiply(const Panels& panels, const Input& x, const Block& block, BlockSums& sums) {
-    const Index rows = block.rows, group_size = panels.group_size;
+    const Index rows = block.rows, group_size = x.group_size;
     // A short last group always goes by a slice.
     const Index fused_groups = rows <= kFusedRows<X> ? x.features / group_size : 0;
     const Index fused = fused_groups * group_size, stride = x.tile_stride * Input::kFeatures;

@@ -142,7 +142,7 @@ Pool& pool() {
 
 void set_thread_count(int count) { pool().resize(count); }
 
-int thread_count() { return pool().size(); }
+Index worthwhile_tasks() { return 8 * pool().size(); }
 
 void run_tasks(Index count, void (*task)(const void*, Index), const void* context) {
   if (count == 1) return task(context, 0);

@@ -7,7 +7,9 @@ namespace tectum {
 
 // Sets how many threads run a job, the caller included.
 void set_thread_count(int count);
-int thread_count();
+
+// How many tasks a job should have, so that no thread idles for long at its end.
+Index worthwhile_tasks();
 
 void run_tasks(Index count, void (*task)(const void* context, Index index), const void* context);
 

@@ -10,6 +10,7 @@ namespace tectum {
 namespace {
 
 constexpr Index kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);
+constexpr int kVectorsPerLine = kLineFloats / kLanes;
 
 // How many values of T one lane multiplies in one step. FP8 is multiplied as float.
 template <class T>
@@ -101,7 +102,7 @@ struct Tile {
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v) {
         std::memcpy(&columns[v], b[v] + step * b_stride, sizeof(Words));
-        if constexpr (Fetches)
+        if (Fetches && v % kVectorsPerLine == 0)
           __builtin_prefetch(prefetch.start + (step * Vectors + v) * prefetch.spacing);
       }
 #pragma GCC unroll 8
@@ -127,7 +128,7 @@ struct Tile {
 #pragma GCC unroll 8
         for (int v = 0; v < Vectors; ++v) {
           columns[v] = widen_half(read_lanes<Words>(b[v] + step * b_stride, kLanes), half);
-          if (Fetches && half)
+          if (Fetches && half && v % kVectorsPerLine == 0)
             __builtin_prefetch(prefetch.start + (step * Vectors + v) * prefetch.spacing);
         }
         each([&](int r, int v, Vec& sum) {

@@ -15,6 +15,7 @@ from tectum_kernels.quantized import Fp8Weight, Int4Weight, Int8Weight, Weight
 # Weights are rearranged about this many at a time, so that a large layer is not held twice more.
 _WEIGHTS_AT_ONCE = 2**20
 _LINE = 8  # Inputs. Groups of 4-bit and FP8 weights are made of whole lines.
+_INT8_LINE = 64  # The same for 8-bit integers. Each of these lines has a copy of the scale.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class PanelPacker:
         else:
             bits, group_size, inputs = weight.bits, _group_size(weight), _inputs(weight)
             lines = ceil_div(inputs, _LINE)
-            dtype, per_output = torch.int32, ceil_div(inputs, group_size) + lines * bits // 4
+            scales = ceil_div(inputs, _INT8_LINE if isinstance(weight, Int8Weight) else group_size)
+            dtype, per_output = torch.int32, scales + lines * bits // 4
         shape = ceil_div(outputs, self.panel_width // halves), per_output * self.panel_width
         planned = torch.empty(shape, dtype=dtype, device="meta")
         is_fp8 = isinstance(weight, Fp8Weight)
@@ -81,9 +83,9 @@ class PanelPacker:
         if isinstance(weight, Tensor):
             return weight.index_select(0, rows)
         if isinstance(weight, Int8Weight):
-            return Int8Weight(weight.levels[rows], weight.scales[rows]).words(
-                self.build.int8_offset
-            )
+            levels = weight.levels[rows].view(len(rows), -1, _INT8_LINE)
+            scales = weight.scales[rows].repeat_interleave(weight.group_size // _INT8_LINE, dim=1)
+            return Int8Weight(levels, scales).words(self.build.int8_offset)
         groups = _stored_groups(weight)
         levels = _in_whole_groups(weight.levels.index_select(0, rows), _group_size(weight))
         if self._looks_up:

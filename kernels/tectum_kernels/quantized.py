@@ -48,23 +48,23 @@ class Int4Weight:
         return torch.where(self.scales.isnan(), _QUIET_NAN, (bits + 8) & ~15) | self.zeros
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Int8Weight:
     """W8A8: level * scale. A layer with such weights quantizes its input in the same way."""
 
     bits: ClassVar[int] = 8
-    group_size: ClassVar[int] = 64
     levels: Tensor  # int8 [out, groups, group size], from -127 to 127
     scales: Tensor  # float32 [out, groups]
+    group_size: int = 64  # Or a multiple of it, which is quicker to multiply and less exact.
 
     @classmethod
-    def of(cls, values: Tensor) -> Self:
+    def of(cls, values: Tensor, group_size: int = group_size) -> Self:
         """Quantize symmetrically, by each group's absmax. The last group is padded with zeros."""
-        padded = functional.pad(values.float(), (0, padding_to(values.shape[1], cls.group_size)))
-        groups = padded.unflatten(1, (-1, cls.group_size))
+        padded = functional.pad(values.float(), (0, padding_to(values.shape[1], group_size)))
+        groups = padded.unflatten(1, (-1, group_size))
         scales = groups.abs().amax(2) / 127
         levels = (groups / scales.clamp(min=1e-30)[..., None]).round_()
-        return cls(levels.to(torch.int8), scales)
+        return cls(levels.to(torch.int8), scales, group_size)
 
     def __len__(self) -> int:
         return len(self.levels)

@@ -58,7 +58,8 @@ class ReferenceBackend(Backend):
         out_features = len(weight) // 2 if activation.is_gated else len(weight)
         bias = None if bias is None else bias.float()
         if isinstance(weight, Int8Weight):
-            return LinearWeights(weight.dequantized(), bias, out_features, activation, weight.bits)
+            form = weight.bits, weight.group_size
+            return LinearWeights(weight.dequantized(), bias, out_features, activation, *form)
         return LinearWeights(weight.to(self.dtype, copy=True), bias, out_features, activation)
 
     def linear(
@@ -69,7 +70,7 @@ class ReferenceBackend(Backend):
         addend: Tensor | None = None,
     ) -> Tensor:
         if weights.bits == Int8Weight.bits:
-            x = Int8Weight.of(x).dequantized()
+            x = Int8Weight.of(x, weights.group_size or Int8Weight.group_size).dequantized()
         out = functional.linear(x.float(), weights.weight.float(), weights.bias)
         if addend is not None:
             out += addend

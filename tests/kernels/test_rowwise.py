@@ -51,6 +51,35 @@ def test_eight_bit_weights_match_the_reference_and_give_a_row_the_same_bits(
     )
 
 
+@pytest.mark.parametrize("group_size", [128, 256, 1024])
+@pytest.mark.parametrize(("rows", "inputs"), [(2, 70), (13, 1152), (201, 2400)])
+def test_longer_groups_of_eight_bits_match_the_reference_and_give_a_row_the_same_bits(
+    backend, reference, group_size, rows, inputs
+):
+    x = torch.randn(rows, inputs).to(backend.dtype)
+    weight = Int8Weight.of(torch.randn(70, inputs) / inputs**0.5, group_size)
+    ours, theirs = backend.pack(weight), reference.pack(weight)
+    whole = backend.linear(x, ours, torch.float32)
+    expected = reference.linear(x, theirs, torch.float32)
+    torch.testing.assert_close(whole, expected, rtol=2e-5, atol=2e-5)
+    assert torch.equal(whole[-1:], backend.linear(x[-1:], ours, torch.float32))
+
+
+@pytest.mark.parametrize("quantize", [torch.clone, Int8Weight.of], ids=["plain", "int8"])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(200, 1100, 1100), (1200, 4100, 8)])
+def test_a_row_has_the_same_bits_however_a_large_layer_is_blocked(
+    backend, quantize, rows, inputs, outputs
+):
+    """The first shape has blocks of several panels, and the second is packed in several slabs."""
+    cpu.set_thread_count(1)
+    x, addend = torch.randn(rows, inputs).to(backend.dtype), torch.randn(rows, outputs)
+    weights = backend.pack(quantize(torch.randn(outputs, inputs)), torch.randn(outputs))
+    whole = backend.linear(x, weights, torch.float32, addend)
+    for last in (1, 2, 6, 24, 25, 49):
+        part = backend.linear(x[-last:], weights, torch.float32, addend[-last:])
+        assert torch.equal(part, whole[-last:])
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_rounding_to_eight_bits_does_not_hide_a_broken_input(backend, value):
     x = torch.ones(2, 64, dtype=backend.dtype)

@@ -5,6 +5,7 @@ import numpy as np
 from tectum.models.loading.checkpoint import Checkpoint
 from tectum.models.loading.loader import Loader
 from tectum.models.loading.tensor_files import TensorFiles
+from tectum.models.loading.weights import TOWER_INT8_GROUP
 from tectum.models.quantization.methods import method_of
 from tectum.models.registry import RegisteredModel
 from tectum.protocol.plan import Pixels
@@ -52,4 +53,6 @@ def write_model(family, folder):
 
 def load_tower(model, backend, int8=False):
     tensors = TensorFiles(model.checkpoint.weight_files())
-    return model.load_tower(Loader(tensors, backend, method_of(model.checkpoint), int8=int8))
+    method = method_of(model.checkpoint)
+    loader = Loader(tensors, backend, method, int8=int8, int8_group_size=TOWER_INT8_GROUP)
+    return model.load_tower(loader)

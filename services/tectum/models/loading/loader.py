@@ -36,6 +36,7 @@ class Loader:
         ranks: Ranks = ALONE,
         *,
         int8: bool = False,
+        int8_group_size: int = Int8Weight.group_size,
     ) -> None:
         self.backend = backend
         self.ranks = ranks
@@ -43,7 +44,8 @@ class Loader:
         self.adapters: list[LoraAdapter] = []
         self._method = method
         self._int8 = int8
-        self._least_alignment = Int8Weight.group_size if int8 else LEAST_ALIGNMENT
+        self._int8_group_size = int8_group_size
+        self._least_alignment = int8_group_size if int8 else LEAST_ALIGNMENT
         group_sizes = [inputs for _, inputs in method.blocks] if method else []
         self._alignment = max([self._least_alignment, *group_sizes])
 
@@ -92,7 +94,9 @@ class Loader:
 
     def rounded(self, weight: Weight) -> Weight:
         """A weight as --quantization or --encoder-quantization asks for it."""
-        return Int8Weight.of(weight) if self._int8 and isinstance(weight, Tensor) else weight
+        if self._int8 and isinstance(weight, Tensor):
+            return Int8Weight.of(weight, self._int8_group_size)
+        return weight
 
     def linear(
         self,

@@ -15,8 +15,12 @@ from tectum.models.registry import RegisteredModel
 from tectum.runtime.errors import StartupError
 from tectum.runtime.settings import Settings
 from tectum.v1.common_pb2 import ModelIdentity
+from tectum_kernels import Int8Weight
 
 logger = logging.getLogger(__name__)
+
+# A tower waits for arithmetic, and in groups of 64 a quarter of that would go to scaling the sums.
+TOWER_INT8_GROUP = 256
 
 
 def open_weights(
@@ -41,7 +45,8 @@ def open_weights(
     else:
         logger.warning("the weights are random (--load-format dummy), so answers mean nothing")
         tensors, weights_digest = DummyWeights(backend.device, backend.dtype), DUMMY_DIGEST
-    loader = Loader(tensors, backend, method, ranks, int8=int8)
+    group_size = TOWER_INT8_GROUP if for_tower else Int8Weight.group_size
+    loader = Loader(tensors, backend, method, ranks, int8=int8, int8_group_size=group_size)
     identity = ModelIdentity(
         config_digest=model.checkpoint.config_digest(),
         weights_digest=weights_digest,
