@@ -63,7 +63,8 @@ def _report(response: api.StatusResponse) -> RenderableType:
             else ""
         )
         state = Text(pod.state, "green" if pod.state == "ready" else "red")
-        pods.add_row(pod.role, Text(pod.address), state, load, blocks, cache)
+        role = f"{pod.role} ({pod.encoder_quantization})" if pod.encoder_quantization else pod.role
+        pods.add_row(Text(role), Text(pod.address), state, load, blocks, cache)
 
     waiting = [(pod, request) for pod in response.pods for request in pod.waiting]
     lines = [Text(f"\n{len(waiting)} waiting" if waiting else "\nNothing is waiting.", "bold")]
