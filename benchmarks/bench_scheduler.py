@@ -7,6 +7,7 @@ import numpy as np
 
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
+from tectum.decode.engine.pacing import PrefillPacer
 from tectum.decode.engine.request import Request
 from tectum.decode.engine.scheduler import Scheduler
 from tectum.decode.engine.step import Chunk
@@ -28,7 +29,8 @@ LIMITS = DecodeLimits(
 
 def scheduling_seconds(waiting: int) -> list[float]:
     kv = KvCacheManager(LIMITS, 0)
-    scheduler = Scheduler(LIMITS, 1, kv, EmbeddingWindow(LIMITS.window_bytes, lambda _: None))
+    window = EmbeddingWindow(LIMITS.window_bytes, lambda _: None)
+    scheduler = Scheduler(LIMITS, 1, kv, window, PrefillPacer(0, LIMITS.max_num_batched_tokens))
     random = np.random.default_rng(0)
     for number in range(RUNNING + waiting):
         prompt = random.integers(0, 50_000, random.integers(100, 500), dtype=np.int32)

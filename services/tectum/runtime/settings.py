@@ -391,6 +391,12 @@ class Settings:
     max_num_batched_tokens: PositiveCount | None = _flag(
         None, _DECODE, "tokens in one step (default: 512, or 8192 on a GPU)"
     )
+    prefill_step_seconds: Annotated[float, Interval(ge=0, le=3600), "SECONDS"] | None = _flag(
+        None,
+        _DECODE,
+        "beside running streams, prefills are cut so that a step takes about this long, or three "
+        "of the streams' own steps; 0 is no limit (default: 0.04, or 0 on a GPU)",
+    )
     max_num_seqs: PositiveCount = _flag(256, _DECODE, "sequences in one step")
     speculative_config: SpeculativeOptions | None = _flag(
         None,

@@ -26,3 +26,4 @@ class EngineConfig:
     max_loras: int = 1
     max_unread_tokens: int = 1024
     speculative: SpeculativeConfig | None = None
+    prefill_step_seconds: float = 0  # At 0, a step's time does not limit its tokens.

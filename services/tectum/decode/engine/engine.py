@@ -13,6 +13,7 @@ from tectum.decode.engine.embedding_window import EmbeddingWindow
 from tectum.decode.engine.events import Ended, Event, Pooled, PromptLogprobs, Tokens
 from tectum.decode.engine.execution import Failures, Results, StepExecution
 from tectum.decode.engine.output_processor import OutputProcessor
+from tectum.decode.engine.pacing import PrefillPacer
 from tectum.decode.engine.progress import ProgressTracker
 from tectum.decode.engine.request import GrammarMatcher, Request
 from tectum.decode.engine.runner_api import Embedding, Runner, RunnerOutput
@@ -42,7 +43,8 @@ class Engine:
         self.config = config
         self.kv = KvCacheManager(limits, config.num_swap_blocks)
         self.window = EmbeddingWindow(limits.window_bytes, emit)
-        self.scheduler = Scheduler(limits, config.max_loras, self.kv, self.window)
+        self._pacer = PrefillPacer(config.prefill_step_seconds, limits.max_num_batched_tokens)
+        self.scheduler = Scheduler(limits, config.max_loras, self.kv, self.window, self._pacer)
         self.running: Mapping[Request, Work] = {}  # The work of the latest step.
         self.admitted = 0
         self.prompt_tokens = {"hit": 0, "miss": 0}
@@ -181,7 +183,9 @@ class Engine:
             except Exception as error:
                 step.failures.append((request, error))
                 step.work.pop(request, None)
+        began = self._clock()
         results = self._execution.run(step.work, step.drafts, step.failures)
+        self._pacer.note_step(step.tokens, self._clock() - began, had_prefill=step.has_prefill)
         if step.drafts:
             self._update_from_drafts(step, results)
         self._update_from_token_ids(results.token_ids, step.failures)

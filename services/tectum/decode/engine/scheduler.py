@@ -14,6 +14,7 @@ from operator import attrgetter
 from tectum.decode.engine.block_tables import KvCacheManager
 from tectum.decode.engine.embedding_window import EmbeddingWindow
 from tectum.decode.engine.fair_order import FairOrder
+from tectum.decode.engine.pacing import PrefillPacer
 from tectum.decode.engine.request import CrossTable, Request, RequestStatus, Sequence
 from tectum.decode.engine.step import Chunk, CrossChunk, SchedulingBudget, Step, Work
 from tectum.decode.engine.wait_reasons import WaitReason
@@ -36,12 +37,18 @@ _HAS_NO_USE_FOR_A_SLOT = {
 
 class Scheduler:
     def __init__(
-        self, limits: DecodeLimits, max_loras: int, kv: KvCacheManager, window: EmbeddingWindow
+        self,
+        limits: DecodeLimits,
+        max_loras: int,
+        kv: KvCacheManager,
+        window: EmbeddingWindow,
+        pacer: PrefillPacer,
     ) -> None:
         self._limits = limits
         self._max_loras = max_loras
         self._kv = kv
         self._window = window
+        self._pacer = pacer
         # All three lists are sorted. Only active requests hold anything, and only they are visited
         # in every step. The other two lists are read from the head, so their length costs nothing.
         self._active: list[Request] = []
@@ -90,13 +97,13 @@ class Scheduler:
             for requests in (self._active, self._waiting, self._waiting_for_window):
                 requests.sort(key=_order)
         decodes = sum(len(r.sequences) for r in self._active if r.decoding and not r.paused)
-        limits = self._limits
+        tokens, prefills = self._pacer.step_tokens(decodes), self._count_prefills()
         budget = SchedulingBudget(
-            tokens=limits.max_num_batched_tokens,
-            seq_slots=limits.seq_slots,
+            tokens=tokens,
+            seq_slots=self._limits.seq_slots,
             lora_slots=self._max_loras,
             decodes_ahead=decodes,
-            prefills=self._count_prefills(),
+            prefills=prefills,
         )
         for request in self._in_order(budget):
             # Most of a step is decodes that go on within their block, so those take a short cut.
@@ -132,7 +139,8 @@ class Scheduler:
         self._window_is_wanted = WaitReason.EMBEDDING_WINDOW in step.waits
         if budget.window_closed:
             self._set_aside_those_without_room()
-        step.tokens = limits.max_num_batched_tokens + budget.overrun - budget.tokens
+        step.tokens = tokens + budget.overrun - budget.tokens
+        step.has_prefill = budget.prefills < prefills
         step.copies = self._kv.pending_copies
         self._kv.pending_copies = []
         return step

@@ -11,7 +11,7 @@ from tectum.protocol.plan import Span, Unit
 
 # A prefill with more than this many steps to go leaves a part of each step to other prompts.
 _LONG_PREFILL_STEPS = 2
-_FEWEST_TOKENS_WORTH_LEAVING = 8
+_FEWEST_TOKENS_WORTH_LEAVING = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +55,7 @@ class Step:
     copies: list[tuple[Request, BlockCopy]] = field(default_factory=list)
     drafts: dict[Sequence, DraftRows] = field(default_factory=dict)
     tokens: int = 0  # Those of the drafts too.
+    has_prefill: bool = False
     rejected_tokens: int = 0  # Of the drafts, once the step has run.
     # Every live request that has no work is counted here, under its one reason.
     waits: Counter[WaitReason] = field(default_factory=Counter)

@@ -16,7 +16,9 @@ class WaitReason(enum.StrEnum):
 
 
 REMEDIES = {
-    WaitReason.TOKEN_BUDGET: "raise --max-num-batched-tokens, or add a decode pod",
+    WaitReason.TOKEN_BUDGET: (
+        "raise --max-num-batched-tokens or --prefill-step-seconds, or add a decode pod"
+    ),
     WaitReason.SEQ_SLOTS: "raise --max-num-seqs, or add a decode pod",
     WaitReason.LORA_SLOTS: "raise --max-loras",
     WaitReason.KV_BLOCKS: "raise --kv-cache-memory-bytes, or add a decode pod",

@@ -14,6 +14,7 @@ from tectum.runtime.speculative_flag import speculative_numbers
 
 DEFAULT_WINDOW_BYTES = 64 * 2**20
 _DEFAULT_CONTEXTS = 16
+_PREFILL_STEP_SECONDS_ON_A_CPU = 0.04
 _SNAPSHOTS_PER_CONTEXT = 3  # After a system prompt, an image and a question.
 # Up to about this many rows, a step takes far less than their number times a step of one.
 _CHEAP_ROWS_ON_A_CPU, _CHEAP_ROWS_ON_A_GPU = 16, 64
@@ -82,6 +83,9 @@ def engine_config(
             f"a KV cache of {format_bytes(cache_bytes)} holds {fits} tokens{beside}, fewer than "
             f"one context of {max_model_len}: raise {remedy}"
         )
+    prefill_step_seconds = settings.prefill_step_seconds
+    if prefill_step_seconds is None:
+        prefill_step_seconds = 0 if on_gpu else _PREFILL_STEP_SECONDS_ON_A_CPU
     return EngineConfig(
         replace(limits, max_model_len=max_model_len, num_blocks=num_blocks),
         num_swap_blocks=int(settings.swap_space * 2**30) // block_bytes,
@@ -90,6 +94,7 @@ def engine_config(
         max_wait=settings.max_wait,
         max_loras=settings.max_loras,
         speculative=_speculative_config(settings, limits, on_gpu=on_gpu),
+        prefill_step_seconds=prefill_step_seconds,
     )
 
 
