@@ -49,6 +49,14 @@ def test_steps_keep_to_their_time_also_when_the_machine_slows_down_and_recovers(
     harness.finish()
 
 
+def test_steps_may_be_twice_as_long_while_more_prompts_wait_than_streams_run():
+    harness = TimedHarness()
+    harness.start_stream()
+    for first in (1, 2):
+        harness.add(plan_of(text(900, first)))
+    assert harness.seconds_of_steps(3)[-1] == pytest.approx(0.2, rel=0.05)
+
+
 def test_a_slow_model_still_gives_a_prefill_two_thirds_of_the_time():
     harness = TimedHarness(fixed_seconds=0.1)
     harness.start_stream()

@@ -22,11 +22,13 @@ class PrefillPacer:
         self._decode_seconds = 0.0  # Of steps that have only decodes.
         self._tokens_per_second = math.inf  # Of steps with prefills.
 
-    def step_tokens(self, decodes: int) -> int:
-        """The token budget of a step in which so many sequences want to decode."""
+    def step_tokens(self, decodes: int, prefills: int) -> int:
+        """The token budget of a step, if so many sequences want to decode and to prefill."""
         if not decodes or not self._step_seconds:
             return self._most_tokens
-        seconds = max(self._step_seconds, _SLOWDOWN * self._decode_seconds)
+        # Small chunks also delay the prompts, which counts for more when those are the majority.
+        allowed = self._step_seconds * (2 if prefills > decodes else 1)
+        seconds = max(allowed, _SLOWDOWN * self._decode_seconds)
         # A decode's row costs at least as much as a prefill's. That bounds the slowdown even on a
         # server so busy that it never has a step of decodes alone to measure.
         fewest = max(decodes + _FEWEST_PREFILL_TOKENS, _SLOWDOWN * decodes)

@@ -97,7 +97,8 @@ class Scheduler:
             for requests in (self._active, self._waiting, self._waiting_for_window):
                 requests.sort(key=_order)
         decodes = sum(len(r.sequences) for r in self._active if r.decoding and not r.paused)
-        tokens, prefills = self._pacer.step_tokens(decodes), self._count_prefills()
+        prefills = self._count_prefills()
+        tokens = self._pacer.step_tokens(decodes, prefills)
         budget = SchedulingBudget(
             tokens=tokens,
             seq_slots=self._limits.seq_slots,
