@@ -4,6 +4,7 @@ The host works out where each patch lies, and the device gathers them all at onc
 operations that a device is given do not grow with the units, and none makes the host wait.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -81,6 +82,9 @@ def gather_patches(
 
 def normalized(rgb: NDArray[np.uint8], spec: TowerSpec, backend: Backend) -> Tensor:
     """The pixels go to the device as bytes, which is a quarter of their size as floats."""
-    mean, std = upload(np.array([spec.pixel_mean, spec.pixel_std], np.float32), backend)
-    pixels = upload(rgb, backend) * spec.pixel_scale
-    return pixels.sub_(mean).div_(std).to(backend.dtype)
+    # A CPU would be slow to broadcast over only three channels, so it takes many pixels at a time.
+    at_a_time = math.gcd(rgb.size // 3, 256)
+    constants = np.array([spec.pixel_mean, spec.pixel_std], np.float32)
+    mean, std = upload(np.tile(constants, at_a_time), backend)
+    pixels = upload(rgb, backend).reshape(-1, len(mean)) * spec.pixel_scale
+    return pixels.sub_(mean).div_(std).to(backend.dtype).view(rgb.shape)
