@@ -17,6 +17,7 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
 # The parameters of mallopt, as glibc's malloc.h numbers them.
 _M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
 _M_MMAP_THRESHOLD = -3
 
 
@@ -53,6 +54,9 @@ def raise_descriptor_limit() -> int:
 def keep_freed_memory() -> None:
     """Stop glibc from unmapping each layer's activations, only to fault them in again."""
     _set_malloc_thresholds(mmap=32 * 2**20, trim=128 * 2**20)
+    # A thread's memory is in heaps of 64 MiB. An empty one is unmapped whatever the threshold,
+    # unless it is needed as padding.
+    _mallopt(_M_TOP_PAD, 64 * 2**20)
 
 
 def keep_freed_files() -> None:
@@ -85,10 +89,13 @@ def release_freed_memory() -> None:
 
 
 def _set_malloc_thresholds(*, mmap: int, trim: int) -> None:
+    _mallopt(_M_MMAP_THRESHOLD, mmap)
+    _mallopt(_M_TRIM_THRESHOLD, trim)
+
+
+def _mallopt(parameter: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, mmap)
-        libc.mallopt(_M_TRIM_THRESHOLD, trim)
+        ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def _groups(root: Path, membership: Path) -> Iterator[Path]:
