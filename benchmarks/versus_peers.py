@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,18 +18,39 @@ RATES = ("decode_1", "decode_16")  # The other figures are times.
 NO_SPECULATION = '--speculative-config={"method": "none"}'
 
 
-def measure_tectum(contest: Contest, *flags: str) -> Figures:
+def tectum_flags(contest: Contest) -> list[str]:
+    flags = [NO_SPECULATION]
     if contest.avx2:
-        flags += ("--kernels=avx2",)
+        flags.append("--kernels=avx2")
     if contest.int8:
-        flags += ("--quantization=int8",)
+        flags.append("--quantization=int8")
+    return flags
+
+
+def measure_tectum(contest: Contest) -> Figures:
+    flags = tectum_flags(contest)
     print("\ntectum", *flags, flush=True)
-    with serving_tectum(contest.folder / "tectum.log", NO_SPECULATION, *flags) as (url, _):
+    with serving_tectum(contest.folder / "tectum.log", *flags) as (url, _):
         return asyncio.run(race(url, contest.workloads, contest.runs))
 
 
-def hold(contest: Contest) -> Figures:
-    """Print a table of all three, and return our figures."""
+def compare_towers(contest: Contest) -> None:
+    """Two of our servers take turns, one of them with an int8 tower."""
+    print("\ntectum, without and with --encoder-quantization int8", flush=True)
+    flags, folder = tectum_flags(contest), contest.folder
+    with (
+        serving_tectum(folder / "tectum.log", *flags) as (plain, _),
+        serving_tectum(folder / "int8.log", *flags, "--encoder-quantization=int8") as (int8, _),
+    ):
+        rounds = [
+            [asyncio.run(race(url, ["photo"], 1))["photo"]["median"] for url in (plain, int8)]
+            for _ in range(contest.runs)
+        ]
+    ratio = statistics.median(second / first for first, second in rounds)
+    print(f"With an int8 tower, a photo takes {ratio:.2f} of the time")
+
+
+def compare_peers(contest: Contest) -> None:
     peers = [llama_cpp.measure(contest), openvino.measure(contest)]
     ours = measure_tectum(contest)
     print(f"\n{'':12}{'tectum':>10}{'llama.cpp':>10}{'OpenVINO':>10}{'over best':>10}")
@@ -39,7 +61,6 @@ def hold(contest: Contest) -> Figures:
         ratio = f"{mine / best(theirs):.2f}" if mine and theirs else "-"
         cells = "".join(f"{median:10.3f}" if median else f"{'-':>10}" for median in medians)
         print(f"{name:12}{cells}{ratio:>10}  {WORKLOADS[name].__doc__}")
-    return ours
 
 
 def main() -> None:
@@ -59,12 +80,10 @@ def main() -> None:
         llama_cpp.set_up(contest)
         openvino.set_up(contest)
 
-    ours = hold(plain)
-    if usual := ours.get("photo", {}).get("median"):
-        figures = measure_tectum(replace(plain, workloads=["photo"]), "--encoder-quantization=int8")
-        print(f"With an int8 tower, a photo takes {figures['photo']['median'] / usual:.2f} as long")
-    if int8.workloads:
-        hold(int8)
+    for contest in contests:
+        compare_peers(contest)
+    if "photo" in names:
+        compare_towers(plain)
 
 
 if __name__ == "__main__":
