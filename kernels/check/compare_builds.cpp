@@ -226,25 +226,29 @@ Floats delta_rule(const Kernels<T>& kernels, Index first) {
 }
 
 template <class T>
-Floats attention(const Kernels<T>& kernels, Index first) {
-  constexpr int kRows = 15, kKeys = 555, kHead = 72, kPages = 35;
-  auto queries = random<T>(kRows, 3 * kHead, 1), keys = random<T>(kKeys, kHead, 2),
+Floats attention(const Kernels<T>& kernels, Index first, bool int8_scores) {
+  // With int8 scores, a smaller batch must still have a whole group of rows.
+  const int scale = int8_scores ? 8 : 1, rows = 15 * scale;
+  first *= scale;
+  constexpr int kKeys = 555, kHead = 72, kPages = 35;
+  auto queries = random<T>(rows, 3 * kHead, 1), keys = random<T>(kKeys, kHead, 2),
        values = random<T>(kKeys, kHead, 3);
-  Owned<T> key_pages(1, kPages * 16 * 80), value_pages = key_pages, out(kRows, 3 * kHead);
+  Owned<T> key_pages(1, kPages * 16 * 80), value_pages = key_pages, out(rows, 3 * kHead);
   Owned<std::int32_t> slot_mapping(1, kKeys), block_table(1, kPages), query_start_loc(1, 2),
-      ranges(kRows, 2);
+      ranges(rows, 2);
   std::iota(block_table.values.rbegin(), block_table.values.rend(), 0);
   for (int key = 0; key < kKeys; ++key)
     slot_mapping.values[key] = block_table.values[key / 16] * 16 + key % 16;
-  for (int row = 0; row < kRows; ++row) ranges.values[2 * row + 1] = kKeys * row / (kRows - 1);
-  query_start_loc.values[1] = kRows - first;
+  for (int row = 0; row < rows; ++row)
+    ranges.values[2 * row + 1] = (int8_scores ? 100 : kKeys) * row / (rows - 1);
+  query_start_loc.values[1] = rows - first;
   const Pages<T> pages = {key_pages.from(), value_pages.from(), 16, kHead};
   kernels.write_cache({keys.from(), values.from(), slot_mapping.from(), pages});
   const AttentionArgs<T> args = {
       queries.from(first), out.from(first),    pages, query_start_loc.from(),
       block_table.from(),  ranges.from(first), 0.12f};
   check(args);
-  kernels.attention(args);
+  (int8_scores ? kernels.int8_attention : kernels.attention)(args);
   return out.widened();
 }
 
@@ -264,8 +268,12 @@ bool agrees(const char* what, const Build& build, float tolerance, const Compute
 
 template <class T>
 bool agrees(const Build& build, Kernels<T> Build::* typed, float tolerance) {
-  bool holds = agrees("attention", build, tolerance,
-                      [&](const Build& b, Index first) { return attention(b.*typed, first); });
+  bool holds = true;
+  for (const bool int8_scores : {false, true}) {
+    holds &= agrees("attention", build, tolerance, [&](const Build& b, Index first) {
+      return attention(b.*typed, first, int8_scores);
+    });
+  }
   holds &= agrees("a norm or the rotary", build, tolerance,
                   [&](const Build& b, Index first) { return norms_and_rotary(b.*typed, first); });
   holds &= agrees(

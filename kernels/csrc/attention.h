@@ -75,6 +75,33 @@ template <int Rows, int Vectors, class T>
   tile.store_to(scores + first, kKeyBlock);
 }
 
+// A task's queries, and how their scores are computed. attention_int8.h has the other way.
+template <class T, class Stored>
+class FloatScores {
+ public:
+  FloatScores(const AttentionArgs<T, Stored>& args, Index /*sequence*/, Index /*kv_head*/)
+      : head_size_(args.pages.head_size) {}
+
+  void set_query(Index index, const T* query) {
+    copy_as_operand(query, head_size_, queries_.rows[index]);
+  }
+
+  void set_keys(const KeyBlock<Stored>&) {}
+
+  template <int Rows, int Vectors, class Block>
+  void compute(const Block& block, Index query, Index first, bool fetches, float* scores) const {
+    compute_scores<Rows, Vectors>(queries_.rows[query], head_size_, block, first, fetches, scores);
+  }
+
+ private:
+  struct alignas(64) Queries {
+    Operand<Computed<Stored>> rows[kTaskQueries][kQueryStride];
+  };
+
+  Queries& queries_ = thread_memory<Queries>();
+  const Index head_size_;
+};
+
 // Sets the scores of keys outside the query's range to minus infinity.
 inline void mask_scores(const QueryState& query, Index start, Index keys, float* scores) {
   const int first = query.first_key - start, end = query.end_key - start;
@@ -137,9 +164,9 @@ template <int Rows, int Vectors, class T>
 }
 
 // In the arithmetic of T. The block is in the cache's type, or widened to float.
-template <int Rows, class T, class Stored>
+template <int Rows, class T, class Stored, class Scores>
 void attend_block(const KeyBlock<Stored>& block, Index head_size, float scale, QueryState* queries,
-                  const Operand<T>* vectors, bool fetches, float* sums) {
+                  const Scores& scorer, Index query, bool fetches, float* sums) {
   Index keys = 0;
   for (int r = 0; r < Rows; ++r) keys = max(keys, queries[r].end_key - block.start);
   keys = min(keys, block.groups * kKeyGroup);
@@ -151,7 +178,7 @@ void attend_block(const KeyBlock<Stored>& block, Index head_size, float scale, Q
   float rescale[Rows];
   for (Index key = 0; key < keys; key += kTileWidth) {
     dispatch_size<kTileVectors>(ceil_div(keys - key, kLanes), [&]<int Vectors>() {
-      compute_scores<Rows, Vectors>(vectors, head_size, block, key, fetches, scores[0]);
+      scorer.template compute<Rows, Vectors>(block, query, key, fetches, scores[0]);
     });
   }
   for (int r = 0; r < Rows; ++r) {
@@ -204,16 +231,14 @@ KeyBlock<float> widen_key_block(const Pages<Stored>& pages, const KeyBlock<Store
   return block;
 }
 
-template <class Value>
-struct alignas(64) TaskVectors {
-  Value queries[kTaskQueries][kQueryStride];
-  float sums[kTaskQueries][kQueryStride];
+struct alignas(64) TaskSums {
+  float rows[kTaskQueries][kQueryStride];
 };
 
 // Attention for `count` queries from `first` on. With grouped-query attention (GQA), the query
 // heads that share a KV head are numbered together, as row * queries_per_kv + the head's place
 // among them.
-template <class T, class Stored>
+template <class Scores, class T, class Stored>
 void attend(const AttentionArgs<T, Stored>& args, Index sequence, Index kv_head,
             Index queries_per_kv, Index first, Index count) {
   using Value = Operand<Computed<Stored>>;
@@ -224,13 +249,14 @@ void attend(const AttentionArgs<T, Stored>& args, Index sequence, Index kv_head,
     return rows.row((first + i) / queries_per_kv) + head * head_size;
   };
   QueryState queries[kTaskQueries];
-  TaskVectors<Value>& vectors = thread_memory<TaskVectors<Value>>();
+  Scores scorer(args, sequence, kv_head);
+  auto& sums = thread_memory<TaskSums>().rows;
   for (Index i = 0; i < count; ++i) {
     // The running maximum starts finite. At minus infinity, (old - new) would be NaN for as long
     // as every key so far is masked.
     queries[i] = {0, 0, -1e30f, Vec{}};
-    copy_as_operand(head_in(args.queries, i), head_size, vectors.queries[i]);
-    std::memset(vectors.sums[i], 0, args.pages.padded_head_size() * sizeof(float));
+    scorer.set_query(i, head_in(args.queries, i));
+    std::memset(sums[i], 0, args.pages.padded_head_size() * sizeof(float));
   }
 
   const auto attend_to = [&](const auto& block) {
@@ -238,7 +264,7 @@ void attend(const AttentionArgs<T, Stored>& args, Index sequence, Index kv_head,
       const bool fetches = i == 0 && count <= 2 * kTileRows;
       dispatch_size<kTileRows>(count - i, [&]<int Rows>() {
         attend_block<Rows, Computed<Stored>>(block, head_size, args.scale * kFactor, queries + i,
-                                             vectors.queries[i], fetches, vectors.sums[i]);
+                                             scorer, i, fetches, sums[i]);
       });
     }
   };
@@ -258,6 +284,7 @@ void attend(const AttentionArgs<T, Stored>& args, Index sequence, Index kv_head,
     for (Index start = first_key / kKeyGroup * kKeyGroup, end; start < end_key; start = end) {
       end = min(end_key, round_up(start + 1, kKeyBlock));
       const auto block = find_key_block(args.pages, block_table, kv_head, start, end);
+      scorer.set_keys(block);
       if constexpr (!std::is_same_v<Stored, Value>) {
         if (count >= kQueriesWorthWidening) {
           attend_to(widen_key_block(args.pages, block));
@@ -273,12 +300,12 @@ void attend(const AttentionArgs<T, Stored>& args, Index sequence, Index kv_head,
     const float inverse = kFactor / total;
     T* out = head_in(args.out, i);
     for (Index j = 0; j < head_size; j += kLanes) {
-      store(out + j, total != 0 ? load(vectors.sums[i] + j) * inverse : Vec{}, head_size - j);
+      store(out + j, total != 0 ? load(sums[i] + j) * inverse : Vec{}, head_size - j);
     }
   }
 }
 
-template <class T, class Stored>
+template <class T, class Stored, class Scores = FloatScores<T, Stored>>
 void attention(const AttentionArgs<T, Stored>& args) {
   const Index kv_heads = args.pages.keys.rows, sequences = args.sequences();
   const Index queries_per_kv = args.queries.cols / args.pages.head_size / kv_heads;
@@ -297,7 +324,7 @@ void attention(const AttentionArgs<T, Stored>& args) {
     for (; block >= blocks_of(sequence); ++sequence) block -= blocks_of(sequence);
     const Index first = starts[sequence] * queries_per_kv + block * task_queries;
     const Index count = min(task_queries, starts[sequence + 1] * queries_per_kv - first);
-    attend(args, sequence, task / blocks, queries_per_kv, first, count);
+    attend<Scores>(args, sequence, task / blocks, queries_per_kv, first, count);
   });
 }
 

@@ -238,6 +238,7 @@ void write_cache(const Build& build, View keys, View values, View slot_mapping, 
   });
 }
 
+template <bool Int8Scores>
 void attention(const Build& build, View queries, View out, PagesView cache, View query_start_loc,
                View block_table, View key_ranges, float scale) {
   with_kernels(build, queries, [&]<class T>(const Kernels<T>& kernels) {
@@ -246,7 +247,9 @@ void attention(const Build& build, View queries, View out, PagesView cache, View
                    matrix<std::int32_t>(query_start_loc), matrix<std::int32_t>(block_table),
                    matrix<std::int32_t>(key_ranges), scale});
     };
-    if (is_fp8(cache)) {
+    if (Int8Scores) {
+      call(kernels.int8_attention);
+    } else if (is_fp8(cache)) {
       call(kernels.fp8_attention);
     } else {
       call(kernels.attention);
@@ -302,7 +305,8 @@ NB_MODULE(_native, module) {
       .def("norm_heads", &norm_heads)
       .def("rotary", &rotary)
       .def("write_cache", &write_cache)
-      .def("attention", &attention)
+      .def("attention", &attention<false>)
+      .def("int8_attention", &attention<true>)
       .def("sigmoid_gate", &sigmoid_gate)
       .def("causal_conv", &causal_conv)
       .def("delta_rule", &delta_rule)

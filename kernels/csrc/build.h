@@ -1,7 +1,7 @@
 // Instantiates every kernel for the instruction set of the including file.
 #pragma once
 
-#include "attention.h"
+#include "attention_int8.h"
 #include "cache_write.h"
 #include "causal_conv.h"
 #include "delta_rule.h"
@@ -27,6 +27,7 @@ constexpr Kernels<T> make_kernels() {
           rotary<T>,
           write_cache<T, T>,
           attention<T, T>,
+          attention<T, T, Int8Scores<T>>,
           sigmoid_gate<T>,
           causal_conv<T>,
           delta_rule<T>,

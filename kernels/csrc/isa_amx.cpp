@@ -10,11 +10,14 @@ namespace {
 }  // namespace
 }  // namespace tectum
 
-#include "build_int8.h"
+#include "grouped_linear.h"
 #include "panel_amx.h"
 
 tectum::Build tectum::amx_build() {
-  Build build = with_int8_product<AmxInt8Product>(avx512_bf16_build(), "amx");
+  Build build = avx512_bf16_build();
+  build.name = "amx";
+  build.float32.int8 = make_products<AmxInt8Product, float>();
+  build.bfloat16.int8 = make_products<AmxInt8Product, BFloat16>();
   build.bfloat16.plain = make_products<AmxBFloat16Product, BFloat16>();
   return build;
 }

@@ -18,4 +18,4 @@ inline Ints dot_int8(Ints sum, Words x, Words weights) {
 
 #include "build_int8.h"
 
-tectum::Build tectum::avx2_vnni_build() { return with_int8_product(avx2_build(), "avx2_vnni"); }
+tectum::Build tectum::avx2_vnni_build() { return with_int8_dot_product(avx2_build(), "avx2_vnni"); }

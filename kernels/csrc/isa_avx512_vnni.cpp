@@ -16,5 +16,5 @@ namespace {
 #include "build_int8.h"
 
 tectum::Build tectum::avx512_vnni_build() {
-  return with_int8_product(avx512_build(), "avx512_vnni");
+  return with_int8_dot_product(avx512_build(), "avx512_vnni");
 }

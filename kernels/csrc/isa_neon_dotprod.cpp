@@ -19,5 +19,5 @@ constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 4;
 #include "build_int8.h"
 
 tectum::Build tectum::neon_dotprod_build() {
-  return with_int8_product(neon_build(), "neon_dotprod");
+  return with_int8_dot_product(neon_build(), "neon_dotprod");
 }

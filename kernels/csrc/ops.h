@@ -267,6 +267,7 @@ struct Kernels {
   void (*rotary)(const RotaryArgs<T>&);
   void (*write_cache)(const CacheWriteArgs<T>&);
   void (*attention)(const AttentionArgs<T>&);
+  void (*int8_attention)(const AttentionArgs<T>&);
   void (*sigmoid_gate)(const SigmoidGateArgs<T>&);
   void (*causal_conv)(const CausalConvArgs<T>&);
   void (*delta_rule)(const DeltaRuleArgs<T>&);

@@ -7,6 +7,20 @@
 namespace tectum {
 namespace {
 
+// As integers, magnitudes are ordered as they are as floats, and NaN is the largest.
+inline Vec larger_magnitude(Vec absmax, Vec value) {
+  const Ints magnitude = (Ints)value & INT32_MAX;
+  return (Vec)((Ints)absmax > magnitude ? (Ints)absmax : magnitude);
+}
+
+// This adds zero, or NaN for a NaN or an infinity, which then reaches the result by the scale.
+inline Vec int8_scale(Vec absmax) { return absmax / 127 + absmax * 0.0f; }
+
+inline Vec int8_level(Vec value, Vec scale) {
+  constexpr float kRounder = 0x1.8p23f;  // Adding it rounds to a whole number, ties to even.
+  return scale > 1e-30f ? value / scale + kRounder - kRounder : Vec{};
+}
+
 // A line of one row's activations, which are quantized as they are packed. A group is one or more
 // lines, and only its first has the scale and the compensation.
 struct Int8Line {
@@ -38,23 +52,17 @@ struct Int8Line {
   template <class T>
   static void quantize(const T* x, Index count, Int8Line* to, Index stride) {
     using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
-    // As integers, magnitudes are ordered as they are as floats, and NaN is the largest.
-    const auto larger = [](Vec a, Vec b) { return (Vec)((Ints)a > (Ints)b ? (Ints)a : (Ints)b); };
-    Vec magnitudes = {}, total = {};
-    for_each_vector(x, count, [&](Index, Index, Vec value) {
-      magnitudes = larger(magnitudes, (Vec)((Ints)value & INT32_MAX));
-    });
-    const float absmax = reduce(magnitudes, larger);
-    // This adds zero, or NaN for a NaN or an infinity, which then reaches the result by the scale.
-    const float scale = absmax / 127 + absmax * 0.0f;
+    Vec absmax = {}, total = {};
+    for_each_vector(x, count,
+                    [&](Index, Index, Vec value) { absmax = larger_magnitude(absmax, value); });
+    const Vec scale = int8_scale(splat(reduce(absmax, larger_magnitude)));
     for_each_vector(x, count, [&](Index line, Index i, Vec value) {
-      constexpr float kRounder = 0x1.8p23f;  // Adding it rounds to a whole number, ties to even.
-      const Vec whole = scale > 1e-30f ? value / scale + kRounder - kRounder : Vec{};
+      const Vec whole = int8_level(value, scale);
       write_lanes(to[line * stride].levels + i,
                   __builtin_convertvector(__builtin_convertvector(whole, Ints), Bytes), kLanes);
       total += whole;
     });
-    to->scale = scale;
+    to->scale = scale[0];
     to->compensation = kInt8Offset ? -kInt8Offset * int(reduce_sum(total)) : 0;
   }
 };

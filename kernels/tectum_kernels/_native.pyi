@@ -85,6 +85,7 @@ class Build:
         scale: float,
         /,
     ) -> None: ...
+    int8_attention = attention
     def causal_conv(self, x: _View, out: _View, weight: _View, states: _States, /) -> None: ...
     def delta_rule(
         self,

@@ -211,8 +211,13 @@ class CpuBackend(Backend):
         self._build.write_cache(view(keys), view(values), view(slots), pages_view(pages))
 
     def paged_attention(self, queries: Tensor, pages: KvPages, batch: PagedBatch) -> Tensor:
+        return self._attend(self._build.attention, queries, pages, batch)
+
+    def _attend(
+        self, kernel: Callable[..., None], queries: Tensor, pages: KvPages, batch: PagedBatch
+    ) -> Tensor:
         out = self._empty(*queries.shape, dtype=self.dtype)
-        self._build.attention(
+        kernel(
             view(queries),
             view(out),
             pages_view(pages),
@@ -232,7 +237,30 @@ class CpuBackend(Backend):
         head_size: int,
         visible: Tensor | None = None,
     ) -> Tensor:
-        # The GEMMs need keys and values in the KV cache's layout, so they go into temporary pages.
+        pages, batch = self._paged(keys, values, lengths, head_size, visible)
+        return self.paged_attention(queries, pages, batch)
+
+    def int8_varlen_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        lengths: Sequence[int],
+        head_size: int,
+        visible: Tensor | None = None,
+    ) -> Tensor:
+        pages, batch = self._paged(keys, values, lengths, head_size, visible)
+        return self._attend(self._build.int8_attention, queries, pages, batch)
+
+    def _paged(
+        self,
+        keys: Tensor,
+        values: Tensor,
+        lengths: Sequence[int],
+        head_size: int,
+        visible: Tensor | None,
+    ) -> tuple[KvPages, PagedBatch]:
+        """The GEMMs need keys and values in the KV cache's layout, so they get temporary pages."""
         page_count, slot_mapping, batch = _scratch_pages(tuple(lengths))
         if visible is not None:
             batch = replace(batch, key_ranges=functional.pad(visible[:, None], (1, 0)).int())
@@ -240,7 +268,7 @@ class CpuBackend(Backend):
         storage = torch.empty(2, keys.shape[1] // head_size, elements, dtype=self.dtype)
         pages = KvPages(storage[0], storage[1], _native.KEY_GROUP, head_size)
         self.write_cache(keys, values, slot_mapping, pages)
-        return self.paged_attention(queries, pages, batch)
+        return pages, batch
 
     def causal_conv1d(
         self, x: Tensor, weight: Tensor, state: StatePages, batch: StateBatch

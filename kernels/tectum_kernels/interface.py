@@ -282,6 +282,21 @@ class Backend(ABC):
 
     # Only some families need the rest. A back end that lacks one says so when it is called.
 
+    def int8_varlen_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        lengths: Sequence[int],
+        head_size: int,
+        visible: Tensor | None = None,
+    ) -> Tensor:
+        """`varlen_attention`, with each head of a query or a key rounded to 8 bits.
+
+        The mean of a sequence's first 16 keys is first taken from all of its keys.
+        """
+        raise self._lacks("int8 attention")
+
     def partial_rotary(self, x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> None:
         """Like `rotary`, for only the first 2 * cos.shape[1] features of each head."""
         raise self._lacks("partial rotary embedding")

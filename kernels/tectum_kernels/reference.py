@@ -143,6 +143,22 @@ class ReferenceBackend(Backend):
             out.append(_attend(q, k, v, mask))
         return torch.cat(out).to(self.dtype)
 
+    def int8_varlen_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        lengths: Sequence[int],
+        head_size: int,
+        visible: Tensor | None = None,
+    ) -> Tensor:
+        centred = [run - _mean_in_order(run[:16]) for run in keys.float().split(list(lengths))]
+        queries, keys = (
+            Int8Weight.of(x.reshape(-1, head_size), head_size).dequantized().view(len(x), -1)
+            for x in (queries, torch.cat(centred))
+        )
+        return self.varlen_attention(queries, keys, values, lengths, head_size, visible)
+
     def partial_rotary(self, x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> None:
         for head in x.split(head_size, 1):
             self.rotary(head[:, : 2 * cos.shape[1]], cos, sin)
@@ -273,6 +289,12 @@ def _unit_heads(x: Tensor, head_size: int, heads: int) -> Tensor:
     own: Tensor = x.float().unflatten(1, (-1, 1, head_size))
     own = own * torch.rsqrt(own.square().sum(3, keepdim=True) + 1e-6)
     return own.repeat_interleave(heads // own.shape[1], dim=1)
+
+
+def _mean_in_order(rows: Tensor) -> Tensor:
+    """Its last bit decides how some keys are rounded, so it is summed as the kernels sum it."""
+    first, *rest = rows
+    return sum(rest, first) / len(rows)
 
 
 def _heads(x: Tensor, head_size: int) -> Tensor:

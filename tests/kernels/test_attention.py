@@ -67,6 +67,28 @@ def test_varlen_attention_matches_the_reference(backend, reference, assert_close
     assert torch.equal(ours[18:618], alone)
 
 
+@pytest.mark.parametrize("head_size", [6, 64, 72, 130])
+def test_int8_attention_matches_the_reference_and_gives_a_sequence_the_same_bits(
+    backend, reference, assert_close, head_size
+):
+    lengths = [1, 17, 600, 9]
+    q, k, v = random_rows(backend.dtype, sum(lengths), *[2 * head_size] * 3)
+    visible = torch.tensor([1] + [17] * 17 + [600] * 100 + [70] * 500 + [9] * 9)
+    ours = backend.int8_varlen_attention(q, k, v, lengths, head_size, visible)
+    assert_close(ours, reference.int8_varlen_attention(q, k, v, lengths, head_size, visible))
+    run = [x[18:618] for x in (q, k, v)]
+    alone = backend.int8_varlen_attention(*run, [600], head_size, visible[18:618])
+    assert torch.equal(ours[18:618], alone)
+
+
+def test_int8_attention_stays_close_when_the_keys_share_a_large_offset(backend, reference):
+    q, k, v = random_rows(backend.dtype, 300, 64, 64, 64)
+    k[:, 3] += 60
+    exact = reference.varlen_attention(q, k, v, [300], 64).float()
+    error = backend.int8_varlen_attention(q, k, v, [300], 64) - exact
+    assert 0.002 < error.norm() / exact.norm() < 0.015
+
+
 def test_a_row_can_see_only_the_start_of_its_run(backend, reference, assert_close):
     q, k, v = random_rows(backend.dtype, 30 + 600, 40, 40, 40)
     visible = torch.tensor([30] * 30 + [600] * 70 + [70] * 530)

@@ -324,7 +324,7 @@ class Settings:
         "checkpoint is in that format (default: the checkpoint's)",
     )
     encoder_quantization: Literal["int8"] | None = _flag(
-        None, _ENCODER, "`int8` rounds the vision tower's linear layers as it loads, on a CPU"
+        None, _ENCODER, "`int8` runs most of the vision tower in 8 bits, on a CPU"
     )
     device: Literal["auto", "cpu", "cuda"] = _flag(
         "auto", _ENCODER | _DECODE, "`auto` takes a GPU if there is one"

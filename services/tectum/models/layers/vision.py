@@ -86,8 +86,9 @@ CLIP_BLOCK = BlockLayout()
 class TowerBlock(ABC):
     """A transformer block in which all the patches of a sequence attend to each other."""
 
-    def __init__(self, backend: Backend, size: int, head_size: int) -> None:
-        self._backend = backend
+    def __init__(self, loader: Loader, size: int, head_size: int) -> None:
+        backend = self._backend = loader.backend
+        self._attend = backend.int8_varlen_attention if loader.int8 else backend.varlen_attention
         self._size = size
         self._head_size = head_size
 
@@ -99,9 +100,7 @@ class TowerBlock(ABC):
         visible: Tensor | None = None,
     ) -> None:
         queries, keys, values = self._project(residual, cos_sin)
-        attended = self._backend.varlen_attention(
-            queries, keys, values, lengths, self._head_size, visible
-        )
+        attended = self._attend(queries, keys, values, lengths, self._head_size, visible)
         self._finish(residual, attended)
 
     def add_in_steps(
@@ -115,9 +114,7 @@ class TowerBlock(ABC):
         by_head = (tensor.split(size, dim=1) for tensor in self._project(residual, cos_sin))
         attended = []
         for queries, keys, values in zip(*by_head, strict=True):
-            attended.append(
-                self._backend.varlen_attention(queries, keys, values, lengths, size, None)
-            )
+            attended.append(self._attend(queries, keys, values, lengths, size, None))
             yield None
         self._finish(residual, torch.cat(attended, dim=1))
 
@@ -131,7 +128,7 @@ class TowerBlock(ABC):
             self.add_to(residual.clone(), [32] * (len(residual) // 32))
 
         def attention() -> None:
-            self._backend.varlen_attention(heads, heads, heads, [len(heads)], self._head_size, None)
+            self._attend(heads, heads, heads, [len(heads)], self._head_size, None)
 
         per_patch = min(timeit.repeat(all_but_attention, number=1, repeat=3)) / len(residual)
         return per_patch, min(timeit.repeat(attention, number=1, repeat=3)) / len(heads) ** 2
@@ -151,7 +148,7 @@ class VisionBlock(TowerBlock):
     ) -> None:
         size = spec.hidden_size
         bias = layout.attention_bias
-        super().__init__(loader.backend, size, size // spec.heads)
+        super().__init__(loader, size, size // spec.heads)
         self._attention_norm, self._mlp_norm = (
             Norm(loader, f"{name}.{norm}", size, spec.norm_epsilon, layer_norm=layout.layer_norms)
             for norm in layout.norms

@@ -43,7 +43,7 @@ class Loader:
         self.tensors = tensors
         self.adapters: list[LoraAdapter] = []
         self._method = method
-        self._int8 = int8
+        self.int8 = int8
         self._int8_group_size = int8_group_size
         self._least_alignment = int8_group_size if int8 else LEAST_ALIGNMENT
         group_sizes = [inputs for _, inputs in method.blocks] if method else []
@@ -94,7 +94,7 @@ class Loader:
 
     def rounded(self, weight: Weight) -> Weight:
         """A weight as --quantization or --encoder-quantization asks for it."""
-        if self._int8 and isinstance(weight, Tensor):
+        if self.int8 and isinstance(weight, Tensor):
             return Int8Weight.of(weight, self._int8_group_size)
         return weight
 

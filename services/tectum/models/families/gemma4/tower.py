@@ -79,7 +79,7 @@ class Gemma4Block(TowerBlock):
     def __init__(self, loader: Loader, name: str, spec: Gemma4Spec) -> None:
         tower, head_size = spec.tower, spec.tower_head_size
         size, width = tower.hidden_size, tower.heads * head_size
-        super().__init__(loader.backend, size, head_size)
+        super().__init__(loader, size, head_size)
         self._epsilon = tower.norm_epsilon
         self._before_attention, self._after_attention, self._before_mlp, self._after_mlp = (
             Norm(loader, f"{name}.{norm}", size, tower.norm_epsilon) for norm in USUAL_NAMES
