@@ -227,7 +227,7 @@ Floats delta_rule(const Kernels<T>& kernels, Index first) {
 
 template <class T>
 Floats attention(const Kernels<T>& kernels, Index first, bool int8_scores) {
-  // With int8 scores, a smaller batch must still have a whole group of rows.
+  // Int8 scores centre the keys on as many as there are rows, up to 16. So both batches have more.
   const int scale = int8_scores ? 8 : 1, rows = 15 * scale;
   first *= scale;
   constexpr int kKeys = 555, kHead = 72, kPages = 35;

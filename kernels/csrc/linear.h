@@ -56,7 +56,7 @@ template <class Product, class T, class Out>
 void linear(const LinearArgs<T, Out>& args) {
   using Input = typename Product::Input;
   if (args.x.rows == 0) return;
-  const Index row_bytes = ceil_div(max(args.x.cols, 1), Input::kFeatures) * Input::kLineSize;
+  const Index row_bytes = ceil_div(args.x.cols, Input::kFeatures) * Input::kLineSize;
   const Index slabs = ceil_div(args.x.rows, round_up(ceil_div(kSlabBytes, row_bytes), kBlockRows));
   const Index slab_rows = round_up(ceil_div(args.x.rows, slabs), Input::kRows);
   for (Index first = 0; first < args.x.rows; first += slab_rows) {

@@ -23,6 +23,7 @@ constexpr Index kSliceBytes = 128 << 10;
 constexpr Index kStreamedRows = 8 * kTileRows;
 constexpr Index kStreamedSliceBytes = 8192, kWeightPrefetchBytes = 4096;
 // So few rows of a narrow panel are too few chains of multiply-adds to keep up with memory.
+// They take two panels at a time.
 constexpr Index kPairedRows = kPanelWidth <= 16 ? 2 : 0;
 
 // A layer's weights, in any format.
@@ -64,8 +65,8 @@ struct TileJob {
     return {ahead, ceil_div(ahead_per_line, steps * kTileVectors)};
   }
 
-  // For a block of many rows, where a tile's part is small, and x and the sums are not in the L1
-  // cache. Their runs are too short for the hardware prefetcher.
+  // For a block of many rows, where a tile's part is small, and x is not in the L1 cache. Its
+  // runs are too short for the hardware prefetcher.
   template <int Rows>
   [[gnu::always_inline]] void prefetch_for_line() const {
 #pragma GCC unroll 8
@@ -100,6 +101,8 @@ void for_each_tile(const Panels& panels, const Input& x, const Block& block, Blo
     const char* first = panels.at(block.first_panel) + line * line_bytes;
     for (Index panel = 0; panel < block.panels; ++panel) {
       const char* weights = first + panel * panels.stride;
+      // What is fetched meanwhile is the slice that comes next. A few rows pass a slice so quickly
+      // that they look further ahead, and one tile fetches from within its own panel.
       const char* ahead = weights + panels.stride;
       if (panel == block.panels - 1) {
         const bool is_last = line + lines == x.lines;
