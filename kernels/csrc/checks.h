@@ -42,7 +42,8 @@ template <class T, class Out>
 void check(const LinearArgs<T, Out>& args, Index panel_width) {
   const Epilogue<Out>& epilogue = args.epilogue;
   const Index width = is_gated(epilogue.activation) ? panel_width / 2 : panel_width;
-  require(args.x.cols > 0 && args.x.cols % 2 == 0, "linear: the number of input features must be even, and not 0");
+  require(args.x.cols > 0 && args.x.cols % 2 == 0,
+          "linear: the number of input features must be even, and not 0");
   const Index panels = ceil_div(epilogue.out.cols, width);
   require(
       args.format == WeightFormat::kPlain

@@ -84,7 +84,9 @@ class PanelPacker:
             return weight.index_select(0, rows)
         if isinstance(weight, Int8Weight):
             levels = weight.levels[rows].view(len(rows), -1, _INT8_LINE)
-            scales = weight.scales[rows].repeat_interleave(weight.group_size // _INT8_LINE, dim=1)
+            scales = weight.scales[rows].repeat_interleave(
+                weight.features_per_scale // _INT8_LINE, dim=1
+            )
             return Int8Weight(levels, scales).words(self.build.int8_offset)
         groups = _stored_groups(weight)
         levels = _in_whole_groups(weight.levels.index_select(0, rows), _group_size(weight))
@@ -122,7 +124,7 @@ def _inputs(weight: Weight) -> int:
 def _group_size(weight: Int4Weight | Int8Weight | Fp8Weight) -> int:
     """The kernels' group. A longer one is cut into several, each with a copy of its scale."""
     if isinstance(weight, Int8Weight):
-        return weight.group_size
+        return weight.features_per_scale
     size, inputs, most = weight.group_size, _inputs(weight), int(_native.MAX_SCALE_GROUP)
     groups = ceil_div(inputs, size)
     if weight.scales.shape != (len(weight), groups):

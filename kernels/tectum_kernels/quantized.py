@@ -48,14 +48,15 @@ class Int4Weight:
         return torch.where(self.scales.isnan(), _QUIET_NAN, (bits + 8) & ~15) | self.zeros
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Int8Weight:
     """W8A8: level * scale. A layer with such weights quantizes its input in the same way."""
 
     bits: ClassVar[int] = 8
+    # The usual one. A multiple of it is quicker to multiply, and less exact.
+    group_size: ClassVar[int] = 64
     levels: Tensor  # int8 [out, groups, group size], from -127 to 127
     scales: Tensor  # float32 [out, groups]
-    group_size: int = 64  # Or a multiple of it, which is quicker to multiply and less exact.
 
     @classmethod
     def of(cls, values: Tensor, group_size: int = group_size) -> Self:
@@ -64,7 +65,12 @@ class Int8Weight:
         groups = padded.unflatten(1, (-1, group_size))
         scales = groups.abs().amax(2) / 127
         levels = (groups / scales.clamp(min=1e-30)[..., None]).round_()
-        return cls(levels.to(torch.int8), scales, group_size)
+        return cls(levels.to(torch.int8), scales)
+
+    @property
+    def features_per_scale(self) -> int:
+        """This weight's own group size."""
+        return self.levels.shape[2]
 
     def __len__(self) -> int:
         return len(self.levels)

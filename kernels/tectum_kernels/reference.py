@@ -58,7 +58,7 @@ class ReferenceBackend(Backend):
         out_features = len(weight) // 2 if activation.is_gated else len(weight)
         bias = None if bias is None else bias.float()
         if isinstance(weight, Int8Weight):
-            form = weight.bits, weight.group_size
+            form = weight.bits, weight.features_per_scale
             return LinearWeights(weight.dequantized(), bias, out_features, activation, *form)
         return LinearWeights(weight.to(self.dtype, copy=True), bias, out_features, activation)
 

@@ -3,9 +3,8 @@
 import numpy as np
 
 from tectum.models.loading.checkpoint import Checkpoint
-from tectum.models.loading.loader import Loader
+from tectum.models.loading.loader import TOWER_INT8_GROUP, Loader
 from tectum.models.loading.tensor_files import TensorFiles
-from tectum.models.loading.weights import TOWER_INT8_GROUP
 from tectum.models.quantization.methods import method_of
 from tectum.models.registry import RegisteredModel
 from tectum.protocol.plan import Pixels

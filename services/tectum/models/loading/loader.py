@@ -22,6 +22,8 @@ from tectum_kernels import Activation, Backend, Int8Weight, Weight
 logger = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 2
+# A tower waits for arithmetic, and in groups of 64 a quarter of that would go to scaling the sums.
+TOWER_INT8_GROUP = 256
 ALL = slice(None)
 # The outputs of a layer that this rank keeps: a run of them, or their indices in a new order.
 OutputShard = slice | Tensor

@@ -8,7 +8,7 @@ from torch import Tensor
 from tectum.models.layers.ranks import ALONE, Ranks
 from tectum.models.loading.backends import choose_backend, lacks_int8_dot_product
 from tectum.models.loading.dummy_weights import DUMMY_DIGEST, DummyWeights
-from tectum.models.loading.loader import Loader
+from tectum.models.loading.loader import TOWER_INT8_GROUP, Loader
 from tectum.models.loading.tensor_files import TensorFiles
 from tectum.models.quantization.methods import method_of
 from tectum.models.registry import RegisteredModel
@@ -18,9 +18,6 @@ from tectum.v1.common_pb2 import ModelIdentity
 from tectum_kernels import Int8Weight
 
 logger = logging.getLogger(__name__)
-
-# A tower waits for arithmetic, and in groups of 64 a quarter of that would go to scaling the sums.
-TOWER_INT8_GROUP = 256
 
 
 def open_weights(
