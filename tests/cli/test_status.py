@@ -20,7 +20,8 @@ class StalledGateway(inference_pb2_grpc.InferenceServiceServicer):
             "seconds_without_progress": 11,
         }
         pod = {"role": "decode", "address": ADDRESS, "state": "ready", "waiting": [waiting]}
-        return StatusResponse(pods=[pod])
+        encoder = {"role": "encoder", "state": "ready", "encoder_quantization": "int8"}
+        return StatusResponse(pods=[pod, encoder])
 
 
 def test_a_pipe_gets_whole_lines_and_whole_addresses():
@@ -34,4 +35,5 @@ def test_a_pipe_gets_whole_lines_and_whole_addresses():
         gateway.stop(0)
     lines = shown.splitlines()
     assert lines[1].split() == ["decode", ADDRESS, "ready", "0"]
+    assert lines[2].split() == ["encoder", "(int8)", "ready", "0"]
     assert f"01234567 in decode {ADDRESS}, 12 s old, stalled for 11 s on embedding_window" in lines

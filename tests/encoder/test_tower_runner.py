@@ -75,7 +75,12 @@ def test_an_int8_tower_is_close_to_the_plain_one_and_keeps_its_bits_in_any_batch
         assert 0 < (alone - exact).norm() / exact.norm() < 0.05
 
 
-def test_int8_leaves_a_checkpoints_quantized_layers_as_they_are(tiny, tmp_path_factory):
+def test_int8_leaves_a_checkpoints_quantized_layers_as_they_are(
+    tiny, tmp_path_factory, monkeypatch
+):
+    # Attention's rounding would hide whether the layers were left alone.
+    monkeypatch.setattr(CpuBackend, "int8_varlen_attention", CpuBackend.varlen_attention)
+
     def encode(layers, int8):
         folder, schemes = tmp_path_factory.mktemp("fp8"), {layers: quantized.fp8()}
         written, _ = quantized.compressed_tensors(tiny("qwen2_5_vl"), folder, schemes)

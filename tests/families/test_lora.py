@@ -6,6 +6,7 @@ from tests.support.fine_tunes import adapter
 from tests.support.forked import serving_forked
 from tests.support.media import picture
 from tests.support.reference import TOLERANCE, Case, Reference, greedy
+from tests.support.server import NO_SPECULATION
 
 TOKENS = 32
 CASE = Case((picture(0), "Describe the picture."))
@@ -45,7 +46,7 @@ def test_two_adapters_and_the_base_model_in_one_batch_each_equal_peft(
     modules = [f"{name}={tmp_path / name}" for name in ADAPTERS]
     flags = ["--dtype=float32", "--served-model-name=base", f"--max-loras={max_loras}"]
     with serving_forked(
-        reference.folder, *flags, "--enable-lora", "--lora-modules", *modules
+        reference.folder, *flags, NO_SPECULATION, "--enable-lora", "--lora-modules", *modules
     ) as server:
         listed = {
             model["id"]: model["parent"] for model in server.http.get("/v1/models").json()["data"]

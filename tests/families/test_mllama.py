@@ -8,6 +8,7 @@ from tectum import LLM, Client, InvalidRequest, SamplingParams
 from tests.support.forked import serving_forked
 from tests.support.media import picture
 from tests.support.reference import Case, Reference, greedy
+from tests.support.server import NO_SPECULATION
 
 FOUR_TILES, ONE_TILE, THREE_TILES = (
     picture(0, (112, 112)),
@@ -27,7 +28,7 @@ def reference(tiny):
 def server(reference):
     # An image has 68 cross keys.
     flags = ["--dtype=float32", "--max-model-len=64", "--max-num-batched-tokens=32"]
-    with serving_forked(reference.folder, *flags) as server:
+    with serving_forked(reference.folder, *flags, NO_SPECULATION) as server:
         yield server
 
 

@@ -79,6 +79,10 @@ class Answer:
         return self.body["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+# For a test whose answers must overlap. A tiny model repeats itself, so drafts end them early.
+NO_SPECULATION = '--speculative-config={"method": "none"}'
+
+
 class Server:
     def __init__(self, command, model, *flags, ports=None, **options):
         self.port, self.grpc_port = ports or free_ports(2)
