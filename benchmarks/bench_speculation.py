@@ -6,7 +6,6 @@ both. Their answers must be identical.
 
 import asyncio
 import contextlib
-import json
 import random
 import statistics
 import sys
@@ -137,10 +136,10 @@ async def measure(urls: list[str]) -> None:
 def main() -> None:
     with contextlib.ExitStack() as stack:
         urls = []
-        for method in ("none", "ngram"):
-            flag = f"--speculative-config={json.dumps({'method': method})}"
-            log = Path(f"build/bench-speculation-{method}.log")
-            url, _ = stack.enter_context(serving_tectum(log, flag, *sys.argv[1:]))
+        for name in ("without", "with"):
+            log = Path(f"build/bench-speculation-{name}.log")
+            server = serving_tectum(log, *sys.argv[1:], speculates=name == "with")
+            url, _ = stack.enter_context(server)
             urls.append(url)
         asyncio.run(measure(urls))
 

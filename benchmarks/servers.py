@@ -35,8 +35,11 @@ def serving(
 
 
 def serving_tectum(
-    log: Path, *arguments: str, python: str = sys.executable
+    log: Path, *arguments: str, python: str = sys.executable, speculates: bool = False
 ) -> contextlib.AbstractContextManager[tuple[str, int]]:
+    """Small models and random weights repeat themselves, so speculation would flatter them."""
     command = [python, "-P", "-m", "tectum", "serve", *arguments]
+    if python == sys.executable and not speculates:  # The last release has no such flag.
+        command.append('--speculative-config={"method": "none"}')
     command.append(f"--grpc-port={free_ports(1)[0]}")
     return serving(command, "/readyz", log)

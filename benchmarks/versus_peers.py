@@ -14,12 +14,10 @@ from tectum_kernels import cpu
 
 QUANTIZED = ("prefill", "decode_1", "decode_16")
 RATES = ("decode_1", "decode_16")  # The other figures are times.
-# The small model's stories repeat themselves, so speculation would flatter us. No peer uses it.
-NO_SPECULATION = '--speculative-config={"method": "none"}'
 
 
 def tectum_flags(contest: Contest) -> list[str]:
-    flags = [NO_SPECULATION]
+    flags = []
     if contest.avx2:
         flags.append("--kernels=avx2")
     if contest.int8:
