@@ -149,7 +149,7 @@ BLOCKS = {
         "of a step's 4 sequences, and .* holds 1",
     ),
     "token_budget": (
-        lambda s: hog(s, [text(1000) for _ in range(3)], 0.5, until_decoding=False),
+        lambda s: hog(s, [text(1000), text(500), text(400)], 0.5, until_decoding=False),
         text(),
         "64 tokens are all taken, and .* holds 48",
     ),
