@@ -293,7 +293,7 @@ def _unit_heads(x: Tensor, head_size: int, heads: int) -> Tensor:
 
 def _mean_in_order(rows: Tensor) -> Tensor:
     """Its last bit decides how some keys are rounded, so it is summed as the kernels sum it."""
-    first, *rest = rows
+    first, *rest = rows.unbind()
     return sum(rest, first) / len(rows)
 
 
