@@ -105,8 +105,10 @@ Floats linear(const Build& build, const Kernels<T>& kernels, Index first, Weight
   }
   Owned<float> out(rows, kOutputs);
   const Epilogue<float> epilogue = {{}, {}, out.from(first * scale), activation, false};
+  // An output's scales are all alike, so its lines of 8-bit integers can also be one long group.
+  const Index group_size = format == WeightFormat::kInt8 && scale > 1 ? kInputs : group;
   const LinearArgs<T, float> args = {
-      x.from(first * scale), panels.from(), words.from(), format, group, epilogue};
+      x.from(first * scale), panels.from(), words.from(), format, group_size, epilogue};
   check(args, width);
   kernels.products(format).linear_to_float(args);
   return out.values;
