@@ -118,6 +118,8 @@ def test_the_units_of_a_lost_encoder_are_computed_elsewhere(gateway, pods, tiny_
         gateway_for(tiny_vlm, [doomed.wait_until_ready(), pods[0]], pods[2]) as front,
         ThreadPoolExecutor(1) as thread,
     ):
+        # The gateway is ready with either encoder, and sends nothing to one that it has not seen.
+        eventually(lambda: f"encoder {doomed.address} is ready" in front.log)
         front.wait_until_ready()
         with suspended(psutil.Process(doomed.process.pid)):
             answer = thread.submit(front.chat, QUESTION)
